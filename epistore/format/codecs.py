@@ -1,0 +1,105 @@
+"""The codecs of a frame. Each chunk that they make holds exactly one frame."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from numcodecs import blosc, zstd
+
+from epistore.format.disk import Bytes
+from epistore.rows import Array
+
+JPEG_QUALITY = 90
+
+# As zarr-python sets it. Blosc's own threads share one lock and double the time of a small frame.
+blosc.use_threads = False
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    zarr_codecs: Callable[[int], list[dict[str, Any]]]
+    """The Zarr metadata, given the size of one value."""
+    encode: Callable[[Array], Bytes]
+    decode_into: Callable[[Bytes, Array], None]
+    """Fills a contiguous frame whole, or raises ValueError or RuntimeError.
+
+    All three libraries accept a chunk smaller than the buffer and leave the rest stale.
+    """
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _copy_into(chunk: Bytes, frame: Array) -> None:
+    as_bytes(frame)[:] = np.frombuffer(chunk, np.uint8)
+
+
+def _zstd_into(chunk: Bytes, frame: Array) -> None:
+    _check_size(_zstd_content_size(bytes(chunk[:18])), frame)
+    zstd.decompress(chunk, as_bytes(frame))
+
+
+def _zstd_content_size(header: bytes) -> int:
+    """RFC 8878, section 3.1.1.1. numcodecs does not expose it."""
+    if len(header) < 6:
+        raise ValueError("the chunk is too short")
+    flags = header[4]
+    single_segment = flags >> 5 & 1
+    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+    width = (single_segment, 2, 4, 8)[flags >> 6]
+    return int.from_bytes(header[start : start + width], "little") + (256 if width == 2 else 0)
+
+
+def _lz4(frame: Array) -> bytes:
+    chunk: bytes = blosc.compress(as_bytes(frame), b"lz4", 5, blosc.NOSHUFFLE, 0)
+    return chunk
+
+
+def _lz4_into(chunk: Bytes, frame: Array) -> None:
+    if len(chunk) < 16:
+        raise ValueError("the chunk is too short")
+    size, _, stored = struct.unpack("<3I", bytes(chunk[4:16]))
+    if stored != len(chunk):  # Blosc trusts this, and would read past the chunk
+        raise ValueError(f"the chunk claims {stored} bytes and has {len(chunk)}")
+    _check_size(size, frame)
+    blosc.decompress(chunk, as_bytes(frame))
+
+
+def _jpeg(frame: Array) -> bytes:
+    colorspace, subsampling = ("RGB", "444") if frame.shape[2] == 3 else ("GRAY", "Gray")
+    pixels = np.ascontiguousarray(frame)
+    chunk: bytes = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorspace, subsampling)
+    return chunk
+
+
+def _jpeg_into(chunk: Bytes, frame: Array) -> None:
+    colorspace = "RGB" if frame.shape[-1] == 3 else "GRAY"
+    pixels = simplejpeg.decode_jpeg(chunk, colorspace=colorspace, buffer=frame)
+    if pixels.shape != frame.shape[-3:]:
+        raise ValueError(f"the image is {pixels.shape}, not {frame.shape[-3:]}")
+
+
+def _check_size(size: int, frame: Array) -> None:
+    if size != frame.nbytes:
+        raise ValueError(f"the chunk holds {size} bytes, not {frame.nbytes}")
+
+
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+
+
+def _blosc(itemsize: int) -> dict[str, Any]:
+    settings = {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle", "blocksize": 0}
+    return {"name": "blosc", "configuration": {**settings, "typesize": itemsize}}
+
+
+RAW = Codec("raw", lambda _: [_BYTES], as_bytes, _copy_into)
+ZSTD = Codec("zstd", lambda _: [_BYTES, _ZSTD], lambda f: zstd.compress(as_bytes(f), 1), _zstd_into)
+LZ4 = Codec("lz4", lambda itemsize: [_BYTES, _blosc(itemsize)], _lz4, _lz4_into)
+JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], _jpeg, _jpeg_into)
+CODECS = {codec.name: codec for codec in (RAW, ZSTD, LZ4, JPEG)}

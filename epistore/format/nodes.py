@@ -1,0 +1,97 @@
+"""The `zarr.json` of groups and arrays.
+
+Written by hand because zarr-python takes milliseconds per node and a store can have 100,000 of
+them. The tests hold these documents against zarr-python and tensorstore.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from epistore.errors import StoreError
+from epistore.fields import Field, is_bfloat16
+from epistore.format import disk
+from epistore.format.codecs import RAW, Codec
+
+METADATA = "zarr.json"
+
+T = TypeVar("T")
+
+
+def damaged(path: Path, cause: object) -> StoreError:
+    return StoreError(
+        f"{path}: the store is damaged: {cause}. `epistore verify` lists all damage; "
+        "restore the file from a copy, or ingest the source again."
+    )
+
+
+def unreadable(path: Path, error: OSError) -> StoreError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return damaged(path, "the file is missing (or the store was cleaned since it was opened)")
+    return StoreError(f"{path}: cannot be read ({error.strerror}). Check the disk and your rights.")
+
+
+def read_document(folder: Path) -> Any:
+    path = folder / METADATA
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"not valid JSON ({error})") from error
+
+
+def attributes_of(document: Any) -> Any:
+    """What epistore keeps in a node's attributes, or None."""
+    attributes = document.get("attributes") if isinstance(document, dict) else None
+    return attributes.get("epistore") if isinstance(attributes, dict) else None
+
+
+def parse(folder: Path, attributes: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(attributes, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(folder / METADATA, error) from error
+
+
+def read_group(folder: Path, kind: type[T]) -> T:
+    return parse(folder, attributes_of(read_document(folder)), kind)
+
+
+def group_document(content: msgspec.Struct | None = None) -> bytes:
+    attributes = {} if content is None else {"epistore": msgspec.to_builtins(content)}
+    return encode({"zarr_format": 3, "node_type": "group", "attributes": attributes})
+
+
+def write_group(folder: Path, content: msgspec.Struct | None = None) -> None:
+    disk.make_folder(folder)
+    disk.write_file(folder / METADATA, group_document(content))
+
+
+def array_document(field: Field, rows: int, chunk_rows: int, codec: Codec) -> dict[str, Any]:
+    edges = [max(1, edge) for edge in field.shape]  # Zarr has no empty chunks, only empty arrays
+    shard_rows = max(1, -(-rows // chunk_rows)) * chunk_rows
+    sharding = {
+        "chunk_shape": [chunk_rows, *edges],
+        "codecs": codec.zarr_codecs(field.dtype.itemsize),
+        "index_codecs": [*RAW.zarr_codecs(8), {"name": "crc32c"}],
+        "index_location": "end",
+    }
+    is_tagged = is_bfloat16(field.dtype)
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [rows, *field.shape],
+        "data_type": "uint16" if is_tagged else field.dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [shard_rows, *edges]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": {"b": False, "c": [0, 0]}.get(field.dtype.kind, 0),
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        "attributes": {"epistore": {"dtype": "bfloat16"}} if is_tagged else {},
+    }
+
+
+def encode(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()

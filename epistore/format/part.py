@@ -1,0 +1,175 @@
+"""Reading a part: whole episodes laid end to end, one column per field."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from epistore.fields import COUNT, FLAG, TEXT, Field, in_group
+from epistore.format import nodes
+from epistore.format.cells import Cells
+from epistore.format.codecs import Codec, as_bytes
+from epistore.format.disk import Bytes
+from epistore.format.record import PartEntry
+from epistore.format.shard import Shard, crc32c
+from epistore.rows import Array
+
+# These lie under reserved names, so that no field can collide with them.
+SEQ_LENGTHS = "seq_lengths"
+MASKS = "masks"
+ATTRS = "episode/attrs"
+CHECKSUMS = "episode/checksums"
+FINAL = "final"
+FINAL_MASKS = "final/masks"
+
+
+class PartHeader(Struct, frozen=True):
+    """The attributes of a part's group."""
+
+    columns: tuple[str, ...]
+    """What each column of `episode/checksums` is the checksum of."""
+    crc32c: int
+    """Of the values of `episode/checksums`."""
+
+
+class EncodedRows(NamedTuple):
+    field: Field
+    codec: Codec
+    pieces: Iterable[Bytes]
+
+
+@dataclass(frozen=True)
+class EncodedEpisode:
+    """An episode's stored bytes by column: what is written to a part, and copied between parts."""
+
+    length: int
+    masked: int
+    columns: dict[str, EncodedRows]
+
+
+def is_per_step(column: str) -> bool:
+    return not (column in (SEQ_LENGTHS, ATTRS) or in_group(column, FINAL))
+
+
+def final_columns(columns: Iterable[str]) -> list[str]:
+    return [name for name in columns if in_group(name, FINAL) and name != FINAL_MASKS]
+
+
+class Part:
+    """Opens each file only when it is first needed, and keeps no descriptor."""
+
+    def __init__(self, root: Path, entry: PartEntry, fields: Mapping[str, Field]) -> None:
+        self.root = root
+        self.entry = entry
+        self.fields = fields
+        self._columns: dict[str, Shard | Cells] = {}
+        self._checksums: dict[str, dict[str, Array]] = {}
+
+    def column(self, name: str) -> Shard | Cells:
+        if name not in self._columns:
+            folder = self.root / self._folder_of(name) / name
+            field = self._field_of(name)
+            rows = self.entry.steps if is_per_step(name) else self.entry.episodes
+            self._columns[name] = (Shard if field.kind == "array" else Cells)(folder, field, rows)
+        return self._columns[name]
+
+    @property
+    def column_names(self) -> list[str]:
+        finals = [FINAL_MASKS, *self._final_columns] if self._final_columns else []
+        return [SEQ_LENGTHS, ATTRS, MASKS, *self.fields, *finals]
+
+    @cached_property
+    def bounds(self) -> Array:
+        """The first row of each episode, and the end of the last."""
+        column = self.column(SEQ_LENGTHS)
+        lengths = column.read()
+        steps = self.entry.steps
+        if lengths.min() < 1 or lengths.max() > steps or lengths.sum() != steps:
+            raise nodes.damaged(column.path, f"the lengths do not add up to {steps} steps")
+        return np.concatenate([[0], np.cumsum(lengths)])
+
+    @cached_property
+    def has_final(self) -> dict[str, Array]:
+        """For each field with final observations here, which episodes have one."""
+        if not self._final_columns:
+            return {}
+        names = [column.removeprefix(f"{FINAL}/") for column in self._final_columns]
+        return dict(zip(names, self.column(FINAL_MASKS).read().T, strict=True))
+
+    def attrs(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        column = self.column(ATTRS)
+        for episode, text in enumerate(column.pieces(start, stop), start):
+            try:
+                attrs = json.loads(bytes(text))
+            except (ValueError, RecursionError):
+                attrs = None
+            if not isinstance(attrs, dict):
+                raise nodes.damaged(column.path, f"row {episode} is not a JSON object")
+            yield attrs
+
+    def checked_pieces(self, name: str, episode: int) -> Iterator[Bytes]:
+        """The stored bytes of one episode, then an error if they are not as they were written."""
+        column = self.column(name)
+        expected = self.checksums(name)[episode]
+        rows = self.bounds[episode : episode + 2] if is_per_step(name) else (episode, episode + 1)
+        crc = 0
+        for piece in column.pieces(int(rows[0]), int(rows[1])):
+            crc = column.checksum(piece, crc)
+            yield piece
+        if crc != expected:
+            raise nodes.damaged(column.path, f"episode {episode} of this part fails its checksum")
+
+    def encoded(self, episode: int) -> EncodedEpisode:
+        """An episode as it is stored, to be written to another part."""
+        start, stop = self.bounds[episode : episode + 2].tolist()
+        finals = [f"{FINAL}/{name}" for name, has in self.has_final.items() if has[episode]]
+        for derived in {SEQ_LENGTHS, FINAL_MASKS}.intersection(self.column_names):
+            list(self.checked_pieces(derived, episode))
+        columns = {}
+        for name in (ATTRS, MASKS, *self.fields, *finals):
+            column = self.column(name)
+            pieces = self.checked_pieces(name, episode)
+            columns[name] = EncodedRows(column.field, column.codec, pieces)
+        masked = stop - start - np.count_nonzero(self.column(MASKS).read(start, stop))
+        return EncodedEpisode(stop - start, int(masked), columns)
+
+    def checksums(self, name: str) -> Array:
+        folder = self._folder_of(name)
+        if folder not in self._checksums:
+            self._checksums[folder] = self._read_checksums(self.root / folder)
+        if name not in self._checksums[folder]:
+            raise nodes.damaged(self.root / folder / nodes.METADATA, f"it does not list {name!r}")
+        return self._checksums[folder][name]
+
+    def _read_checksums(self, folder: Path) -> dict[str, Array]:
+        header = nodes.read_group(folder, PartHeader)
+        field = Field(np.dtype(np.uint32), (len(header.columns),))
+        shard = Shard(folder / CHECKSUMS, field, self.entry.episodes)
+        table = shard.read()
+        shard.check()
+        if crc32c(as_bytes(table)) != header.crc32c:
+            raise nodes.damaged(shard.path, "the table of checksums fails its own checksum")
+        return dict(zip(header.columns, table.T, strict=True))
+
+    @cached_property
+    def _final_columns(self) -> list[str]:
+        folder = self.root / self.entry.path
+        columns = nodes.read_group(folder, PartHeader).columns
+        known = {SEQ_LENGTHS, ATTRS, MASKS, FINAL_MASKS, *self.fields}
+        for unknown in set(columns) - known - {f"{FINAL}/{name}" for name in self.fields}:
+            raise nodes.damaged(folder / nodes.METADATA, f"{unknown!r} is not a field")
+        return final_columns(columns)
+
+    def _folder_of(self, name: str) -> str:
+        return self.entry.added.get(name, self.entry.path)
+
+    def _field_of(self, name: str) -> Field:
+        if name == FINAL_MASKS:
+            return Field(FLAG.dtype, (len(self._final_columns),))
+        own = {SEQ_LENGTHS: COUNT, MASKS: FLAG, ATTRS: TEXT}
+        return own[name] if name in own else self.fields[name.removeprefix(f"{FINAL}/")]

@@ -1,0 +1,126 @@
+"""Writing a part. It is nobody's business until the commit record lists it."""
+
+from array import array
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from epistore.episode import naming_field
+from epistore.errors import StoreError
+from epistore.fields import groups_of
+from epistore.format import disk, nodes
+from epistore.format.cells import CellsWriter, empty_cell, encode_cell
+from epistore.format.codecs import as_bytes
+from epistore.format.disk import Bytes
+from epistore.format.part import (
+    CHECKSUMS,
+    FINAL_MASKS,
+    SEQ_LENGTHS,
+    EncodedEpisode,
+    EncodedRows,
+    PartHeader,
+    final_columns,
+    is_per_step,
+)
+from epistore.format.record import PartEntry, new_part_path
+from epistore.format.shard import ShardWriter, crc32c, write_array
+from epistore.rows import Array
+
+
+class PartWriter:
+    def __init__(self, root: Path, owner: str) -> None:
+        self.path = new_part_path(owner)
+        self._folder = root / self.path
+        self._columns: dict[str, ShardWriter | CellsWriter] = {}
+        self._checksums: dict[str, array[int]] = {}
+        self._has_final: dict[str, array[int]] = {}
+        self._lengths = array("q")
+        self._masked = 0
+        self.size = 0
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def accepts(self, episode: EncodedEpisode) -> bool:
+        """A Zarr array has one codec, so an episode with another needs a new part."""
+        return all(
+            self._columns[name].codec is rows.codec
+            for name, rows in episode.columns.items()
+            if name in self._columns
+        )
+
+    def add(self, episode: EncodedEpisode) -> None:
+        """Append an episode. If this fails, `undo` leaves the part as it was."""
+        for name, rows in episode.columns.items():
+            if name not in self._columns:
+                self._start_column(name, rows)
+        for name, rows in episode.columns.items():
+            column, crc = self._columns[name], 0
+            with naming_field(name):
+                for piece in rows.pieces:
+                    crc = column.write(piece, crc)
+                    self.size += len(piece)
+            self._checksums[name].append(crc)
+        for name, flags in self._has_final.items():
+            if name in episode.columns:
+                flags.append(True)
+            else:
+                self._write_no_final(name, 1)
+        self._masked += episode.masked
+        self._lengths.append(episode.length)
+
+    def undo(self) -> None:
+        steps = sum(self._lengths)
+        for name, column in self._columns.items():
+            column.truncate(steps if is_per_step(name) else len(self))
+        for per_episode in (*self._checksums.values(), *self._has_final.values()):
+            del per_episode[len(self) :]
+
+    def finish(self) -> PartEntry:
+        """Complete the files and sync them."""
+        steps = sum(self._lengths)
+        for name, column in self._columns.items():
+            column.finish(steps if is_per_step(name) else len(self))
+        self._write_per_episode(SEQ_LENGTHS, np.array(self._lengths, np.int64))
+        if self._has_final:
+            self._write_per_episode(FINAL_MASKS, np.array([*self._has_final.values()], bool).T)
+        table = np.array([*self._checksums.values()], np.uint32).T
+        write_array(self._folder / CHECKSUMS, table)
+        for group in sorted({g for name in (*self._checksums, CHECKSUMS) for g in groups_of(name)}):
+            nodes.write_group(self._folder / group)
+        nodes.write_group(self._folder, PartHeader(tuple(self._checksums), crc32c(as_bytes(table))))
+        disk.sync_tree(self._folder)
+        return PartEntry(self.path, len(self), steps, self._masked)
+
+    def abandon(self) -> None:
+        for column in self._columns.values():
+            column.abandon()
+        with suppress(StoreError):  # the error that led here says more, and `clean` gets the rest
+            disk.remove(self._folder)
+
+    def _start_column(self, name: str, rows: EncodedRows) -> None:
+        folder = self._folder / name
+        if rows.field.kind == "array":
+            self._columns[name] = ShardWriter(folder, rows.field, rows.codec)
+        else:
+            self._columns[name] = CellsWriter(folder, rows.field)
+        self._checksums[name] = array("I")
+        if final_columns([name]):
+            self._has_final[name] = array("B")
+            self._write_no_final(name, len(self))
+
+    def _write_no_final(self, name: str, episodes: int) -> None:
+        column = self._columns[name]
+        filler: Bytes
+        if column.field.kind == "array":
+            filler = column.codec.encode(np.zeros(column.field.shape, column.field.dtype))
+        else:
+            filler = encode_cell(empty_cell(column.field))
+        for _ in range(episodes):
+            self._checksums[name].append(column.write(filler))
+            self._has_final[name].append(False)
+
+    def _write_per_episode(self, name: str, values: Array) -> None:
+        write_array(self._folder / name, values)
+        self._checksums[name] = array("I", (crc32c(as_bytes(row)) for row in values))

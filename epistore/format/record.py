@@ -1,0 +1,160 @@
+"""The commit record: the root `zarr.json`, which says what a store holds."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from epistore.errors import EpisodeError, StoreError
+from epistore.fields import BYTES, TEXT, Field, Kind, check_names, dtype_named
+from epistore.format import disk, nodes
+
+FORMAT_VERSION = 1
+PARTS = "parts"
+INGESTS = "ingests"
+RETIRED = "retired"
+
+_MAX_STEP_BYTES = 2**31
+# A store may come from anywhere: these patterns keep every path inside it.
+_NAME = r"[0-9A-Za-z][0-9A-Za-z_-]{0,99}"
+Name = Annotated[str, Meta(pattern=rf"\A{_NAME}\Z")]
+PartPath = Annotated[str, Meta(pattern=rf"\A{PARTS}/{_NAME}\Z")]
+Count = Annotated[int, Meta(ge=1, le=2**48)]
+
+
+def new_name() -> str:
+    """Random, so that processes and machines that never meet do not use a name twice."""
+    return secrets.token_hex(8)
+
+
+def new_part_path(owner: str) -> str:
+    """Starts with the name of whoever writes it, who can thus find its own leftovers."""
+    return f"{PARTS}/{owner}-{new_name()}"
+
+
+class FieldEntry(Struct, frozen=True, omit_defaults=True):
+    name: str
+    kind: Kind
+    dtype: str | None = None
+    shape: Annotated[tuple[int, ...], Meta(max_length=30)] = ()
+
+    @property
+    def field(self) -> Field:
+        if self.kind in ("text", "bytes"):
+            return TEXT if self.kind == "text" else BYTES
+        field = Field(dtype_named(str(self.dtype)), self.shape, self.kind)
+        edges = math.prod(max(1, edge) for edge in self.shape) * field.dtype.itemsize
+        if self.kind == "array" and (min(self.shape, default=0) < 0 or edges > _MAX_STEP_BYTES):
+            raise ValueError(f"{self.name!r} has the impossible shape {self.shape}")
+        return field
+
+
+def to_entries(fields: Mapping[str, Field]) -> tuple[FieldEntry, ...]:
+    return tuple(
+        FieldEntry(name, f.kind, None if f.dtype == object else f.dtype.name, f.shape)
+        for name, f in fields.items()
+    )
+
+
+def to_fields(entries: tuple[FieldEntry, ...]) -> dict[str, Field]:
+    return {entry.name: entry.field for entry in entries}
+
+
+class PartEntry(Struct, frozen=True, omit_defaults=True):
+    path: PartPath
+    episodes: Count
+    steps: Count
+    masked: int = 0
+    """How many steps are not valid. Where none is, batches need not read `masks`."""
+    added: dict[str, PartPath] = {}
+    """For each field that was added later, the folder that holds it for these episodes."""
+
+    @property
+    def folders(self) -> list[str]:
+        return [self.path, *self.added.values()]
+
+
+class TaskResult(Struct, frozen=True, omit_defaults=True):
+    """What one task of an ingest wrote, and what it has to say in the summary."""
+
+    first: str = ""
+    """Where its first episode came from."""
+    fields: tuple[FieldEntry, ...] = ()
+    parts: tuple[PartEntry, ...] = ()
+    notes: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+
+class PendingIngest(Struct, frozen=True):
+    name: Name
+    mode: Literal["new", "append", "overwrite"]
+    done: dict[str, TaskResult] = {}
+    """By the task's number."""
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT_VERSION
+    lineage: Name = msgspec.field(default_factory=new_name)
+    """Stays the same while parts are only appended, so it and a count of parts name a snapshot."""
+    complete: bool = False
+    """False until the first writer or ingest has finished."""
+    fields: tuple[FieldEntry, ...] = ()
+    parts: tuple[PartEntry, ...] = ()
+    ingests: tuple[Name, ...] = ()
+    pending: PendingIngest | None = None
+
+
+def is_store(root: Path) -> bool:
+    """Whether a folder is a store, be it a damaged one."""
+    if any(root.glob(f"{PARTS}/*/episode/checksums")):
+        return True
+    try:
+        return nodes.attributes_of(nodes.read_document(root)) is not None
+    except StoreError:
+        return False
+
+
+def read_record(root: Path) -> Record:
+    if not root.exists():
+        raise StoreError(f"{root}: no such store. Check the path, or make it: `epistore ingest`.")
+    if not is_store(root):
+        raise StoreError(f"{root}: not an epistore store. `epistore ingest` makes one from it.")
+    attributes = nodes.attributes_of(nodes.read_document(root))
+    if not isinstance(attributes, dict):
+        raise nodes.damaged(root / nodes.METADATA, "it holds no commit record")
+    version = attributes.get("format")
+    if type(version) is not int or version < 1:
+        raise nodes.damaged(root / nodes.METADATA, f"the format version is {version!r}")
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"{root}: the store has format version {version}, and this epistore reads up to "
+            f"version {FORMAT_VERSION}. Upgrade epistore."
+        )
+    try:
+        if missing := set(Record.__struct_fields__) - attributes.keys():
+            raise ValueError(f"the record lacks {', '.join(sorted(missing))}")
+        record = nodes.parse(root, attributes, Record)
+        _check(record)
+    except (ValueError, EpisodeError) as error:
+        raise nodes.damaged(root / nodes.METADATA, str(error).rstrip(".")) from error
+    return record
+
+
+def write_record(root: Path, record: Record) -> None:
+    """The commit. Whatever the record names must be synced before."""
+    disk.replace_file(root / nodes.METADATA, nodes.group_document(record))
+
+
+def _check(record: Record) -> None:
+    fields = to_fields(record.fields)
+    check_names(fields)
+    if len(fields) != len(record.fields) or (record.parts and not fields):
+        raise ValueError("the list of fields is empty or has a name twice")
+    if len({part.path for part in record.parts}) != len(record.parts):
+        raise ValueError("a part is listed twice")
+    for result in record.pending.done.values() if record.pending else ():
+        check_names(to_fields(result.fields))
