@@ -1,0 +1,87 @@
+"""The files inside zip and tar archives."""
+
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+
+from epistore.errors import SourceError
+from epistore.sources.files.file import File
+from epistore.sources.limits import check_expansion
+
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+
+def is_archive(file: File) -> bool:
+    return file.name.endswith(_SUFFIXES)
+
+
+def members(archive: File, scratch: Path) -> list[File]:
+    """A zip's members are read where they lie. A tar has no index, so it is unpacked."""
+    try:
+        if archive.suffix == ".zip":
+            return list(_zip_members(archive, scratch))
+        return list(_tar_members(archive, scratch))
+    except (zipfile.BadZipFile, tarfile.TarError, OSError, UnicodeError) as error:
+        raise SourceError(
+            f"{archive}: the archive is cut off or corrupt ({error}). Fetch it again."
+        ) from error
+
+
+def _zip_members(archive: File, scratch: Path) -> Iterator[File]:
+    with ExitStack() as stack:
+        location = stack.enter_context(archive.local())
+        if archive.member is not None:
+            location = Path(shutil.copy(location, tempfile.mkdtemp(dir=scratch)))
+        entries = stack.enter_context(zipfile.ZipFile(location)).infolist()
+    check_expansion(archive, archive.size, sum(entry.file_size for entry in entries))
+    for entry in entries:
+        if entry.flag_bits & 1:
+            raise SourceError(f"{archive}: it is encrypted. Unpack it yourself first.")
+        path = _member_path(archive, entry.filename.replace("\\", "/"))
+        if not entry.is_dir():
+            yield File(path, entry.file_size, entry.CRC, location, entry.filename)
+
+
+def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
+    # Members are numbered, not named, in scratch space: no name can lead out of it.
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    unpacked: dict[PurePosixPath, File] = {}
+    total = 0
+    with archive.open() as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
+        for number, entry in enumerate(tar):
+            path = _member_path(archive, entry.name)
+            total += entry.size + tarfile.BLOCKSIZE
+            check_expansion(archive, archive.size, total)
+            if entry.islnk() or entry.issym():
+                base = archive.path if entry.islnk() else path.parent
+                if (target := unpacked.get(base / entry.linkname)) is not None:
+                    unpacked[path] = File(path, target.size, target.stamp, target.location)
+            elif entry.isfile() and (content := tar.extractfile(entry)) is not None:
+                location = folder / f"{number}{path.suffix[:16]}"
+                with location.open("wb") as copy:
+                    shutil.copyfileobj(content, copy)
+                unpacked[path] = File(path, entry.size, archive.stamp, location)
+        _check_tar_end(tar)
+    yield from unpacked.values()
+
+
+def _check_tar_end(tar: tarfile.TarFile) -> None:
+    """tarfile takes a cut or corrupt header for the end, and never reaches gzip's checksum."""
+    stream = tar.fileobj
+    stream.seek(tar.offset)
+    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError(f"no member or end marker at byte {tar.offset}")
+    stream.read(2**20)
+
+
+def _member_path(archive: File, name: str) -> PurePosixPath:
+    inner = PurePosixPath(name.lstrip("/"))
+    if ".." in inner.parts:
+        raise SourceError(
+            f"{archive}: the member {name!r} points outside the archive. Pack it again without."
+        )
+    return archive.path / inner

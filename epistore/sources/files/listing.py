@@ -1,0 +1,123 @@
+"""From the paths, globs and URLs that a user names to the files they stand for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from epistore.errors import SourceError
+from epistore.sources.files.archives import is_archive, members
+from epistore.sources.files.download import download, is_url
+from epistore.sources.files.file import File
+
+_MAX_FOLDER_DEPTH = 10
+
+
+class Listing:
+    """Files in the order given, and within a folder in natural order (2 before 10)."""
+
+    def __init__(self, files: Iterable[File], scratch: Path) -> None:
+        self.files = list({file.path: file for file in files}.values())
+        self.scratch = scratch
+
+    @classmethod
+    def of(cls, sources: Sequence[str], scratch: Path) -> "Listing":
+        """Everything in or below the sources. An archive that is named outright is opened."""
+        return cls((file for source in sources for file in _resolve(source, scratch)), scratch)
+
+    def __iter__(self) -> Iterator[File]:
+        return iter(self.files)
+
+    def find(self, path: PurePosixPath) -> File | None:
+        """The file at a path in any letter case, also one on disk beside those that were named."""
+        found = self._by_path.get(path) or self._by_folded_path.get(str(path).lower())
+        if found is None and path.is_absolute() and os.path.isfile(path):
+            return File.on_disk(Path(path))
+        return found
+
+    def below(self, folder: PurePosixPath) -> list[File]:
+        """All files below a folder, also where the user named only one of them."""
+        if folder.is_absolute() and os.path.isdir(folder):
+            return _in_natural_order(_walk(Path(folder)))
+        return [file for file in self.files if file.path.is_relative_to(folder)]
+
+    def with_archives_opened(self) -> "Listing":
+        opened = (_opened(file, self.scratch) for file in self.files)
+        return Listing((file for files in opened for file in files), self.scratch)
+
+    @cached_property
+    def _by_path(self) -> dict[PurePosixPath, File]:
+        return {file.path: file for file in self.files}
+
+    @cached_property
+    def _by_folded_path(self) -> dict[str, File]:
+        return {str(file.path).lower(): file for file in self.files}
+
+
+def natural_key(name: object) -> list[str | int]:
+    """Sorts `episode_2` before `episode_10`."""
+    pieces = re.split(r"([0-9]{1,30})", str(name))
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
+
+
+def _resolve(source: str, scratch: Path) -> Iterator[File]:
+    if is_url(source):
+        yield from _opened(download(source, scratch), scratch)
+        return
+    source = os.path.expanduser(source)
+    names = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
+    if not names:
+        raise SourceError(f"{source}: no such file or folder. Check the path.")
+    for name in sorted(names, key=natural_key):
+        # Only folders are resolved: a file that is a link (as in a download cache) is
+        # recognised by its own name and neighbours, not by those of its target.
+        path = Path(name)
+        if path.is_dir():
+            yield from _in_natural_order(_walk(path.resolve()))
+        elif path.is_file():
+            yield from _opened(File.on_disk(path.parent.resolve() / path.name), scratch)
+        else:
+            raise SourceError(f"{name}: not a regular file or folder. Save the data to a file.")
+
+
+def _opened(file: File, scratch: Path) -> list[File]:
+    if not is_archive(file):
+        return [file]
+    return _in_natural_order(
+        member
+        for member in members(file, scratch)
+        if not member.name.startswith("._")
+        and not any(map(_is_clutter_folder, member.path.relative_to(file.path).parts[:-1]))
+    )
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[File]:
+    real = folder.resolve()
+    if real in above or len(above) > _MAX_FOLDER_DEPTH or (above and _is_store(folder)):
+        return
+    try:
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir():
+                if not _is_clutter_folder(entry.name):
+                    yield from _walk(Path(entry), (*above, real))
+            elif entry.is_file() and not entry.name.startswith("._"):
+                yield File.on_disk(Path(entry))
+    except OSError as error:
+        raise SourceError(f"{folder}: cannot be listed ({error}). Check its rights.") from error
+
+
+def _is_clutter_folder(name: str) -> bool:
+    return name in ("__MACOSX", "__pycache__", "lost+found") or (
+        name.startswith(".") and name != ".minari"
+    )
+
+
+def _is_store(folder: Path) -> bool:
+    """A target inside the source's folder must not look like a change to the source."""
+    return os.path.isfile(folder / "parts" / "zarr.json")
+
+
+def _in_natural_order(files: Iterable[File]) -> list[File]:
+    return sorted(files, key=lambda file: (natural_key(file.path), file.path))

@@ -1,0 +1,1 @@
+"""Containers and conventions that the formats are built from."""

@@ -1,0 +1,99 @@
+"""The known formats, and how one is chosen for a source."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, get_origin, get_type_hints
+
+import msgspec
+
+from epistore.errors import SourceError, UsageError, some_of, suggest
+from epistore.sources.files.archives import is_archive
+from epistore.sources.files.file import File
+from epistore.sources.files.listing import Listing
+from epistore.sources.source import Format
+
+# Module and class, in the order of detection: a file goes to the first format that claims it,
+# so those recognised by a whole folder come before those recognised by one file.
+_FORMATS: tuple[str, ...] = ()
+
+
+class Detected(NamedTuple):
+    format: type[Format]
+    files: list[File]
+    listing: Listing
+
+
+def formats() -> dict[str, type[Format]]:
+    """Every format by name."""
+    pairs = (entry.split(":") for entry in _FORMATS)
+    classes = [getattr(importlib.import_module(f"epistore.sources.{m}"), c) for m, c in pairs]
+    return {format.name: format for format in classes}
+
+
+def detect(listing: Listing, name: str | None, note: Callable[[str], None]) -> Detected:
+    """The one format of the listed files. Archives are opened if nothing else is recognised."""
+    known = formats()
+    if name is not None and name not in known:
+        raise UsageError(f"there is no format {name!r}. {suggest(name, known)}")
+    candidates = list(known.values()) if name is None else [known[name]]
+    found = _claims(listing, candidates)
+    for _ in range(2):  # an archive of archives, but no deeper
+        if not found and any(map(is_archive, listing)):
+            listing = listing.with_archives_opened()
+            found = _claims(listing, candidates)
+    if not found and name is not None and (files := known[name].assume(listing)):
+        found = [Detected(known[name], files, listing)]
+    if not found:
+        raise _unrecognised(listing, name or f"any known format ({', '.join(known)})")
+    if len(found) > 1:
+        examples = "; ".join(f"{claim.format.name} in {claim.files[0]}" for claim in found)
+        raise SourceError(
+            f"the source holds several formats: {examples}. "
+            "Point at one dataset, or choose with --format."
+        )
+    if unread := set(filter(is_archive, listing)).difference(found[0].files):
+        names = some_of(sorted(map(str, unread)))
+        note(f"archives beside the data were not opened: {names}. Name them to take them too")
+    return found[0]
+
+
+def configure(format: type[Format], options: Mapping[str, object]) -> Format:
+    """The format with its options set. Text is converted, and "a,b" stands for a tuple."""
+    hints = get_type_hints(format)
+    types = {option.name: hints[option.name] for option in dataclasses.fields(format)}
+    values = {}
+    for key, value in options.items():
+        if key not in types:
+            raise UsageError(f"{format.name} has no option {key!r}. {suggest(key, types)}")
+        if isinstance(value, str) and get_origin(types[key]) is tuple:
+            value = value.split(",")
+        try:
+            values[key] = msgspec.convert(value, types[key], strict=False)
+        except msgspec.ValidationError as error:
+            raise UsageError(
+                f"{format.name}'s option {key} cannot be {value!r}: {error}."
+            ) from None
+    return format(**values)
+
+
+def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
+    found = []
+    unclaimed = listing
+    for format in candidates:
+        if files := format.detect(unclaimed):
+            found.append(Detected(format, files, listing))
+            claimed = set(files)
+            unclaimed = Listing((f for f in unclaimed if f not in claimed), listing.scratch)
+    return found
+
+
+def _unrecognised(listing: Listing, wanted: str) -> SourceError:
+    for file in listing:
+        if file.is_lfs_pointer:
+            file.read()  # raises with the remedy
+    held = f"found only {some_of(listing, 3)}" if listing.files else "found no files"
+    return SourceError(
+        f"the source is not in {wanted}: {held}. Point at a dataset's file or folder, name its "
+        "format with --format, or pass your own episodes to epistore.ingest."
+    )

@@ -1,0 +1,95 @@
+"""What a format offers: it detects its files, splits them into units of work, and reads a unit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from epistore.errors import SourceError
+from epistore.rows import Array, Rows
+from epistore.sources.files.file import File
+from epistore.sources.files.listing import Listing
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a format may know of the ingest that it serves."""
+
+    wants: Callable[[str], bool] = lambda name: True
+    """Whether a field is kept. Unwanted ones are dropped later anyway: ask to save work, or to
+    forgive damage in them."""
+    note: Callable[[str], None] = lambda line: None
+    """Adds a line to the summary, for whatever is dropped, renamed or decided. Equal lines are
+    shown once, so leave the episode out of the wording."""
+    split: str | None = None
+    skip_bad: bool = False
+    taken: frozenset[str] = frozenset()
+    """The files that the store already holds, on append. Units already taken are skipped by
+    name; only a format that joins all of its files into one unit has to leave these out."""
+
+
+@dataclass
+class SourceEpisode:
+    """An episode under the store's field names. Reserved and unsafe names are mended later."""
+
+    place: str
+    """The file and the place in it, for messages and for `attrs["source"]`."""
+    fields: dict[str, Rows]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    final: dict[str, Any] = field(default_factory=dict)
+    """The observation after the last action: per field, one step's value or encoded image."""
+    masks: Array | None = None
+    """False where the source marks a step as not valid."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unit(ABC):
+    """A run of episodes that one process can read alone. It is pickled, so keep it small."""
+
+    name: str
+    """Unique, and the same in every run: a file's path, and a place in it if need be."""
+    files: tuple[File, ...]
+    """All that it reads. A change to one of them makes it another unit."""
+    size: int
+    """Roughly the bytes it hands over, after any video decoding. Balances and measures work."""
+    episodes: int | None = None
+    """How many items `read` yields, where that is known for certain."""
+    splits: tuple[str, ...] = ()
+    """The splits that all of its episodes are in."""
+
+    @abstractmethod
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        """Yield the episodes in order.
+
+        Yield an error in place of a bad episode if the next can still be found; raise it if not.
+        An episode's lazy rows are read at most once, and before the next episode is asked for.
+        """
+
+    def count(self, request: Request) -> int:
+        """The number of episodes, for `limit`. Override this if reading is the slow way to it."""
+        return sum(1 for _ in self.read(request)) if self.episodes is None else self.episodes
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """A subclass is a frozen dataclass whose fields are its `-o KEY=VALUE` options."""
+
+    name: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, listing: Listing) -> list[File]:
+        """The listed files that belong to datasets of this format, metadata and media included.
+
+        Cheap, and never raises: a damaged file that is evidently of this format is claimed, so
+        that reading it gives the right message, and a stray file is not.
+        """
+
+    @classmethod
+    def assume(cls, listing: Listing) -> list[File]:
+        """The files to read when the user names this format and `detect` finds nothing."""
+        return []
+
+    @abstractmethod
+    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        """Split the detected files into units, in episode order, without reading bulk data."""
