@@ -1,0 +1,1 @@
+"""From episodes to committed parts: the Writer, ingest, and the upkeep of a store."""

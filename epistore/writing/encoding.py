@@ -1,0 +1,99 @@
+"""Choosing a codec for each field of an episode, and producing the bytes to store."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import numpy as np
+
+from epistore.episode import ValidEpisode, naming_field
+from epistore.errors import UsageError, suggest
+from epistore.fields import FLAG, TEXT, Field, is_frames
+from epistore.format.cells import encode_cell
+from epistore.format.codecs import CODECS, JPEG, LZ4, RAW, ZSTD, Codec, as_bytes
+from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRows
+from epistore.format.shard import fits_jpeg
+from epistore.images import clean_jpeg_shape, is_jpeg
+from epistore.rows import Array, EncodedImages, Rows, blocks_of, field_of, to_array
+
+CODEC_CHOICES = ("auto", *CODECS)
+
+_SAMPLE_FRAMES = 8
+# Decoding is slower than copying, so it must buy a lot. lz4 decodes faster and is tried first.
+_WORTHWHILE_RATIOS = ((LZ4, 8.0), (ZSTD, 4.0))
+# Below a page, the call to the decoder costs many times the copy.
+_MIN_COMPRESSED_BYTES = 4096
+
+
+def check_codec(codec: str) -> None:
+    if codec not in CODEC_CHOICES:
+        raise UsageError(f"there is no codec {codec!r}. {suggest(str(codec), CODEC_CHOICES)}")
+
+
+class Encoder:
+    """A codec applies to frames. Everything else is raw: it is small and read at random."""
+
+    def __init__(self, codec: str, note: Callable[[str], None]) -> None:
+        check_codec(codec)
+        self._codec = codec
+        self._note = note
+        self._chosen: dict[str, Codec] = {}
+
+    def encode(self, episode: ValidEpisode) -> EncodedEpisode:
+        columns = {
+            ATTRS: EncodedRows(TEXT, RAW, [episode.attrs_json.encode()]),
+            MASKS: EncodedRows(FLAG, RAW, [as_bytes(episode.masks)]),
+        }
+        for name, rows in episode.rows.items():
+            columns[name] = self.encode_rows(name, rows)
+        for name, rows in episode.final.items():
+            columns[f"{FINAL}/{name}"] = self.encode_rows(name, rows)
+        masked = episode.length - int(np.count_nonzero(episode.masks))
+        return EncodedEpisode(episode.length, masked, columns)
+
+    def encode_rows(self, name: str, rows: Rows) -> EncodedRows:
+        field = field_of(rows)
+        if field.kind != "array":
+            return EncodedRows(field, RAW, map(encode_cell, to_array(rows)))
+        if not is_frames(name):
+            return EncodedRows(field, RAW, map(as_bytes, blocks_of(rows)))
+        if isinstance(rows, EncodedImages) and self._keeps_files(name, rows):
+            return EncodedRows(field, JPEG, rows.files)
+        blocks = blocks_of(rows)
+        if name not in self._chosen:
+            with naming_field(name):
+                sample, blocks = _sample(rows, blocks)
+            self._chosen[name] = self._choose(name, field, sample)
+        codec = self._chosen[name]
+        if codec is RAW:
+            return EncodedRows(field, RAW, map(as_bytes, blocks))
+        return EncodedRows(field, codec, map(codec.encode, chain.from_iterable(blocks)))
+
+    def _keeps_files(self, name: str, images: EncodedImages) -> bool:
+        if self._codec not in ("auto", "jpeg") or not is_jpeg(images.files[0]):
+            return False
+        if all(clean_jpeg_shape(file) == images.field.shape for file in images.files):
+            return True
+        self._note(f"{name}: some JPEG files are irregular; their episodes are stored as pixels")
+        return False
+
+    def _choose(self, name: str, field: Field, sample: list[Array]) -> Codec:
+        if self._codec == "jpeg" and not fits_jpeg(field):
+            self._note(f"{name} is {field}, which JPEG cannot hold; it is stored without loss")
+        elif self._codec != "auto":
+            return CODECS[self._codec]
+        if field.step_bytes >= _MIN_COMPRESSED_BYTES:
+            for codec, ratio in _WORTHWHILE_RATIOS:
+                size = sum(len(codec.encode(frame)) for frame in sample)
+                if size * ratio <= len(sample) * field.step_bytes:
+                    return codec
+        return RAW
+
+
+def _sample(rows: Rows, blocks: Iterator[Array]) -> tuple[list[Array], Iterator[Array]]:
+    """Some frames, and the blocks as if none had been read: lazy rows can be read only once."""
+    if isinstance(rows, np.ndarray):
+        return list(rows[:: max(1, len(rows) // _SAMPLE_FRAMES)]), blocks
+    head: list[Array] = []
+    while sum(map(len, head)) < _SAMPLE_FRAMES and (block := next(blocks, None)) is not None:
+        head.append(block)
+    return list(chain.from_iterable(head))[:_SAMPLE_FRAMES], chain(head, blocks)

@@ -1,0 +1,164 @@
+"""Planning an ingest: which episodes of which units, in which tasks."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from epistore.errors import EpistoreError, SourceError, UsageError, some_of, suggest
+from epistore.format.receipt import Receipt
+from epistore.sources import registry
+from epistore.sources.files.listing import Listing
+from epistore.sources.iterable import IterableUnit
+from epistore.sources.source import Request, Unit
+from epistore.writing.settings import Settings
+from epistore.writing.shaping import Shaper, TransformError
+
+Location = str | os.PathLike[str]
+Source = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
+
+# A task is at least one part, so its size trades parallelism against the number of files.
+# It does not depend on the number of workers: any number of them makes the same store.
+_TASKS_WANTED = 24
+MIN_TASK_BYTES = 2**25
+_MAX_TASK_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Span:
+    """The episodes `start:stop` of a unit."""
+
+    unit: Unit
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    """With the detected format and all of its options filled in."""
+    spans: list[Span]
+    notes: list[str]
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the source is files, which can be recognised and read again."""
+        return self.settings.format is not None
+
+    def tasks(self) -> list[list[Span]]:
+        total = sum(span.unit.size for span in self.spans)
+        target = min(max(total // _TASKS_WANTED, MIN_TASK_BYTES), _MAX_TASK_BYTES)
+        tasks: list[list[Span]] = []
+        size = target
+        for span in self.spans:
+            if size >= target:
+                tasks.append([])
+                size = 0
+            tasks[-1].append(span)
+            size += span.unit.size
+        return tasks
+
+    def receipt(self) -> Receipt:
+        files = dict.fromkeys(file for span in self.spans for file in span.unit.files)
+        return Receipt(
+            settings=self.settings.to_json(),
+            files={str(file): (file.size, file.stamp) for file in files},
+            units={span.unit.name: (span.start, span.stop) for span in self.spans},
+            tasks=tuple(map(len, self.tasks())),
+        )
+
+
+def make_plan(
+    source: Source,
+    settings: Settings,
+    scratch: Path,
+    skip_bad: bool = False,
+    taken: frozenset[str] = frozenset(),
+) -> Plan:
+    notes: list[str] = []
+    shaper = Shaper(settings, notes.append)
+    request = Request(shaper.wants, notes.append, settings.split, skip_bad, taken)
+    locations, episodes = _classify(source)
+    if episodes is None:
+        settings, units = _units_of(Listing.of(locations, scratch), settings, request)
+    elif settings.format is not None or settings.options:
+        raise UsageError("format and options are about files, and this source is episodes.")
+    else:
+        count = len(source) if isinstance(source, Sized) and settings.split is None else None
+        units = [IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)]
+    limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
+    return Plan(settings, list(_limited(units, limit, request)), notes)
+
+
+def count_episodes(unit: Unit, request: Request) -> int:
+    try:
+        with blaming(unit.name):
+            return unit.count(request)
+    except SourceError:
+        if not request.skip_bad or not unit.files:
+            raise
+        return 1  # reading it will list it as skipped
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Turn whatever a parser or a library raises on a damaged source into one clear message."""
+    try:
+        yield
+    except (EpistoreError, TransformError):
+        raise
+    except Exception as error:
+        raise SourceError(
+            f"{place}: cannot be read ({type(error).__name__}: {error}). "
+            "The file is damaged, or laid out in a way that epistore does not know."
+        ) from error
+
+
+def _classify(source: Source) -> tuple[list[str], Iterable[Mapping[str, Any]] | None]:
+    """The source as locations or as episodes."""
+    if isinstance(source, str | os.PathLike):
+        return [os.fspath(source)], None
+    is_indexed = hasattr(source, "__getitem__") and not isinstance(source, Mapping | bytes)
+    if not is_indexed and (isinstance(source, Mapping | bytes) or not isinstance(source, Iterable)):
+        raise UsageError(
+            "a source is a path, a list of paths, or an iterable of episode dicts, "
+            f"not a {type(source).__name__}. Put a single episode in a list."
+        )
+    items: Iterator[Any] = iter(source)
+    head: list[Any] = [next(items, None)]
+    if head[0] is None:
+        raise SourceError("the source is empty: there is nothing to ingest.")
+    if isinstance(head[0], str | os.PathLike):
+        return [os.fspath(location) for location in chain(head, items)], None
+    return [], chain(head, items)
+
+
+def _units_of(
+    listing: Listing, settings: Settings, request: Request
+) -> tuple[Settings, list[Unit]]:
+    found = registry.detect(listing, settings.format, request.note)
+    format = registry.configure(found.format, settings.options)
+    with blaming(some_of(found.files, 1)):
+        units = format.plan(found.files, found.listing, request)
+    if settings.split is not None:
+        splits = list(dict.fromkeys(split for unit in units for split in unit.splits))
+        if settings.split not in splits:
+            hint = suggest(settings.split, splits)
+            raise UsageError(f"{found.files[0]}: there is no split {settings.split!r}. {hint}")
+        units = [unit for unit in units if settings.split in unit.splits]
+    options = dataclasses.asdict(format)
+    return dataclasses.replace(settings, format=format.name, options=options), units
+
+
+def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iterator[Span]:
+    for unit in units:
+        if limit is None:
+            yield Span(unit)
+        elif limit > 0:
+            count = count_episodes(unit, request) if unit.files else limit + 1
+            yield Span(unit, 0, limit if count > limit else None)
+            limit -= count

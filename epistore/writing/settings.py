@@ -1,0 +1,115 @@
+"""The options of an ingest that decide what is stored."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any, Self
+
+import numpy as np
+
+from epistore.episode import Episode
+from epistore.errors import UsageError
+from epistore.writing.encoding import check_codec
+
+Transform = Callable[[Episode], Mapping[str, Any] | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    format: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    codec: str = "auto"
+    resize: tuple[int, int] | None = None
+    keep: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    split: str | None = None
+    limit: str | None = None
+    transform: Transform | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        codec: str,
+        resize: str | Iterable[int] | None,
+        keep: str | Iterable[str],
+        drop: str | Iterable[str],
+        limit: int | str | None,
+        **as_given: Any,
+    ) -> Self:
+        check_codec(codec)
+        return cls(
+            codec=codec,
+            resize=None if resize is None else _size(resize),
+            keep=_patterns(keep),
+            drop=_patterns(drop),
+            limit=None if limit is None else _limit(limit),
+            **as_given,
+        )
+
+    def episode_limit(self, count_all: Callable[[], int]) -> int | None:
+        if self.limit is None or not self.limit.endswith("%"):
+            return None if self.limit is None else int(self.limit)
+        total = count_all()
+        limit = int(total * Fraction(self.limit[:-1]) / 100)
+        if not limit:
+            raise UsageError(f"{self.limit} of {total} episodes is none. Raise the limit.")
+        return limit
+
+    def to_json(self) -> dict[str, Any]:
+        values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        if self.transform is not None:
+            digest = hashlib.sha256(_describe(self.transform).encode()).hexdigest()
+            values["transform"] = f"{getattr(self.transform, '__name__', 'callable')} {digest[:12]}"
+        as_json: dict[str, Any] = json.loads(json.dumps(values))
+        return as_json
+
+
+def _size(size: str | Iterable[int]) -> tuple[int, int]:
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    found = re.fullmatch(r"([1-9][0-9]{0,3})[xX]([1-9][0-9]{0,3})", text)
+    if found is None:
+        raise UsageError(f"resize takes a height and a width, such as 224x224, not {size!r}.")
+    return int(found[1]), int(found[2])
+
+
+def _patterns(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
+
+
+def _limit(limit: int | str) -> str:
+    text = str(limit).strip()
+    is_share = re.fullmatch(r"[0-9]*\.?[0-9]+%", text) and 0 < float(text[:-1]) <= 100
+    if not (is_share or re.fullmatch(r"0*[1-9][0-9]*", text)):
+        raise UsageError(
+            f"limit takes a count of episodes from 1, or a percentage such as 10%, not {limit!r}."
+        )
+    return text
+
+
+def _describe(value: Any, depth: int = 4) -> str:
+    """A transform's code and the constants that it sees, so that an edit is noticed on resume.
+
+    Lists, dicts and other objects are left out: they hold counters and caches, which change.
+    """
+    if isinstance(value, CodeType):
+        return repr((value.co_code, value.co_names, _describe(value.co_consts, depth)))
+    if isinstance(value, tuple):
+        return repr([_describe(item, depth) for item in value])
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, partial):
+        return _describe((value.func, value.args, tuple(value.keywords.items())), depth)
+    if isinstance(value, FunctionType) and depth:
+        names = value.__code__.co_names
+        seen = tuple(value.__globals__[name] for name in names if name in value.__globals__)
+        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
+        return _describe((value.__code__, value.__defaults__, cells, seen), depth - 1)
+    is_constant = isinstance(value, str | bytes | int | float | np.generic)
+    return repr(value) if is_constant else type(value).__qualname__

@@ -1,0 +1,189 @@
+"""From an episode as its source has it to the episode that the user asked for."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from epistore.episode import Episode, ValidEpisode, as_final, flatten, naming_field, validate
+from epistore.errors import EpisodeError, UsageError, suggest
+from epistore.fields import (
+    RESERVED,
+    Field,
+    escape_name,
+    groups_of,
+    in_group,
+    is_frames,
+    matches,
+    names_that_are_groups,
+)
+from epistore.images import resize_frame
+from epistore.rows import Array, EncodedImages, LazyRows, Rows, blocks_of, field_of, to_array
+from epistore.sources.source import SourceEpisode
+from epistore.writing.settings import Settings, Transform
+
+
+class Shaper:
+    """Applies keep and drop, rename, resize and the transform, in that order."""
+
+    def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._note = note
+        self._offered: dict[str, bool] = {}
+        self._names: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def wants(self, name: str) -> bool:
+        if name not in self._offered:
+            keep, drop = self._settings.keep, self._settings.drop
+            kept = not keep or any(_selects(pattern, name) for pattern in keep)
+            self._offered[name] = kept and not any(_selects(pattern, name) for pattern in drop)
+            if not self._offered[name]:
+                self._note(f"{name} is dropped, as asked")
+        return self._offered[name]
+
+    def shape(self, source: SourceEpisode, splits: tuple[str, ...]) -> ValidEpisode | None:
+        """The episode to store, or None if there is none."""
+        if source.fields and not any(map(len, source.fields.values())):
+            self._note("episodes without steps are left out")
+            return None
+        names = self._stored_names(tuple(source.fields))
+        fields = {new: source.fields[old] for old, new in names.items()}
+        final = {names[old]: value for old, value in source.final.items() if old in names}
+        for stray in source.final.keys() - source.fields.keys():
+            if self.wants(stray):
+                raise EpisodeError(f"final has {stray!r}, which is not a field of the episode.")
+        if (size := self._settings.resize) is not None:
+            for name in filter(is_frames, fields):
+                with naming_field(name):
+                    if name in final:
+                        last = as_final(name, final[name], field_of(fields[name]))
+                        final[name] = _resized(last, size)
+                    fields[name] = _resized(fields[name], size)
+        if source.masks is not None:
+            fields["masks"] = source.masks
+        attrs = {"source": source.place, **source.attrs, **({"splits": splits} if splits else {})}
+        if self._settings.transform is None:
+            return validate(fields, attrs, final)
+        return self._transformed(self._settings.transform, Episode(fields, attrs, final))
+
+    def _stored_names(self, offered: tuple[str, ...]) -> dict[str, str]:
+        if offered not in self._names:
+            renamed = {name: self._renamed(name) for name in offered if self.wants(name)}
+            self._check_patterns(renamed)
+            mended = _mend(renamed)
+            for old, new in mended.items():
+                if new != renamed[old]:
+                    self._note(f"{renamed[old]!r} cannot be a field's name; it is stored as {new}")
+            self._names[offered] = mended
+        return self._names[offered]
+
+    def _renamed(self, name: str) -> str:
+        rename = self._settings.rename
+        old = max((old for old in rename if in_group(name, old)), key=len, default=None)
+        return name if old is None else rename[old] + name[len(old) :]
+
+    def _check_patterns(self, renamed: Mapping[str, str]) -> None:
+        """A misspelt pattern must not pass for one that did its job."""
+        for option, patterns in (("keep", self._settings.keep), ("drop", self._settings.drop)):
+            for pattern in patterns:
+                if not any(_selects(pattern, name) for name in self._offered):
+                    hint = suggest(pattern, self._offered)
+                    raise UsageError(f"{option} {pattern!r} matches no field. {hint}")
+        for old in self._settings.rename:
+            if not any(in_group(name, old) for name in renamed):
+                raise UsageError(f"rename {old!r} matches no kept field. {suggest(old, renamed)}")
+        if len(set(renamed.values())) < len(renamed):
+            twice = max(renamed.values(), key=list(renamed.values()).count)
+            raise UsageError(f"rename gives two fields the name {twice!r}. Choose another.")
+
+    def _transformed(self, transform: Transform, episode: Episode) -> ValidEpisode | None:
+        for name, rows in episode.items():
+            with naming_field(name):
+                episode[name] = np.array(to_array(rows))  # the transform may write to it
+        for name, value in episode.final.items():
+            episode.final[name] = np.array(
+                to_array(as_final(name, value, field_of(episode[name])))
+            )[0]
+        before = {name: (episode[name].copy(), np.copy(v)) for name, v in episode.final.items()}
+        try:
+            result = transform(episode)
+        except Exception as error:
+            raise TransformError(error) from None
+        if result is None:
+            self._note("the transform dropped episodes")
+            return None
+        carrier = result if isinstance(result, Episode) else episode
+        fields, final = flatten(result), flatten(carrier.final)
+        for name, (steps, last) in before.items():
+            if name not in fields:
+                final.pop(name, None)
+            elif name in final and _same(final[name], last) and not _same(fields[name], steps):
+                # Kept, it would be served as the successor of steps that it no longer follows.
+                del final[name]
+                self._note(
+                    f"the transform changed {name} but not episode.final[{name!r}], "
+                    "so that final observation is dropped"
+                )
+        return validate(fields, carrier.attrs, final)
+
+
+class TransformError(Exception):
+    """Carries the user's own exception past the handlers that blame the source."""
+
+    def __init__(self, original: Exception) -> None:
+        self.original = original
+
+
+def _selects(pattern: str, name: str) -> bool:
+    return matches(name, pattern) or matches(_unreserved(name), pattern)
+
+
+def _unreserved(name: str) -> str:
+    return f"extra/{name}" if name.split("/")[0].lower() in RESERVED else name
+
+
+def _mend(names: Mapping[str, str]) -> dict[str, str]:
+    """Names that can all be folders of one part."""
+    mended = {old: escape_name(_unreserved(new)) for old, new in names.items()}
+    both = names_that_are_groups(list(mended.values()))
+    spellings: dict[str, str] = {}
+    taken: set[str] = set()
+    for old, name in mended.items():
+        name = f"{name}/value" if name in both else name
+        while name in taken or (twin := _case_twin(name, spellings)):
+            clash = name if name in taken else twin
+            name = f"{clash}%2B{name[len(clash) :]}"
+        spellings.update({folder.casefold(): folder for folder in (*groups_of(name), name)})
+        taken.add(name)
+        mended[old] = name
+    return mended
+
+
+def _case_twin(name: str, spellings: Mapping[str, str]) -> str:
+    """The first folder on the way to a name that exists in another letter case, or ""."""
+    folders: Iterable[str] = (*groups_of(name), name)
+    return next((f for f in folders if spellings.get(f.casefold(), f) != f), "")
+
+
+def _resized(rows: Rows, size: tuple[int, int]) -> Rows:
+    field = field_of(rows)
+    if len(field.shape) != 3 or field.shape[:2] == size:
+        return rows
+
+    def read() -> Iterator[Array]:
+        if isinstance(rows, EncodedImages):  # these may each have a size of their own
+            frames: Iterable[Array] = map(rows.decode, range(len(rows)))
+        else:
+            frames = (frame for block in blocks_of(rows) for frame in block)
+        return (resize_frame(frame, size)[None] for frame in frames)
+
+    return LazyRows(len(rows), Field(field.dtype, (*size, field.shape[2])), read)
+
+
+def _same(found: Any, before: Array) -> bool:
+    found = np.asarray(found)
+    if (found.shape, found.dtype) != (before.shape, before.dtype):
+        return False
+    if found.dtype == object:
+        return all(map(np.array_equal, found.flat, before.flat))
+    return bool(found.tobytes() == before.tobytes())

@@ -1,0 +1,164 @@
+"""The right to change a store, and the order of steps that makes a change atomic."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from epistore.errors import StoreError
+from epistore.format import disk, nodes
+from epistore.format.record import (
+    INGESTS,
+    PARTS,
+    RETIRED,
+    Record,
+    is_store,
+    new_name,
+    read_record,
+    write_record,
+)
+from epistore.writing.lock import LOCK_FILE, WriterLock
+
+
+class Transaction:
+    """Holds the store's lock. On leaving, whatever it wrote and did not commit is removed."""
+
+    def __init__(self, root: Path, *, create: bool) -> None:
+        self.root = root = root.expanduser().absolute()
+        self.owner = new_name()
+        """What the names of this transaction's parts start with."""
+        vacant = create and _is_vacant(root)
+        if not vacant:
+            _check_is_store(root, create)
+        self._made = [folder for folder in (root, *root.parents) if not folder.exists()]
+        disk.make_folder(root)
+        self._lock = WriterLock(root)
+        try:
+            self._stored = None if vacant and _is_vacant(root) else read_record(root)
+        except BaseException:
+            self._lock.release()
+            raise
+        self.record = self._stored or Record()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._lock.is_held
+
+    @property
+    def is_blank(self) -> bool:
+        return _is_blank(self.record)
+
+    def require_idle(self) -> None:
+        """Refuse a store that an ingest has begun and not finished."""
+        if self.record.pending is not None and not self.is_blank:
+            raise StoreError(
+                f"{self.root}: an ingest into this store is unfinished. Run it again to finish "
+                f"it, or give it up with `epistore clean --unfinished {self.root}`."
+            )
+
+    def prepare(self) -> None:
+        """Make the place for new parts. The record comes first: it marks the folder as a store."""
+        if self._stored is None:
+            self.commit(self.record)
+            for folder in self._made:
+                disk.sync(folder.parent)
+        self.ensure_group(PARTS)
+
+    def ensure_group(self, name: str) -> None:
+        if not (self.root / name / nodes.METADATA).exists():
+            disk.make_folder(self.root / name)
+            disk.replace_file(self.root / name / nodes.METADATA, nodes.group_document())
+        disk.sync(self.root / name)
+        disk.sync(self.root)
+
+    def commit(self, record: Record) -> None:
+        # On NFS and Lustre a lock may hold on one node only.
+        if self._read_stored() != self._stored:
+            raise StoreError(
+                f"{self.root}: another writer changed the store meanwhile, so nothing was "
+                "committed. Let one writer work at a time."
+            )
+        if self.record.parts and record.lineage != self.record.lineage:
+            self._retire(self.record)
+        write_record(self.root, record)
+        self.record = self._stored = record
+
+    def sweep(self, prefix: str) -> None:
+        """Remove the parts of that prefix which no record names."""
+        # Read again: a commit that raised may have taken effect all the same.
+        records = [self._read_stored() or Record(), *self._retired_records()]
+        named = {folder for record in records for folder in folders_of(record)}
+        for folder in sorted(self.root.glob(f"{PARTS}/{prefix}*-*")):
+            if f"{PARTS}/{folder.name}" not in named:
+                disk.remove(folder)
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        try:
+            # An error on the way here says more than one from tidying up after it.
+            with suppress(StoreError):
+                self.sweep(self.owner)
+                stored = self._read_stored()
+                if stored is None or (_is_blank(stored) and stored.lineage == self.record.lineage):
+                    for name in (PARTS, INGESTS, RETIRED, _DRAFT, nodes.METADATA):
+                        disk.remove(self.root / name)
+        finally:
+            self._lock.release()
+        for folder in self._made:
+            with suppress(OSError):
+                folder.rmdir()  # fails, as it should, unless the folder is empty
+
+    def _retire(self, record: Record) -> None:
+        """Keep the outgoing record for readers whose workers have yet to start."""
+        self.ensure_group(RETIRED)
+        folder = self.root / RETIRED / record.lineage
+        disk.make_folder(folder)
+        write_record(folder, record)
+        disk.sync(folder.parent)
+
+    def _retired_records(self) -> list[Record]:
+        documents = self.root.glob(f"{RETIRED}/*/{nodes.METADATA}")
+        return [read_record(document.parent) for document in documents]
+
+    def _read_stored(self) -> Record | None:
+        return read_record(self.root) if (self.root / nodes.METADATA).exists() else None
+
+
+def folders_of(record: Record) -> list[str]:
+    """Every part folder that a record names, those of its unfinished ingest included."""
+    results = record.pending.done.values() if record.pending else ()
+    parts = (*record.parts, *(part for result in results for part in result.parts))
+    return [folder for part in parts for folder in part.folders]
+
+
+_DRAFT = disk.draft_of(Path(nodes.METADATA)).name
+
+
+def _is_blank(record: Record) -> bool:
+    """Whether nothing at all would be lost with this store."""
+    return not record.complete and not folders_of(record)
+
+
+def _is_vacant(root: Path) -> bool:
+    try:
+        return not set(os.listdir(root)) - {LOCK_FILE, _DRAFT}
+    except FileNotFoundError:
+        return True
+    except OSError:
+        return False
+
+
+def _check_is_store(root: Path, create: bool) -> None:
+    if create and not is_store(root):
+        raise StoreError(
+            f"{root}: the target exists and is not an epistore store, so it is left alone, also "
+            "with --overwrite. Choose another path, or move it away."
+        )
+    read_record(root)
