@@ -1,0 +1,42 @@
+"""The `epistore` command."""
+
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from epistore.cli.info import info
+from epistore.cli.ingest import ingest
+from epistore.cli.output import say
+from epistore.errors import EpistoreError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (ingest, info):
+    app.command()(command)
+
+
+def _say_version(asked: bool) -> None:
+    if asked:
+        say(f"epistore {version('epistore')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_say_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
+    """Ingest episodic datasets once; read shuffled, padded windows at copy speed."""
+
+
+def main() -> None:
+    # A scheduler's polite kill should tidy up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="epistore")
+    except EpistoreError as error:
+        say(f"epistore: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,117 @@
+"""`epistore ingest`."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from epistore import api
+from epistore.cli.info import say_contents
+from epistore.cli.output import byte_size, counted, progress, say, say_table
+from epistore.errors import UsageError
+from epistore.writing.estimate import estimate
+from epistore.writing.ingest import Mode, mode_of, run_ingest
+from epistore.writing.plan import make_plan
+from epistore.writing.settings import Settings
+
+
+def ingest(
+    paths: Annotated[
+        list[str],
+        Argument(metavar="SOURCE... STORE", help="Files, folders, globs or URLs; then the store."),
+    ],
+    format: Annotated[str | None, Option(help="The format, if it is not detected.")] = None,
+    option: Annotated[
+        list[str] | None,
+        Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format."),
+    ] = None,
+    codec: Annotated[
+        str, Option(help="For frames: auto, raw, zstd, lz4, or jpeg, which alone loses detail.")
+    ] = "auto",
+    resize: Annotated[str | None, Option(metavar="HxW", help="Resize all frames.")] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Keep only these fields.")
+    ] = None,
+    drop: Annotated[list[str] | None, Option(metavar="GLOB", help="Drop these fields.")] = None,
+    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a field.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="Take only this split.")] = None,
+    limit: Annotated[str | None, Option(metavar="N|P%", help="Take the first episodes.")] = None,
+    workers: Annotated[int | None, Option(help="Processes. Default: one per core.")] = None,
+    append: Annotated[bool, Option("--append", help="Add what the store lacks.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the store.")] = False,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="List bad episodes and go on.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Estimate; write nothing.")] = False,
+) -> None:
+    """Import a dataset into a store. Run it again to resume.
+
+    Example: epistore ingest pusht_dataset pusht.zarr -o relative=true
+    """
+    settings = Settings.parse(
+        format=format,
+        options=key_values("-o", option),
+        codec=codec,
+        resize=resize,
+        keep=keep or (),
+        drop=drop or (),
+        rename=key_values("--rename", rename),
+        split=split,
+        limit=limit,
+    )
+    if dry_run:
+        _say_estimate(paths[:-1] or paths, settings, skip_bad)
+    elif len(paths) < 2:
+        raise UsageError(f"name the store to write too: epistore ingest {paths[0]} data.zarr")
+    else:
+        ingest_and_summarise(
+            paths[:-1], Path(paths[-1]), settings, mode_of(append, overwrite), workers, skip_bad
+        )
+
+
+def ingest_and_summarise(
+    sources: list[str],
+    root: Path,
+    settings: Settings,
+    mode: Mode = "new",
+    workers: int | None = None,
+    skip_bad: bool = False,
+) -> None:
+    start = time.monotonic()
+    with progress("Ingesting") as show:
+        summary = run_ingest(sources, root, settings, mode, workers, skip_bad, show)
+    if not summary.episodes:
+        say(f"Already done: {root} holds this source, so there is nothing to do.")
+        return
+    say(
+        f"{'Resumed and ingested' if summary.resumed else 'Ingested'} "
+        f"{counted(summary.episodes, 'episode')} ({counted(summary.steps, 'step')}) "
+        f"from {summary.format} in {time.monotonic() - start:.1f} s."
+    )
+    say_contents(api.open(root))
+    for note in summary.notes:
+        say(f"note: {note}")
+    for line in summary.skipped:
+        say(f"skipped: {line}")
+
+
+def key_values(flag: str, pairs: list[str] | None) -> dict[str, str]:
+    values = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise UsageError(f"{flag} takes a name, '=' and a value, not {pair!r}.")
+        values[key] = value
+    return values
+
+
+def _say_estimate(sources: list[str], settings: Settings, skip_bad: bool) -> None:
+    with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
+        found = estimate(make_plan(sources, settings, Path(scratch), skip_bad), skip_bad)
+    say(f"{found.format}: {counted(found.episodes, 'episode')}, about {found.steps:,} steps")
+    say_table((name, str(field)) for name, field in found.fields.items())
+    say("Estimated size by --codec:")
+    say_table((codec, byte_size(size)) for codec, size in found.sizes.items())
+    for note in found.notes:
+        say(f"note: {note}")
+    say("This was a dry run: nothing was written.")

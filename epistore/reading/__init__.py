@@ -1,0 +1,1 @@
+"""From committed parts to arrays: mapped columns, the Store and its views, statistics, verify."""

@@ -1,0 +1,159 @@
+"""One field across all parts, and the gather that every read comes down to."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from epistore.fields import Field
+from epistore.format.cells import Cells, empty_cell
+from epistore.format.codecs import RAW
+from epistore.format.part import Part, is_per_step
+from epistore.format.shard import Shard
+from epistore.reading.mapping import Region, may_map
+from epistore.reading.prefetch import Warmth, disk_reads, prefetch, prefetch_rows
+from epistore.reading.table import Table
+from epistore.rows import Array, object_rows
+
+# Smaller columns are soon cached whole, whatever the kernel reads around a fault.
+_MIN_PREFETCHED_BYTES = 2**24
+# From here on, a call per window costs less than a second copy.
+_WIDE_WINDOW_BYTES = 2**15
+
+
+class Column:
+    """Opens each part when a gather first touches it.
+
+    No locks are taken, since a fork could inherit one that is held. Opening a part twice is
+    harmless instead.
+    """
+
+    def __init__(self, name: str, field: Field, parts: Sequence[Part]) -> None:
+        self.name = name
+        self.field = field
+        self._parts = parts
+        per_step = is_per_step(name)
+        self._rows = [part.entry.steps if per_step else part.entry.episodes for part in parts]
+        self._tables: list[Table] = []
+        self._in_table = np.zeros(len(parts), bool)
+        self._all_in_table = False
+        self._apart: dict[int, _MappedChunks | _FileRows] = {}
+        is_large = sum(self._rows) * field.step_bytes >= _MIN_PREFETCHED_BYTES
+        self._warmth = Warmth() if is_large and field.kind == "array" else None
+
+    def gather(
+        self, parts: Array, rows: Array, real: Array | None, out: Array, at: Array | None = None
+    ) -> None:
+        """Set `out[b, k]` to row `rows[b, k]` of part `parts[b]`, or to zeros where not `real`.
+
+        With `at`, window b goes to `out[at[b]]`. Real rows must exist: nothing checks that here.
+        """
+        reads = disk_reads() if self._warmth else 0
+        if self.open(parts):
+            self._take(parts, rows, real, out, at)
+        else:
+            real = np.ones(rows.shape, bool) if real is None else real
+            at = np.arange(len(parts)) if at is None else at
+            tabled = self._in_table[parts]
+            if tabled.any():
+                self._take(parts[tabled], rows[tabled], real[tabled], out, at[tabled])
+            self._read_apart(parts[~tabled], rows[~tabled], real[~tabled], out, at[~tabled])
+        if self._warmth:
+            self._warmth.observe(reads)
+
+    def open(self, parts: Array) -> bool:
+        """Open and check these parts. True if all of them are in the table."""
+        if self._all_in_table:
+            return True
+        for part in set(parts[~self._in_table[parts]].tolist()) - self._apart.keys():
+            shard = self._parts[part].column(self.name)
+            if isinstance(shard, Cells):
+                self._apart[part] = _FileRows(shard)
+            elif shard.codec is not RAW:
+                self._apart[part] = _MappedChunks.of(shard) or _FileRows(shard)
+            elif (table := self._table()) is not None and table.load(part, shard):
+                self._in_table[part] = True
+                self._all_in_table = bool(self._in_table.all())
+            else:
+                self._apart[part] = _FileRows(shard)
+        return bool(self._tables and self._in_table[parts].all())
+
+    def _table(self) -> Table | None:
+        if not self._tables:
+            with suppress(OSError, OverflowError, MemoryError):
+                self._tables.append(Table(self.field, self._rows))
+        return self._tables[0] if self._tables else None  # of two made at once, all use the first
+
+    def _take(
+        self, parts: Array, rows: Array, real: Array | None, out: Array, at: Array | None
+    ) -> None:
+        table = self._tables[0]
+        index = rows + table.first_rows[parts][:, None]
+        if real is not None:
+            index *= real
+        if self._warmth and self._warmth.is_cold and table.region is not None:
+            prefetch_rows(table.region, index, self.field.step_bytes)
+        # In any mode but "clip", NumPy takes into a buffer of its own and copies that.
+        if at is None:
+            table.rows.take(index, axis=0, out=out, mode="clip")
+        elif out[:1].nbytes < _WIDE_WINDOW_BYTES:
+            out[at] = table.rows.take(index, axis=0, mode="clip")
+        else:
+            for window, place in zip(index, at.tolist(), strict=True):
+                table.rows.take(window, axis=0, out=out[place], mode="clip")
+
+    def _read_apart(self, parts: Array, rows: Array, real: Array, out: Array, at: Array) -> None:
+        """Row by row. A row that is wanted again, as by edge padding, is decoded only once."""
+        if not real.all():
+            windows, slots = np.nonzero(~real)
+            is_array = self.field.kind == "array"
+            out[at[windows], slots] = 0 if is_array else object_rows([empty_cell(self.field)])
+        windows, slots = np.nonzero(real)
+        wanted = parts[windows].tolist(), rows[real].tolist(), at[windows].tolist(), slots.tolist()
+        if self._warmth and self._warmth.is_cold:
+            for part, row in zip(*wanted[:2], strict=True):
+                self._apart[part].prefetch(row)
+        first: dict[tuple[int, int], tuple[int, int]] = {}
+        for part, row, window, slot in zip(*wanted, strict=True):
+            if (part, row) in first:
+                out[window, slot] = out[first[part, row]]
+            else:
+                first[part, row] = window, slot
+                self._apart[part].read_into(row, out[window, slot : slot + 1])
+
+
+class _MappedChunks:
+    """A compressed shard, decoded straight from its map."""
+
+    def __init__(self, shard: Shard) -> None:
+        shard.check_index()
+        self._shard = shard
+        self._region = Region(shard.size)
+        with shard.open() as fd:
+            self._region.place(0, fd, shard.size)
+        index = self._region.bytes[shard.index_start :][: 16 * shard.chunks]
+        self._index = index.view("<u8").reshape(-1, 2)
+
+    @classmethod
+    def of(cls, shard: Shard) -> "_MappedChunks | None":
+        try:
+            return cls(shard) if may_map() else None
+        except OSError:
+            return None
+
+    def prefetch(self, row: int) -> None:
+        prefetch(self._region, *self._index[row].tolist())
+
+    def read_into(self, row: int, out: Array) -> None:
+        offset, size = self._index[row].tolist()
+        self._shard.decode_into(self._region.bytes[offset : offset + size], row, out)
+
+
+class _FileRows:
+    """Text, and whatever found no mapping: read with system calls."""
+
+    def __init__(self, shard: Shard | Cells) -> None:
+        self.read_into = shard.read_into
+
+    def prefetch(self, row: int) -> None:
+        pass

@@ -1,0 +1,79 @@
+"""Files mapped side by side into one range of addresses, holding no descriptors.
+
+Python's own maps each keep a descriptor (before 3.13) and cannot be placed, so this calls libc.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from epistore.rows import Array
+
+PAGE = mmap.PAGESIZE
+
+_MAP_FIXED = 0x10  # the same on Linux and macOS
+_DEFAULT_MAP_LIMIT = 65530
+
+# How many mappings all living regions hold.
+_total = [0]
+
+
+class Region:
+    """A read-only range that holds zeros until files are placed in it. It costs no memory."""
+
+    def __init__(self, size: int) -> None:
+        reserved = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        self.bytes: Array = np.frombuffer(reserved, np.uint8)
+        self._address: int = self.bytes.ctypes.data
+        self._maps = [1]
+        _total[0] += 1
+        weakref.finalize(reserved, _forget, self._maps)
+
+    def place(self, offset: int, fd: int, size: int) -> None:
+        """Map the first bytes of a file at an offset that is a multiple of the page size."""
+        if offset + size > len(self.bytes):
+            raise OverflowError("the file does not fit in its region")
+        address = self._address + offset
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _libc().mmap(address, size, mmap.PROT_READ, flags, fd, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._maps[0] += 1
+        _total[0] += 1
+
+    def will_need(self, offset: int, size: int) -> None:
+        """Ask the kernel to start reading a range, without waiting for it."""
+        start = offset - offset % PAGE
+        _libc().madvise(self._address + start, offset + size - start, mmap.MADV_WILLNEED)
+
+
+def may_map() -> bool:
+    """Whether there is room for another file under the kernel's limit on mappings."""
+    # A placed file and the gap after it count as two, and the rest of the process needs some.
+    return _total[0] < map_limit() // 3
+
+
+@cache
+def map_limit() -> int:
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except (OSError, ValueError):
+        return _DEFAULT_MAP_LIMIT
+
+
+def _forget(maps: list[int]) -> None:
+    _total[0] -= maps[0]
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_int64]
+    libc.mmap.restype = pointer
+    libc.madvise.argtypes = [pointer, size, number]
+    return libc

@@ -1,0 +1,91 @@
+"""A store as one commit left it, and where each of its episodes lies."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from epistore.errors import StoreError
+from epistore.fields import FLAG
+from epistore.format import nodes
+from epistore.format.part import FINAL, MASKS, Part
+from epistore.format.record import RETIRED, Record, read_record, to_fields
+from epistore.reading.column import Column
+from epistore.rows import Array
+
+
+class Snapshot:
+    def __init__(self, root: Path, record: Record) -> None:
+        self.root = root
+        self.record = record
+        self.fields = to_fields(record.fields)
+        self.parts = [Part(root, entry, self.fields) for entry in record.parts]
+        self.has_masked_steps = any(entry.masked for entry in record.parts)
+        bounds = [part.bounds for part in self.parts]
+        counts = np.array([entry.episodes for entry in record.parts], np.int64)
+        self.first_episodes: Array = np.cumsum(counts) - counts
+        """Per part. The arrays below are per episode."""
+        self.part_of: Array = np.repeat(np.arange(len(counts)), counts)
+        self.first_rows: Array = _joined([edges[:-1] for edges in bounds])
+        self.lengths: Array = _joined([np.diff(edges) for edges in bounds])
+        self._columns: dict[str, Column] = {}
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], partial: bool = False) -> "Snapshot":
+        root = Path(path).expanduser().absolute()
+        record = read_record(root)
+        if not (record.complete or partial):
+            episodes = sum(part.episodes for part in record.parts)
+            raise StoreError(
+                f"{root}: the store is unfinished: its ingest is still running, or was stopped. "
+                f"Run the same ingest again to resume it, or open the {episodes} episodes that "
+                "are there with epistore.open(path, partial=True)."
+            )
+        return cls(root.resolve(), record)
+
+    def column(self, name: str) -> Column:
+        if name not in self._columns:
+            field = FLAG if name == MASKS else self.fields[name.removeprefix(f"{FINAL}/")]
+            self._columns.setdefault(name, Column(name, field, self.parts))
+        return self._columns[name]
+
+    def take(self, name: str, parts: Array, rows: Array, real: Array | None = None) -> Array:
+        """`Column.gather` into a new array."""
+        column = self.column(name)
+        column.open(parts)  # damaged metadata must not get as far as an allocation
+        out = np.empty(rows.shape + column.field.array_shape, column.field.array_dtype)
+        column.gather(parts, rows, real, out)
+        return out
+
+    def locate(self, episode: int) -> tuple[Part, int]:
+        """An episode's part, and its number within that part."""
+        part = self.part_of[episode]
+        return self.parts[part], episode - int(self.first_episodes[part])
+
+    def has_final(self, name: str) -> Array:
+        """Which episodes have a final observation of a field."""
+        flags = [p.has_final.get(name, np.zeros(p.entry.episodes, bool)) for p in self.parts]
+        return _joined(flags).astype(bool)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (str(self.root), self.record.lineage, len(self.parts))
+
+
+def _reopen(path: str, lineage: str, parts: int) -> Snapshot:
+    """The very same snapshot in another process, whatever was committed since."""
+    root = Path(path)
+    record = read_record(root)
+    if record.lineage != lineage and (root / RETIRED / lineage / nodes.METADATA).exists():
+        record = read_record(root / RETIRED / lineage)
+    if record.lineage != lineage or len(record.parts) < parts:
+        raise StoreError(
+            f"{root}: the store was replaced and cleaned since it was opened. Open it again."
+        )
+    fields = record.fields if parts else ()
+    return Snapshot(root, replace(record, fields=fields, parts=record.parts[:parts]))
+
+
+def _joined(arrays: list[Array]) -> Array:
+    return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)

@@ -1,0 +1,1 @@
+"""One module per format, named after it, with `build(folder) -> list[Expected]`."""
