@@ -121,3 +121,16 @@ def blocks_of(rows: Rows) -> Iterator[Array]:
 def to_array(rows: Rows) -> Array:
     """All rows in memory."""
     return rows if isinstance(rows, np.ndarray) else np.concatenate(list(rows.blocks()))
+
+
+def identical(left: Any, right: Any) -> bool:
+    """Whether two arrays or cells are equal in type and in every bit, so that NaN equals NaN."""
+    if isinstance(left, str | bytes):
+        return isinstance(right, str | bytes) and left == right
+    left, right = np.asarray(left), np.asarray(right)
+    if (left.shape, left.dtype) != (right.shape, right.dtype):
+        return False
+    if left.dtype == object:
+        pairs = zip(left.flat, right.flat, strict=True)
+        return all(a is b or identical(a, b) for a, b in pairs) if left.ndim else left is right
+    return bool(left.tobytes() == right.tobytes())

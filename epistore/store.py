@@ -1,7 +1,81 @@
 """The Store: a view of episodes, joined to what training builds on one."""
 
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Literal
+
 from epistore.reading.view import View
+from epistore.training.transitions import Transitions
+from epistore.training.window_spec import Offsets, Pad
+from epistore.training.windows import Windows
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Store(View):
-    """A read-only snapshot of a store, or a view of some of its episodes."""
+    """A read-only snapshot of a store, or a view of some of its episodes.
+
+    It pickles as its address, never as data. `epistore.open` and `epistore.ingest` return one.
+    """
+
+    def windows(
+        self,
+        offsets: Offsets | Mapping[str, Offsets],
+        fields: str | Iterable[str] | None = None,
+        pad: Pad | Mapping[str, Pad] | None = "zeros",
+        anchors: slice = slice(None),
+        align: Literal["left", "right"] = "left",
+        attrs: str | Iterable[str] = (),
+    ) -> Windows:
+        """One window per anchor step t, as a dataset for a DataLoader or a Loader.
+
+        `offsets` is a length n for the steps t .. t+n-1, a list of offsets from t, or a dict of
+        these by field. `pad` is "zeros", "edge", a number, a dict of these by field, or None to
+        keep only the windows that lie wholly inside. `anchors` slices each episode's steps.
+        `align="right"` moves the real steps to the end. `attrs` adds values such as "task".
+
+        A window holds each field, "masks/<field>" (true where the step is real), "episode" and
+        "step". The fields "timesteps" and "returns_to_go" are computed when named.
+        """
+        return Windows(self, offsets, fields, pad, anchors, align, attrs)
+
+    def transitions(
+        self, n_step: int = 1, gamma: float = 0.99, fields: str | Iterable[str] | None = None
+    ) -> Transitions:
+        """One transition per step: observations, actions, "rewards", "discount", "next/<field>".
+
+        The rewards of up to `n_step` steps are discounted and summed. The discount is 0 on
+        termination, and else gamma to the power of the steps taken. Past an episode's end the
+        next observation is the final one, or zeros with "masks/next/<field>" false. `fields`
+        names the observations, by default all frames and observations.
+        """
+        return Transitions(self, n_step, gamma, fields)
+
+    def get_frames(
+        self, idx: int, frames: Iterable[int] | None, fields: str | Iterable[str] | None = None
+    ) -> "tuple[Tensor, Tensor, Tensor]":
+        """`(obs, act, mask)` of some steps, as DynaMo's `TrajectoryDataset` gives them.
+
+        `obs` is float32 (T, V, C, H, W), pixel / 255 with one V per camera, or the observations
+        if there are no frames. `fields` chooses what goes into it.
+        """
+        from epistore.training import trajectory  # imports torch
+
+        return trajectory.get_frames(self, idx, frames, fields)
+
+    def __getitem__(self, idx: int) -> "tuple[Tensor, Tensor, Tensor]":
+        return self.get_frames(idx, None)
+
+    def get_seq_length(self, idx: int) -> int:
+        return int(self._snapshot.lengths[self._episode(idx)])
+
+    def get_all_actions(self) -> "Tensor":
+        """The actions of this view's episodes, end to end."""
+        from epistore.training import trajectory  # imports torch
+
+        return trajectory.get_all_actions(self)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name!r}: {field}" for name, field in self.fields.items())
+        size = f"{len(self):,} episodes, {self.seq_lengths.sum():,} steps"
+        return f"<Store {str(self.path)!r}: {size} of {{{fields}}}>"

@@ -16,15 +16,13 @@ from epistore.format import disk
 from epistore.format.codecs import RAW, Codec
 
 METADATA = "zarr.json"
+DAMAGE_REMEDY = " Restore it from a copy or ingest again; `epistore verify` lists all damage."
 
 T = TypeVar("T")
 
 
 def damaged(path: Path, cause: object) -> StoreError:
-    return StoreError(
-        f"{path}: the store is damaged: {cause}. `epistore verify` lists all damage; "
-        "restore the file from a copy, or ingest the source again."
-    )
+    return StoreError(f"{path}: the store is damaged: {cause}.{DAMAGE_REMEDY}")
 
 
 def unreadable(path: Path, error: OSError) -> StoreError:
@@ -58,6 +56,11 @@ def parse(folder: Path, attributes: Any, kind: type[T]) -> T:
 
 def read_group(folder: Path, kind: type[T]) -> T:
     return parse(folder, attributes_of(read_document(folder)), kind)
+
+
+def check_group(folder: Path) -> None:
+    if encode(read_document(folder)) != group_document():
+        raise damaged(folder / METADATA, "it does not describe a plain Zarr group")
 
 
 def group_document(content: msgspec.Struct | None = None) -> bytes:

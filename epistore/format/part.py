@@ -72,7 +72,7 @@ class Part:
 
     def column(self, name: str) -> Shard | Cells:
         if name not in self._columns:
-            folder = self.root / self._folder_of(name) / name
+            folder = self.root / self.folder_of(name) / name
             field = self._field_of(name)
             rows = self.entry.steps if is_per_step(name) else self.entry.episodes
             self._columns[name] = (Shard if field.kind == "array" else Cells)(folder, field, rows)
@@ -139,7 +139,7 @@ class Part:
         return EncodedEpisode(stop - start, int(masked), columns)
 
     def checksums(self, name: str) -> Array:
-        folder = self._folder_of(name)
+        folder = self.folder_of(name)
         if folder not in self._checksums:
             self._checksums[folder] = self._read_checksums(self.root / folder)
         if name not in self._checksums[folder]:
@@ -165,7 +165,7 @@ class Part:
             raise nodes.damaged(folder / nodes.METADATA, f"{unknown!r} is not a field")
         return final_columns(columns)
 
-    def _folder_of(self, name: str) -> str:
+    def folder_of(self, name: str) -> str:
         return self.entry.added.get(name, self.entry.path)
 
     def _field_of(self, name: str) -> Field:

@@ -1,6 +1,7 @@
 """The commit record: the root `zarr.json`, which says what a store holds."""
 
 import math
+import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +30,11 @@ Count = Annotated[int, Meta(ge=1, le=2**48)]
 def new_name() -> str:
     """Random, so that processes and machines that never meet do not use a name twice."""
     return secrets.token_hex(8)
+
+
+def is_generated(name: str) -> bool:
+    """Whether epistore made up this name. Nothing else is ever deleted."""
+    return re.fullmatch(r"[0-9a-f]{16}(-[0-9a-f]{16})?", name) is not None
 
 
 def new_part_path(owner: str) -> str:
@@ -141,6 +147,19 @@ def read_record(root: Path) -> Record:
         _check(record)
     except (ValueError, EpisodeError) as error:
         raise nodes.damaged(root / nodes.METADATA, str(error).rstrip(".")) from error
+    return record
+
+
+def read_whole_record(root: Path) -> Record:
+    """An unfinished store must not pass for a short dataset."""
+    record = read_record(root)
+    if not record.complete:
+        episodes = sum(part.episodes for part in record.parts)
+        raise StoreError(
+            f"{root}: the store is unfinished: its ingest is still running, or was stopped. "
+            f"Run the same ingest again to resume it, or open the {episodes} episodes that "
+            "are there with epistore.open(path, partial=True)."
+        )
     return record
 
 

@@ -128,8 +128,10 @@ class Shard:
             os.close(fd)
 
     def read_into(self, start: int, out: Array) -> None:
-        """Fill a contiguous array with the rows from `start` on."""
-        if self.codec is not RAW:
+        """Fill an array with the rows from `start` on."""
+        if not out.flags.c_contiguous:
+            out[...] = self.read(start, start + len(out))
+        elif self.codec is not RAW:
             for at, piece in enumerate(self.pieces(start, start + len(out))):
                 self.decode_into(piece, start + at, out[at])
         elif out.size:

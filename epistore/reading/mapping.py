@@ -24,10 +24,11 @@ _total = [0]
 
 
 class Region:
-    """A read-only range that holds zeros until files are placed in it. It costs no memory."""
+    """A range that holds zeros until files are placed in it. It costs no memory."""
 
-    def __init__(self, size: int) -> None:
-        reserved = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    def __init__(self, size: int, writable: bool = False) -> None:
+        self._access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        reserved = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=self._access)
         self.bytes: Array = np.frombuffer(reserved, np.uint8)
         self._address: int = self.bytes.ctypes.data
         self._maps = [1]
@@ -40,7 +41,7 @@ class Region:
             raise OverflowError("the file does not fit in its region")
         address = self._address + offset
         flags = mmap.MAP_SHARED | _MAP_FIXED
-        if _libc().mmap(address, size, mmap.PROT_READ, flags, fd, 0) != address:
+        if _libc().mmap(address, size, self._access, flags, fd, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._maps[0] += 1
         _total[0] += 1

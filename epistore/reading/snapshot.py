@@ -1,6 +1,5 @@
 """A store as one commit left it, and where each of its episodes lies."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from epistore.errors import StoreError
 from epistore.fields import FLAG
 from epistore.format import nodes
 from epistore.format.part import FINAL, MASKS, Part
-from epistore.format.record import RETIRED, Record, read_record, to_fields
+from epistore.format.record import RETIRED, Record, read_record, read_whole_record, to_fields
 from epistore.reading.column import Column
 from epistore.rows import Array
 
@@ -33,17 +32,8 @@ class Snapshot:
         self._columns: dict[str, Column] = {}
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], partial: bool = False) -> "Snapshot":
-        root = Path(path).expanduser().absolute()
-        record = read_record(root)
-        if not (record.complete or partial):
-            episodes = sum(part.episodes for part in record.parts)
-            raise StoreError(
-                f"{root}: the store is unfinished: its ingest is still running, or was stopped. "
-                f"Run the same ingest again to resume it, or open the {episodes} episodes that "
-                "are there with epistore.open(path, partial=True)."
-            )
-        return cls(root.resolve(), record)
+    def open(cls, root: Path, partial: bool = False) -> "Snapshot":
+        return cls(root.resolve(), read_record(root) if partial else read_whole_record(root))
 
     def column(self, name: str) -> Column:
         if name not in self._columns:

@@ -1,7 +1,8 @@
 """Some episodes of a snapshot, in some order: reading them, and choosing among them."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -10,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from epistore.errors import UsageError, suggest
-from epistore.fields import Field
+from epistore.fields import Field, is_frames
 from epistore.format.part import FINAL, MASKS
 from epistore.hashing import shuffled
 from epistore.reading.indices import (
@@ -21,6 +22,7 @@ from epistore.reading.indices import (
     unpack_indices,
 )
 from epistore.reading.snapshot import Snapshot
+from epistore.reading.stats import statistics
 from epistore.rows import Array
 
 Attrs = dict[str, Any]
@@ -112,9 +114,9 @@ class View:
         """
         view = self if which is None else self._at(self._positions(which))
         if split is not None:
-            view = view._where("splits", split, lambda splits: split in (splits or ()))
-        for key, value in attrs.items():
-            view = view._where(key, value, lambda found: found == value)  # noqa: B023
+            view = view._in_split(split)
+        for key, wanted in attrs.items():
+            view = view._at(np.flatnonzero([value == wanted for value in view._attr_values(key)]))
         return view
 
     def split(self, val: float | int = 0.05, seed: int = 0) -> tuple[Self, Self]:
@@ -145,6 +147,29 @@ class View:
                 mine.append(position)
         return self._at(np.sort(np.array(mine, np.int64)))
 
+    def stats(self, field: str) -> dict[str, Array]:
+        """Statistics over the valid steps of this view, per dimension; for frames, per channel.
+
+        The keys are "mean", "std" (of the population), "min", "max", and the exact quantiles
+        "q01", "q10", "q50", "q90" and "q99". NaN values are left out.
+        """
+        names = select_fields(field, self.fields)
+        spec = self.fields[names[0]]
+        if len(names) > 1 or spec.kind != "array" or spec.dtype.kind == "c" or not spec.step_bytes:
+            found = ", ".join(f"{name} ({self.fields[name]})" for name in names)
+            raise UsageError(f"stats takes one field of real numbers, and {field!r} is {found}.")
+        if not len(self):
+            raise UsageError("there are no statistics of a view without episodes.")
+        shape = spec.shape[-1:] if is_frames(names[0]) else spec.shape
+        dimensions = math.prod(shape)
+
+        def blocks() -> Iterator[Array]:
+            return (v[valid].reshape(-1, dimensions) for _, v, valid in self._scan(names[0]))
+
+        rows = int(self._lengths.sum()) * math.prod(spec.shape) // dimensions
+        stats = statistics(blocks, rows, dimensions, spec.dtype)
+        return {name: values.reshape(shape) for name, values in stats.items()}
+
     def _episode(self, idx: int) -> int:
         position = as_positions(idx, len(self), "episode")
         if position.ndim:
@@ -165,17 +190,26 @@ class View:
             return np.flatnonzero(flags)
         return as_positions(which, len(self), "episode").reshape(-1)
 
-    def _where(self, key: str, wanted: object, test: Callable[[Any], bool]) -> Self:
-        """A misspelt key or split is an error, not an empty view."""
-        every = list(self._all_attrs())
-        keys = {name for attrs in every for name in attrs}
-        if every and key not in keys:
-            raise UsageError(f"no episode has {key!r} in its attrs. {suggest(key, sorted(keys))}")
-        positions = np.flatnonzero([test(attrs.get(key)) for attrs in every])
-        if every and key == "splits" and not len(positions):
-            splits = sorted({str(split) for attrs in every for split in attrs.get(key) or ()})
-            raise UsageError(f"there is no split {wanted!r}. {suggest(str(wanted), splits)}")
+    def _in_split(self, split: str) -> Self:
+        splits = [
+            names if isinstance(names, list) else [names] for names in self._attr_values("splits")
+        ]
+        positions = np.flatnonzero([split in names for names in splits])
+        if splits and not len(positions):
+            known = sorted({str(name) for names in splits for name in names if name is not None})
+            raise UsageError(f"there is no split {split!r}. {suggest(str(split), known)}")
         return self._at(positions)
+
+    def _attr_values(self, key: str) -> list[Any]:
+        """None where an episode lacks the key. If all do, it is taken for a misspelling."""
+        values: list[Any] = []
+        keys: set[str] = set()
+        for attrs in self._all_attrs():
+            values.append(attrs.get(key))
+            keys.update(attrs)
+        if values and key not in keys:
+            raise UsageError(f"no episode has {key!r} in its attrs. {suggest(key, sorted(keys))}")
+        return values
 
     def _all_attrs(self) -> Iterator[Attrs]:
         """Runs of neighbouring episodes are read together."""

@@ -1,0 +1,95 @@
+"""Checking every byte of a store against its checksums."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from epistore.errors import StoreError, some_of
+from epistore.fields import groups_of
+from epistore.format import nodes
+from epistore.format.cells import Cells
+from epistore.format.codecs import RAW
+from epistore.format.disk import Bytes
+from epistore.format.part import ATTRS, MASKS, SEQ_LENGTHS, Part, is_per_step
+from epistore.format.receipt import read_receipt
+from epistore.format.record import PARTS, read_whole_record, to_fields
+from epistore.format.shard import Shard
+
+
+def find_damage(root: Path, progress: Callable[[float, int], None]) -> list[str]:
+    """One line for each damaged field of each part, naming the episodes."""
+    record = read_whole_record(root)
+    problems: dict[str, None] = {}
+
+    @contextmanager
+    def checking(what: str) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            problems[f"{what}: {str(error).removesuffix(nodes.DAMAGE_REMEDY)}"] = None
+
+    with checking("the store's own records"):
+        nodes.check_group(root / PARTS)
+        for name in record.ingests:
+            read_receipt(root, name)
+    first, total = 0, sum(entry.episodes for entry in record.parts)
+    for entry in record.parts:
+        part = Part(root, entry, to_fields(record.fields))
+        episodes = f"episodes {first} to {first + entry.episodes - 1}"
+        names = [SEQ_LENGTHS, ATTRS, MASKS, *part.fields]
+        with checking(f"the final observations of {episodes}"):
+            names = part.column_names
+        for name in names:
+            with checking(f"{name} of {episodes}"):
+                if failing := [first + number for number in _failing_episodes(part, name)]:
+                    noun = "episode" if len(failing) == 1 else "episodes"
+                    line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).path}"
+                    problems[f"{line}: the bytes are not those that were written."] = None
+                _check_structure(part, name)
+        first += entry.episodes
+        progress(first / total, first)
+    return list(problems)
+
+
+def _check_structure(part: Part, name: str) -> None:
+    column = part.column(name)
+    column.check()
+    folder = part.root / part.folder_of(name)
+    for group in (*groups_of(name), *([name] if isinstance(column, Cells) else [])):
+        nodes.check_group(folder / group)
+    if name == MASKS and column.rows - np.count_nonzero(column.read()) != part.entry.masked:
+        raise nodes.damaged(column.path, "the commit record counts other masked steps")
+
+
+def _failing_episodes(part: Part, name: str) -> Iterator[int]:
+    """One pass over the column, however short its episodes are."""
+    column = part.column(name)
+    counts = np.diff(part.bounds).tolist() if is_per_step(name) else [1] * column.rows
+    pieces: Iterator[Bytes] = column.pieces(0, column.rows)
+    if isinstance(column, Shard) and column.codec is RAW:
+        episodes = _cut(pieces, [count * column.field.step_bytes for count in counts])
+    else:
+        episodes = (islice(pieces, count) for count in counts)
+    for number, (episode, expected) in enumerate(zip(episodes, part.checksums(name), strict=True)):
+        crc = 0
+        for piece in episode:
+            crc = column.checksum(piece, crc)
+        if crc != expected:
+            yield number
+
+
+def _cut(blocks: Iterator[Bytes], sizes: list[int]) -> Iterator[Iterator[Bytes]]:
+    rest: Bytes = b""
+
+    def take(size: int) -> Iterator[Bytes]:
+        nonlocal rest
+        while size:
+            rest = rest if len(rest) else next(blocks)
+            piece, rest = rest[:size], rest[size:]
+            size -= len(piece)
+            yield piece
+
+    return map(take, sizes)
