@@ -2,15 +2,26 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from epistore.comparison import find_differences
+from epistore.episode import Episode
+from epistore.errors import StoreError, UsageError
+from epistore.reading.indices import as_integers, select_fields
 from epistore.reading.snapshot import Snapshot
+from epistore.reading.verify import find_damage
 from epistore.store import Store
-from epistore.writing.ingest import mode_of, run_ingest
+from epistore.writing.added_field import write_field
+from epistore.writing.clean import clean_store
+from epistore.writing.compact import compact_store
+from epistore.writing.encoding import Encoder
+from epistore.writing.ingest import Progress, mode_of, run_ingest
+from epistore.writing.merge import merge_stores
 from epistore.writing.plan import Source
 from epistore.writing.settings import Settings, Transform
+from epistore.writing.transaction import Transaction
 
 StorePath = str | os.PathLike[str]
 
@@ -20,7 +31,7 @@ def open(path: StorePath, *, partial: bool = False) -> Store:
 
     An unfinished ingest is refused, unless `partial` asks for the episodes that it has so far.
     """
-    return Store(Snapshot.open(path, partial))
+    return Store(Snapshot.open(_as_path(path), partial))
 
 
 def ingest(
@@ -62,8 +73,80 @@ def ingest(
         transform=transform,
     )
     summary = run_ingest(
-        source, Path(path), settings, mode_of(append, overwrite), workers, skip_bad
+        source, _as_path(path), settings, mode_of(append, overwrite), workers, skip_bad
     )
     for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
         logging.getLogger("epistore").warning(line)
     return open(path)
+
+
+def verify(
+    path: StorePath, source: Source | None = None, *, transform: Transform | None = None
+) -> None:
+    """Check every checksum and, given the source, every value. The error lists all faults."""
+    if problems := find_problems(_as_path(path), source, transform):
+        raise StoreError("\n".join([f"{path}: the store is not as it should be.", *problems]))
+
+
+def merge(stores: Iterable[StorePath], path: StorePath, *, append: bool = False) -> Store:
+    """Join stores with the same fields into one at `path`, in order. They stay as they are."""
+    stores = [stores] if isinstance(stores, str | os.PathLike) else stores
+    merge_stores([_as_path(store) for store in stores], _as_path(path), append)
+    return open(path)
+
+
+def compact(path: StorePath, *, drop: Iterable[int] = ()) -> Store:
+    """Join small parts, and leave out the episodes whose indices are in `drop`."""
+    compact_store(_as_path(path), as_integers(drop, "drop").reshape(-1).tolist())
+    return open(path)
+
+
+def add_field(
+    path: StorePath,
+    name: str,
+    compute: Callable[[Episode], Any],
+    *,
+    fields: str | Iterable[str] | None = None,
+    codec: str = "auto",
+) -> Store:
+    """Store `compute(episode)`, one row per step, as a new field. No other field is rewritten.
+
+    `fields` names what `compute` needs to see, by default everything.
+    """
+    encoder = Encoder(codec, logging.getLogger("epistore").warning)
+    with Transaction(_as_path(path), create=False) as transaction:
+        store = Store(Snapshot(transaction.root, transaction.require_whole()))
+        names = None if fields is None else select_fields(fields, store.fields)
+        computed = (
+            (length, compute(Episode(store.read(i, fields=names), store.attrs(i), store.final(i))))
+            for i, length in enumerate(store.seq_lengths.tolist())
+        )
+        write_field(transaction, name, computed, encoder)
+    return open(path)
+
+
+def clean(path: StorePath, *, unfinished: bool = False) -> int:
+    """Delete the parts that compact, overwrite and dead writers left. Returns the bytes freed.
+
+    A Store that was opened before those changes may fail afterwards. `unfinished` also gives up
+    an ingest that could still be resumed.
+    """
+    return clean_store(_as_path(path), unfinished)
+
+
+def find_problems(
+    root: Path,
+    source: Source | None,
+    transform: Transform | None = None,
+    progress: Progress = lambda share, episodes: None,
+) -> list[str]:
+    problems = find_damage(root, progress)
+    if source is not None and not problems:
+        return find_differences(open(root), source, transform)
+    return problems
+
+
+def _as_path(path: StorePath) -> Path:
+    if "://" in os.fspath(path):
+        raise UsageError("a store is memory-mapped, so it must be on a mounted file system.")
+    return Path(path).expanduser().absolute()

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from epistore.episode import Episode
-from epistore.errors import UsageError
+from epistore.errors import StoreError, UsageError
 from epistore.writing.encoding import check_codec
 
 Transform = Callable[[Episode], Mapping[str, Any] | None]
@@ -52,6 +52,13 @@ class Settings:
             limit=None if limit is None else _limit(limit),
             **as_given,
         )
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any], transform: Transform | None) -> Self:
+        try:
+            return cls.parse(**{**values, "transform": transform})
+        except TypeError as error:
+            raise StoreError(f"the options of an earlier ingest are damaged ({error}).") from error
 
     def episode_limit(self, count_all: Callable[[], int]) -> int | None:
         if self.limit is None or not self.limit.endswith("%"):

@@ -1,7 +1,7 @@
 """From an episode as its source has it to the episode that the user asked for."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from copy import deepcopy
 
 import numpy as np
 
@@ -18,7 +18,16 @@ from epistore.fields import (
     names_that_are_groups,
 )
 from epistore.images import resize_frame
-from epistore.rows import Array, EncodedImages, LazyRows, Rows, blocks_of, field_of, to_array
+from epistore.rows import (
+    Array,
+    EncodedImages,
+    LazyRows,
+    Rows,
+    blocks_of,
+    field_of,
+    identical,
+    to_array,
+)
 from epistore.sources.source import SourceEpisode
 from epistore.writing.settings import Settings, Transform
 
@@ -101,10 +110,8 @@ class Shaper:
             with naming_field(name):
                 episode[name] = np.array(to_array(rows))  # the transform may write to it
         for name, value in episode.final.items():
-            episode.final[name] = np.array(
-                to_array(as_final(name, value, field_of(episode[name])))
-            )[0]
-        before = {name: (episode[name].copy(), np.copy(v)) for name, v in episode.final.items()}
+            episode.final[name] = to_array(as_final(name, value, field_of(episode[name]))).copy()[0]
+        before = {name: deepcopy((episode[name], last)) for name, last in episode.final.items()}
         try:
             result = transform(episode)
         except Exception as error:
@@ -117,7 +124,11 @@ class Shaper:
         for name, (steps, last) in before.items():
             if name not in fields:
                 final.pop(name, None)
-            elif name in final and _same(final[name], last) and not _same(fields[name], steps):
+            elif (
+                name in final
+                and identical(final[name], last)
+                and not identical(fields[name], steps)
+            ):
                 # Kept, it would be served as the successor of steps that it no longer follows.
                 del final[name]
                 self._note(
@@ -178,12 +189,3 @@ def _resized(rows: Rows, size: tuple[int, int]) -> Rows:
         return (resize_frame(frame, size)[None] for frame in frames)
 
     return LazyRows(len(rows), Field(field.dtype, (*size, field.shape[2])), read)
-
-
-def _same(found: Any, before: Array) -> bool:
-    found = np.asarray(found)
-    if (found.shape, found.dtype) != (before.shape, before.dtype):
-        return False
-    if found.dtype == object:
-        return all(map(np.array_equal, found.flat, before.flat))
-    return bool(found.tobytes() == before.tobytes())

@@ -12,9 +12,11 @@ from epistore.format.record import (
     PARTS,
     RETIRED,
     Record,
+    is_generated,
     is_store,
     new_name,
     read_record,
+    read_whole_record,
     write_record,
 )
 from epistore.writing.lock import LOCK_FILE, WriterLock
@@ -62,12 +64,18 @@ class Transaction:
                 f"it, or give it up with `epistore clean --unfinished {self.root}`."
             )
 
+    def require_whole(self) -> Record:
+        self.require_idle()
+        return read_whole_record(self.root)
+
     def prepare(self) -> None:
         """Make the place for new parts. The record comes first: it marks the folder as a store."""
         if self._stored is None:
             self.commit(self.record)
             for folder in self._made:
                 disk.sync(folder.parent)
+        elif self.is_blank:
+            self.sweep("")  # what a writer left that died before its first commit
         self.ensure_group(PARTS)
 
     def ensure_group(self, name: str) -> None:
@@ -94,8 +102,8 @@ class Transaction:
         # Read again: a commit that raised may have taken effect all the same.
         records = [self._read_stored() or Record(), *self._retired_records()]
         named = {folder for record in records for folder in folders_of(record)}
-        for folder in sorted(self.root.glob(f"{PARTS}/{prefix}*-*")):
-            if f"{PARTS}/{folder.name}" not in named:
+        for folder in sorted(self.root.glob(f"{PARTS}/{prefix}*")):
+            if is_generated(folder.name) and f"{PARTS}/{folder.name}" not in named:
                 disk.remove(folder)
 
     def close(self) -> None:

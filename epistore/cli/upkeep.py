@@ -1,0 +1,88 @@
+"""`epistore verify`, `merge`, `compact` and `clean`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from epistore import api
+from epistore.cli.info import say_contents
+from epistore.cli.output import byte_size, counted, progress, say
+from epistore.errors import StoreError, UsageError
+
+StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
+
+
+def verify(
+    path: StorePath,
+    source: Annotated[
+        list[str] | None, Option(help="Also compare every value with this source.")
+    ] = None,
+) -> None:
+    """Check every checksum, and name the field and episodes of any damage.
+
+    Example: epistore verify pusht.zarr --source pusht_dataset
+    """
+    with progress("Verifying") as show:
+        problems = api.find_problems(path, source or None, progress=show)
+    for line in problems:
+        say(line, err=True)
+    if problems:
+        raise StoreError(
+            f"{path}: {counted(len(problems), 'fault')} found. Restore those files from a copy, "
+            "ingest again, or leave damaged episodes out with `epistore compact --drop`."
+        )
+    say(f"{path} is intact{' and equals its source' if source else ''}.")
+
+
+def merge(
+    paths: Annotated[
+        list[Path], Argument(metavar="STORE... TARGET", help="The stores; then the one to write.")
+    ],
+    append: Annotated[bool, Option("--append", help="Add to a target that exists.")] = False,
+) -> None:
+    """Join stores with the same fields. On one file system no bytes are copied.
+
+    Example: epistore merge monday.zarr tuesday.zarr week.zarr
+    """
+    say_contents(api.merge(paths[:-1], paths[-1], append=append))
+
+
+def compact(
+    path: StorePath,
+    drop: Annotated[
+        list[str] | None, Option(metavar="3,7,10-12", help="Episodes to leave out.")
+    ] = None,
+) -> None:
+    """Join small parts, and leave out episodes. Nothing is encoded again.
+
+    Example: epistore compact pusht.zarr --drop 3,10-12
+    """
+    say_contents(api.compact(path, drop=_episodes(",".join(drop), path) if drop else ()))
+    say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
+
+
+def clean(
+    path: StorePath,
+    unfinished: Annotated[
+        bool, Option("--unfinished", help="Also give up an ingest that could be resumed.")
+    ] = False,
+) -> None:
+    """Delete retired parts. Jobs that opened the store before its last change may fail.
+
+    Example: epistore clean pusht.zarr
+    """
+    say(f"Freed {byte_size(api.clean(path, unfinished=unfinished))}.")
+
+
+def _episodes(text: str, path: Path) -> list[int]:
+    episodes: list[int] = []
+    count = len(api.open(path))
+    for item in text.split(","):
+        found = re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?\s*", item)
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+        if not first <= last < count:
+            raise UsageError(f"--drop takes episodes below {count}, as in 3,10-12, not {item!r}.")
+        episodes += range(first, last + 1)
+    return episodes

@@ -1,0 +1,70 @@
+"""Joining stores. Their parts are linked where the file system allows it, and else copied."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from epistore.errors import StoreError, UsageError
+from epistore.format import disk, nodes
+from epistore.format.part import Part
+from epistore.format.receipt import read_receipt, write_receipt
+from epistore.format.record import (
+    INGESTS,
+    PartEntry,
+    Record,
+    new_name,
+    new_part_path,
+    read_whole_record,
+    to_entries,
+    to_fields,
+)
+from epistore.writing.task import check_fits
+from epistore.writing.transaction import Transaction
+
+
+def merge_stores(sources: Sequence[Path], root: Path, append: bool) -> None:
+    if not sources:
+        raise UsageError("name the stores to merge, and then the store to write.")
+    records = [read_whole_record(source) for source in sources]
+    with Transaction(root, create=True) as transaction:
+        transaction.require_idle()
+        if not (append or transaction.is_blank):
+            raise StoreError(f"{root}: the store exists. Add to it with --append, or name another.")
+        fields = to_fields(transaction.record.fields)
+        for source, record in zip(sources, records, strict=True):
+            if record.parts:
+                check_fits(str(source), to_fields(record.fields), fields)
+                fields = fields or to_fields(record.fields)
+        transaction.prepare()
+        parts, ingests = list(transaction.record.parts), list(transaction.record.ingests)
+        for source, record in zip(sources, records, strict=True):
+            parts += (_taken(Part(source, entry, fields), transaction) for entry in record.parts)
+            ingests += _taken_receipts(source, record, transaction)
+        merged = replace(transaction.record, complete=True, fields=to_entries(fields), pending=None)
+        transaction.commit(replace(merged, parts=tuple(parts), ingests=tuple(ingests)))
+
+
+def _taken(part: Part, transaction: Transaction) -> PartEntry:
+    for name in part.column_names:
+        part.checksums(name)
+        part.column(name).check()  # a missing or cut file should stop the merge, not a training run
+    renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
+    for old, new in renamed.items():
+        for file in sorted((part.root / old).rglob("*")):
+            if file.name in (nodes.METADATA, "0") and file.is_file():
+                target = transaction.root / new / file.relative_to(part.root / old)
+                disk.make_folder(target.parent)
+                disk.link_or_copy(file, target)
+        disk.sync_tree(transaction.root / new)
+    added = {name: renamed[folder] for name, folder in part.entry.added.items()}
+    return replace(part.entry, path=renamed[part.entry.path], added=added)
+
+
+def _taken_receipts(source: Path, record: Record, transaction: Transaction) -> list[str]:
+    """So that a later append still knows which sources the store holds."""
+    names = {name: new_name() for name in record.ingests}
+    for old, new in names.items():
+        transaction.ensure_group(INGESTS)
+        write_receipt(transaction.root, new, read_receipt(source, old))
+    return list(names.values())
