@@ -7,13 +7,16 @@ from typing import Annotated
 
 import typer
 
+from epistore.cli.bench import bench
+from epistore.cli.demo import demo
 from epistore.cli.info import info
 from epistore.cli.ingest import ingest
 from epistore.cli.output import say
+from epistore.cli.upkeep import clean, compact, merge, verify
 from epistore.errors import EpistoreError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (ingest, info):
+for command in (ingest, info, verify, merge, compact, clean, bench, demo):
     app.command()(command)
 
 

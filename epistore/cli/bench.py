@@ -1,0 +1,78 @@
+"""`epistore bench`."""
+
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from epistore import api
+from epistore.cli.output import byte_size, say, say_table
+from epistore.errors import UsageError
+from epistore.machine import usable_cores
+from epistore.training.loader import Loader
+from epistore.training.windows import Windows
+
+
+def bench(
+    path: Annotated[Path, Argument(metavar="STORE", help="A store.")],
+    window: Annotated[int, Option(min=1, help="Steps per window.")] = 8,
+    batch_size: Annotated[int, Option(min=1, help="Windows per batch.")] = 32,
+    field: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Read only these fields.")
+    ] = None,
+    device: Annotated[str | None, Option(help="Also deliver to this device, as in cuda.")] = None,
+    seconds: Annotated[float, Option(min=0, help="How long to time each setting.")] = 1.5,
+) -> None:
+    """Time shuffled windows of your store on this machine, and name the fastest setting.
+
+    Example: epistore bench pusht.zarr --window 16 --batch-size 64
+    """
+    windows = api.open(path).windows(window, fields=field or None)
+    if not len(windows):
+        raise UsageError(f"{path}: the store has no episodes to time.")
+    size = sum(values.nbytes for values in windows[[0]].values())
+    say(
+        f"{len(windows):,} windows of {byte_size(size)}, batch {batch_size}, {usable_cores()} cores"
+    )
+    _rate(Loader(windows, batch_size), seconds)  # so that the first setting finds no colder cache
+    rates = {
+        name: _rate(loader, seconds) for name, loader in _settings(windows, batch_size, device)
+    }
+    say_table(
+        (name, f"{r:9,.0f} windows/s", f"{byte_size(r * size)}/s") for name, r in rates.items()
+    )
+    say(f"Best here: {max(rates, key=rates.__getitem__)}")
+
+
+def _settings(windows: Windows, size: int, device: str | None) -> Iterator[tuple[str, Any]]:
+    from torch.utils.data import DataLoader  # no other command should wait for torch
+
+    cores = usable_cores()
+    counts = [0, *(count for count in (2, 4, 8, 16, 32) if count <= max(2, cores))]
+    for count in counts:
+        yield f"Loader(workers={count})", Loader(windows, size, workers=count)
+    if device is not None:
+        yield f"Loader(device={device!r})", Loader(windows, size, device=device)
+    dataset: Any = windows
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    for count in counts:
+        loader = DataLoader(dataset, size, True, num_workers=count, persistent_workers=count > 0)
+        yield f"DataLoader(num_workers={count})", loader
+
+
+def _rate(loader: Iterable[Any], seconds: float) -> float:
+    def sizes() -> Iterator[int]:
+        while True:
+            yield from (len(batch["step"]) for batch in loader)
+
+    batches, rate = sizes(), 0.0
+    next(batches)
+    for duration in (seconds / 3, seconds):  # the first round warms up buffers and page tables
+        start, count = time.perf_counter(), 0
+        while not count or time.perf_counter() - start < duration:
+            count += next(batches)
+        rate = count / (time.perf_counter() - start)
+    return rate
