@@ -73,7 +73,7 @@ def _load_zip(file: File, content: _Content) -> Any:
             members[name] = _member(content, entries[name])
         return members[name]
 
-    is_big_endian = "byteorder" in entries and member("byteorder") == b"big"
+    is_big_endian = "byteorder" in entries and bytes(member("byteorder")) == b"big"
 
     def storage(key: str, dtype: np.dtype[Any], count: int) -> Array:
         data = member(f"data/{key}")
