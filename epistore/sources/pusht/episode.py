@@ -27,8 +27,8 @@ load_table = lru_cache(maxsize=8)(load_tensor)
 class Episode(Unit):
     index: int
     length: int
-    tables: dict[str, File]
-    """By field: a tensor of (episodes, longest, ...)."""
+    tables: dict[str, File | None]
+    """By field: a tensor of (episodes, longest, ...), or None if the field is dropped."""
     frames: File | str | None
     """The path as text if the file is missing, and None if the camera is dropped."""
     to_uint8: bool
@@ -38,6 +38,7 @@ class Episode(Unit):
         fields: dict[str, Rows] = {
             name: np.array(load_table(file)[self.index, : self.length])
             for name, file in self.tables.items()
+            if request.wants(name) and file is not None
         }
         try:
             if self.length and request.wants(CAMERA) and self.frames is not None:

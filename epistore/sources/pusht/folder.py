@@ -95,7 +95,7 @@ class _Folder:
         shared = tuple(self._taken.values())
         frames = self._frames(len(lengths))
         frame_bytes, is_whole = _sample(frames, lengths)
-        row_bytes = sum(load_table(file)[:1, :1].nbytes for file in tables.values())
+        row_bytes = sum(load_table(file)[:1, :1].nbytes for file in filter(None, tables.values()))
         if unread := [name for name in self._files if name not in self._taken]:
             self._request.note(f"not read, in {self.path}: {some_of(unread)}")
         for index, (length, file) in enumerate(zip(lengths, frames, strict=True)):
@@ -158,21 +158,24 @@ class _Folder:
 
     def _tables(
         self, actions: File, lengths: list[int]
-    ) -> tuple[dict[str, File], dict[str, list[Any]]]:
+    ) -> tuple[dict[str, File | None], dict[str, list[Any]]]:
         """The files that have a row per step, and the values that there is one of per episode."""
-        tables, attrs = {"actions": actions}, {}
+        tables: dict[str, File | None] = {"actions": actions}
+        attrs = {}
         longest = max(lengths, default=0)
         for name in (_STATES, *_EXTRAS):
             field, file = name.removesuffix(".pth"), self._take(name)
-            if (file is None and name != _STATES) or not self._request.wants(field):
+            if file is None and name != _STATES:
                 continue
-            if file is None:
+            if not self._request.wants(field):
+                tables[field] = None
+            elif file is None:
                 raise self._missing(name, f", or go without it with --drop {field}")
-            if name in _LOCATIONS and load_table(file).shape[1:2] < (longest,):
+            elif name in _LOCATIONS and load_table(file).shape[1:2] < (longest,):
                 attrs[field] = self._one_each(file, lengths)
             else:
                 tables[field] = file
-        for file in tables.values():
+        for file in filter(None, tables.values()):
             shape = load_table(file).shape
             if len(shape) < 2 or shape[0] != len(lengths) or shape[1] < longest:
                 raise SourceError(
