@@ -75,11 +75,11 @@ def add_next_observations(
     for name, rows in nexts.items():
         if name not in repeating:
             episode.fields[f"next/{name}"] = rows
-            note(f"the next {name} is not always the following row, so it is kept as next/{name}")
+            note(f"next/{name} is kept whole: it does not always repeat the following row")
         elif len(rows):
             for block in blocks_of(rows):
                 episode.final[name] = block[-1]
-            note(f"the next {name} repeats the following row, so only its last is kept, in final")
+            note(f"next/{name} only repeats the following row, so its last row is kept as final")
 
 
 def _rows_differ(left: Array, right: Array) -> Array:
