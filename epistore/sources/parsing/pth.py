@@ -39,7 +39,7 @@ def load_pth(file: File) -> Any:
         raise ValueError(f"it starts with {content[:16]!r}")
     except SourceError:
         raise
-    except (ValueError, zipfile.BadZipFile, zlib.error, struct.error) as error:
+    except (ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error, struct.error) as error:
         raise _damaged(file, error) from error
 
 
