@@ -8,10 +8,9 @@ So the opcodes are run here. Sets come out as lists, ordered and default dicts a
 import ast
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from mmap import mmap
-from struct import Struct
-from struct import error as StructError  # noqa: N812
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,7 @@ class Unpickler:
             _check_structure(value, self._limit)
         except SourceError:
             raise
-        except (StructError, EOFError):
+        except (struct.error, EOFError):
             raise SourceError(f"{self._place}: the pickle is cut off. Fetch it again.") from None
         except Exception as error:
             cause = str(error)[:200] if isinstance(error, ValueError) else "an opcode is misplaced"
@@ -263,10 +262,11 @@ def _check_structure(root: object, limit: int) -> None:
             if repeated > limit:
                 raise ValueError("its shared references expand past the expansion limit")
             return known
-        size, levels, children = 8, 0, None
+        size, levels = 8, 0
+        children: Sequence[Any] = ()
         if isinstance(value, np.ndarray):
             size += value.nbytes if value.size else sum(value.shape)
-            children = list(value.flat) if value.dtype.hasobject else None
+            children = list(value.flat) if value.dtype.hasobject else ()
         elif isinstance(value, str | bytes):
             size += len(value)
         elif isinstance(value, dict):
@@ -302,9 +302,9 @@ _GLOBALS: dict[str, object] = {
     "collections.defaultdict": lambda factory=None: {},
 }
 
-_FLOAT = Struct(">xd")
-_U1, _U2, _U4, _U8, _I4 = (Struct(f"<{code}") for code in "BHIQi")
-_Opcode = tuple[str, Struct | None, Any]
+_FLOAT = struct.Struct(">xd")
+_U1, _U2, _U4, _U8, _I4 = (struct.Struct(f"<{code}") for code in "BHIQi")
+_Opcode = tuple[str, struct.Struct | None, Any]
 """What it does; the number that follows it; and a method, or what converts its bytes or line."""
 
 _METHODS: dict[bytes, Callable[[Unpickler], object]] = {

@@ -1,0 +1,141 @@
+"""The batches of a Parquet file, in any of the row layouts. Importing this imports pyarrow."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from epistore.errors import SourceError
+from epistore.rows import BLOCK_BYTES, object_rows
+from epistore.sources.files.file import File
+from epistore.sources.parsing.arrow import column_rows, is_list, is_numeric, open_parquet
+from epistore.sources.parsing.columns import is_core
+from epistore.sources.parsing.pickles import unpickle
+from epistore.sources.rllib.batch import (
+    LABELS,
+    REMEDY,
+    Batch,
+    Reading,
+    batch_of_steps,
+    batches_of_row,
+    each_or_error,
+)
+from epistore.sources.rllib.chunks import batches_of_chunk
+
+_MAX_ROWS = 4096
+_SPACES = ("obs", "new_obs", "actions")
+
+
+def is_rllib_table(file: File) -> bool | None:
+    """None if the file cannot be read."""
+    try:
+        with open_parquet(file) as parquet:
+            schema = parquet.schema_arrow
+    except SourceError:
+        return None
+    names = set(schema.names)
+    return (
+        _holds_chunks(schema) or "policy_batches" in names or {"obs", "actions", "rewards"} <= names
+    )
+
+
+def batches_of_parquet(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
+    with open_parquet(file) as parquet:
+        rows = max(1, min(_MAX_ROWS, BLOCK_BYTES * parquet.metadata.num_rows // file.size))
+        start = 0
+        for table in parquet.iter_batches(rows, use_threads=False):
+            convert = partial(_batches, file, table, start, reading)
+            if _holds_steps(table.schema):
+                yield from each_or_error(convert, len(table))
+            else:
+                for at in range(len(table)):
+                    yield from each_or_error(convert, at + 1, start=at)
+            start += len(table)
+
+
+def _holds_chunks(schema: Any) -> bool:
+    return bool(schema.names == ["item"] and schema[0].type in (pa.binary(), pa.large_binary()))
+
+
+def _holds_steps(schema: Any) -> bool:
+    names = schema.names
+    return "type" not in names and "rewards" in names and not is_list(schema.field("rewards").type)
+
+
+def _batches(
+    file: File, table: Any, offset: int, reading: Reading, start: int, stop: int
+) -> list[Batch]:
+    def place(step: int) -> str:
+        return f"{file}, row {offset + start + step}"
+
+    table = table.slice(start, stop - start)
+    if _holds_chunks(table.schema):
+        return batches_of_chunk(table["item"][0].as_py(), place(0), reading)
+    columns = zip(table.schema, table.columns, strict=True)
+    if not _holds_steps(table.schema):
+        row = {field.name: _cell(field, column, place(0)) for field, column in columns}
+        return batches_of_row(row, place(0), False, reading)
+    cells = {
+        field.name: _cells(field, column, f"{place(0)}, {field.name}", field.name in _SPACES)
+        for field, column in columns
+        if not pa.types.is_null(field.type)
+    }
+    return [batch_of_steps(cells, place, False, reading)]
+
+
+def _cell(field: Any, column: Any, place: str) -> Any:
+    """The one cell of a column whose cells each hold many steps."""
+    if column.null_count:
+        return None
+    if _extension(field)[0]:
+        return _cells(field, column, f"{place}, {field.name}", is_space=False)[0]
+    if pa.types.is_struct(field.type):
+        parts = zip(field.type, column.flatten(), strict=True)
+        return {part.name: _cell(part, values, place) for part, values in parts}
+    if is_list(field.type) and is_numeric(field.type) and field.name not in LABELS:
+        rows = column_rows(column.flatten(), f"{place}, {field.name}")
+        # As lists, the parts of a Tuple space can be told from steps.
+        return rows if rows.ndim == 1 and rows.dtype != object else list(rows)
+    return column[0].as_py()
+
+
+def _cells(field: Any, column: Any, place: str, is_space: bool) -> Any:
+    """A column as an array or a list of cells, or a dict of those for a Dict space."""
+    extension, metadata = _extension(field)
+    if isinstance(field.type, pa.FixedShapeTensorType):
+        return column_rows(column, place)
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    try:
+        if extension in ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2"):
+            # Ray 2.49 to 2.54 pickle the shape.
+            shape = unpickle(metadata, place) if metadata[:1] == b"\x80" else json.loads(metadata)
+            return column_rows(column, place).reshape(len(column), *shape)
+        if extension == "ray.data.arrow_variable_shaped_tensor":
+            values, shapes = (column_rows(part, place) for part in column.flatten())
+            return object_rows([v.reshape(s) for v, s in zip(values, shapes, strict=True)])
+        if extension == "ray.data.arrow_pickled_object":
+            return [unpickle(cell, place) for cell in column.to_pylist()]
+    except SourceError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise SourceError(f"{place}: not a valid {extension} ({error}). {REMEDY}") from error
+    if is_space and pa.types.is_struct(column.type):
+        parts = zip(column.type, column.flatten(), strict=True)
+        return {part.name: _cells(part, values, place, is_space) for part, values in parts}
+    if is_numeric(column.type) and (is_space or is_core(field.name) or not column.null_count):
+        return column_rows(column, place)
+    return column.to_pylist()
+
+
+def _extension(field: Any) -> tuple[str, bytes]:
+    """An extension type's name and metadata, whether or not Ray has registered it."""
+    if isinstance(field.type, pa.ExtensionType):
+        return field.type.extension_name, field.type.__arrow_ext_serialize__()
+    if isinstance(field.type, pa.FixedShapeTensorType):
+        return field.type.extension_name, b""
+    metadata = field.metadata or {}
+    name = metadata.get(b"ARROW:extension:name", b"").decode()
+    return name, metadata.get(b"ARROW:extension:metadata", b"")
