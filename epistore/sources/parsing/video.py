@@ -48,6 +48,7 @@ class Video:
         self._keeps_codes = index.bits > 8 and (index.is_grey or (depth and index.is_planar_yuv))
         dtype, channels = (np.uint16, 1) if self._keeps_codes else (np.uint8, 3)
         self.field = Field(np.dtype(dtype), (index.height, index.width, channels))
+        self.bits = index.bits if self._keeps_codes else 8
         self._decoder: Generator[VideoFrame, None, None] | None = None
         self._next = 0
 
@@ -58,6 +59,13 @@ class Video:
     def times(self) -> Array:
         """Each frame's time in seconds after the first."""
         return self._index.times
+
+    def nearest(self, seconds: Array) -> Array:
+        """The position of the frame nearest to each time, or `len(self)` past the video's end."""
+        times = self.times
+        end = 2 * times[-1] - times[-2] if len(times) > 1 else np.inf
+        midpoints = (times + np.append(times[1:], end)) / 2
+        return np.searchsorted(midpoints, seconds)
 
     def rows(self, positions: Sequence[int]) -> LazyRows:
         """The frames at ascending positions. Decoding goes on from where the last rows ended."""
@@ -121,7 +129,7 @@ class _Index:
 @lru_cache(maxsize=16)  # many runs of episodes may share one long file per camera
 def _read_index(file: File) -> _Index:
     with _opened(file) as (container, stream):
-        packets = []
+        packets: list[tuple[int, bool]] = []
         for packet in container.demux(stream):
             if packet.is_corrupt:
                 raise _damaged(file, f"it ends within frame {len(packets)}")
@@ -147,10 +155,26 @@ def _read_index(file: File) -> _Index:
 
 def _decode(file: File, index: _Index, start: int) -> Generator["VideoFrame", None, None]:
     """Every frame from `start` on. Asking for one that does not decode is an error."""
+    # A seek can overshoot, and frames after a keyframe can refer to ones before it.
+    nearest = index.keyframes[start]
+    for keyframe in dict.fromkeys((nearest, index.keyframes[max(0, nearest - 1)], 0)):
+        try:
+            with closing(_decode_from(file, index, keyframe, start)) as frames:
+                for frame in frames:
+                    yield frame
+                    start += 1
+        except SourceError:
+            if keyframe == 0:
+                raise
+
+
+def _decode_from(
+    file: File, index: _Index, keyframe: int, start: int
+) -> Generator["VideoFrame", None, None]:
     with _opened(file) as (container, stream):
         stream.thread_type = "AUTO"
         stream.codec_context.options = {"err_detect": "explode"}  # do not paint over damage
-        if keyframe := index.keyframes[start]:
+        if keyframe:
             container.seek(int(index.ticks[keyframe]), stream=stream)
         position = start
         for frame in container.decode(stream):

@@ -1,0 +1,31 @@
+"""Writing and decoding small videos with plain PyAV."""
+
+import av
+import numpy as np
+
+
+def numbered_frames(count, start=0, size=(32, 48)):
+    """Frames that all differ, by far more than compression changes them."""
+    frames = np.empty((count, *size, 3), np.uint8)
+    for frame, number in zip(frames, range(start, start + count), strict=True):
+        frame[...] = (number * 37 % 256, number * 11 % 256, 200)
+        frame[:, number % size[1]] = 255
+    return frames
+
+
+def write_video(path, frames, fps=10, codec="libx264", pixels="yuv420p", muxer=None, **options):
+    """Write RGB frames, or planes of 12-bit codes, and return what they decode to."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    layout = "rgb24" if frames.ndim == 4 else "gray12le"
+    with av.open(str(path), "w", options=muxer or {}) as container:
+        stream = container.add_stream(codec, fps, options=options)
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format=layout)))
+        container.mux(stream.encode())
+    return decode_video(path, layout)
+
+
+def decode_video(path, layout="rgb24"):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format=layout) for frame in container.decode(video=0)])
