@@ -19,7 +19,7 @@ def file_with(tmp_path, data):
 
 
 def test_lines_keep_their_numbers_whatever_saved_them(tmp_path):
-    file = file_with(tmp_path, b'\xef\xbb\xbf{"a": 1}\r\n\r\n  \n{"a": 1000000000000000001}')
+    file = file_with(tmp_path, b'\xef\xbb\xbf{"a": 1}\r\n\r  \n{"a": 1000000000000000001}')
     assert list(read_json_lines(file)) == [(1, {"a": 1}), (4, {"a": 10**18 + 1})]
 
 
@@ -34,8 +34,8 @@ def test_bare_nan_is_a_number():
         (b'{"a": 1,, "b": 2}', "column 9"),
         (b'{"a": "\xe9"}', "UTF-8"),
         (b"[1]", "not a JSON object"),
-        (b"[" * 10**6, "nested"),
-        (b'["' + b"]" * 99 + b'",' + b"[" * 70 + b"]" * 71, "nested"),
+        (b'{"a":' * 10**5, "nested"),
+        (b'{"a": ["' + b"]" * 99 + b'",' + b"[" * 70 + b"]" * 71 + b"}", "nested"),
     ],
     ids=range(6),
 )

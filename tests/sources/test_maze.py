@@ -128,7 +128,7 @@ def test_a_maze_that_changes_within_an_episode_is_a_field(folder, path):
         (lambda line: json.dumps(line)[:-30], "not valid JSON"),
         (lambda line: line | {"obs": "999.npy"}, "999.jpg is missing"),
         (lambda line: line | {"obs": None}, "not an image's name"),
-        (lambda line: line | {"rewards": None}, "rewards is not numbers"),
+        (lambda line: line | {"rewards": None}, "rewards is not numbers.*a null"),
         (lambda line: line | {"actions": "up"}, "actions is text"),
         (lambda line: line | {"episode_starts": "0"}, "a flag is 0 or 1"),
         (lambda line: {k: v for k, v in line.items() if k != "actions"}, "actions is missing"),

@@ -155,6 +155,13 @@ def test_old_dones_may_be_floats(ingest, caplog):
     assert "time limit" in caplog.text
 
 
+def test_a_final_observation_from_after_the_reset_is_pointed_out(ingest, caplog):
+    a, b = episode(1, 3), episode(2, 3)
+    a["new_obs"][-1] = b["obs"][0]
+    assert_holds(ingest([row(a, b)]), [expected(a), expected(b)])
+    assert "after the reset" in caplog.text
+
+
 def test_cut_episodes_are_kept_and_marked(ingest):
     a, b, c, d = (episode(number, 6) for number in range(4))
     pieces = [part(a, 2), b, part(c, 0, 2), part(c, 3), part(d, 0, 4)]

@@ -6,7 +6,7 @@ each episode the same fields and dtypes, under the store's names.
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ Columns = dict[str, Array]
 """By field name. Images are still among "observations", and "next/<name>" follows "<name>"."""
 
 _CORE = frozenset({"observations", "actions", "rewards", "terminated", "truncated"})
+_TEXT = frozenset({str, bytes, np.str_, np.bytes_, dict})
 _CONTAINERS = (list, tuple, dict, np.ndarray)
 
 
@@ -48,8 +49,8 @@ def columns_from(name: str, cells: Sequence[Any] | Array, place: str, is_json: b
             return {name: object_rows([_json_text(cell) for cell in cells])}
     if (parts := _parts(cells)) is None:
         raise SourceError(
-            f"{place}: {name} is not numbers of one shape at every step (it has a null, text or "
-            "lists of unequal length). Mend it, or go on without it with --skip-bad."
+            f"{place}: {name} is not numbers of one shape at every step (it has {_oddity(cells)}). "
+            "Mend it, or go on without it with --skip-bad."
         )
     return merged((columns_from(f"{name}/{k}", v, place, is_json) for k, v in parts), place)
 
@@ -159,7 +160,7 @@ def followed(names: Collection[str]) -> set[str]:
 
 def _numbers(cells: Any) -> Array | None:
     # NumPy would make text of every number beside a string, each as wide as the longest.
-    if isinstance(cells, dict | str | bytes) or _holds_text(cells):
+    if _holds_text(cells):
         return None
     try:
         numbers = np.array(cells)
@@ -168,16 +169,24 @@ def _numbers(cells: Any) -> Array | None:
     return numbers if numbers.dtype.kind in "biufc" else None
 
 
-def _holds_text(value: Any) -> bool:
-    level = [value]
-    while level:
-        types = set(map(type, level))
-        if not types.isdisjoint((str, bytes, np.str_, np.bytes_, dict)):
-            return True
-        if types.isdisjoint((list, tuple)):
-            break
+def _holds_text(cells: Any) -> bool:
+    return any(not _TEXT.isdisjoint(map(type, level)) for level in _levels(cells))
+
+
+def _oddity(cells: Any) -> str:
+    for level in _levels(cells):
+        for item in level:
+            if item is None or type(item) in _TEXT:
+                return "a null" if item is None else f"{item!r:.40}"
+    return "lists of unequal length, or a number out of range"
+
+
+def _levels(cells: Any) -> Iterator[list[Any]]:
+    """The items of nested lists, one depth at a time."""
+    level = [cells]
+    while not {list, tuple}.isdisjoint(map(type, level)):
         level = [item for items in level if isinstance(items, list | tuple) for item in items]
-    return False
+        yield level
 
 
 def _narrowed(numbers: Array, place: str) -> Array:

@@ -44,17 +44,23 @@ def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
         while data := stream.readline(MAX_RECORD_BYTES + 1):
             if len(data) > MAX_RECORD_BYTES:
                 raise _too_long(f"{file}, line {number}")
-            if data.removeprefix(codecs.BOM_UTF8).strip():
-                yield Line(number, offset, data)
-            number, offset = number + 1, offset + len(data)
+            for line in data.splitlines(keepends=True) if b"\r" in data else (data,):
+                if line.removeprefix(codecs.BOM_UTF8).strip():
+                    yield Line(number, offset, line)
+                number, offset = number + 1, offset + len(line)
 
 
 def parse_line(file: File, line: Line) -> dict[str, Any]:
     place = f"{file}, line {line.number}"
-    value = parse_json(line.data, place, "Mend the line, or go on without it with --skip-bad.")
-    if not isinstance(value, dict):
-        raise SourceError(f"{place}: not a JSON object. Write one object on each line.")
-    return value
+    if line.data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
+        raise SourceError(
+            f"{place}: not a JSON object (it starts with {line.data[:20]!r}). Write one object on "
+            "each line, with no array around them, or go on without the line with --skip-bad."
+        )
+    row: dict[str, Any] = parse_json(
+        line.data, place, "Mend it, or go on without it with --skip-bad."
+    )
+    return row
 
 
 def parse_json(data: bytes, place: object, remedy: str = "Mend it, or fetch it again.") -> Any:

@@ -9,19 +9,21 @@ import ast
 import pickle
 import re
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from mmap import mmap
 from typing import Any
 
-import numpy as np
-
 from epistore.errors import SourceError
-from epistore.sources.limits import MAX_NESTING, expansion_limit
-from epistore.sources.parsing.pickled_arrays import NUMPY_GLOBALS, Blank
+from epistore.sources.limits import expansion_limit
+from epistore.sources.parsing.pickled_values import (
+    GLOBALS,
+    Blank,
+    bytes_from,
+    check_structure,
+    dict_from,
+)
 
 _OBJECT_BYTES = 64  # what one opcode may allocate
-_MAX_KEY_LENGTH = 4096
-_NUMBERS = frozenset({int, float, bool, type(None)})
 _FLOAT_RUN = re.compile(rb"(?:G.{8})++", re.DOTALL)
 
 
@@ -50,7 +52,7 @@ class Unpickler:
         """The first byte that has not been read."""
         self._data = data
         self._place = place
-        self._globals = {**_GLOBALS, **extra_globals} if extra_globals else _GLOBALS
+        self._globals = {**GLOBALS, **extra_globals} if extra_globals else GLOBALS
         self._persistent_load = persistent_load
         self._limit = expansion_limit(len(data) if packed_bytes is None else packed_bytes)
         self._copy_allowance = 4 * len(data)
@@ -61,7 +63,7 @@ class Unpickler:
         """The next pickle's value: without cycles, and safe to walk by recursion."""
         try:
             value = self._run()
-            _check_structure(value, self._limit)
+            check_structure(value, self._limit)
         except SourceError:
             raise
         except (struct.error, EOFError):
@@ -145,7 +147,7 @@ class Unpickler:
         list.extend(self._stack[-1], items)
 
     def _update(self, items: list[Any]) -> None:
-        dict.update(self._stack[-1], _dict(zip(items[::2], items[1::2], strict=True)))
+        dict.update(self._stack[-1], dict_from(zip(items[::2], items[1::2], strict=True)))
 
     def _tuple(self, size: int) -> None:
         if len(self._stack) < size:
@@ -203,39 +205,6 @@ class Unpickler:
         raise ValueError(f"the opcode {self._data[self.position - 1]:#04x} is not one for data")
 
 
-def _dict(pairs: Iterable[Any] = ()) -> dict[Any, Any]:
-    if type(pairs) not in (list, zip) and pairs != ():
-        raise TypeError
-    result = {}
-    for key, value in pairs:
-        if not (_is_key(key) or (type(key) is tuple and len(key) < 16 and all(map(_is_key, key)))):
-            raise ValueError("a dict has a key that is not a short text or a number")
-        result[key] = value
-    return result
-
-
-def _is_key(key: object) -> bool:
-    if isinstance(key, str | bytes):
-        return len(key) <= _MAX_KEY_LENGTH
-    if isinstance(key, int):
-        return key.bit_length() <= 64
-    return key is None or isinstance(key, float | np.generic)
-
-
-def _bytes(text: object = b"", encoding: object = "latin1") -> bytes:
-    if isinstance(text, str) and encoding in ("latin1", "latin-1"):
-        return text.encode("latin-1")
-    if not isinstance(text, bytes):
-        raise TypeError
-    return text
-
-
-def _list(items: object = ()) -> list[Any]:
-    if not isinstance(items, list) and items != ():
-        raise TypeError
-    return [*items] if isinstance(items, list) else []
-
-
 def _long(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
@@ -245,62 +214,6 @@ def _python2_text(line: str) -> str:
         raise ValueError("a string is not quoted")
     return str(ast.literal_eval(line))
 
-
-def _check_structure(root: object, limit: int) -> None:
-    """Refuse cycles, deep nesting, and shared references that would be huge once copied out."""
-    measures: dict[int, tuple[int, int]] = {}
-    repeated = 0
-
-    def measure(value: Any, depth: int) -> tuple[int, int]:
-        """The size in bytes of a value, and the levels below it."""
-        nonlocal repeated
-        known = measures.get(id(value))
-        if depth + (known[1] if known else 0) > MAX_NESTING:
-            raise ValueError(f"it holds itself or is nested over {MAX_NESTING} levels deep")
-        if known:
-            repeated += known[0]
-            if repeated > limit:
-                raise ValueError("its shared references expand past the expansion limit")
-            return known
-        size, levels = 8, 0
-        children: Sequence[Any] = ()
-        if isinstance(value, np.ndarray):
-            size += value.nbytes if value.size else sum(value.shape)
-            children = list(value.flat) if value.dtype.hasobject else ()
-        elif isinstance(value, str | bytes):
-            size += len(value)
-        elif isinstance(value, dict):
-            children = [*value, *value.values()]
-        elif isinstance(value, list | tuple):
-            children = value
-        elif callable(value) or type(value) is Blank:
-            raise ValueError("it holds a function or an unfinished array")
-        if children:
-            size += 8 * len(children)
-            if not _NUMBERS.issuperset(map(type, children)):
-                for child in children:
-                    if type(child) not in _NUMBERS:
-                        child_size, child_levels = measure(child, depth + 1)
-                        size += child_size
-                        levels = max(levels, child_levels)
-            levels += 1
-        measures[id(value)] = size, levels
-        return size, levels
-
-    measure(root, 0)
-
-
-_GLOBALS: dict[str, object] = {
-    **NUMPY_GLOBALS,
-    "_codecs.encode": _bytes,
-    "builtins.bytearray": _bytes,
-    "builtins.bytes": _bytes,
-    "builtins.frozenset": _list,
-    "builtins.list": _list,
-    "builtins.set": _list,
-    "collections.OrderedDict": _dict,
-    "collections.defaultdict": lambda factory=None: {},
-}
 
 _FLOAT = struct.Struct(">xd")
 _U1, _U2, _U4, _U8, _I4 = (struct.Struct(f"<{code}") for code in "BHIQi")
@@ -325,7 +238,7 @@ _METHODS: dict[bytes, Callable[[Unpickler], object]] = {
     **dict.fromkeys((pickle.APPENDS, pickle.ADDITEMS), lambda u: u._extend(u._marked())),
     pickle.APPEND: lambda u: u._extend([u._stack.pop()]),
     pickle.EMPTY_DICT: lambda u: u._stack.append({}),
-    pickle.DICT: lambda u: u._push(_dict(zip(*[iter(u._marked())] * 2, strict=True))),
+    pickle.DICT: lambda u: u._push(dict_from(zip(*[iter(u._marked())] * 2, strict=True))),
     pickle.SETITEM: lambda u: u._update([u._stack.pop(-2), u._stack.pop()]),
     pickle.SETITEMS: lambda u: u._update(u._marked()),
     pickle.GLOBAL: Unpickler._global_by_lines,
@@ -342,6 +255,7 @@ _KNOWN: dict[bytes, _Opcode] = {
     pickle.MEMOIZE: ("memoize", None, None),
     pickle.BINPUT: ("put", _U1, None),
     pickle.LONG_BINPUT: ("put", _U4, None),
+    # Without the cut, indices could be chosen to collide in the memo.
     pickle.PUT: ("put", None, lambda line: int(line[:18])),
     pickle.BINGET: ("get", _U1, None),
     pickle.LONG_BINGET: ("get", _U4, None),
@@ -353,7 +267,7 @@ _KNOWN: dict[bytes, _Opcode] = {
     pickle.LONG: ("push", None, lambda line: int(line.removesuffix("L"))),
     pickle.FLOAT: ("push", None, float),
     pickle.STRING: ("push", None, _python2_text),
-    pickle.UNICODE: ("push", None, lambda line: _bytes(line).decode("raw-unicode-escape")),
+    pickle.UNICODE: ("push", None, lambda line: bytes_from(line).decode("raw-unicode-escape")),
     pickle.LONG1: ("sized", _U1, _long),
     pickle.SHORT_BINUNICODE: ("sized", _U1, bytes.decode),
     pickle.BINUNICODE: ("sized", _U4, bytes.decode),

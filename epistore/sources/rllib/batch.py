@@ -96,7 +96,8 @@ def batch_of_steps(
 def checked_batch(
     place: Callable[[int], str], columns: Columns, labels: Mapping[str, Sequence[Any]]
 ) -> Batch:
-    lengths = {name: len(values) for name, values in {**labels, **columns}.items()}
+    lengths = {name: len(rows) for name, rows in columns.items()}
+    lengths |= {key: len(values) for key, values in labels.items()}
     steps = lengths.get("rewards", max(lengths.values()))
     if odd := [f"{name} has {length}" for name, length in lengths.items() if length != steps]:
         raise SourceError(f"{place(0)}: there are {steps} steps, but {some_of(odd)}. {REMEDY}")

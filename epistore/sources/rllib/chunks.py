@@ -8,7 +8,7 @@ import numpy as np
 from epistore.errors import SourceError
 from epistore.sources.limits import MAX_NESTING
 from epistore.sources.parsing.columns import Columns, merged, plain
-from epistore.sources.parsing.pickled_arrays import array_from, dtype_from
+from epistore.sources.parsing.pickled_values import array_from, dtype_from
 from epistore.sources.parsing.pickles import unpickle
 from epistore.sources.rllib.batch import REMEDY, Batch, Reading, checked_batch, stacked_columns
 

@@ -17,6 +17,7 @@ from epistore.sources.rllib.batch import (
     batches_of_row,
     each_or_error,
 )
+from epistore.sources.rllib.packing import is_packed
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
@@ -98,7 +99,9 @@ def _is_rllib(file: File) -> bool | None:
         is_marked = not keys.isdisjoint((b"new_obs", b"dones", b"terminateds", b"eps_id"))
         if b"episode_starts" in keys:
             break
-        is_indented = re.match(rb"\W*\{\s*\n", head) is not None  # as configs are, and rows never
+        is_indented = (
+            re.match(rb"[^\w\[]*\{\s*\n", head) is not None
+        )  # as configs are, and rows never
         if _TYPE.search(head) or (is_marked and {b"obs", b"rewards"} <= keys and not is_indented):
             return True
         if not keys or file.size <= size:
@@ -136,7 +139,8 @@ def _batches_of_json(file: File, reading: Reading) -> Iterator[Batch | SourceErr
 
 
 def _is_step(row: dict[str, Any]) -> bool:
-    return "type" not in row and isinstance(row.get("rewards"), int | float)
+    rewards = row.get("rewards")
+    return "type" not in row and not (isinstance(rewards, list) or is_packed(rewards))
 
 
 def _step_batches(

@@ -66,10 +66,10 @@ class Survey:
     def conclude(self) -> None:
         """Refuse what one store cannot hold, and say what looks doubtful."""
         self._refuse_unlike_policies()
-        if self._finals_that_begin_the_next.keys() == {True}:
+        if self._finals_that_begin_the_next[True] > self._finals_that_begin_the_next[False]:
             self._request.note(
-                "each episode's last new_obs equals the next episode's first obs, so it may be "
-                "the observation after the reset and not the final one"
+                "most episodes' last new_obs equals the next episode's first obs, so their final "
+                "observation is probably the one after the reset"
             )
 
     @property
