@@ -99,9 +99,7 @@ def _is_rllib(file: File) -> bool | None:
         is_marked = not keys.isdisjoint((b"new_obs", b"dones", b"terminateds", b"eps_id"))
         if b"episode_starts" in keys:
             break
-        is_indented = (
-            re.match(rb"[^\w\[]*\{\s*\n", head) is not None
-        )  # as configs are, and rows never
+        is_indented = re.match(rb"[^\w\[]*\{\s*\n", head)  # as configs are, and rows never
         if _TYPE.search(head) or (is_marked and {b"obs", b"rewards"} <= keys and not is_indented):
             return True
         if not keys or file.size <= size:
