@@ -38,7 +38,7 @@ def find_differences(store: View, source: Source, transform: Transform | None) -
     problems, unmatched = [], set(range(len(store)))
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
         plan, is_known = _plan_as_ingested(source, receipts, transform, Path(scratch))
-        reader = EpisodeReader(plan.settings, skip_bad=True)
+        reader = EpisodeReader(plan, skip_bad=True)
         episodes = ((span, *pair) for span in plan.spans for pair in reader.read(span))
         for index, (span, place, episode) in enumerate(episodes):
             if is_known:  # else the source has moved, and its episodes are paired in order

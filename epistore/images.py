@@ -13,6 +13,7 @@ from epistore.errors import EpisodeError
 # Eight 4K frames. A larger header is damage, and is refused before the allocation.
 MAX_PIXELS = 2**26
 
+_PNG = b"\x89PNG"
 _FILE_TYPES = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _JPEG_CHANNELS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
@@ -26,7 +27,7 @@ def is_jpeg(data: bytes) -> bool:
 
 def is_image(data: bytes) -> bool:
     """Whether these are the first bytes of a JPEG or PNG file."""
-    return is_jpeg(data) or data[:4] == b"\x89PNG"
+    return is_jpeg(data) or data.startswith(_PNG)
 
 
 def clean_jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
@@ -35,7 +36,7 @@ def clean_jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
     A cut-off file passes a header check, so the data is decoded too, at the smallest scale.
     """
     try:
-        shape = _jpeg_shape(data)
+        shape = jpeg_shape(data)
         if shape is not None:
             simplejpeg.decode_jpeg(data, colorspace="GRAY", min_height=1, min_width=1)
     except ValueError:
@@ -48,7 +49,7 @@ def decode_image(data: bytes, channels: int | None = None) -> NDArray[Any]:
     if not data:
         raise EpisodeError("the image is empty")
     try:
-        shape = _jpeg_shape(data)
+        shape = jpeg_shape(data)
         if shape is not None and channels in (None, shape[2]):
             colorspace = "RGB" if shape[2] == 3 else "GRAY"
             pixels: NDArray[Any] = simplejpeg.decode_jpeg(data, colorspace=colorspace)
@@ -78,12 +79,13 @@ def resize_frame(frame: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
     return np.dstack([np.asarray(image) for image in images])
 
 
-def _jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
+def jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
+    """By the header, if that is of a JPEG that the strict decoder takes."""
     if not is_jpeg(data):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
-    except KeyError:  # a chroma subsampling that simplejpeg has no name for
+    except (ValueError, KeyError):  # the latter for a subsampling that simplejpeg cannot name
         return None
     if colorspace not in _JPEG_CHANNELS or height * width > MAX_PIXELS:
         return None
@@ -91,6 +93,9 @@ def _jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
 
 
 def _decode_with_pillow(data: bytes, channels: int | None) -> NDArray[Any]:
+    if data.startswith(_PNG):
+        with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
+            image.verify()  # decoding skips the checksums
     with Image.open(io.BytesIO(data), formats=_FILE_TYPES) as image:
         if image.height * image.width > MAX_PIXELS:
             raise ValueError(f"it claims {image.height}x{image.width} pixels")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from epistore.errors import EpisodeError
 from epistore.fields import BYTES, TEXT, Field
-from epistore.images import decode_image
+from epistore.images import decode_image, jpeg_shape
 
 Array: TypeAlias = NDArray[Any]
 
@@ -59,8 +59,12 @@ class EncodedImages:
     @property
     def field(self) -> Field:
         if self._field is None:
-            first = self.decode(0)
-            self._field = Field(first.dtype, first.shape)
+            shape = jpeg_shape(self.files[0])
+            if shape is not None and self.channels in (None, shape[2]):
+                self._field = Field(np.dtype(np.uint8), shape)
+            else:
+                first = self.decode(0)
+                self._field = Field(first.dtype, first.shape)
         return self._field
 
     def decode(self, step: int) -> Array:

@@ -42,7 +42,7 @@ def demo(
             say(f"Taking up to {_SAMPLE.limit} episodes, with any frames resized to 96x96.")
             ingest_and_summarise([source], root, _SAMPLE)
         cloning = Cloning(api.open(root), _WORKERS)
-        say(f"\nTraining a tiny policy from a DataLoader with {_WORKERS} workers.")
+        say(f"Training a tiny policy from a DataLoader with {_WORKERS} workers.")
         reports = []
         for report in cloning.train(seconds):
             say(f"  {report.seconds:4.1f} s  {report.windows:9,} windows  loss {report.loss:.4f}")

@@ -77,12 +77,13 @@ class PartWriter:
         for per_episode in (*self._checksums.values(), *self._has_final.values()):
             del per_episode[len(self) :]
 
-    def finish(self) -> PartEntry:
-        """Complete the files and sync them."""
+    def finish(self, is_addition: bool = False) -> PartEntry:
+        """Complete the files and sync them. An addition to a part shares that part's lengths."""
         steps = sum(self._lengths)
         for name, column in self._columns.items():
             column.finish(steps if is_per_step(name) else len(self))
-        self._write_per_episode(SEQ_LENGTHS, np.array(self._lengths, np.int64))
+        if not is_addition:
+            self._write_per_episode(SEQ_LENGTHS, np.array(self._lengths, np.int64))
         if self._has_final:
             self._write_per_episode(FINAL_MASKS, np.array([*self._has_final.values()], bool).T)
         table = np.array([*self._checksums.values()], np.uint32).T

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from epistore.episode import Episode, as_masks, as_rows, flatten
 from epistore.errors import EpisodeError, SourceError
@@ -12,6 +12,7 @@ from epistore.sources.source import Request, SourceEpisode, Unit
 @dataclass(frozen=True, kw_only=True)
 class IterableUnit(Unit):
     items: Iterable[Mapping[str, Any]]
+    is_foreign: ClassVar[bool] = False
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         for number, item in enumerate(self.items):

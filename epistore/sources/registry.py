@@ -7,15 +7,31 @@ from typing import NamedTuple, get_origin, get_type_hints
 
 import msgspec
 
-from epistore.errors import SourceError, UsageError, some_of, suggest
+from epistore.errors import EpistoreError, SourceError, UsageError, some_of, suggest
 from epistore.sources.files.archives import is_archive
 from epistore.sources.files.file import File
 from epistore.sources.files.listing import Listing
-from epistore.sources.source import Format
+from epistore.sources.source import Format, Request
 
 # Module and class, in the order of detection: a file goes to the first format that claims it,
 # so those recognised by a whole folder come before those recognised by one file.
-_FORMATS: tuple[str, ...] = ()
+_FORMATS = (
+    "lerobot:LeRobot",
+    "minari:Minari",
+    "replay_buffer:ReplayBuffer",
+    "pusht:PushT",
+    "rlds:Rlds",
+    "robomimic:Robomimic",
+    "aloha:Aloha",
+    "stable_worldmodel:StableWorldModel",
+    "d3rlpy:D3rlpy",
+    "d4rl:D4rl",
+    "rllib:Rllib",
+    "maze:Maze",
+    "trajectories:Trajectories",
+    "flat_npz:FlatNpz",
+    "episode_npz:EpisodeNpz",
+)
 
 
 class Detected(NamedTuple):
@@ -45,7 +61,7 @@ def detect(listing: Listing, name: str | None, note: Callable[[str], None]) -> D
     if not found and name is not None and (files := known[name].assume(listing)):
         found = [Detected(known[name], files, listing)]
     if not found:
-        raise _unrecognised(listing, name or f"any known format ({', '.join(known)})")
+        raise _unrecognised(listing, candidates)
     if len(found) > 1:
         examples = "; ".join(f"{claim.format.name} in {claim.files[0]}" for claim in found)
         raise SourceError(
@@ -88,12 +104,29 @@ def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
     return found
 
 
-def _unrecognised(listing: Listing, wanted: str) -> SourceError:
+def _unrecognised(listing: Listing, candidates: list[type[Format]]) -> SourceError:
     for file in listing:
         if file.is_lfs_pointer:
             file.read()  # raises with the remedy
-    held = f"found only {some_of(listing, 3)}" if listing.files else "found no files"
+    names = ", ".join(format.name for format in candidates)
+    wanted = names if len(candidates) == 1 else f"any known format ({names})"
     return SourceError(
-        f"the source is not in {wanted}: {held}. Point at a dataset's file or folder, name its "
-        "format with --format, or pass your own episodes to epistore.ingest."
+        f"{some_of(listing, 3)}: not in {wanted}. Point "
+        "at a dataset's file or folder, name its format with --format, or pass your own episodes "
+        f"to epistore.ingest.{_first_fault(listing, candidates)}"
     )
+
+
+def _first_fault(listing: Listing, candidates: list[type[Format]]) -> str:
+    """A lone file may be unrecognisable because it is damaged. Reading it tells how."""
+    for format in candidates if len(listing.files) == 1 else ():
+        try:
+            if files := format.assume(listing):
+                for unit in format().plan(files, listing, Request())[:1]:
+                    if isinstance(first := next(unit.read(Request()), None), SourceError):
+                        raise first
+        except EpistoreError as error:
+            return f" Read as {format.name}, it gives: {error}"
+        except Exception:  # a wrong guess may fail in any way, and has nothing to tell
+            continue
+    return ""

@@ -57,6 +57,9 @@ class Unit(ABC):
     splits: tuple[str, ...] = ()
     """The splits that all of its episodes are in."""
 
+    is_foreign: ClassVar[bool] = True
+    """False for the caller's own iterable, which is read once and keeps its own exceptions."""
+
     @abstractmethod
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         """Yield the episodes in order.

@@ -36,7 +36,8 @@ def write_field(
                     added = _add(writer, name, values, length, added, encoder)
                 except EpisodeError as error:
                     raise EpisodeError(f"{name!r} of episode {index}: {error}") from error
-            entries.append(replace(entry, added={**entry.added, name: writer.finish().path}))
+            folder = writer.finish(is_addition=True).path
+            entries.append(replace(entry, added={**entry.added, name: folder}))
         except BaseException:
             writer.abandon()
             raise

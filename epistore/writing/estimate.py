@@ -36,7 +36,7 @@ class Estimate:
 
 
 def estimate(plan: Plan, skip_bad: bool) -> Estimate:
-    reader = EpisodeReader(plan.settings, skip_bad)
+    reader = EpisodeReader(plan, skip_bad)
     spans = plan.spans[:: max(1, -(-len(plan.spans) // _SAMPLE_SPANS))]
     fields: dict[str, Field] = {}
     lengths: list[int] = []
@@ -64,8 +64,7 @@ def estimate(plan: Plan, skip_bad: bool) -> Estimate:
 def check_room(plan: Plan, root: Path, skip_bad: bool) -> None:
     """Refuse an ingest that clearly will not fit on the disk, before it starts."""
     free = shutil.disk_usage(root).free
-    handed_over = sum(span.unit.size for span in plan.spans)
-    if not plan.is_repeatable or plan.settings.transform or handed_over * _WORST_EXPANSION < free:
+    if not plan.is_repeatable or plan.settings.transform or plan.size * _WORST_EXPANSION < free:
         return
     sizes = estimate(plan, skip_bad).sizes
     if sizes[plan.settings.codec] > free * _MARGIN:

@@ -123,8 +123,8 @@ class _Ingest:
             transaction.owner = hashlib.sha256(identity).hexdigest()[:16]
 
     def run(self, workers: int | None, skip_bad: bool, scratch: Path, show: Progress) -> Summary:
-        root, owner, settings = self._transaction.root, self._transaction.owner, self._plan.settings
-        every = [Task(root, owner, s, settings, skip_bad, self._fields) for s in self._plan.tasks()]
+        root, owner = self._transaction.root, self._transaction.owner
+        every = [Task(root, owner, plan, skip_bad, self._fields) for plan in self._plan.tasks()]
         tasks = {number: task for number, task in enumerate(every) if number not in self._done}
         self._transaction.sweep(owner)
         if not self._resumed:
@@ -136,7 +136,7 @@ class _Ingest:
         report: Report = lambda size, episodes: show(size / total, episodes)  # noqa: E731
         if workers is None:
             # A transform may keep state, which other processes would keep from the caller.
-            workers = 1 if settings.transform else usable_cores()
+            workers = 1 if self._plan.settings.transform else usable_cores()
         if min(workers, len(tasks)) > 1:
             self._collect(run_in_pool(tasks, report, min(workers, len(tasks)), scratch))
         else:

@@ -43,15 +43,20 @@ class Plan:
     """With the detected format and all of its options filled in."""
     spans: list[Span]
     notes: list[str]
+    offered: tuple[str, ...]
+    """The fields that planning asked about. A unit never mentions those that were dropped."""
 
     @property
     def is_repeatable(self) -> bool:
         """Whether the source is files, which can be recognised and read again."""
         return self.settings.format is not None
 
-    def tasks(self) -> list[list[Span]]:
-        total = sum(span.unit.size for span in self.spans)
-        target = min(max(total // _TASKS_WANTED, MIN_TASK_BYTES), _MAX_TASK_BYTES)
+    @property
+    def size(self) -> int:
+        return sum(span.unit.size for span in self.spans)
+
+    def tasks(self) -> list["Plan"]:
+        target = min(max(self.size // _TASKS_WANTED, MIN_TASK_BYTES), _MAX_TASK_BYTES)
         tasks: list[list[Span]] = []
         size = target
         for span in self.spans:
@@ -60,7 +65,7 @@ class Plan:
                 size = 0
             tasks[-1].append(span)
             size += span.unit.size
-        return tasks
+        return [dataclasses.replace(self, spans=spans) for spans in tasks]
 
     def receipt(self) -> Receipt:
         files = dict.fromkeys(file for span in self.spans for file in span.unit.files)
@@ -68,7 +73,7 @@ class Plan:
             settings=self.settings.to_json(),
             files={str(file): (file.size, file.stamp) for file in files},
             units={span.unit.name: (span.start, span.stop) for span in self.spans},
-            tasks=tuple(map(len, self.tasks())),
+            tasks=tuple(len(task.spans) for task in self.tasks()),
         )
 
 
@@ -91,7 +96,7 @@ def make_plan(
         count = len(source) if isinstance(source, Sized) and settings.split is None else None
         units = [IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)]
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
-    return Plan(settings, list(_limited(units, limit, request)), notes)
+    return Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
 
 
 def count_episodes(unit: Unit, request: Request) -> int:
@@ -99,7 +104,7 @@ def count_episodes(unit: Unit, request: Request) -> int:
         with blaming(unit.name):
             return unit.count(request)
     except SourceError:
-        if not request.skip_bad or not unit.files:
+        if not request.skip_bad or not unit.is_foreign:
             raise
         return 1  # reading it will list it as skipped
 
@@ -159,6 +164,6 @@ def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iter
         if limit is None:
             yield Span(unit)
         elif limit > 0:
-            count = count_episodes(unit, request) if unit.files else limit + 1
+            count = count_episodes(unit, request) if unit.is_foreign else limit + 1
             yield Span(unit, 0, limit if count > limit else None)
             limit -= count

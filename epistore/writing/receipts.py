@@ -28,19 +28,23 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
     """The plan for an append: only the episodes that no earlier ingest took."""
     stamps = {name: stamp for receipt in receipts for name, stamp in receipt.files.items()}
     stops = {name: stop for receipt in receipts for name, (_, stop) in receipt.units.items()}
+    # The same files may make other units when fewer of them are named.
+    settings = plan.settings.to_json() | {"limit": None}
+    whole = {name for receipt in receipts if receipt.settings == settings for name in receipt.files}
     spans = []
     for span in plan.spans:
         changed = [
             f for f in span.unit.files if stamps.get(str(f)) not in (None, (f.size, f.stamp))
         ]
-        if span.unit.name not in stops:
+        is_whole = span.unit.files and whole.issuperset(map(str, span.unit.files))
+        if span.unit.name not in stops and not is_whole:
             spans.append(span)
         elif changed:
             raise SourceError(
                 f"{changed[0]}: it has changed since it was ingested, so appending it might "
                 "store episodes twice. Append only new files, or start again with --overwrite."
             )
-        elif (taken := stops[span.unit.name]) is not None and taken < (span.stop or taken + 1):
+        elif (taken := stops.get(span.unit.name)) is not None and taken < (span.stop or taken + 1):
             spans.append(Span(span.unit, taken, span.stop))
     notes = plan.notes
     if spans != plan.spans:

@@ -38,17 +38,17 @@ class Shaper:
     def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
         self._settings = settings
         self._note = note
-        self._offered: dict[str, bool] = {}
+        self.offered: dict[str, bool] = {}
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
 
     def wants(self, name: str) -> bool:
-        if name not in self._offered:
+        if name not in self.offered:
             keep, drop = self._settings.keep, self._settings.drop
             kept = not keep or any(_selects(pattern, name) for pattern in keep)
-            self._offered[name] = kept and not any(_selects(pattern, name) for pattern in drop)
-            if not self._offered[name]:
+            self.offered[name] = kept and not any(_selects(pattern, name) for pattern in drop)
+            if not self.offered[name]:
                 self._note(f"{name} is dropped, as asked")
-        return self._offered[name]
+        return self.offered[name]
 
     def shape(self, source: SourceEpisode, splits: tuple[str, ...]) -> ValidEpisode | None:
         """The episode to store, or None if there is none."""
@@ -95,8 +95,8 @@ class Shaper:
         """A misspelt pattern must not pass for one that did its job."""
         for option, patterns in (("keep", self._settings.keep), ("drop", self._settings.drop)):
             for pattern in patterns:
-                if not any(_selects(pattern, name) for name in self._offered):
-                    hint = suggest(pattern, self._offered)
+                if not any(_selects(pattern, name) for name in self.offered):
+                    hint = suggest(pattern, self.offered)
                     raise UsageError(f"{option} {pattern!r} matches no field. {hint}")
         for old in self._settings.rename:
             if not any(in_group(name, old) for name in renamed):

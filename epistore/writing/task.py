@@ -13,8 +13,7 @@ from epistore.format.record import TaskResult, to_entries
 from epistore.sources.source import Request, SourceEpisode
 from epistore.writing.encoding import Encoder
 from epistore.writing.parts import PartSequence
-from epistore.writing.plan import Span, blaming
-from epistore.writing.settings import Settings
+from epistore.writing.plan import Plan, Span, blaming
 from epistore.writing.shaping import Shaper, TransformError
 
 Tick = Callable[[int, int], None]
@@ -24,12 +23,14 @@ Tick = Callable[[int, int], None]
 class EpisodeReader:
     """The valid episodes of spans. Bad ones raise, or with `skip_bad` are listed and passed."""
 
-    def __init__(self, settings: Settings, skip_bad: bool) -> None:
+    def __init__(self, plan: Plan, skip_bad: bool) -> None:
         self.notes: dict[str, None] = {}
         self.skipped: list[str] = []
         self._skip_bad = skip_bad
-        self._shaper = Shaper(settings, self.note)
-        self._request = Request(self._shaper.wants, self.note, settings.split, skip_bad)
+        self._shaper = Shaper(plan.settings, self.note)
+        self._request = Request(self._shaper.wants, self.note, plan.settings.split, skip_bad)
+        for name in plan.offered:
+            self._shaper.wants(name)
 
     def note(self, line: str) -> None:
         self.notes[line] = None
@@ -79,32 +80,31 @@ class EpisodeReader:
 
 
 def _blaming_files(span: Span, place: str) -> AbstractContextManager[None]:
-    """The caller's own iterable keeps its own exceptions."""
-    return blaming(place) if span.unit.files else nullcontext()
+    return blaming(place) if span.unit.is_foreign else nullcontext()
 
 
 @dataclass(frozen=True)
 class Task:
     root: Path
     owner: str
-    spans: list[Span]
-    settings: Settings
+    plan: Plan
+    """With only this task's spans."""
     skip_bad: bool
     fields: dict[str, Field]
     """What the store already holds, if anything."""
 
     @property
     def size(self) -> int:
-        return sum(span.unit.size for span in self.spans)
+        return self.plan.size
 
     def run(self, tick: Tick) -> TaskResult:
-        reader = EpisodeReader(self.settings, self.skip_bad)
-        encoder = Encoder(self.settings.codec, reader.note)
+        reader = EpisodeReader(self.plan, self.skip_bad)
+        encoder = Encoder(self.plan.settings.codec, reader.note)
         parts = PartSequence(self.root, self.owner)
         fields, first = self.fields, ""
         size_done = episodes_done = 0
         try:
-            for span in self.spans:
+            for span in self.plan.spans:
                 for count, (place, episode) in enumerate(reader.read(span), 1):
                     # Never skipped: if the first episode is the odd one, all others would be.
                     check_fits(place, episode.fields, fields)

@@ -25,7 +25,10 @@ class Listing:
     @classmethod
     def of(cls, sources: Sequence[str], scratch: Path) -> "Listing":
         """Everything in or below the sources. An archive that is named outright is opened."""
-        return cls((file for source in sources for file in _resolve(source, scratch)), scratch)
+        listing = cls((file for source in sources for file in _resolve(source, scratch)), scratch)
+        if not listing.files:
+            raise SourceError(f"{sources[0].partition('?')[0]}: it holds no files. Check the path.")
+        return listing
 
     def __iter__(self) -> Iterator[File]:
         return iter(self.files)

@@ -73,7 +73,6 @@ class ReplayBuffer(Format):
         bounds = _bounds(ends)
         columns = columns_of(data, int(bounds[-1]), request)
         cameras = _cameras(root, listing, data, request)
-        offered = [column.name for column in columns] + [camera.name for camera in cameras]
         columns = [column for column in columns if request.wants(column.name)]
         cameras = [camera for camera in cameras if request.wants(camera.name)]
         clock = data.get("timestamp") if cameras else None
@@ -100,7 +99,6 @@ class ReplayBuffer(Format):
                 buffer=str(ends).removesuffix(f"/meta/{_ENDS}"),
                 first=numbers.start,
                 bounds=bounds[numbers.start : numbers.stop + 1].tolist(),
-                offered=offered,
                 columns=own_columns,
                 cameras=own_cameras,
                 clock=clock and clock.only_rows(start, stop),
@@ -113,15 +111,12 @@ class _Run(Unit):
     buffer: str
     first: int
     bounds: list[int]
-    offered: list[str]
     columns: list[Column]
     cameras: list[Camera]
     clock: ZarrArray | None
     attrs: list[dict[str, Any]]
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        for name in self.offered:
-            request.wants(name)  # shows that a pattern which dropped a field was not misspelt
         opened = [(column, column.array.open()) for column in self.columns]
         clock = None if self.clock is None else self.clock.open()
         for at, attrs in enumerate(self.attrs):

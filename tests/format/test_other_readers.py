@@ -1,0 +1,107 @@
+"""The bytes on disk, as zarr-python, tensorstore and a reader written from the docs see them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+
+import epistore
+from tests.expected import Expected, assert_holds, assert_same
+from tests.format import every_kind
+from tests.stores import decoded, encoded, episode, python, record_of, shard_of, write
+
+FROZEN = Path(__file__).parent / "format1.zarr"
+DTYPES = [*"?bhiqBHIQefdFD", ">f4", ">i8"]
+
+
+def joined(root, name, read):
+    return np.concatenate([read(root / part["path"] / name) for part in record_of(root)["parts"]])
+
+
+def read_zarr(folder):
+    return zarr.open_array(folder, mode="r")[...]
+
+
+def read_tensorstore(folder):
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(folder)}}
+    return tensorstore.open(spec).result().read().result()
+
+
+@pytest.mark.parametrize("read", [read_zarr, read_tensorstore])
+@pytest.mark.parametrize("codec", ["raw", "zstd", "lz4"])
+def test_stock_readers_get_the_same_values(path, codec, read):
+    def fields(number, length):
+        numbers = {f"x/{at}": np.arange(length).astype(dtype) for at, dtype in enumerate(DTYPES)}
+        blank = {
+            "frames/black": np.zeros((length, 2, 2, 1), np.float32),
+            "none": np.ones((length, 0)),
+        }
+        return episode(number, length) | numbers | blank
+
+    episodes = [fields(number, length) for number, length in enumerate([1, 3000, 2, 5])]
+    write(path, episodes, codec, per_part=3)
+    for name in episodes[0]:
+        expected = np.concatenate([each[name] for each in episodes])
+        assert_same(
+            joined(path, name, read), expected.astype(expected.dtype.newbyteorder("=")), name
+        )
+    assert joined(path, "seq_lengths", read).tolist() == [1, 3000, 2, 5]
+    assert joined(path, "masks", read).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_folder_is_a_zarr_node(path):
+    shutil.copytree(FROZEN, path)
+    epistore.compact(path, drop=[0])
+    nodes = dict(zarr.open_group(path, mode="r").members(max_depth=None))
+    assert len(nodes) + 1 == len(list(path.rglob("zarr.json")))
+    for name, node in nodes.items():
+        if isinstance(node, zarr.Array) and "jpeg" not in json.dumps(node.metadata.to_dict()):
+            assert_same(read_tensorstore(path / name), node[...], name)
+
+
+def test_a_raw_shard_is_a_plain_array_and_a_jpeg_shard_the_source_files(path):
+    fields = episode(0, 5, size=16)
+    files = [encoded(frame) for frame in fields["frames/top"]]
+    write(path, [fields | {"frames/jpeg": files}])
+    assert shard_of(path, "frames/top").read_bytes().startswith(fields["frames/top"].tobytes())
+    assert shard_of(path, "actions").read_bytes().startswith(fields["actions"].tobytes())
+    assert shard_of(path, "frames/jpeg").read_bytes().startswith(b"".join(files))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_zarr_reads_jpeg_without_importing_epistore(path, tmp_path, channels):
+    files = [encoded(frame[..., :channels]) for frame in episode(0, 4, size=16)["frames/top"]]
+    write(path, [{"frames/top": files}])
+    script = "import sys, zarr, numpy; numpy.save(sys.argv[2], zarr.open(sys.argv[1], mode='r')[:])"
+    python(script, path / record_of(path)["parts"][0]["path"] / "frames/top", tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), decoded(files))
+
+
+def test_the_frozen_store_of_format_1_still_opens():
+    expected = [
+        Expected(e.fields | {"features": every_kind.added(e.fields)}, e.final, e.attrs)
+        for e in every_kind.EPISODES
+    ]
+    assert_holds(epistore.open(FROZEN), expected)
+    epistore.verify(FROZEN)
+
+
+def test_text_and_checksums_are_as_the_format_page_says():
+    import google_crc32c
+
+    part = zarr.open_group(FROZEN / record_of(FROZEN)["parts"][0]["path"], mode="r")
+    columns = part.attrs["epistore"]["columns"]
+    checksums = dict(zip(columns, part["episode/checksums"][1].tolist(), strict=True))
+    first, second = part["seq_lengths"][:]
+    rows = slice(first, first + second)
+    ends, data = [0, *part["words/ends"][:]], part["words/bytes"][:].tobytes()
+    cells = [data[ends[row] : ends[row + 1]] for row in range(rows.start, rows.stop)]
+    assert [cell.decode() for cell in cells] == every_kind.EPISODES[1].fields["words"]
+    framed = b"".join(len(cell).to_bytes(8, "little") + cell for cell in cells)
+    assert checksums["words"] == google_crc32c.value(framed)
+    assert checksums["actions/arm"] == google_crc32c.value(part["actions/arm"][rows].tobytes())

@@ -1,0 +1,84 @@
+"""A stand-in for the `os` of `epistore.format.disk` that watches every step and can fail one."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+
+class FaultyDisk:
+    """Calls `before_step` ahead of each change, and knows what a power cut would lose."""
+
+    def __init__(self, before_step=lambda disk: None):
+        self.steps = 0
+        self.unsynced_content = set()
+        self.unsynced_names = set()
+        self.unsynced_renames = set()
+        self._before_step = before_step
+        self._paths = {}
+
+    def __getattr__(self, name):
+        return getattr(os, name)
+
+    def open(self, path, flags, *mode):
+        if flags & os.O_CREAT:
+            self._step()
+            self.unsynced_names.add(Path(path))
+        fd = os.open(path, flags, *mode)
+        self._paths[fd] = Path(path)
+        return fd
+
+    def write(self, fd, data):
+        self._step()
+        self.unsynced_content.add(self._paths[fd])
+        return os.write(fd, data)
+
+    def mkdir(self, path):
+        self._step()
+        os.mkdir(path)
+        self.unsynced_names.add(Path(path))
+
+    def link(self, source, target):
+        self._step()
+        os.link(source, target)
+        self.unsynced_names.add(Path(target))
+
+    def replace(self, source, target):
+        """Taken to reach the disk at once, which is the dangerous order."""
+        self._step()
+        os.replace(source, target)
+        self.unsynced_names.discard(source)
+        self.unsynced_renames.add(target)
+        if source in self.unsynced_content:
+            self.unsynced_content ^= {source, target}
+
+    def fsync(self, fd):
+        self._step()
+        path = self._paths[fd]
+        self.unsynced_content.discard(path)
+        for names in (self.unsynced_names, self.unsynced_renames):
+            names -= {name for name in names if name.parent == path}
+
+    def copy_as_after_a_crash(self, root, copy, power_cut):
+        def lost(folder, names):
+            return [
+                name for name in names if power_cut and Path(folder, name) in self.unsynced_names
+            ]
+
+        if root.exists() and not lost(root.parent, [root.name]):
+            shutil.copytree(root, copy, ignore=lost)
+        for file in self.unsynced_content if power_cut else ():
+            if (twin := copy / file.relative_to(root)).exists():
+                twin.write_bytes(b"")
+
+    def _step(self):
+        self.steps += 1
+        self._before_step(self)
+
+
+def full_at(step, lasting):
+    def before_step(disk):
+        if disk.steps == step or (lasting and disk.steps > step):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    return FaultyDisk(before_step)

@@ -1,0 +1,126 @@
+"""Every write, sync and rename of each change is failed in turn, and cut off in turn."""
+
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+import epistore
+from epistore import EpistoreError
+from tests.stores import npz_source, record_of
+from tests.writing.faulty_disk import FaultyDisk, full_at
+
+
+@dataclass
+class Change:
+    run: callable
+    old: list | None
+    new: list
+    template: object
+
+    def reset(self, path):
+        shutil.rmtree(path, ignore_errors=True)
+        if self.old is not None:
+            shutil.copytree(self.template, path)
+
+    def check_and_finish(self, path):
+        """The store is the old one or the new one, and running the change again makes it new."""
+        found = state(path)
+        assert found in (self.old, self.new)
+        finished = finished_parts(path)
+        if found != self.new:
+            self.run(path)
+        assert state(path) == self.new
+        assert finished <= {part["path"] for part in record_of(path)["parts"]}
+
+
+def state(path):
+    """None if there is no store that opens."""
+    try:
+        store = epistore.open(path)
+    except EpistoreError as error:
+        assert "damaged" not in str(error)  # noqa: PT017
+        return None
+    epistore.verify(path)
+    return [{k: v.tolist() for k, v in store.read(i).items()} for i in range(len(store))]
+
+
+def finished_parts(path):
+    pending = record_of(path)["pending"] if (path / "zarr.json").exists() else None
+    results = pending["done"].values() if pending else ()
+    return {part["path"] for result in results for part in result["parts"]}
+
+
+@pytest.fixture(params=["ingest", "append", "overwrite", "compact", "merge", "add_field", "writer"])
+def change(request, tmp_path, small_tasks, monkeypatch):
+    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
+    monkeypatch.setattr("epistore.writing.ingest._WORK_PER_COMMIT", 0)
+    template, source = tmp_path / "template", tmp_path / "source"
+    npz_source(tmp_path / "first", [1, 2])
+    added = npz_source(source, [3, 4])
+    epistore.ingest(tmp_path / "first", template, workers=1)
+
+    def with_writer(path):
+        with epistore.Writer(path, append=True) as writer:
+            writer.add(added[0].fields)
+
+    run = {
+        "ingest": lambda path: epistore.ingest(source, path, workers=1),
+        "append": lambda path: epistore.ingest(source, path, workers=1, append=True),
+        "overwrite": lambda path: epistore.ingest(source, path, workers=1, overwrite=True),
+        "compact": lambda path: epistore.compact(path),
+        "merge": lambda path: epistore.merge([template], path),
+        "add_field": lambda path: epistore.add_field(path, "x", lambda e: e["actions"] * 2),
+        "writer": with_writer,
+    }[request.param]
+    change = Change(
+        run, None if request.param in ("ingest", "merge") else state(template), [], template
+    )
+    change.reset(tmp_path / "clean")
+    run(tmp_path / "clean")
+    change.new = state(tmp_path / "clean")
+    return change
+
+
+def test_a_full_disk_at_any_step(change, path, monkeypatch):
+    step = 0
+    while True:
+        step += 1
+        change.reset(path)
+        disk = full_at(step, lasting=step % 2)
+        with monkeypatch.context() as patch:
+            patch.setattr("epistore.format.disk.os", disk)
+            try:
+                change.run(path)
+            except EpistoreError as error:
+                assert "No space left" in str(error)  # noqa: PT017
+            else:
+                assert disk.steps < step, "a failed step went unnoticed"
+                break
+        change.check_and_finish(path)
+    assert step > 40
+
+
+def test_a_kill_or_a_power_cut_at_any_step(change, path, tmp_path, monkeypatch):
+    crashes = {}
+
+    def crash(disk):
+        for power_cut in (False, True):
+            copy = tmp_path / f"crash {disk.steps} {power_cut}"
+            disk.copy_as_after_a_crash(path, copy, power_cut)
+            sizes = (
+                (f.relative_to(copy), f.is_file() and f.stat().st_size) for f in copy.rglob("*")
+            )
+            crashes.setdefault(frozenset(sizes), copy)  # many steps leave the same files
+
+    change.reset(path)
+    disk = FaultyDisk(crash)
+    with monkeypatch.context() as patch:
+        patch.setattr("epistore.format.disk.os", disk)
+        change.run(path)
+    assert not disk.unsynced_content | disk.unsynced_names | disk.unsynced_renames
+    assert len(crashes) > 20
+    for copy in crashes.values():
+        change.check_and_finish(copy)
+        epistore.clean(copy)
+        assert state(copy) == change.new
