@@ -12,6 +12,7 @@ from epistore.errors import SourceError, some_of
 from epistore.sources.files.file import File
 from epistore.sources.files.listing import Listing
 from epistore.sources.parsing.columns import (
+    OWN_ATTRS,
     Census,
     Columns,
     Schema,
@@ -164,7 +165,8 @@ def _steps(item: dict[Any, Any]) -> int | None:
 
 def _length(value: object) -> int | None:
     if isinstance(value, dict):
-        return _length(next(iter(value.values()), None))
+        lengths = set(map(_length, value.values()))
+        return lengths.pop() if len(lengths) == 1 else None
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return len(value)
     return None
@@ -191,13 +193,15 @@ def _trajectory(
         )
     names = {key: str(key) for key in item if key in per_step}
     for name, keys in _KEYS.items():
-        if key := next((key for key in keys if key in item), None):
+        if key := next((key for key in keys if item.get(key) is not None), None):
             names[key] = name
             if name in ("terminated", "truncated") and key != name:
                 note(f"{key} is stored as {name}")
-    attrs = {str(key): plain(value) for key, value in item.items() if key not in names}
-    for key in attrs:
-        note(f"{key} does not have one value per step, so it is kept in attrs")
+    attrs = {}
+    for key in (key for key in item if key not in names):
+        name = f"extra/{key}" if key in OWN_ATTRS else str(key)
+        attrs[name] = plain(item[key])
+        note(f"{key} does not have one value per step, so it is kept in attrs[{name!r}]")
     if not any(_length(item[key]) for key in names):
         return _Trajectory(place, {}, attrs)
     columns = merged((_columns(name, item[key], place) for key, name in names.items()), place)

@@ -153,3 +153,10 @@ def test_a_corrupt_image_is_named_and_not_read_when_dropped(folder, path):
     with pytest.raises(SourceError, match="13.jpg, named by .*line 8"):
         epistore.ingest(folder, path)
     assert len(epistore.ingest(folder, path, drop="frames")) == 4
+
+
+def test_a_split_cut_within_its_first_line_is_not_passed_over(folder, path):
+    build(folder)
+    (folder / "val.jsonl").write_text('{"obs": "17.npy", "actions": 1, "rew')
+    with pytest.raises(SourceError, match=r"val\.jsonl, line 1: not valid JSON"):
+        epistore.ingest(folder, path)

@@ -276,3 +276,17 @@ def test_files_that_disagree_are_refused(folder, path, name, value, cause):
     (folder / name).write_bytes(pickle.dumps(value))
     with pytest.raises(SourceError, match=cause):
         epistore.ingest(folder, path)
+
+
+@pytest.mark.parametrize("size", [(2, 2), (6, 4)])
+def test_tiny_frames_with_channels_first(folder, path, size):
+    frames = torch.randint(256, (6, 3, *size), dtype=torch.uint8)
+    for file in (folder / "obses").iterdir():
+        torch.save(frames, file)
+    found = epistore.ingest(folder, path).read(2)["frames/obses"]
+    assert_same(found, frames.permute(0, 2, 3, 1).numpy())
+
+
+def test_lengths_as_a_column(folder, path, episodes):
+    (folder / "seq_lengths.pkl").write_bytes(pickle.dumps(np.array(LENGTHS)[:, None]))
+    assert_has(epistore.ingest(folder, path), episodes)

@@ -310,3 +310,7 @@ def test_a_schema_of_another_dataset_is_found_out(folder, path):
 def test_the_public_set_without_episodes_is_refused(samples, path):
     with pytest.raises(SourceError, match="not an RLDS dataset"):
         epistore.ingest(samples / "rlds" / "tfds_mt_opt_sd_not_episodic", path)
+
+
+def test_a_lone_shard_is_recognised_under_any_name(folder, tmp_path, path):
+    assert len(epistore.ingest(shutil.copy(shards(folder)[0], tmp_path / "download"), path)) == 3

@@ -470,3 +470,48 @@ def test_recipe_advantages(ingest, recipes, done, advantages):
 def test_recipe_drops_incomplete_episodes(ingest, recipes):
     a, b = episode(1, 3), episode(2, 3)
     assert_holds(ingest([row(a, part(b, 0, 2))], transform=recipes["whole_only"]), [expected(a)])
+
+
+def test_a_row_with_too_few_observations_does_not_transpose_the_others(ingest):
+    a, b, c = (episode(number, 3) for number in range(3))
+    rows = [row(each, packed=()) for each in (a, b, c)]
+    rows[1]["obs"].pop()
+    assert_holds(ingest(rows, skip_bad=True), [expected(a), expected(c)])
+
+
+def test_unlike_parts_are_a_tuple_even_if_as_many_as_the_steps(ingest):
+    obs = [[[1, 2, 3], [4, 5, 6]], [7, 8]]
+    found = ingest([row(without(episode(0, 2), "new_obs")) | {"obs": obs}]).read(0)
+    assert [found[f"observations/{at}"].tolist() for at in (0, 1)] == obs
+
+
+def test_a_small_id_is_joined_out_of_order_where_observations_lead_on(ingest):
+    a = episode(1, 5)
+    assert_holds(ingest([row(part(a, 2)), row(part(a, 0, 2))]), [expected(a)])
+
+
+def test_a_chunk_written_again_with_more_steps_keeps_them(tmp_path, path):
+    a = episode(UUIDS[0], 6)
+    file = parquet(tmp_path / "a.parquet", [chunk(a, 0, 2), chunk(a, 0, 4), chunk(a, 4, 6)])
+    assert_holds(epistore.ingest(file, path), [expected(without(a, "t"))])
+
+
+def test_a_chunk_may_have_empty_optional_buffers(tmp_path, path):
+    a, empty = episode(UUIDS[0], 2), {"data": [], "lookback": 0, "finalized": False}
+    rows = [chunk(a, 0, 2, infos=empty, extra_model_outputs={"vf_preds": empty})]
+    file = parquet(tmp_path / "a.parquet", rows)
+    assert_holds(epistore.ingest(file, path), [expected(without(a, "t"))])
+
+
+def test_steps_with_only_truncateds_are_detected(ingest):
+    rows = [{"obs": 1, "actions": 0, "rewards": 1, "truncateds": end} for end in (0, 1, 1)]
+    store = ingest(rows)
+    assert [store.get_seq_length(idx) for idx in range(len(store))] == [2, 1]
+
+
+@pytest.mark.parametrize("rest", ['{"type": "Sam', '{"obs": "BCJNG'])
+def test_a_file_cut_within_its_first_line_is_not_passed_over(tmp_path, path, rest):
+    write(tmp_path / "data" / "a.json", [row(episode(0, 2))])
+    write(tmp_path / "data" / "b.json", [rest])
+    with pytest.raises(SourceError, match=r"b\.json, line 1: not valid JSON"):
+        epistore.ingest(tmp_path / "data", path)

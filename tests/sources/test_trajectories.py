@@ -148,3 +148,16 @@ def test_the_documented_citylearn_download(tmp_path, monkeypatch, items):
         finally:
             server.shutdown()
     assert_holds(scope["store"], [expected(item) for item in items])
+
+
+def test_odd_extras_go_to_attrs(ingest):
+    extras = {"source": "expert", "timeouts": None, "infos": {"x": [1, 2, 3], "env": "hopper"}}
+    attrs = ingest([trajectory(3) | extras]).attrs(0)
+    assert attrs["source"].endswith("a.pkl, trajectory 0")
+    assert [attrs[name] for name in ("extra/source", "timeouts", "infos")] == [*extras.values()]
+
+
+def test_integers_beside_float16_do_not_overflow(ingest):
+    rewards = np.array([0.5], np.float16), np.array([70001])
+    store = ingest([trajectory(1) | {"rewards": each} for each in rewards])
+    assert [store.read(idx)["rewards"].item() for idx in (0, 1)] == [0.5, 70001]

@@ -14,6 +14,7 @@ from epistore.sources.files.listing import Listing
 from epistore.sources.maze.images import images_for, is_image_archive, read_image
 from epistore.sources.maze.table import Episode, Position, episodes_of
 from epistore.sources.parsing.columns import Census, Schema
+from epistore.sources.parsing.json_lines import is_cut_in_first_line
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 LastLine = Literal["step", "final"]
@@ -188,8 +189,11 @@ def _is_table(file: File) -> bool:
 
 def _is_damaged(file: File) -> bool:
     """Whether a file beside a table is evidently one too, though it cannot be told by its keys."""
+    if file.suffix != ".jsonl":
+        return False
     is_known = file.path.stem.lower() in {*_PUBLISHED_SPLITS, "dataset", "teacher"}
-    return file.suffix == ".jsonl" and (is_known or file.is_lfs_pointer)
+    head = file.head(2**22)
+    return is_known or file.is_lfs_pointer or (b'"obs"' in head and is_cut_in_first_line(head))
 
 
 def _refuse_overlap(surveys: list[_Survey]) -> None:

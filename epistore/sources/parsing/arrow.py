@@ -26,11 +26,22 @@ def open_parquet(file: File) -> Iterator[Any]:
         file.local() as path,
         _naming(file),
         path.open("rb") as stream,
-        pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True) as parquet,
+        # Without a buffer size, a row group is read whole, and a file may be one row group.
+        pq.ParquetFile(
+            stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        ) as parquet,
     ):
-        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-        check_expansion(file, file.size, sum(map(_unpacked_bytes, groups)))
+        check_expansion(file, file.size, unpacked_bytes(parquet))
         yield parquet
+
+
+def unpacked_bytes(parquet: Any) -> int:
+    """Run-length coding hides values from the byte count, so each counts as a byte at least."""
+    total = 0
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        values = sum(group.column(at).num_values for at in range(group.num_columns))
+        total += max(group.total_byte_size, group.num_rows, values)
+    return total
 
 
 def read_table(file: File, columns: Sequence[str] | None = None) -> Any:
@@ -102,12 +113,6 @@ def _cell(values: Any, place: object) -> Array:
     if cell.dtype == np.dtype(object):
         raise SourceError(f"{place}: a cell's lists differ in length. Pad them, or --drop it.")
     return cell
-
-
-def _unpacked_bytes(group: Any) -> int:
-    """Run-length coding hides values from the byte count, so each counts as a byte at least."""
-    values = sum(group.column(at).num_values for at in range(group.num_columns))
-    return int(max(group.total_byte_size, group.num_rows, values))
 
 
 @contextmanager

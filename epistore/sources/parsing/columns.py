@@ -22,6 +22,9 @@ from epistore.sources.source import Request, SourceEpisode
 Columns = dict[str, Array]
 """By field name. Images are still among "observations", and "next/<name>" follows "<name>"."""
 
+OWN_ATTRS = ("source", "splits", "incomplete")
+"""What an ingest says of an episode. A source's value of such a name goes under "extra/"."""
+
 _CORE = frozenset({"observations", "actions", "rewards", "terminated", "truncated"})
 _TEXT = frozenset({str, bytes, np.str_, np.bytes_, dict})
 _CONTAINERS = (list, tuple, dict, np.ndarray)
@@ -225,7 +228,9 @@ def _parts(cells: Sequence[Any]) -> list[tuple[object, list[Any]]] | None:
 def _widest(forms: Iterable[Field]) -> np.dtype[Any]:
     """Integers among floats are floats that were written without a point."""
     dtypes = {form.dtype for form in forms}
-    return np.result_type(*([dtype for dtype in dtypes if dtype.kind in "fc"] or dtypes))
+    floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
+    # float16 ends at 65,504.
+    return np.result_type(*(floats | {np.dtype("f4")} if floats and floats != dtypes else dtypes))
 
 
 def _common_form(name: str, forms: Counter[Field], note: Callable[[str], None]) -> Field:

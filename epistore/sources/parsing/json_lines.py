@@ -50,6 +50,12 @@ def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
                 number, offset = number + 1, offset + len(line)
 
 
+def is_cut_in_first_line(head: bytes) -> bool:
+    """Whether the start of a file is all that is left of a line that holds an object."""
+    text = head.removeprefix(codecs.BOM_UTF8).strip()
+    return text.startswith(b"{") and b"\n" not in text and text.count(b"{") > text.count(b"}")
+
+
 def parse_line(file: File, line: Line) -> dict[str, Any]:
     place = f"{file}, line {line.number}"
     if line.data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":

@@ -11,7 +11,7 @@ from epistore.errors import SourceError
 from epistore.fields import Field
 from epistore.rows import Array, LazyRows, Rows, sliced_rows
 from epistore.sources.files.file import File
-from epistore.sources.parsing.observations import Observation, image_layout
+from epistore.sources.parsing.observations import Layout, Observation, image_layout
 from epistore.sources.parsing.pth import load_tensor
 from epistore.sources.parsing.video import Video, video_rows
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -61,7 +61,7 @@ class Episode(Unit):
             request.note(f"{CAMERA}: frames past an episode's length are cut off")
         if isinstance(frames, Video):
             return video_rows(file, self.length)
-        layout = image_layout(CAMERA, frames.shape[1:])
+        layout = _layout(frames)
         if layout == "CHW":
             request.note(f"{CAMERA} is channels first in the source; its channels are moved last")
         if self.to_uint8 and frames.dtype != np.uint8:
@@ -73,11 +73,19 @@ class Episode(Unit):
 
 def load_frames(file: File) -> Array:
     frames = load_tensor(file)
-    if image_layout(CAMERA, frames.shape[1:]) is None:
+    if _layout(frames) is None:
         raise SourceError(
             f"{file}: it holds {Field(frames.dtype, frames.shape)}, not one image per step. {_SKIP}"
         )
     return frames
+
+
+def _layout(frames: Array) -> Layout | None:
+    """These are known to be pictures, so an axis of three is their colours, however small."""
+    shape = frames.shape[1:]
+    if len(shape) == 3 and shape[0] == 3 != shape[2]:
+        return "CHW"
+    return image_layout(CAMERA, shape)
 
 
 def as_uint8(pixels: Array) -> Array | None:

@@ -151,6 +151,7 @@ class _Folder:
             return [shape[1]] * shape[0]
         values = _list_in(file)
         with suppress(TypeError, ValueError, OverflowError):
+            values = [np.asarray(value).item() for value in values]
             lengths = [int(value) for value in values]
             if lengths == values and min(lengths, default=0) >= 0:
                 return lengths

@@ -10,6 +10,7 @@ import numpy as np
 from epistore.errors import EpisodeError
 from epistore.fields import Field, dtype_named, in_group
 from epistore.rows import Array, Rows, field_of, to_array
+from epistore.sources.parsing.columns import OWN_ATTRS
 from epistore.sources.parsing.observations import Observation, classify
 from epistore.sources.rlds.example import Example
 from epistore.sources.rlds.features import STEPS, UNKNOWN, Leaf
@@ -19,7 +20,6 @@ from epistore.sources.source import Request, SourceEpisode
 
 _GROUPS = {"action": "actions", "reward": "rewards", "is_terminal": "terminated"}
 _INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction")
-_OWN_ATTRS = ("source", "splits", "incomplete")
 _METADATA = "episode_metadata/"
 
 
@@ -117,7 +117,7 @@ class EpisodeDecoder:
             attrs["task"] = self._task(example, steps)
         for leaf in sorted(leaves, key=lambda leaf: leaf.key.startswith(_METADATA)):
             name = leaf.key.removeprefix(_METADATA)
-            if name in attrs or name in _OWN_ATTRS:
+            if name in attrs or name in OWN_ATTRS:
                 name = f"extra/{leaf.key}"
                 self._request.note(f"the episode's {leaf.key} is stored in attrs as {name!r}")
             if leaf.encoding == "image" or leaf.dtype == "binary":

@@ -47,6 +47,8 @@ class Rlds(Format):
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
+        if len(listing.files) == 1 and _holds_episodes(listing.files[0]):
+            return listing.files  # whatever it is called
         homes = {file.path.parent for file in listing if file.name in (_FEATURES, _INFO)}
         homes = {home for home in homes if _is_tfds_folder(home, listing)}
         return [
@@ -76,6 +78,11 @@ class Rlds(Format):
         if len(datasets) > 1:
             request.note(f"several folders are joined: {some_of(d.home for d in datasets)}")
         return [unit for dataset in datasets for unit in dataset.units(self.shards, request)]
+
+
+def _holds_episodes(file: File) -> bool:
+    """TensorBoard's logs, for one, are TFRecords too."""
+    return is_tfrecord(file) and next(_samples([Shard(file)]), None) is not None
 
 
 def _is_tfds_folder(folder: PurePosixPath, listing: Listing) -> bool:

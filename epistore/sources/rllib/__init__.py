@@ -50,7 +50,7 @@ class Rllib(Format):
                 findings=group,
                 schema=schema,
                 policy=self.policy,
-                tuples=frozenset(reading.tuples),
+                tuples=reading.tuples,
                 is_multi_agent=survey.is_multi_agent,
                 has_flags=survey.has_flags,
                 time_limit=survey.time_limit,

@@ -22,6 +22,9 @@ _NAMES = {
 LABELS = ("eps_id", "agent_id", "module_id")
 """Columns that say whose step it is. They never pass through an array, which could round them."""
 
+Tuples = set[tuple[str, int]]
+"""The columns known to hold a Tuple space, each with its number of parts."""
+
 
 @dataclass
 class Reading:
@@ -29,8 +32,8 @@ class Reading:
 
     policy: str | None
     note: Callable[[str], None]
-    tuples: set[str] = field(default_factory=set)
-    """The columns known to hold a Tuple space. Added to as rows show it."""
+    tuples: Tuples = field(default_factory=set)
+    """Added to as rows show them."""
     policies: dict[str, None] = field(default_factory=dict)
     """Every policy met, wanted or not."""
 
@@ -192,19 +195,28 @@ def _spread(label: Any, steps: int) -> Any:
     return [label] * steps if _length(label) is None else label
 
 
-def _with_tuples(name: str, value: Any, steps: int, known: set[str]) -> Any:
+def _with_tuples(name: str, value: Any, steps: int, known: Tuples) -> Any:
     """JSON writes a Tuple space as a list of its parts, which looks like a list of steps.
 
-    Where there are as many parts as steps, only the other rows of the source can tell.
+    Where there are as many parts as steps, and they are alike, only other rows can tell. Those
+    must have as many parts, or one row with too few steps would have all others transposed.
     """
     if isinstance(value, dict):
         return {k: _with_tuples(f"{name}/{k}", v, steps, known) for k, v in value.items()}
-    if not isinstance(value, list) or (len(value) == steps and name not in known):
+    if not (isinstance(value, list) and value and all(_has_steps(part, steps) for part in value)):
         return value
-    if not value or not all(_has_steps(part, steps) for part in value):
+    if len(value) == steps and (name, steps) not in known and len(set(map(_form, value))) == 1:
         return value
-    known.add(name)
+    known.add((name, len(value)))
     return tuple(_with_tuples(f"{name}/{at}", part, steps, known) for at, part in enumerate(value))
+
+
+def _form(value: Any) -> object:
+    """The keys or the shape of nested values, going by the first item of each list."""
+    if isinstance(value, dict):
+        return frozenset(value)
+    length = _length(value)
+    return (length, _form(value[0])) if length else length
 
 
 def _has_steps(value: object, steps: int) -> bool:

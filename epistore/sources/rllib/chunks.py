@@ -7,7 +7,7 @@ import numpy as np
 
 from epistore.errors import SourceError
 from epistore.sources.limits import MAX_NESTING
-from epistore.sources.parsing.columns import Columns, merged, plain
+from epistore.sources.parsing.columns import Columns, is_core, merged, plain
 from epistore.sources.parsing.pickled_values import array_from, dtype_from
 from epistore.sources.parsing.pickles import unpickle
 from epistore.sources.rllib.batch import REMEDY, Batch, Reading, checked_batch, stacked_columns
@@ -32,12 +32,14 @@ def _batches(state: dict[str, Any], place: str, reading: Reading) -> list[Batch]
     buffers |= {"infos": state.get("infos"), **(state.get("extra_model_outputs") or {})}
     groups = []
     for name, buffer in buffers.items():
-        if buffer is not None:
+        if buffer is not None and len(buffer["data"]):
             columns = _buffer_columns(name, buffer, place)
             if name in ("observations", "infos"):  # these also have one after the last action
                 groups.append({f"next/{leaf}": rows[1:] for leaf, rows in columns.items()})
                 columns = {leaf: rows[:-1] for leaf, rows in columns.items()}
             groups.append(columns)
+        elif is_core(name):
+            raise ValueError(f"it has no {name}")
     columns = merged(groups, place)
     if len(columns["rewards"]) != steps:
         raise ValueError(f"it runs for {steps} steps, but has {len(columns['rewards'])} rewards")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from epistore.errors import SourceError
 from epistore.sources.parsing.columns import Schema
-from epistore.sources.rllib.batch import Reading
+from epistore.sources.rllib.batch import Reading, Tuples
 from epistore.sources.rllib.fragments import Cutter, Fragment, Key, Track
 from epistore.sources.rllib.survey import Findings
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -24,7 +24,7 @@ class FileGroup(Unit):
     findings: list[Findings]
     schema: Schema
     policy: str | None
-    tuples: frozenset[str]
+    tuples: Tuples
     is_multi_agent: bool
     has_flags: bool
     time_limit: int | None

@@ -9,7 +9,7 @@ from typing import Any
 from epistore.errors import SourceError
 from epistore.rows import BLOCK_BYTES
 from epistore.sources.files.file import File
-from epistore.sources.parsing.json_lines import lines_of, parse_line
+from epistore.sources.parsing.json_lines import is_cut_in_first_line, lines_of, parse_line
 from epistore.sources.rllib.batch import (
     Batch,
     Reading,
@@ -25,9 +25,10 @@ _JSON_WRITER_NAME = re.compile(r"output-(.*)_worker-([0-9]{1,9})_([0-9]{1,9})\.j
 _RAY_DATA_NAME = re.compile(r"\w+_[0-9]{6}_[0-9]{6}(-[0-9]+)?\.(json|parquet)")
 _TYPE = re.compile(rb'"type"\s*:\s*"(Sample|MultiAgent)Batch"')
 _KEY = re.compile(
-    rb'"(obs|new_obs|actions|rewards|dones|terminateds|eps_id|t|advantages|infos|weights'
-    rb'|agent_index|prev_actions|policy_batches|episode_starts)"\s*:'
+    rb'"(obs|new_obs|actions|rewards|dones|terminateds|truncateds|eps_id|t|advantages|infos'
+    rb'|weights|agent_index|prev_actions|policy_batches|episode_starts)"\s*:'
 )
+_MARKS = (b"new_obs", b"dones", b"terminateds", b"truncateds", b"eps_id")
 _MAX_LINES = 1024
 
 
@@ -96,15 +97,16 @@ def _is_rllib(file: File) -> bool | None:
     for size in (2**16, 2**24):
         head = file.head(size)
         keys = set(_KEY.findall(head))
-        is_marked = not keys.isdisjoint((b"new_obs", b"dones", b"terminateds", b"eps_id"))
+        is_marked = not keys.isdisjoint(_MARKS)
         if b"episode_starts" in keys:
-            break
+            return False
         is_indented = re.match(rb"[^\w\[]*\{\s*\n", head)  # as configs are, and rows never
         if _TYPE.search(head) or (is_marked and {b"obs", b"rewards"} <= keys and not is_indented):
             return True
         if not keys or file.size <= size:
             break
-    return None if head.startswith(b"\0") else False
+    is_cut = len(head) == file.size and is_cut_in_first_line(head)
+    return None if head.startswith(b"\0") or (is_cut and (keys or b'"type"' in head)) else False
 
 
 def _batches_of_json(file: File, reading: Reading) -> Iterator[Batch | SourceError]:

@@ -49,12 +49,15 @@ class Outline:
     def stop(self) -> int:
         return (self.start or 0) + self.steps
 
+    def foretells(self, other: "Outline") -> bool:
+        """Whether its last next observation is the other's first observation."""
+        return bool(self.last_nexts) and self.last_nexts == other.first_observations
+
     def leads_to(self, other: "Outline") -> bool:
         """Whether no step is missing between the two."""
         if self.is_last:
             return False
-        is_unbroken = self.losses == other.losses
-        is_followed = bool(self.last_nexts) and self.last_nexts == other.first_observations
+        is_unbroken, is_followed = self.losses == other.losses, self.foretells(other)
         if other.start is None or self.start is None:
             return is_unbroken or is_followed  # a bad row may have been another episode's
         if other.start == self.stop:
@@ -81,7 +84,9 @@ class Fragment:
             return None
         if steps:
             self.columns = {name: rows[steps:] for name, rows in self.columns.items()}
-            self.outline = _outline(self.columns, None, self.outline.losses, self.outline.may_skip)
+            old = self.outline
+            start = None if old.start is None else old.start + steps
+            self.outline = _outline(self.columns, start, old.losses, old.may_skip)
         return self
 
 
@@ -178,6 +183,9 @@ class Track:
         new, last = fragment.outline, self.outlines[-1]
         if new.start is None or last.start is None or new.start >= last.stop:
             return not last.is_last
+        first = self.outlines[0]
+        if new.stop == first.start and new.foretells(first) and not new.is_last:
+            return True
         # A small id may be used again; a random one is the same episode's, out of order.
         is_random = fragment.is_chunk or len(str(fragment.key.eps_id)) > 6
         return is_random and not any(

@@ -8,9 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from epistore.errors import SourceError
-from epistore.rows import BLOCK_BYTES, object_rows
+from epistore.rows import object_rows
 from epistore.sources.files.file import File
-from epistore.sources.parsing.arrow import column_rows, is_list, is_numeric, open_parquet
+from epistore.sources.parsing.arrow import (
+    column_rows,
+    is_list,
+    is_numeric,
+    open_parquet,
+    unpacked_bytes,
+)
 from epistore.sources.parsing.columns import is_core
 from epistore.sources.parsing.pickles import unpickle
 from epistore.sources.rllib.batch import (
@@ -25,6 +31,7 @@ from epistore.sources.rllib.batch import (
 from epistore.sources.rllib.chunks import batches_of_chunk
 
 _MAX_ROWS = 4096
+_BATCH_BYTES = 2**20  # decoding takes many times as much
 _SPACES = ("obs", "new_obs", "actions")
 
 
@@ -43,7 +50,8 @@ def is_rllib_table(file: File) -> bool | None:
 
 def batches_of_parquet(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
     with open_parquet(file) as parquet:
-        rows = max(1, min(_MAX_ROWS, BLOCK_BYTES * parquet.metadata.num_rows // file.size))
+        row_bytes = max(1, unpacked_bytes(parquet) // max(1, parquet.metadata.num_rows))
+        rows = max(1, min(_MAX_ROWS, _BATCH_BYTES // row_bytes))
         start = 0
         for table in parquet.iter_batches(rows, use_threads=False):
             convert = partial(_batches, file, table, start, reading)

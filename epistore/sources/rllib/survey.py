@@ -92,7 +92,7 @@ class Survey:
         files = [findings.file for findings in self.findings]
         is_taken = [str(file) in self._request.taken for file in files]
         repeated_steps = _steps_repeated_by_folder(files, reading)
-        chunks: set[tuple[object, int | None]] = set()
+        chunk_steps: Counter[object] = Counter()
         for index, findings in enumerate(self.findings):
             if index and is_taken[index - 1] != is_taken[index]:
                 self._close_all()  # the store has those as far as they went
@@ -105,8 +105,8 @@ class Survey:
                 findings.fragments += 1
                 if item.is_chunk:
                     identity = (item.key.eps_id, item.outline.start)
-                    repeats = steps if identity in chunks else 0
-                    chunks.add(identity)
+                    repeats = min(steps, chunk_steps[identity])
+                    chunk_steps[identity] += steps - repeats
                 else:
                     repeats = min(steps, repeated_steps[folder])
                     repeated_steps[folder] -= repeats
@@ -140,7 +140,7 @@ class Survey:
             }
         previous, self._previous = self._previous, outline
         if previous is not None and previous.is_last and previous.last_nexts:
-            self._finals_that_begin_the_next[previous.last_nexts == outline.first_observations] += 1
+            self._finals_that_begin_the_next[previous.foretells(outline)] += 1
 
     def _track(self, index: int, number: int, fragment: Fragment) -> None:
         key = fragment.key
