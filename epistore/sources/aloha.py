@@ -9,13 +9,13 @@ from epistore.rows import EncodedImages, LazyRows, Rows
 from epistore.sources.parsing.hdf5 import Column, Group, open_hdf5
 from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline
 from epistore.sources.parsing.hdf5_series import (
-    Note,
     Series,
     as_attrs,
     below,
     split_by_length,
     wanted,
 )
+from epistore.sources.parsing.step_table import Note
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _CAMERAS = "observations/images"
@@ -78,8 +78,9 @@ class _Episode(Unit):
 def _series(key: str, column: Column, note: Note) -> Series:
     if (camera := below(key, _CAMERAS)) is not None:
         # By rank alone, or a damaged first frame would turn a camera into a vector.
-        if len(column.shape) < 3:
-            return Series(f"frames/{camera or 'image'}", column, is_encoded=True)
+        is_encoded = len(column.shape) < 3
+        if is_encoded or (column.dtype == "uint8" and column.shape[3:] == (3,)):
+            return Series(f"frames/{camera or 'image'}", column, is_encoded=is_encoded)
         return Series.observed(camera, column, note)
     if (name := below(key, "observations")) is not None:
         return Series.observed(name, column, note)

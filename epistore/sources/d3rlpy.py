@@ -12,9 +12,8 @@ import numpy as np
 from epistore.errors import SourceError, UsageError, some_of
 from epistore.rows import Array
 from epistore.sources.parsing.hdf5 import Column, Group, open_hdf5
-from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline, each_episode, in_runs
+from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline
 from epistore.sources.parsing.hdf5_series import (
-    Note,
     Series,
     as_attrs,
     below,
@@ -24,12 +23,11 @@ from epistore.sources.parsing.hdf5_series import (
 from epistore.sources.parsing.hdf5_table import (
     Cut,
     TableUnit,
-    end_keys,
-    episode_bounds,
     flags_of,
-    mark_incomplete,
     table_columns,
 )
+from epistore.sources.parsing.step_table import Note, end_keys, episode_bounds, mark_incomplete
+from epistore.sources.parsing.units import each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _KEYS = ("observations", "actions", "rewards")
@@ -60,7 +58,7 @@ class D3rlpy(Hdf5Format):
         columns = _flat_columns(root, request.note)
         default = ("episode_terminals" if "episode_terminals" in columns else "terminals",)
         ends = end_keys(self.ends, default)
-        bounds = episode_bounds(columns, ends, self.max_steps, request.note)
+        bounds = episode_bounds(root.place, columns, ends, self.max_steps, request.note)
         if self.late_rewards:
             request.note("rewards move one row earlier; an episode's last row is its final one")
         elif "version" not in root:

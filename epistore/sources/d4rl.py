@@ -11,17 +11,22 @@ from epistore.sources.files.file import File
 from epistore.sources.files.listing import Listing
 from epistore.sources.parsing.hdf5 import Column, Group
 from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline
-from epistore.sources.parsing.hdf5_series import Note, Series, repeats, wanted, with_next
+from epistore.sources.parsing.hdf5_series import Series, repeats, wanted, with_next
 from epistore.sources.parsing.hdf5_table import (
     Cut,
     TableUnit,
-    end_keys,
-    episode_bounds,
     flags_of,
-    mark_incomplete,
     table_columns,
 )
-from epistore.sources.parsing.step_table import add_next_observations, bounds_from_starts, squeezed
+from epistore.sources.parsing.step_table import (
+    Note,
+    add_next_observations,
+    bounds_from_starts,
+    end_keys,
+    episode_bounds,
+    mark_incomplete,
+    squeezed,
+)
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _KEYS = ("observations", "actions", "rewards", "terminals")
@@ -52,7 +57,7 @@ class D4rl(Hdf5Format):
             request.note("metadata is left out: it describes the file, not its steps")
         columns = _columns(root, request.note)
         ends = end_keys(self.ends, tuple(key for key in _FLAGS if key in columns))
-        bounds = episode_bounds(columns, ends, self.max_steps, request.note)
+        bounds = episode_bounds(root.place, columns, ends, self.max_steps, request.note)
         if self == D4rl():
             _note_doubts(np.diff(bounds), "timeouts" in columns, request.note)
         return _Transitions.covering(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -23,9 +24,17 @@ from epistore.sources.parsing.npz_steps import (
     cut_episode,
     first_of,
     name_fields,
+    next_key,
+    next_repeats,
     step_columns,
+    transitions,
 )
-from epistore.sources.parsing.step_table import as_flags, bounds_from_starts, squeezed
+from epistore.sources.parsing.step_table import (
+    as_flags,
+    bounds_from_starts,
+    mark_incomplete,
+    squeezed,
+)
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -56,6 +65,7 @@ class EpisodeNpz(Format):
         sizes = {file: array_sizes(file) for file in files}
         chunks = {f: _CHUNK_NAME.fullmatch(f.path.stem) for f in files if "is_first" in sizes[f]}
         streams = _chains({file: name for file, name in chunks.items() if name}, request)
+        repeats = all(_repeats(file, request) for file in files if next_key(sizes[file]))
         units: list[Unit] = []
         for file in files:
             if file in streams:
@@ -64,14 +74,23 @@ class EpisodeNpz(Format):
             elif not chunks.get(file):  # a damaged chunk too, which then fails on its own
                 size = sum(sizes[file].values()) or file.size
                 units.append(
-                    _EpisodeFile(name=str(file), files=(file,), size=size, episodes=1, format=self)
+                    _EpisodeFile(
+                        name=str(file),
+                        files=(file,),
+                        size=size,
+                        episodes=1,
+                        reset_row=self.reset_row,
+                        repeats=repeats,
+                    )
                 )
         return units
 
 
 @dataclass(frozen=True, kw_only=True)
 class _EpisodeFile(Unit):
-    format: EpisodeNpz
+    reset_row: bool | None
+    repeats: bool
+    """Whether the next observations of all files only repeat the following row."""
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_npz(self.files[0]) as members:
@@ -86,12 +105,15 @@ class _EpisodeFile(Unit):
             rest = {key: member for key, member in members.items() if key not in longer}
             columns = {**longer, **step_columns(rest, length, request)}
             _refuse_several_episodes(self.name, columns)
-            if not longer and self._has_reset_row(columns):
+            if longer:
+                targets = name_fields(columns, _observed(columns), request)
+                episode = cut_episode(self.name, columns, targets, range(length), (), longer)
+            elif self._has_reset_row(columns):
                 request.note("row 0 is the reset, so actions and rewards are moved one row up")
                 episode = _between_observations(self.name, columns, range(length), True, request)
             else:
-                targets = name_fields(columns, _observed(columns), request)
-                episode = cut_episode(self.name, columns, targets, range(length), (), longer)
+                cut = transitions(columns, _observed(columns), self.repeats, request)
+                episode = cut(self.name, range(length))
             for key, member in members.items():
                 if key not in columns and member.dtype.hasobject:
                     request.note(f"{key} is pickled, so it is left out")
@@ -114,16 +136,18 @@ class _EpisodeFile(Unit):
         return lengths[0] - has_final
 
     def _has_reset_row(self, columns: Mapping[str, Column]) -> bool:
-        if self.format.reset_row is not None:
-            return self.format.reset_row
+        if self.reset_row is not None:
+            return self.reset_row
         if "action" not in columns or not first_of(("reward", "discount", *_FLAGS), columns):
             return False
-        if np.nan_to_num(columns["action"][:1]).any():
-            raise SourceError(
-                f"{self.name}: the action in row 0 is not zero, so that row may not be the reset "
-                "that it is in DrQ-v2's and Dreamer's files. Pass -o reset_row=false if a row's "
-                "action was taken on its observation, or -o reset_row=true if it led to it."
-            )
+        for key in filter(columns.__contains__, ("action", "reward")):
+            if np.nan_to_num(columns[key][:1]).any():
+                raise SourceError(
+                    f"{self.name}: the {key} in row 0 is not zero, so that row may not be the "
+                    "reset that it is in DrQ-v2's and Dreamer's files. Pass -o reset_row=false if "
+                    "a row's action was taken on its observation, or -o reset_row=true if it led "
+                    "to it."
+                )
         return True
 
 
@@ -167,6 +191,13 @@ class _Stream(Unit):
         return {key: column(key, field) for key, field in fields.items()}
 
 
+def _repeats(file: File, request: Request) -> bool:
+    with suppress(SourceError), open_npz(file) as members:  # reading the file reports its damage
+        columns = {key: member.streamed() for key, member in members.items() if member.shape}
+        return next_repeats(columns, None, request)
+    return True
+
+
 def _refuse_several_episodes(place: str, columns: Mapping[str, Column]) -> None:
     for key in filter(columns.__contains__, ("is_first", *_ENDS)):
         flags = as_flags(columns[key][:], f"{place}, {key}")
@@ -175,7 +206,7 @@ def _refuse_several_episodes(place: str, columns: Mapping[str, Column]) -> None:
         if restarts.any():
             raise SourceError(
                 f"{place}: by {key}, another episode starts at row {restarts.argmax() + 1}. Save "
-                "one episode per file, or mark the ends in an array named terminals."
+                "one episode per file, or use --format flat_npz -o ends=KEY with the end flag."
             )
 
 
@@ -210,8 +241,7 @@ def _between_observations(
         episode.fields["truncated"] = (is_last & ~is_terminal)[1:]
         is_last = is_last | is_terminal
     if not is_last[-1:].all() or not flags.get("is_first", np.ones(1))[:1].all():
-        request.note("episodes that lack their start or end are kept, and marked incomplete")
-        episode.attrs["incomplete"] = True
+        mark_incomplete(episode, request.note)
     return episode
 
 

@@ -13,13 +13,12 @@ import numpy as np
 
 from epistore.errors import SourceError, some_of
 from epistore.fields import is_frames
-from epistore.rows import LazyRows, Rows, blocks_of, field_of
+from epistore.rows import LazyRows, Rows, blocks_of, field_of, object_rows, to_array
 from epistore.sources.files.file import File
 from epistore.sources.files.listing import Listing
 from epistore.sources.parsing.hdf5 import Column, Group, open_hdf5
-from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline, each_episode, in_runs
+from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline
 from epistore.sources.parsing.hdf5_series import (
-    Note,
     Series,
     as_attrs,
     below,
@@ -28,7 +27,8 @@ from epistore.sources.parsing.hdf5_series import (
     wanted,
     with_next,
 )
-from epistore.sources.parsing.step_table import add_next_observations
+from epistore.sources.parsing.step_table import Note, add_next_observations
+from epistore.sources.parsing.units import each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _PER_STEP = ("actions", "states", "obs", "next_obs", "rewards", "dones")
@@ -80,11 +80,15 @@ class Robomimic(Hdf5Format):
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         units = super().plan(files, listing, request)
-        whole: set[str] = set()
+        survey = _Survey()
         for file, group in groupby((u for u in units if isinstance(u, _Demos)), lambda u: u.files):
-            whole |= _not_repeating(file[0], [demo for u in group for demo in u.demos], request)
+            survey.add(file[0], [demo for unit in group for demo in unit.demos], request)
+        if is_ragged := len(survey.state_shapes) > 1:
+            request.note("states has another size in each scene, so it is stored ragged")
         return [
-            replace(unit, whole=frozenset(whole)) if isinstance(unit, _Demos) else unit
+            replace(unit, whole=frozenset(survey.whole), has_ragged_states=is_ragged)
+            if isinstance(unit, _Demos)
+            else unit
             for unit in units
         ]
 
@@ -95,6 +99,7 @@ class _Demos(Unit):
     flip: bool
     whole: frozenset[str] = frozenset()
     """The fields whose next observations do not just repeat the following row."""
+    has_ragged_states: bool = False
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_hdf5(self.files[0]) as root:
@@ -120,6 +125,8 @@ class _Demos(Unit):
 
     def _rows(self, series: Series, start: int, stop: int) -> Rows:
         rows = series.rows(start, stop)
+        if self.has_ragged_states and series.name == "states":
+            return object_rows(list(to_array(rows)))
         if not (self.flip and is_frames(series.name) and len(rows)):
             return rows
         return LazyRows(len(rows), field_of(rows), lambda: (b[:, ::-1] for b in blocks_of(rows)))
@@ -150,18 +157,29 @@ def _open_demo(group: Group, note: Note) -> _Demo:
     return _Demo(length, series, nexts, others)
 
 
-def _not_repeating(file: File, demos: list[str], request: Request) -> set[str]:
-    whole: set[str] = set()
-    with open_hdf5(file) as root:
-        data = root.group("data")
-        for name in demos:
-            with suppress(SourceError) if request.skip_bad else nullcontext():
-                if "next_obs" in (group := data.group(name)):
-                    _, series, nexts, _ = _open_demo(group, request.note)
-                    for field in nexts.keys() - whole:
-                        if not repeats(series[field], nexts[field], request):
-                            whole.add(field)
-    return whole
+class _Survey:
+    """What has to be decided for all demos at once, so that they come out with the same fields."""
+
+    def __init__(self) -> None:
+        self.whole: set[str] = set()
+        self.state_shapes: set[tuple[int, ...]] = set()
+
+    def add(self, file: File, demos: list[str], request: Request) -> None:
+        with open_hdf5(file) as root:
+            data = root.group("data")
+            for name in demos:
+                with suppress(SourceError) if request.skip_bad else nullcontext():
+                    self._add_demo(data.group(name), request)
+
+    def _add_demo(self, group: Group, request: Request) -> None:
+        states = group.member("states") if "states" in group else None
+        if isinstance(states, Column) and any(states.shape[:1]) and request.wants("states"):
+            self.state_shapes.add(states.shape[1:])
+        if "next_obs" in group:
+            _, series, nexts, _ = _open_demo(group, request.note)
+            for field in nexts.keys() - self.whole:
+                if not repeats(series[field], nexts[field], request):
+                    self.whole.add(field)
 
 
 def _splits_by_demo(root: Group, demos: list[str], note: Note) -> dict[str, tuple[str, ...]]:

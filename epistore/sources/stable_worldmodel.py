@@ -10,9 +10,9 @@ from epistore.fields import is_frames
 from epistore.rows import Array, to_array
 from epistore.sources.parsing.hdf5 import Column, Group
 from epistore.sources.parsing.hdf5_format import Hdf5Format, Outline
-from epistore.sources.parsing.hdf5_series import Note, Series, wanted
+from epistore.sources.parsing.hdf5_series import Series, wanted
 from epistore.sources.parsing.hdf5_table import Cut, TableUnit
-from epistore.sources.parsing.step_table import as_flags
+from epistore.sources.parsing.step_table import Note, as_flags
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _INDEX = ("ep_offset", "ep_len")
@@ -42,11 +42,13 @@ class StableWorldModel(Hdf5Format):
             request.note("rows that ep_offset and ep_len put in no episode are left out")
         if "action" in columns:
             request.note(
-                "an episode's last row has an observation but no action of its own: masks is "
-                "false there, and action and reward are zero"
+                "an episode's last row has no action of its own, so it is the final observation"
             )
             if late := [key for key in ("reward", *_FLAGS) if key in columns]:
-                request.note(f"moved one row earlier, to the action's row: {', '.join(late)}")
+                request.note(
+                    "moved one row earlier, to the action's row, and without the value in an "
+                    f"episode's first row: {', '.join(late)}"
+                )
         return _Episodes.covering(root, columns.values(), starts, stops, rows=int(stops.max()))
 
 
@@ -57,18 +59,18 @@ class _Episodes(TableUnit):
     def cutter(self, root: Group, request: Request) -> Cut:
         columns = _columns(root, self.rows, request.note)
         kept = wanted((_series(*item, request.note) for item in columns.items()), request)
-        lags = _LAGS if "action" in columns else {}
+        has_final = "action" in columns
 
         def cut(episode: SourceEpisode, start: int, stop: int) -> None:
+            last = max(start, stop - has_final)
             for each in kept:
-                rows = each.rows(start, stop)
-                if each.name in lags:
-                    rows = _aligned(to_array(rows), lags[each.name])
+                lag = _LAGS.get(each.name, 0) if last < stop else 0
+                rows = each.rows(start + lag, last + lag)
                 if each.name in _FLAGS:
                     rows = as_flags(to_array(rows), f"{episode.place}, {each.name}")
                 episode.fields[each.name] = rows
-            if lags:
-                episode.masks = np.arange(start, stop) < stop - 1
+                if last < stop and each.name not in _LAGS:
+                    episode.final[each.name] = each.step(last)
 
         return cut
 
@@ -122,10 +124,3 @@ def _series(key: str, column: Column, note: Note) -> Series:
     if key in _OBSERVATIONS or is_frames(observed.name):
         return observed
     return Series.own(key, column, note, ("actions", "rewards"))
-
-
-def _aligned(values: Array, lag: int) -> Array:
-    """Zeros in the last row, where a NaN would survive even a multiplication by the mask."""
-    aligned = np.zeros_like(values)
-    aligned[:-1] = values[lag : len(values) - 1 + lag]
-    return aligned

@@ -66,3 +66,10 @@ def test_a_camera_with_too_few_frames_is_an_error(tmp_path, path):
     source = write(tmp_path / "episode_0.hdf5", arrays | {CAMERA: arrays[CAMERA][:2]})
     with pytest.raises(epistore.EpistoreError, match="cam_high: expected 3 rows"):
         epistore.ingest(source, path)
+
+
+def test_a_tiny_camera_is_still_a_camera(tmp_path, path):
+    top = noise(3, 2, 2, 3, dtype="uint8")
+    arrays = {"action": noise(3, 2), "observations/qpos": noise(3, 2)}
+    source = write(tmp_path / "episode_0.hdf5", arrays | {"observations/images/top": top})
+    assert_same(epistore.ingest(source, path).read(0)["frames/top"], top)

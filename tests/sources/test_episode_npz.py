@@ -184,3 +184,20 @@ def test_a_header_that_claims_more_than_there_is(folder, path):
                 np.lib.format.write_array_header_1_0(member, header)
     with pytest.raises(SourceError, match="0.npz, obs.*do not hold"):
         epistore.ingest(folder, path)
+
+
+def test_a_first_action_of_zero_that_was_rewarded_is_no_reset(folder, path):
+    np.savez(folder / "0.npz", observation=np.ones((3, 4)), action=[0, 1, 0], reward=np.ones(3))
+    with pytest.raises(SourceError, match="the reward in row 0 is not zero.*reset_row"):
+        epistore.ingest(folder, path)
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_next_observations_are_final_only_if_all_files_repeat(folder, path, error):
+    rows, episodes = np.arange(8.0).reshape(4, 2), []
+    for number, nexts in enumerate((rows[1:], rows[1:] + error)):
+        np.savez(folder / f"{number}.npz", obs=rows[:-1], actions=-rows[1:], next_obs=nexts)
+        fields = {"observations": rows[:-1], "actions": -rows[1:]}
+        whole = Expected(fields | {"next/observations": nexts})
+        episodes.append(whole if error else Expected(fields, {"observations": rows[-1]}))
+    assert_holds(epistore.ingest(folder, path), episodes)

@@ -84,3 +84,32 @@ def test_a_lone_file_that_is_cut_off(tmp_path, path):
     file.write_bytes(file.read_bytes()[:900])
     with pytest.raises(SourceError, match="a.npz: the file is cut off"):
         epistore.ingest(file, path)
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_next_observations_that_repeat_become_final(tmp_path, path, error):
+    nexts = np.concatenate([ROWS[1:4] + error, [[-1, -1]], ROWS[5:], [[-2, -2]]])
+    ends = np.isin(np.arange(7), [3, 6])
+    arrays = {"observations": ROWS, "actions": -ROWS}
+    np.savez(tmp_path / "a.npz", **arrays, next_observations=nexts, terminals=ends)
+    fields = arrays | {"terminated": ends} | ({"next/observations": nexts} if error else {})
+    episodes = [
+        Expected({k: v[at] for k, v in fields.items()}, {} if error else {"observations": last})
+        for at, last in zip(np.s_[:4, 4:], nexts[ends], strict=True)
+    ]
+    assert_holds(epistore.ingest(tmp_path / "a.npz", path), episodes)
+
+
+def test_the_summary_names_the_flag_and_options_choose_others(tmp_path, caplog):
+    arrays = {"observations": ROWS, "actions": -ROWS, "rewards": ROWS[:, 0]}
+    np.savez(tmp_path / "a.npz", **arrays, terminals=np.arange(7) > 4)
+    np.savez(tmp_path / "b.npz", **arrays, dones=np.isin(np.arange(7), [1, 6]))
+    assert epistore.ingest(tmp_path / "a.npz", tmp_path / "1").seq_lengths.tolist() == [6, 1]
+    assert "episodes end where terminals is set" in caplog.text
+    options = {"ends": "none", "max_steps": 3}
+    store = epistore.ingest(tmp_path / "a.npz", tmp_path / "2", options=options)
+    assert [store.read(i)["truncated"].tolist() for i in range(3)] == [[0, 0, 1], [0, 0, 1], [0]]
+    assert [store.attrs(i).get("incomplete") for i in range(3)] == [None, None, True]
+    options = {"ends": "dones"}
+    store = epistore.ingest(tmp_path / "b.npz", tmp_path / "3", format="flat_npz", options=options)
+    assert store.seq_lengths.tolist() == [2, 5]

@@ -224,3 +224,20 @@ def test_a_video_that_is_missing_or_ends_early(root, path, frames):
     with pytest.raises(SourceError, match="videos/1/0.mp4.*--skip-bad"):
         epistore.ingest(root, path)
     assert_holds(epistore.ingest(root, path, skip_bad=True), episodes[::2])
+
+
+def test_a_zarr_v3_buffer_is_refused_as_such(root, path):
+    group = zarr.open_group(root, mode="w", zarr_format=3)
+    group["meta/episode_ends"], group["data/action"] = np.array(ENDS), ACTIONS
+    with pytest.raises(SourceError, match="Zarr v3.*zarr_format=2"):
+        epistore.ingest(root, path)
+
+
+def test_a_meta_array_without_its_chunk_can_be_skipped(root, path, caplog):
+    group = zarr.open_group(root, mode="w", zarr_format=2)
+    group["meta/episode_ends"], group["data/action"] = np.array(ENDS), ACTIONS
+    group["meta/success"] = np.zeros(len(ENDS), bool)
+    with pytest.raises(SourceError, match="meta/success: the chunk 0 is missing"):
+        epistore.ingest(root, path)
+    assert len(epistore.ingest(root, path, skip_bad=True)) == len(ENDS)
+    assert "meta/success is left out" in caplog.text

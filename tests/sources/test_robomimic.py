@@ -108,3 +108,13 @@ def test_the_oldest_public_robosuite_file(samples, path):
     with h5py.File(folder / "demo.hdf5") as file:
         demos = [Expected({k: v[:] for k, v in demo.items()}) for demo in file["data"].values()]
     assert_holds(epistore.ingest(folder, path), demos)
+
+
+def test_scenes_whose_states_differ_in_size_share_a_store(tmp_path, path):
+    states = [noise(3, 5), noise(3, 7)]
+    for name, values in zip("ab", states, strict=True):
+        arrays = {"data/demo_0/actions": noise(3, 2), "data/demo_0/states": values}
+        write(tmp_path / f"{name}_demo.hdf5", arrays)
+    store = epistore.ingest(tmp_path, path)
+    assert_holds(store, [Expected({"actions": noise(3, 2), "states": list(s)}) for s in states])
+    assert_same(store.windows(2)[0]["actions"], noise(3, 2)[:2])

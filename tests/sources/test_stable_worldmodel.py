@@ -31,13 +31,19 @@ def test_offsets_are_followed_and_stray_rows_noted(tmp_path, path, caplog):
         assert words in caplog.text
 
 
-def test_any_picture_is_a_camera_and_without_actions_every_row_is_valid(tmp_path, path):
+def test_any_picture_is_a_camera_and_without_actions_every_row_is_a_step(tmp_path, path):
     arrays, _ = recorded()
     goal = noise(15, 3, 8, 6, dtype="uint8")
     arrays = {key: arrays[key] for key in ("ep_len", "ep_offset")} | {"goal": goal}
     episode = epistore.ingest(write(tmp_path / "a.h5", arrays), path).read(0)
     assert_same(episode["frames/goal"], np.moveaxis(goal[:5], 1, -1))
-    assert episode["masks"].all()
+
+
+def test_an_episode_of_only_its_reset_has_no_step(tmp_path, path):
+    arrays, episodes = recorded((2, 1))
+    arrays = {key: np.concatenate([values, values[:1]]) for key, values in arrays.items()}
+    arrays |= {"ep_len": np.array([3, 2, 1, 0]), "ep_offset": np.array([0, 3, 5, 6])}
+    assert_holds(epistore.ingest(write(tmp_path / "a.h5", arrays), path), episodes)
 
 
 @pytest.mark.parametrize(

@@ -69,3 +69,9 @@ def test_a_playlist_is_not_followed(tmp_path):
     (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
     with pytest.raises(SourceError, match="a.mp4"):
         Video(File.on_disk(tmp_path / "a.mp4"))
+
+
+def test_a_lone_frame_is_at_time_zero_only(tmp_path):
+    write_video(tmp_path / "a.mp4", numbered_frames(1))
+    video = Video(File.on_disk(tmp_path / "a.mp4"))
+    assert video.nearest(np.array([0, 0.1, np.inf])).tolist() == [0, 1, 1]

@@ -9,7 +9,8 @@ from epistore.errors import SourceError, some_of
 from epistore.sources.files.file import File
 from epistore.sources.lerobot.cameras import cameras_of, clips_of
 from epistore.sources.lerobot.metadata import Metadata
-from epistore.sources.lerobot.run import Entry, Run, Unreadable
+from epistore.sources.lerobot.run import Entry, Run
+from epistore.sources.parsing.units import Unreadable
 from epistore.sources.source import Request, Unit
 
 _MIN_RUN_BYTES = 2**26

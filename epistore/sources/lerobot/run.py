@@ -12,7 +12,6 @@ from epistore.rows import Array
 from epistore.sources.files.file import File
 from epistore.sources.lerobot.cameras import Camera, Clip
 from epistore.sources.lerobot.metadata import Feature, Record
-from epistore.sources.lerobot.names import camera_names
 from epistore.sources.parsing.video import Video
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -46,8 +45,6 @@ class Run(Unit):
         from epistore.sources.lerobot.table import Table
         from epistore.sources.parsing.arrow import open_parquet
 
-        for name in camera_names(self.features).values():
-            request.wants(name)  # shows that a pattern which dropped a camera was not misspelt
         with open_parquet(self.data) as parquet, ExitStack() as stack:
             videos = {
                 camera: stack.enter_context(closing(Video(file, depth=camera.depth is not None)))
@@ -89,16 +86,6 @@ class Run(Unit):
         for kind, texts in self.texts.items():
             _name_tasks(episode.attrs, kind, scalars(rows, f"{kind}_index", place), texts, request)
         return episode
-
-
-@dataclass(frozen=True, kw_only=True)
-class Unreadable(Unit):
-    """Stands for episodes that cannot be had, so that `skip_bad` lists them."""
-
-    message: str
-
-    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        yield SourceError(self.message)
 
 
 def _order(frame_index: Array | None) -> Array | None:

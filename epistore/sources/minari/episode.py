@@ -9,8 +9,8 @@ from epistore.errors import EpisodeError, SourceError
 from epistore.rows import Array, to_array
 from epistore.sources.minari.metadata import Metadata
 from epistore.sources.parsing.hdf5 import Column
-from epistore.sources.parsing.hdf5_series import Note, Series, as_attrs, below
-from epistore.sources.parsing.step_table import as_flags
+from epistore.sources.parsing.hdf5_series import Series, as_attrs, below
+from epistore.sources.parsing.step_table import Note, as_flags
 from epistore.sources.source import Request, SourceEpisode
 
 _FLAGS = {"terminations": "terminated", "truncations": "truncated"}

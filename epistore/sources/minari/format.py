@@ -14,14 +14,9 @@ from epistore.sources.files.listing import Listing
 from epistore.sources.minari.episode import make_episode
 from epistore.sources.minari.metadata import Metadata
 from epistore.sources.parsing.hdf5 import Group, open_hdf5
-from epistore.sources.parsing.hdf5_format import (
-    Unreadable,
-    each_episode,
-    in_runs,
-    outline_of,
-    units_of,
-)
+from epistore.sources.parsing.hdf5_format import outline_of, units_of
 from epistore.sources.parsing.json_lines import read_json
+from epistore.sources.parsing.units import Unreadable, each_episode, in_runs
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 _METADATA = "metadata.json"

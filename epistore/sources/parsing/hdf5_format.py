@@ -5,20 +5,18 @@ import re
 import shutil
 import tempfile
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from epistore.errors import SourceError
 from epistore.sources.files.file import File
 from epistore.sources.files.listing import Listing
 from epistore.sources.parsing.hdf5 import Group, open_hdf5
-from epistore.sources.source import Format, Request, SourceEpisode, Unit
-
-UNIT_BYTES = 2**25
+from epistore.sources.parsing.units import Unreadable
+from epistore.sources.source import Format, Request, Unit
 
 _SUFFIXES = (".hdf5", ".h5", ".hdf")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -26,8 +24,6 @@ _TELLING_GROUPS = ("data", "observations")
 
 Outline = frozenset[str]
 """A file's top-level names and those in `_TELLING_GROUPS`, numbers as "#": `data/demo_#`."""
-
-T = TypeVar("T")
 
 # Every format asks about every file. An entry lasts as long as the listing that holds its key.
 _outlines: WeakKeyDictionary[File, Outline | None] = WeakKeyDictionary()
@@ -83,24 +79,6 @@ class Hdf5Format(Format):
         return [unit for file in files for unit in units_of(file, plan_file, listing, request)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Unreadable(Unit):
-    """Stands for what could not be planned, so that `skip_bad` lists it."""
-
-    message: str
-
-    @classmethod
-    def of(cls, name: str, error: SourceError, request: Request) -> "Unreadable":
-        if not request.skip_bad:
-            raise error
-        # What it holds is unknown, so it may be in the split that was asked for.
-        splits = () if request.split is None else (request.split,)
-        return cls(name=name, files=(), size=1, episodes=1, splits=splits, message=str(error))
-
-    def read(self, request: Request) -> Iterator[SourceError]:
-        yield SourceError(self.message)
-
-
 def units_of(
     file: File, plan: Callable[[Group], list[Unit]], listing: Listing, request: Request
 ) -> list[Unit]:
@@ -118,23 +96,6 @@ def units_of(
         shutil.copyfileobj(stream, copy)
     unpacked = dataclasses.replace(file, location=location, member=None)
     return [dataclasses.replace(unit, files=(unpacked,)) for unit in units]
-
-
-def in_runs(items: list[T], item_bytes: int) -> list[tuple[T, ...]]:
-    """Episodes of about one size, in runs that each make a unit."""
-    count = max(1, UNIT_BYTES // max(1, item_bytes))
-    return [tuple(items[at : at + count]) for at in range(0, len(items), count)]
-
-
-def each_episode(
-    read: Callable[[T], SourceEpisode], items: Iterable[T]
-) -> Iterator[SourceEpisode | SourceError]:
-    """Episodes that lie apart, so that a bad one does not hide the next."""
-    for item in items:
-        try:
-            yield read(item)
-        except SourceError as error:
-            yield error
 
 
 def _outline(root: Group) -> Outline:

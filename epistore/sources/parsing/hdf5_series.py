@@ -1,7 +1,7 @@
 """From the arrays of an HDF5 file to the fields and attrs of an episode."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,8 @@ from epistore.fields import BYTES, Field, in_group
 from epistore.rows import BLOCK_BYTES, Array, EncodedImages, Rows, sliced_rows
 from epistore.sources.parsing.hdf5 import Column
 from epistore.sources.parsing.observations import Layout, Observation, classify
-from epistore.sources.parsing.step_table import repeats_following_row, squeezed
+from epistore.sources.parsing.step_table import Note, repeats_following_row, squeezed
 from epistore.sources.source import Request
-
-Note = Callable[[str], None]
 
 # Attrs are parsed whenever episodes are selected by them, so they must stay small.
 _MAX_ATTR_VALUES = 1024

@@ -1,18 +1,18 @@
 """An HDF5 file whose arrays hold all episodes end to end."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from epistore.errors import SourceError, UsageError, some_of, suggest
+from epistore.errors import SourceError, some_of
 from epistore.rows import Array
 from epistore.sources.parsing.hdf5 import Column, Group, open_hdf5
-from epistore.sources.parsing.hdf5_format import UNIT_BYTES, each_episode
-from epistore.sources.parsing.hdf5_series import Note, as_attrs, split_by_length
-from epistore.sources.parsing.step_table import as_flags, bounds_from_ends
+from epistore.sources.parsing.hdf5_series import as_attrs, split_by_length
+from epistore.sources.parsing.step_table import Note, as_flags
+from epistore.sources.parsing.units import UNIT_BYTES, each_episode
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 Cut = Callable[[SourceEpisode, int, int], None]
@@ -81,38 +81,3 @@ def table_columns(
 
 def flags_of(column: Column, start: int = 0, stop: int | None = None) -> Array:
     return as_flags(column[start:stop], column.place)
-
-
-def end_keys(option: tuple[str, ...], default: tuple[str, ...]) -> tuple[str, ...]:
-    """The flags that the option `ends` stands for."""
-    return () if option == ("none",) else option or default
-
-
-def episode_bounds(
-    columns: Mapping[str, Column], ends: Sequence[str], max_steps: int | None, note: Note
-) -> Array:
-    """The bounds of episodes that end at a flag in any of `ends`, or after `max_steps` steps."""
-    if max_steps is not None and max_steps < 1:
-        raise UsageError(f"max_steps is a number of steps, so it cannot be {max_steps}.")
-    is_end = np.zeros(next(iter(columns.values())).shape[0], bool)
-    for key in ends:
-        if key not in columns:
-            raise UsageError(f"ends: the file has no array {key!r}. {suggest(key, columns)}")
-        is_end |= flags_of(columns[key])
-    bounds = bounds_from_ends(is_end)
-    if max_steps is not None:
-        for at in np.flatnonzero(np.diff(bounds) > max_steps):
-            is_end[bounds[at] + max_steps - 1 : bounds[at + 1] : max_steps] = True
-        bounds = bounds_from_ends(is_end)
-    rules = [f"where {' or '.join(ends)} is set"] * bool(ends)
-    rules += [f"after {max_steps} steps"] * (max_steps is not None)
-    note(
-        f"episodes end {', or '.join(rules) or 'with their file'}. "
-        "Choose other flags with -o ends=KEY,KEY and a step limit with -o max_steps=N"
-    )
-    return bounds
-
-
-def mark_incomplete(episode: SourceEpisode, note: Note) -> None:
-    episode.attrs["incomplete"] = True
-    note("episodes that are cut off are kept, and marked in attrs['incomplete']")

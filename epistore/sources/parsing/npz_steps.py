@@ -1,17 +1,21 @@
 """The arrays of an `.npz` file as the fields of episodes, by the names that its producers use."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from epistore.errors import SourceError
-from epistore.fields import Field
+from epistore.fields import Field, is_frames
 from epistore.rows import Array
 from epistore.sources.parsing.chunked import ChunkedArray, rows_between
 from epistore.sources.parsing.npz import Member
 from epistore.sources.parsing.observations import Observation, classify
-from epistore.sources.parsing.step_table import squeezed
+from epistore.sources.parsing.step_table import (
+    add_next_observations,
+    repeats_following_row,
+    squeezed,
+)
 from epistore.sources.source import Request, SourceEpisode
 
 Column = ChunkedArray | Array
@@ -38,13 +42,12 @@ def name_fields(
     )
     targets = {}
     for key, column in columns.items():
-        field = Field(column.dtype, column.shape[1:])
         if key in (action, reward):
             targets[key] = Observation("actions" if key == action else "rewards")
         elif key == main:
-            targets[key] = classify(key if "image" in columns else "", field, request.note)
+            targets[key] = _main_target(key, columns, request)
         else:
-            target = classify(key, field, request.note)
+            target = classify(key, Field(column.dtype, column.shape[1:]), request.note)
             is_camera = target.layout is not None and not key.startswith("next_")
             targets[key] = target if is_camera or key in observed else Observation(key)
     return {key: target for key, target in targets.items() if request.wants(target.name)}
@@ -77,6 +80,42 @@ def cut_episode(
     return episode
 
 
+def next_key(keys: Collection[str]) -> str | None:
+    """The key of the observations that follow the actions, if there is one."""
+    return first_of([f"next_{first_of(OBSERVATION_KEYS, keys)}"], keys)
+
+
+def next_repeats(columns: Mapping[str, Column], bounds: Array | None, request: Request) -> bool:
+    """Whether nothing is lost by keeping only each episode's last next observation."""
+    if (key := next_key(columns)) is None:
+        return True
+    main = key.removeprefix("next_")
+    name = _main_target(main, columns, request).name
+    if is_frames(name) and not request.wants(name):
+        return True  # so that it is dropped along with its camera, unread
+    return repeats_following_row(columns[main], columns[key], bounds)
+
+
+def transitions(
+    columns: Mapping[str, Column], observed: Collection[str], repeats: bool, request: Request
+) -> Callable[[str, range], SourceEpisode]:
+    """What cuts an episode, given its place, from columns in which every row is a step."""
+    key = next_key(columns)
+    targets = name_fields({k: c for k, c in columns.items() if k != key}, observed, request)
+
+    def cut(place: str, steps: range) -> SourceEpisode:
+        episode = cut_episode(place, columns, targets, steps)
+        if key is not None and steps:
+            target = _main_target(key, columns, request)
+            if request.wants(target.name if repeats else f"next/{target.name}"):
+                rows = rows_between(columns[key], steps[-1 if repeats else 0], steps.stop)
+                nexts = {target.name: target.rows(rows)}
+                add_next_observations(episode, nexts, nexts if repeats else (), request.note)
+        return episode
+
+    return cut
+
+
 def step_columns(members: Mapping[str, Member], length: int, request: Request) -> dict[str, Column]:
     """The arrays that have `length` rows, which those that an episode cannot lack must have."""
     columns: dict[str, Column] = {}
@@ -98,6 +137,12 @@ def as_attr(member: Member, length: int) -> Any:
     values = member.whole()
     values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
     return values.item() if values.size == 1 else values.tolist()
+
+
+def _main_target(key: str, columns: Mapping[str, Column], request: Request) -> Observation:
+    """The source's own observation has no name, unless `image` would then be taken twice."""
+    name = key.removeprefix("next_") if "image" in columns else ""
+    return classify(name, Field(columns[key].dtype, columns[key].shape[1:]), request.note)
 
 
 def _is_flattened(member: Member, length: int) -> bool:

@@ -13,6 +13,7 @@ from epistore.rows import Array, EncodedImages, LazyRows, Rows, field_of
 _PICTURE = re.compile(r"image|img|rgb|pixel|cam|frame", re.I)
 _DEPTH = re.compile(r"depth", re.I)
 _USUAL_CHANNELS = (1, 3, 4)
+_USUAL_STACK = 9  # three RGB frames
 _MAX_STACKED_CHANNELS = 32
 # Below these sizes an array is more likely a matrix or a board than a picture.
 _MIN_SIDE = 4
@@ -84,13 +85,17 @@ def image_layout(name: str, shape: tuple[int, ...]) -> Layout | None:
     if len(shape) != 3 or 0 in shape:
         return None
     first, middle, last = shape
+    if middle == last == _MIN_SIDE and first in (1, 3, _USUAL_STACK):
+        return "CHW"  # and not a sliver of RGBA
     if last in _USUAL_CHANNELS and (is_named or min(first, middle) >= _MIN_SIDE):
         return "HWC"
     if first in _USUAL_CHANNELS and min(middle, last) >= _MIN_SIDE:
         return "CHW"
     if min(first, last) > _MAX_STACKED_CHANNELS or middle < _MIN_SIDE:
         return None
-    # Stacked frames. Pictures are mostly square; failing that, channels are the shortest axis.
+    # Stacked frames. Pictures are mostly square, and channels mostly nine or the shortest axis.
     if (first == middle) != (middle == last):
         return "HWC" if first == middle else "CHW"
+    if _USUAL_STACK in (first, last):
+        return "HWC" if last == _USUAL_STACK else "CHW"
     return "CHW" if first < last else "HWC"

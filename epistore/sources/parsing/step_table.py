@@ -1,13 +1,15 @@
 """Cutting a table of steps into episodes, and what to do with its next observations."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from epistore.errors import SourceError
+from epistore.errors import SourceError, UsageError, suggest
 from epistore.rows import BLOCK_BYTES, Array, Rows, blocks_of
 from epistore.sources.source import SourceEpisode
+
+Note = Callable[[str], None]
 
 
 def squeezed(values: Array) -> Array:
@@ -41,6 +43,41 @@ def bounds_from_ends(ends: Array) -> Array:
     return np.union1d(np.flatnonzero(ends) + 1, [0, len(ends)])
 
 
+def end_keys(option: tuple[str, ...], default: tuple[str, ...]) -> tuple[str, ...]:
+    """The flags that the option `ends` stands for."""
+    return () if option == ("none",) else option or default
+
+
+def episode_bounds(
+    place: str, columns: Mapping[str, Any], ends: Sequence[str], max_steps: int | None, note: Note
+) -> Array:
+    """The bounds of episodes that end at a flag in any of `ends`, or after `max_steps` steps."""
+    if max_steps is not None and max_steps < 1:
+        raise UsageError(f"max_steps is a number of steps, so it cannot be {max_steps}.")
+    is_end = np.zeros(next(iter(columns.values())).shape[0], bool)
+    for key in ends:
+        if key not in columns:
+            raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, columns)}")
+        is_end |= as_flags(columns[key][:], f"{place}, {key}")
+    bounds = bounds_from_ends(is_end)
+    if max_steps is not None:
+        for at in np.flatnonzero(np.diff(bounds) > max_steps):
+            is_end[bounds[at] + max_steps - 1 : bounds[at + 1] : max_steps] = True
+        bounds = bounds_from_ends(is_end)
+    rules = [f"where {' or '.join(ends)} is set"] * bool(ends)
+    rules += [f"after {max_steps} steps"] * (max_steps is not None)
+    note(
+        f"episodes end {', or '.join(rules) or 'with their file'}. "
+        "Choose other flags with -o ends=KEY,KEY and a step limit with -o max_steps=N"
+    )
+    return bounds
+
+
+def mark_incomplete(episode: SourceEpisode, note: Note) -> None:
+    episode.attrs["incomplete"] = True
+    note("episodes that are cut off are kept, and marked in attrs['incomplete']")
+
+
 def repeats_following_row(observations: Any, nexts: Any, bounds: Array | None = None) -> bool:
     """Whether `nexts[t]` is `observations[t + 1]`, bit for bit, within every episode.
 
@@ -64,7 +101,7 @@ def add_next_observations(
     episode: SourceEpisode,
     nexts: Mapping[str, Rows],
     repeating: Collection[str],
-    note: Callable[[str], None],
+    note: Note,
 ) -> None:
     """Give an episode its next observations, which are keyed by the field that they follow.
 

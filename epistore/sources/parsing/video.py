@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # FFmpeg goes by content, and a playlist named .mp4 would have it open other files or URLs.
 _CONTAINERS = "mov,matroska,avi"
+_LONE_FRAME_SECONDS = 1e-3
 
 
 def video_rows(file: File, length: int) -> LazyRows:
@@ -63,7 +64,7 @@ class Video:
     def nearest(self, seconds: Array) -> Array:
         """The position of the frame nearest to each time, or `len(self)` past the video's end."""
         times = self.times
-        end = 2 * times[-1] - times[-2] if len(times) > 1 else np.inf
+        end = 2 * times[-1] - times[-2] if len(times) > 1 else _LONE_FRAME_SECONDS
         midpoints = (times + np.append(times[1:], end)) / 2
         return np.searchsorted(midpoints, seconds)
 

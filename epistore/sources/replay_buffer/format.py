@@ -60,6 +60,11 @@ class ReplayBuffer(Format):
         return [unit for root in roots for unit in self._runs(root, listing, request)]
 
     def _runs(self, root: PurePosixPath, listing: Listing, request: Request) -> Iterator[Unit]:
+        if listing.find(root / "meta" / _ENDS / "zarr.json"):
+            raise SourceError(
+                f"{root}: it is a Zarr v3 group, and replay buffers are read as v2, which "
+                "Diffusion Policy writes. Save it with zarr_format=2."
+            )
         meta, data = (
             arrays_in(root / group, listing.below(root / group), self.fill_missing)
             for group in ("meta", "data")
@@ -180,7 +185,14 @@ def _episode_attrs(
         if array.shape[0] != episodes or array.dtype.kind not in "biufUO":
             request.note(f"meta/{key} is left out: it is not a number or text for each episode")
             continue
-        for episode, value in zip(attrs, array.whole().tolist(), strict=True):
+        try:
+            values = array.whole().tolist()
+        except SourceError as error:
+            if not request.skip_bad:
+                raise
+            request.note(f"meta/{key} is left out: {error}")
+            continue
+        for episode, value in zip(attrs, values, strict=True):
             episode[key] = value
     return attrs
 

@@ -25,17 +25,15 @@ def recorded(lengths=(4, 2, 6)):
             }
             for t in range(steps + 1)
         ]
-        fields = {
+        seen = {
             "frames/pixels": pixels,
             "observations/proprio": proprio,
-            "actions": np.pad(actions, ((0, 1), (0, 0))),
-            "rewards": np.pad(rewards, (0, 1)),
-            "terminated": flags(steps + 1, steps - 1),
             "step_idx": np.arange(steps + 1),
             "name": [f"épisode {i}"] * (steps + 1),
-            "masks": ~flags(steps + 1, steps),
         }
-        episodes.append(Expected(fields))
+        fields = {name: values[:-1] for name, values in seen.items()}
+        fields |= {"actions": actions, "rewards": rewards, "terminated": flags(steps, steps - 1)}
+        episodes.append(Expected(fields, {name: values[-1] for name, values in seen.items()}))
     sizes = np.array(lengths, np.int32) + 1
     arrays = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     return arrays | {"ep_len": sizes, "ep_offset": np.cumsum(sizes) - sizes}, episodes
