@@ -156,7 +156,7 @@ class _Stream(Unit):
     """Consecutive chunks of what one environment produced, cut with no regard to episodes."""
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        columns = self._joined()
+        columns = self._joined(request)
         request.note(
             "DreamerV3's chunks are joined and cut at is_first; rewards are moved one row up, and "
             "the action in an episode's last row, which has no outcome, is left out"
@@ -166,7 +166,7 @@ class _Stream(Unit):
             place = f"{self.name} and its successors, row {start}"
             yield _between_observations(place, columns, range(start, stop), False, request)
 
-    def _joined(self) -> dict[str, ChunkedArray]:
+    def _joined(self, request: Request) -> dict[str, ChunkedArray]:
         lengths: list[int] = []
         fields: dict[str, Field] = {}
         for file in self.files:
@@ -178,17 +178,26 @@ class _Stream(Unit):
                         "it. Move it away."
                     )
                 fields = found
-                lengths.append(members["is_first"].shape[0])
+                lengths.append(_written_rows(file, members["is_first"].shape[0], request))
         *starts, total = accumulate(lengths, initial=0)
 
         def column(key: str, field: Field) -> ChunkedArray:
             def decode(number: int) -> Array:
                 with open_npz(self.files[number]) as members:
-                    return members[key].whole()
+                    return members[key].whole()[: lengths[number]]
 
             return ChunkedArray(field.dtype, (total, *field.shape), starts, decode)
 
         return {key: column(key, field) for key, field in fields.items()}
+
+
+def _written_rows(chunk: File, rows: int, request: Request) -> int:
+    """Early releases save an unfinished chunk at its full size, with whatever the memory held."""
+    name = _CHUNK_NAME.fullmatch(chunk.path.stem)
+    if name is None or name["successor"].strip("0") or int(name["length"]) >= rows:
+        return rows
+    request.note("an unfinished chunk's rows past the length in its name are left out")
+    return int(name["length"])
 
 
 def _repeats(file: File, request: Request) -> bool:

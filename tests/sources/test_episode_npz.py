@@ -201,3 +201,10 @@ def test_next_observations_are_final_only_if_all_files_repeat(folder, path, erro
         whole = Expected(fields | {"next/observations": nexts})
         episodes.append(whole if error else Expected(fields, {"observations": rows[-1]}))
     assert_holds(epistore.ingest(folder, path), episodes)
+
+
+def test_the_unwritten_rows_of_an_unfinished_chunk_are_no_steps(folder, path):
+    rows = dreamer_rows(3)
+    padded = {key: np.concatenate([values, np.zeros_like(values)]) for key, values in rows.items()}
+    np.savez_compressed(folder / "20230101T000000F1-a-0000-3.npz", **padded)
+    assert_holds(epistore.ingest(folder, path), [dreamer_episode(rows, rows["action"][:-1])])

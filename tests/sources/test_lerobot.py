@@ -354,3 +354,18 @@ def test_a_pointer_is_named(root, path, victim):
     file.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(SourceError, match=f"{file.name}.*LFS"):
         epistore.ingest(root, path)
+
+
+def test_numbers_that_the_episode_table_lacks_may_be_nan(root, path):
+    episodes = write_dataset(root, 3)
+    set_columns(root, {"length": lambda n: [np.nan] * n}, EPISODE_TABLE)
+    assert_holds(epistore.ingest(root, path), episodes)
+
+
+def test_an_episode_of_one_frame(root, path):
+    write_dataset(root, 2)
+    edit_tables(root, lambda table: table[:1])
+    frames = [write_video(video, numbered_frames(1)) for video in videos(root)]
+    store = epistore.ingest(root, path)
+    assert store.seq_lengths.tolist() == [1] * len(LENGTHS)
+    assert_same(store.read(0)["frames/top"], frames[0])

@@ -30,7 +30,7 @@ def test_name_and_shape(name, dtype, shape, stored_name, stored_shape):
     steps = np.zeros((2, *shape), dtype)
     target = classify(name, steps, lambda line: None)
     assert target.name == stored_name
-    assert target.rows(steps).shape[1:] == target.final(steps[0]).shape == stored_shape
+    assert target.rows(steps).shape[1:] == stored_shape
 
 
 def test_lazy_rows_get_their_channels_last_lazily():

@@ -1,5 +1,6 @@
 """What the `meta` folder says of a dataset. All of it but `info.json` may be absent."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -51,7 +52,7 @@ class Metadata:
         self.data = Template.fitting(info.data_path, DATA_TEMPLATES[order], self.files, file)
         self.videos = Template.fitting(info.video_path, VIDEO_TEMPLATES[order], self.files, file)
         self.episodes = {
-            _whole_number(record, "episode_index", place): record
+            _whole_number(record, "episode_index", place): _without_gaps(record)
             for place, record in self._records("episodes")
         }
         self.texts = {kind: self._texts(kind) for kind in ("task", "subtask")}
@@ -151,6 +152,11 @@ def _read_info(file: File) -> _Info:
 
 def _major_version(info: _Info) -> str:
     return str(info.codebase_version).lstrip("vV").split(".")[0]
+
+
+def _without_gaps(record: Record) -> Record:
+    """pandas writes NaN for a number that it does not have."""
+    return {k: v for k, v in record.items() if not isinstance(v, float) or math.isfinite(v)}
 
 
 def _whole_number(record: Record, key: str, place: str) -> int:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -40,12 +40,6 @@ class Observation:
         shape = self._channels_last(np.empty((0, *rows.field.shape), bool)).shape[1:]
         field = Field(rows.field.dtype, shape)
         return LazyRows(len(rows), field, lambda: map(self._channels_last, rows.blocks()))
-
-    def final(self, value: Any) -> Any:
-        """One step's value as it is stored."""
-        if self.layout in (None, "HWC") or isinstance(value, bytes):
-            return value
-        return self._channels_last(np.asarray(value)[None])[0]
 
     def _channels_last(self, steps: Array) -> Array:
         if self.layout == "HW":
