@@ -8,7 +8,8 @@ from typing import Any
 
 from epistore.comparison import find_differences
 from epistore.episode import Episode
-from epistore.errors import StoreError, UsageError
+from epistore.errors import StoreError
+from epistore.format.record import store_path
 from epistore.reading.indices import as_integers, select_fields
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.verify import find_damage
@@ -31,7 +32,7 @@ def open(path: StorePath, *, partial: bool = False) -> Store:
 
     An unfinished ingest is refused, unless `partial` asks for the episodes that it has so far.
     """
-    return Store(Snapshot.open(_as_path(path), partial))
+    return Store(Snapshot.open(store_path(path), partial))
 
 
 def ingest(
@@ -62,18 +63,18 @@ def ingest(
     """
     settings = Settings.parse(
         format=format,
-        options=dict(options or {}),
+        options=options or {},
         codec=codec,
         resize=resize,
         keep=keep,
         drop=drop,
-        rename=dict(rename or {}),
+        rename=rename or {},
         split=split,
         limit=limit,
         transform=transform,
     )
     summary = run_ingest(
-        source, _as_path(path), settings, mode_of(append, overwrite), workers, skip_bad
+        source, store_path(path), settings, mode_of(append, overwrite), workers, skip_bad
     )
     for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
         logging.getLogger("epistore").warning(line)
@@ -84,20 +85,20 @@ def verify(
     path: StorePath, source: Source | None = None, *, transform: Transform | None = None
 ) -> None:
     """Check every checksum and, given the source, every value. The error lists all faults."""
-    if problems := find_problems(_as_path(path), source, transform):
+    if problems := find_problems(store_path(path), source, transform):
         raise StoreError("\n".join([f"{path}: the store is not as it should be.", *problems]))
 
 
 def merge(stores: Iterable[StorePath], path: StorePath, *, append: bool = False) -> Store:
     """Join stores with the same fields into one at `path`, in order. They stay as they are."""
     stores = [stores] if isinstance(stores, str | os.PathLike) else stores
-    merge_stores([_as_path(store) for store in stores], _as_path(path), append)
+    merge_stores([store_path(store) for store in stores], store_path(path), append)
     return open(path)
 
 
 def compact(path: StorePath, *, drop: Iterable[int] = ()) -> Store:
     """Join small parts, and leave out the episodes whose indices are in `drop`."""
-    compact_store(_as_path(path), as_integers(drop, "drop").reshape(-1).tolist())
+    compact_store(store_path(path), as_integers(drop, "drop").reshape(-1).tolist())
     return open(path)
 
 
@@ -114,7 +115,7 @@ def add_field(
     `fields` names what `compute` needs to see, by default everything.
     """
     encoder = Encoder(codec, logging.getLogger("epistore").warning)
-    with Transaction(_as_path(path), create=False) as transaction:
+    with Transaction(store_path(path), create=False) as transaction:
         store = Store(Snapshot(transaction.root, transaction.require_whole()))
         names = None if fields is None else select_fields(fields, store.fields)
         computed = (
@@ -131,7 +132,7 @@ def clean(path: StorePath, *, unfinished: bool = False) -> int:
     A Store that was opened before those changes may fail afterwards. `unfinished` also gives up
     an ingest that could still be resumed.
     """
-    return clean_store(_as_path(path), unfinished)
+    return clean_store(store_path(path), unfinished)
 
 
 def find_problems(
@@ -144,9 +145,3 @@ def find_problems(
     if source is not None and not problems:
         return find_differences(open(root), source, transform)
     return problems
-
-
-def _as_path(path: StorePath) -> Path:
-    if "://" in os.fspath(path):
-        raise UsageError("a store is memory-mapped, so it must be on a mounted file system.")
-    return Path(path).expanduser().absolute()

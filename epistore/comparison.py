@@ -11,7 +11,7 @@ import numpy as np
 
 from epistore.episode import ValidEpisode
 from epistore.errors import EpistoreError, UsageError, some_of
-from epistore.fields import is_frames
+from epistore.fields import followed, is_frames
 from epistore.format.codecs import JPEG
 from epistore.format.part import MASKS
 from epistore.format.receipt import Receipt, read_receipt
@@ -44,13 +44,17 @@ def find_differences(store: View, source: Source, transform: Transform | None) -
             if is_known:  # else the source has moved, and its episodes are paired in order
                 stored = indices[str(json.loads(episode.attrs_json).get("source"))]
                 index = stored.popleft() if stored else len(store)
-            unmatched.discard(index)
             with reader.guard(span, place):
                 if index >= len(store):
+                    for rows in episode.rows.values():  # a bad one was rightly left out
+                        deque(blocks_of(rows), maxlen=0)
                     problems.append(f"{place}: this episode is not in the store.")
                 elif names := list(_differing(store, index, episode, plan.settings.codec)):
                     problems.append(f"{', '.join(names)} of episode {index}: differs from {place}.")
-    if unmatched and not (is_known and len(receipts) > 1):  # else they may be another source's
+                unmatched.discard(index)
+    if not unmatched:
+        return problems
+    if not (is_known and len(receipts) > 1):  # else they may be another source's
         problems.append(f"episodes {some_of(sorted(unmatched))}: they are not in this source.")
     return [*problems, *reader.skipped]
 
@@ -104,7 +108,7 @@ def _differing(store: View, index: int, episode: ValidEpisode, codec: str) -> It
 
 def _as_stored(name: str, rows: Rows, codec: str) -> Iterator[Array]:
     """The source's values, after the one codec that changes them."""
-    if codec != JPEG.name or not is_frames(name) or not fits_jpeg(field_of(rows)):
+    if codec != JPEG.name or not is_frames(followed(name)) or not fits_jpeg(field_of(rows)):
         yield from blocks_of(rows)
         return
     encoded = Encoder(codec, lambda note: None).encode_rows(name, rows)

@@ -88,6 +88,11 @@ def is_frames(name: str) -> bool:
     return in_group(name, "frames")
 
 
+def followed(name: str) -> str:
+    """The field that a `next/<field>` is the successor of. Any other name is left as it is."""
+    return name.removeprefix("next/")
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a name, a group or a glob selects this field."""
     return in_group(name, pattern) or fnmatchcase(name, pattern)

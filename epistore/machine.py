@@ -1,7 +1,9 @@
-"""What this process may use of the machine."""
+"""This process and its machine."""
 
 import math
 import os
+import threading
+import time
 from pathlib import Path
 
 
@@ -13,3 +15,14 @@ def usable_cores() -> int:
         return max(1, min(cores or 1, math.ceil(int(quota) / int(period))))
     except (OSError, ValueError):  # no such file, or the quota is "max"
         return cores or 1
+
+
+def exit_with_parent(parent: int) -> None:
+    """End this worker process as soon as its parent is gone, whatever it is waiting for."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

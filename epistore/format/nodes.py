@@ -16,7 +16,7 @@ from epistore.format import disk
 from epistore.format.codecs import RAW, Codec
 
 METADATA = "zarr.json"
-DAMAGE_REMEDY = " Restore it from a copy or ingest again; `epistore verify` lists all damage."
+DAMAGE_REMEDY = " Restore it from a copy, or ingest to a new path; `epistore verify` lists all."
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
 """The commit record: the root `zarr.json`, which says what a store holds."""
 
 import math
+import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -112,6 +113,13 @@ class Record(Struct, frozen=True, kw_only=True):
     parts: tuple[PartEntry, ...] = ()
     ingests: tuple[Name, ...] = ()
     pending: PendingIngest | None = None
+
+
+def store_path(path: str | os.PathLike[str]) -> Path:
+    # One slash is enough, since a Path has folded the two.
+    if re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
+        raise StoreError("a store is memory-mapped, so it cannot be at a URL. Give a local path.")
+    return Path(path).expanduser().absolute()
 
 
 def is_store(root: Path) -> bool:

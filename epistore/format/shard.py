@@ -127,6 +127,15 @@ class Shard:
         finally:
             os.close(fd)
 
+    def check_not_cut(self) -> None:
+        """For a file that is mapped. Its being deleted does no harm, but its being cut does."""
+        try:
+            is_cut = os.stat(self.path).st_size < self.size
+        except OSError:
+            is_cut = False
+        if is_cut:
+            raise nodes.damaged(self.path, "the file was cut off while it was in use")
+
     def read_into(self, start: int, out: Array) -> None:
         """Fill an array with the rows from `start` on."""
         if not out.flags.c_contiguous:

@@ -19,6 +19,9 @@ from epistore.rows import Array, object_rows
 _MIN_PREFETCHED_BYTES = 2**24
 # From here on, a call per window costs less than a second copy.
 _WIDE_WINDOW_BYTES = 2**15
+# Touching a mapped page that has been cut off is a bus error. Sizes are checked before mapping,
+# and afterwards for as many parts as it takes no noticeable time to.
+_BYTES_PER_SIZE_CHECK = 2**18
 
 
 class Column:
@@ -49,6 +52,9 @@ class Column:
         With `at`, window b goes to `out[at[b]]`. Real rows must exist: nothing checks that here.
         """
         reads = disk_reads() if self._warmth else 0
+        for part in list(set(parts.tolist()))[: 2 + out.nbytes // _BYTES_PER_SIZE_CHECK]:
+            if isinstance(shard := self._parts[part].column(self.name), Shard):
+                shard.check_not_cut()
         if self.open(parts):
             self._take(parts, rows, real, out, at)
         else:

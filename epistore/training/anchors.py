@@ -27,7 +27,9 @@ class Anchors:
     """The steps that `chosen` selects in each episode, with room for `before` and `after`."""
 
     def __init__(self, view: View, chosen: slice, before: int = 0, after: int = 0) -> None:
-        if not isinstance(chosen, slice) or (chosen.step is not None and chosen.step < 1):
+        bounds = (chosen.start, chosen.stop, chosen.step) if isinstance(chosen, slice) else [0.5]
+        is_slice = all(isinstance(bound, int | np.integer | None) for bound in bounds)
+        if not is_slice or (chosen.step is not None and chosen.step < 1):
             raise UsageError(f"anchors must be a forward slice, such as slice(-7), not {chosen!r}.")
         lengths = view.seq_lengths
         self._stride = chosen.step or 1

@@ -35,6 +35,8 @@ class ComputedColumn(RowNumbers):
     def __init__(self, name: str, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
         dtype = computed_fields(snapshot)[name].dtype
+        if name == TIMESTEPS:  # widened again in each batch
+            dtype = np.min_scalar_type(snapshot.lengths.max(initial=0))
         episodes = _timesteps(snapshot) if name == TIMESTEPS else _returns_to_go(snapshot)
         self.values = np.concatenate([[0], *episodes], dtype=dtype, casting="unsafe")
 

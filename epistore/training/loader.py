@@ -61,6 +61,8 @@ class Loader:
             )
         if not isinstance(batch_size, int | np.integer) or batch_size < 1 or (workers or 0) < 0:
             raise UsageError(f"batch_size={batch_size!r} with workers={workers!r} is not possible.")
+        if not isinstance(seed, int | np.integer):
+            raise UsageError(f"seed must be an integer, the same on every rank, not {seed!r}.")
         if numpy and (device is not None or resident):
             raise UsageError("NumPy batches stay on the host. Leave `device` and `resident` out.")
         ranks = rank_and_world_size(rank, world_size)
@@ -162,9 +164,10 @@ class Loader:
         return step, batch if self._delivery.is_remote else self._finished(step, batch)
 
     def _gather(self, step: Step) -> Batch:
-        samples, indices = self._gathered, step.indices
-        if not len(indices):
+        if not len(step.indices):
             return blank(self._gather(step._replace(indices=np.zeros(1, np.int64))))
+        samples = self._gathered
+        indices = samples._in_epochs(step.indices, step.epochs)
         if samples._is_customised:
             items = [samples[index] for index in indices.tolist()]
             return {key: np.stack([item[key] for item in items]) for key in items[0]}

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from fractions import Fraction
+from numbers import Real
 
 import numpy as np
 
 from epistore.errors import UsageError
-from epistore.fields import COUNT, FLAG, Field, in_group, is_frames
+from epistore.fields import COUNT, FLAG, Field, followed, in_group, is_frames
 from epistore.format.part import MASKS
 from epistore.rows import Array
 from epistore.training.items import Batch
@@ -68,7 +69,7 @@ class Mix(Samples):
                 out[f"{MASKS}/dims/{key}"][target] = np.arange(out[key].shape[-1]) < width
             source._fill(self._windows_of(number, indices[mine]), narrowed, target)
 
-    def _windows_of(self, number: int, indices: Array) -> Array:
+    def _windows_of(self, number: int, indices: Array, epochs: Array | int = 0) -> Array:
         """Whole rounds of the source, then the rest of its quota spread evenly over it."""
         count, quota = len(self._sources[number]), self._quotas[number]
         slots: Array = indices - (self._ends[number] - quota)
@@ -76,7 +77,17 @@ class Mix(Samples):
             return slots
         rest = quota % count
         extra = slots - (quota - rest)
-        return np.where(extra < 0, slots % count, extra * count // max(1, rest))
+        return np.where(extra < 0, slots, extra * count // max(1, rest) + epochs) % count
+
+    def _in_epochs(self, indices: Array, epochs: Array | int) -> Array:
+        """The rest of a quota moves on each epoch, so that no window is favoured for good."""
+        moved = indices
+        for number, (source, quota) in enumerate(zip(self._sources, self._quotas, strict=True)):
+            if quota and quota % len(source) and np.any(epochs):
+                start = self._ends[number] - quota
+                is_own = (start <= indices) & (indices < self._ends[number])
+                moved = np.where(is_own, start + self._windows_of(number, indices, epochs), moved)
+        return moved
 
     def _identity(self) -> bytes:
         return repr((self._quotas, [source._identity() for source in self._sources])).encode()
@@ -87,7 +98,8 @@ def _quotas(counts: Mapping[str, int], weights: Mapping[str, float] | None) -> l
         return list(counts.values())
     if not isinstance(weights, Mapping) or weights.keys() != counts.keys():
         raise UsageError(f"weights must be a dict with exactly the keys {list(counts)}.")
-    if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
+    is_valid = all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in weights.values())
+    if not is_valid or not any(weights.values()):
         raise UsageError(f"weights must be finite, not negative and not all zero, not {weights}.")
     # By way of the decimal, so that 0.3 and 0.7 of 1,000 are exactly 300 and 700.
     shares = {name: Fraction(str(float(weights[name]))) for name in counts}
@@ -103,7 +115,7 @@ def _joint_layout(layouts: Mapping[str, Mapping[str, Field]]) -> dict[str, Field
     for key in dict.fromkeys(key for layout in layouts.values() for key in layout):
         having = {name: layout[key] for name, layout in layouts.items() if key in layout}
         lacking = [name for name in layouts if name not in having]
-        if lacking and not is_frames(key.removeprefix(f"{MASKS}/").removeprefix("next/")):
+        if lacking and not is_frames(followed(key.removeprefix(f"{MASKS}/"))):
             raise UsageError(
                 f"{key!r} is in the source {next(iter(having))!r} but not in {lacking[0]!r}, and "
                 "only cameras may be absent. Choose the same `fields` for each source."

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from epistore.errors import UnknownFieldError, UsageError, suggest
+from epistore.fields import followed
 from epistore.reading.indices import select_fields
 from epistore.reading.view import View
 from epistore.rows import Array
@@ -81,7 +82,7 @@ class Normalizer:
     def _map(self, batch: Mapping[str, Any], inverse: bool) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise UsageError('a normalizer takes a dict, such as {"actions": actions}.')
-        names = {key: key if key in self._fields else key.removeprefix("next/") for key in batch}
+        names = {key: key if key in self._fields else followed(key) for key in batch}
         known = {key: name for key, name in names.items() if name in self._fields}
         if not known:
             raise UnknownFieldError(f"{list(batch)} has none of the fields {list(self._fields)}.")

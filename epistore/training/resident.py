@@ -55,7 +55,7 @@ def _number_windows(windows: Windows) -> tuple[Samples, Batch]:
         if window.field.kind != "array":
             continue
         if isinstance(column := columns[name], ComputedColumn):
-            table = column.values.copy()
+            table = column.values.astype(window.field.dtype)
         else:
             padding = np.zeros((1, *window.field.shape), window.field.dtype)
             table = np.concatenate(

@@ -22,6 +22,8 @@ class Position(NamedTuple):
 class Step(NamedTuple):
     indices: Array
     """This rank's windows. None are left for some ranks at the end of a kept last step."""
+    epochs: Array | int
+    """Of each window, or of all."""
     start: Position
     after: Position
 
@@ -59,7 +61,7 @@ class Schedule:
             first = min(start + self.rank * self.batch_size, self.count)
             indices = self._indices(epoch, first, min(first + self.batch_size, self.count))
             after = Position(epoch, min(start + self._step_size, self.count))
-            yield Step(indices, Position(epoch, first), after)
+            yield Step(indices, epoch, Position(epoch, first), after)
 
     def forever(self, position: Position) -> Iterator[Step]:
         """Full batches only: one may straddle two epochs, unless `drop_last` forbids it."""
@@ -80,7 +82,7 @@ class Schedule:
             ]
             done += self._step_size
             start, after = (Position(*divmod(at, self.count)) for at in (first, done))
-            yield Step(np.concatenate(pieces), start, after)
+            yield Step(np.concatenate(pieces), np.arange(first, last) // self.count, start, after)
 
     def seed_of(self, step: Step) -> int:
         """32 bits, which every generator accepts."""

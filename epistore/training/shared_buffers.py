@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from epistore.machine import exit_with_parent
 from epistore.reading.mapping import PAGE, Region
 from epistore.rows import Array
 from epistore.training.buffers import lease, reusable_bytes
@@ -43,6 +44,10 @@ class Slot:
     @property
     def is_away(self) -> bool:
         return bool(self._memory[0] != _FREE)
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._memory[0] == _KEPT)
 
     @property
     def is_free(self) -> bool:
@@ -75,6 +80,9 @@ class WorkerPool:
     def empty(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         if size := reusable_bytes(shape, dtype):
             slots = self._slots.setdefault(key, [])
+            for kept in [slot for slot in slots if slot.is_kept]:
+                slots.remove(kept)
+                del self.slot_at[kept.address]
             slot = next((slot for slot in slots if slot.size >= size and slot.is_free), None)
             if slot is None and len(slots) < MAX_SLOTS_PER_KEY:
                 with suppress(OSError):  # no shared memory to be had: plain copies still work
@@ -106,6 +114,9 @@ def worker_pool() -> WorkerPool:
     if not _own_pool:
         _own_pool.append(WorkerPool())
         _watch_forks()
+        # Small arrays travel through the queue's pipe. If the parent is killed while that is
+        # full, the worker would wait on it for ever, and keep its slots.
+        exit_with_parent(os.getppid())
     return _own_pool[0]
 
 
@@ -119,7 +130,7 @@ def _receive(pool: str, name: str, size: int, descriptors: tuple[Any, Any] | Non
         memory = _adopt(pool, name, size, *(descriptor.detach() for descriptor in descriptors))
     lent = lease(memory[PAGE:], size)
     _held[name] = memory
-    weakref.finalize(lent, _release, name).atexit = False
+    weakref.finalize(lent, _release, pool, name).atexit = False
     return lent
 
 
@@ -138,11 +149,13 @@ def _adopt(pool: str, name: str, size: int, fd: int, lifeline: int) -> Array:
     return memory
 
 
-def _release(name: str) -> None:
+def _release(pool: str, name: str) -> None:
     # A forked child holds nothing, so the finalizers that it inherits release nothing.
     memory = _held.pop(name, None)
     if memory is not None and memory[0] == _SENT:
         memory[0] = _FREE
+    else:
+        _mapped.get(pool, {}).pop(name, None)
 
 
 def _forget_when_dead(pool: str, lifeline: int) -> None:

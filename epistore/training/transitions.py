@@ -37,8 +37,14 @@ class Transitions(Samples):
         self._actions = [name for name in stored if in_group(name, "actions")]
         self._observed = [n for n in observed if n not in (*self._actions, "rewards", "discount")]
         self._rewards = summed_rewards(store._snapshot)
-        for name in {"rewards", "terminated"}.intersection(stored):
+        for name in {"rewards", "terminated", "truncated"}.intersection(stored):
             store._scalar_field(name)
+        for name in self._observed:
+            if stored.get(f"next/{name}", stored[name]) != stored[name]:
+                raise UsageError(
+                    f"next/{name} is {stored[f'next/{name}']} but {name} is {stored[name]}. "
+                    "Ingest them alike, or leave the field out of `fields`."
+                )
 
         def served(name: str) -> Field:
             return Field(stored[name].array_dtype, stored[name].array_shape)
@@ -59,11 +65,14 @@ class Transitions(Samples):
         steps = places.step[:, None] + self._offsets
         rows = steps + places.first_row[:, None]
         taken = steps < places.length[:, None]
-        terminated = np.zeros(len(indices), bool)
-        if "terminated" in snapshot.fields:
-            ends = snapshot.take("terminated", places.part, rows, taken).reshape(taken.shape) != 0
-            taken[:, 1:] &= ~np.logical_or.accumulate(ends, axis=1)[:, :-1]
-            terminated = ends.any(axis=1)
+        terminated, truncated = (
+            self._flags(n, places, rows, taken) for n in ("terminated", "truncated")
+        )
+        # Flags may be set before the last row, where a recording went on past them.
+        taken[:, 1:] &= ~np.logical_or.accumulate(terminated | truncated, axis=1)[:, :-1]
+        terminated, truncated = np.logical_or.reduce(
+            [terminated & taken, truncated & taken], axis=2
+        )
         count = taken.sum(axis=1)
         valid = self._valid(places, rows, taken)
         all_valid = (valid == taken).all(axis=1)
@@ -71,7 +80,8 @@ class Transitions(Samples):
             snapshot.column(name).gather(places.part, rows[:, :1], None, out[name][:, None], at)
             out[f"{MASKS}/{name}"][target] = valid[:, 0]
         for name in self._observed:
-            out[f"{MASKS}/next/{name}"][target] = self._fill_next(name, places, count, out, at)
+            real = self._fill_next(name, places, count, truncated, out[f"next/{name}"][:, None], at)
+            out[f"{MASKS}/next/{name}"][target] = real
         if self._rewards is not None:
             rewards = snapshot.take("rewards", places.part, rows, valid).reshape(taken.shape)
             out["rewards"][target] = (rewards * self._gamma**self._offsets).sum(axis=1)
@@ -82,19 +92,26 @@ class Transitions(Samples):
         out["step"][target] = places.step
 
     def _fill_next(
-        self, name: str, places: Places, count: Array, out: Batch, at: Array | None
+        self,
+        name: str,
+        places: Places,
+        count: Array,
+        truncated: Array,
+        following: Array,
+        at: Array | None,
     ) -> Array:
         """Write the observation `count` steps on, and return where it is real."""
-        snapshot, following = self._view._snapshot, out[f"next/{name}"][:, None]
+        snapshot = self._view._snapshot
         rows = (places.first_row + places.step + count)[:, None]
-        if snapshot.fields.get(f"next/{name}") == snapshot.fields[name]:
+        if f"next/{name}" in snapshot.fields:
             # Stored because it is not always the next row: the episode spans a reset.
             snapshot.column(f"next/{name}").gather(places.part, rows - 1, None, following, at)
             return self._valid(places, rows - 1, np.ones(rows.shape, bool))[:, 0]
-        inside = (places.step + count < places.length)[:, None]
+        is_last = places.step + count == places.length
+        inside = ~(is_last | truncated)[:, None]  # after a time limit comes a reset
         snapshot.column(name).gather(places.part, rows, inside, following, at)
         episodes = self._view._episodes[places.position]
-        is_final = ~inside[:, 0] & self._has_final[name][episodes]
+        is_final = is_last & self._has_final[name][episodes]
         if is_final.any():
             parts = places.part[is_final]
             numbers = (episodes[is_final] - snapshot.first_episodes[parts])[:, None]
@@ -102,6 +119,12 @@ class Transitions(Samples):
             snapshot.column(f"{FINAL}/{name}").gather(parts, numbers, None, following, where)
         real: Array = self._valid(places, rows, inside)[:, 0] | is_final
         return real
+
+    def _flags(self, name: str, places: Places, rows: Array, inside: Array) -> Array:
+        snapshot = self._view._snapshot
+        if name not in snapshot.fields:
+            return np.zeros(rows.shape, bool)
+        return snapshot.take(name, places.part, rows, inside).reshape(rows.shape).astype(bool)
 
     def _valid(self, places: Places, rows: Array, inside: Array) -> Array:
         snapshot = self._view._snapshot

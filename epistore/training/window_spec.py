@@ -46,6 +46,8 @@ def resolve(
     if not wanted:
         raise UsageError("these windows would hold no field. Name some in `fields`.")
     if isinstance(pad, Mapping):
+        if any(value is None for value in pad.values()):
+            raise UsageError("pad=None chooses which windows exist, so it cannot be per field.")
         pads = _by_field(pad, stored, computed)
         return {
             name: _field_window(name, _widened(known[name], pads.get(name)), o, pads.get(name))

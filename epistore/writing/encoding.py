@@ -7,7 +7,7 @@ import numpy as np
 
 from epistore.episode import ValidEpisode, naming_field
 from epistore.errors import UsageError, suggest
-from epistore.fields import FLAG, TEXT, Field, is_frames
+from epistore.fields import FLAG, TEXT, Field, followed, is_frames
 from epistore.format.cells import encode_cell
 from epistore.format.codecs import CODECS, JPEG, LZ4, RAW, ZSTD, Codec, as_bytes
 from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRows
@@ -54,7 +54,7 @@ class Encoder:
         field = field_of(rows)
         if field.kind != "array":
             return EncodedRows(field, RAW, map(encode_cell, to_array(rows)))
-        if not is_frames(name):
+        if not is_frames(followed(name)):
             return EncodedRows(field, RAW, map(as_bytes, blocks_of(rows)))
         if isinstance(rows, EncodedImages) and self._keeps_files(name, rows):
             return EncodedRows(field, JPEG, rows.files)

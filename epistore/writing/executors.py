@@ -2,8 +2,6 @@
 
 import os
 import signal
-import threading
-import time
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import BrokenExecutor, Future
 from functools import partial
@@ -15,6 +13,7 @@ import numpy as np
 
 from epistore.errors import EpistoreError, UsageError
 from epistore.format.record import TaskResult
+from epistore.machine import exit_with_parent
 from epistore.writing.task import Task
 
 Results = Generator[tuple[int, TaskResult], None, None]
@@ -86,10 +85,4 @@ def _run(task: Task, progress: Path, number: int) -> TaskResult:
 
 def _start_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-
-    def die_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
-        os._exit(1)
-
-    threading.Thread(target=die_with_parent, daemon=True).start()
+    exit_with_parent(parent)

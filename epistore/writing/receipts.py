@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from epistore.errors import SourceError, some_of
 from epistore.format.receipt import Receipt
@@ -10,7 +11,7 @@ from epistore.writing.plan import Plan, Span
 
 def differences(before: Receipt, now: Receipt) -> str:
     """What changed between two ingests, in words."""
-    changes = [*_changed_settings(before, now)]
+    changes = [*_changed_settings(before.settings, now.settings)]
     files = {
         "changed": [name for name, was in before.files.items() if now.files.get(name, was) != was],
         "new": [name for name in now.files if name not in before.files],
@@ -38,6 +39,7 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
         ]
         is_whole = span.unit.files and whole.issuperset(map(str, span.unit.files))
         if span.unit.name not in stops and not is_whole:
+            _check_no_overlap(span, settings, receipts)
             spans.append(span)
         elif changed:
             raise SourceError(
@@ -46,13 +48,35 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
             )
         elif (taken := stops.get(span.unit.name)) is not None and taken < (span.stop or taken + 1):
             spans.append(Span(span.unit, taken, span.stop))
-    notes = plan.notes
+    notes = list(plan.notes)
     if spans != plan.spans:
-        notes = [*notes, "episodes that the store already holds were not taken again"]
+        notes.append("episodes that the store already holds were not taken again")
+    # Another limit or split takes more of the same. Any other option makes other episodes.
+    changes = [list(_changed_settings(r.settings, settings, "limit", "split")) for r in receipts]
+    if changes and all(changes):
+        changed_options = "; ".join(changes[-1])
+        if not spans:
+            raise SourceError(
+                f"the store already holds this source, with other options ({changed_options}). "
+                "Replace it with --overwrite, or choose another path."
+            )
+        notes.append(f"the options differ from those of the earlier episodes: {changed_options}")
     return dataclasses.replace(plan, spans=spans, notes=notes)
 
 
-def _changed_settings(before: Receipt, now: Receipt) -> Iterator[str]:
-    for name, value in now.settings.items():
-        if before.settings.get(name) != value:
-            yield f"{name} was {before.settings.get(name)!r} and is now {value!r}"
+def _check_no_overlap(span: Span, settings: dict[str, Any], receipts: Sequence[Receipt]) -> None:
+    """Under other options of a format, the same episodes may make a unit of another name."""
+    names = list(map(str, span.unit.files))
+    for receipt in receipts if names else ():
+        options = receipt.settings.get("options")
+        if options != settings["options"] and all(name in receipt.files for name in names):
+            raise SourceError(
+                f"{names[0]}: it was ingested with the options {options}, so appending it with "
+                "others might store episodes twice. Ingest it to a store of its own and merge."
+            )
+
+
+def _changed_settings(before: dict[str, Any], now: dict[str, Any], *but: str) -> Iterator[str]:
+    for name, value in now.items():
+        if before.get(name) != value and name not in but:
+            yield f"{name} was {before.get(name)!r} and is now {value!r}"

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from functools import partial
-from types import CodeType, FunctionType
+from logging import Logger
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -44,6 +45,9 @@ class Settings:
         **as_given: Any,
     ) -> Self:
         check_codec(codec)
+        for name in ("options", "rename"):
+            if not isinstance(as_given.get(name, {}), Mapping):
+                raise UsageError(f"{name} takes a dict, not {as_given[name]!r}.")
         return cls(
             codec=codec,
             resize=None if resize is None else _size(resize),
@@ -100,23 +104,34 @@ def _limit(limit: int | str) -> str:
     return text
 
 
-def _describe(value: Any, depth: int = 4) -> str:
-    """A transform's code and the constants that it sees, so that an edit is noticed on resume.
+def _describe(value: Any, depth: int = 5) -> str:
+    """A transform's code and the values that it sees, so that an edit is noticed on resume.
 
-    Lists, dicts and other objects are left out: they hold counters and caches, which change.
+    Lists and sets are left out: they tend to be logs and caches, which change by themselves.
     """
-    if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, _describe(value.co_consts, depth)))
+    if isinstance(value, str | bytes | int | float | np.generic):
+        return repr(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, tuple):
         return repr([_describe(item, depth) for item in value])
-    if isinstance(value, np.ndarray):
-        return hashlib.sha256(value.tobytes()).hexdigest()
+    return type(value).__qualname__ + (_describe(_contents(value), depth - 1) if depth else "")
+
+
+def _contents(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, value.co_consts
+    if isinstance(value, dict):
+        return tuple(value.items())
     if isinstance(value, partial):
-        return _describe((value.func, value.args, tuple(value.keywords.items())), depth)
-    if isinstance(value, FunctionType) and depth:
-        names = value.__code__.co_names
-        seen = tuple(value.__globals__[name] for name in names if name in value.__globals__)
-        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        return _describe((value.__code__, value.__defaults__, cells, seen), depth - 1)
-    is_constant = isinstance(value, str | bytes | int | float | np.generic)
-    return repr(value) if is_constant else type(value).__qualname__
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, FunctionType):
+        names = [name for name in value.__code__.co_names if name in value.__globals__]
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        own = value.__code__, value.__defaults__, value.__kwdefaults__
+        return *own, *cells, *(value.__globals__[name] for name in names)
+    if isinstance(value, ModuleType | type | Logger):
+        return (getattr(value, "__name__", ""),)
+    return vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()

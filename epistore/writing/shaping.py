@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from epistore.fields import (
     RESERVED,
     Field,
     escape_name,
+    followed,
     groups_of,
     in_group,
     is_frames,
@@ -62,7 +64,7 @@ class Shaper:
             if self.wants(stray):
                 raise EpisodeError(f"final has {stray!r}, which is not a field of the episode.")
         if (size := self._settings.resize) is not None:
-            for name in filter(is_frames, fields):
+            for name in [name for name in fields if is_frames(followed(name))]:
                 with naming_field(name):
                     if name in final:
                         last = as_final(name, final[name], field_of(fields[name]))
@@ -89,7 +91,9 @@ class Shaper:
     def _renamed(self, name: str) -> str:
         rename = self._settings.rename
         old = max((old for old in rename if in_group(name, old)), key=len, default=None)
-        return name if old is None else rename[old] + name[len(old) :]
+        if old is None:
+            return name if followed(name) == name else f"next/{self._renamed(followed(name))}"
+        return rename[old] + name[len(old) :]
 
     def _check_patterns(self, renamed: Mapping[str, str]) -> None:
         """A misspelt pattern must not pass for one that did its job."""
@@ -111,7 +115,8 @@ class Shaper:
                 episode[name] = np.array(to_array(rows))  # the transform may write to it
         for name, value in episode.final.items():
             episode.final[name] = to_array(as_final(name, value, field_of(episode[name]))).copy()[0]
-        before = {name: deepcopy((episode[name], last)) for name, last in episode.final.items()}
+        successors = _successors(episode, episode.final)
+        before = deepcopy({name: (episode[name], after) for name, after in successors.items()})
         try:
             result = transform(episode)
         except Exception as error:
@@ -120,22 +125,29 @@ class Shaper:
             self._note("the transform dropped episodes")
             return None
         carrier = result if isinstance(result, Episode) else episode
-        fields, final = flatten(result), flatten(carrier.final)
-        for name, (steps, last) in before.items():
-            if name not in fields:
-                final.pop(name, None)
-            elif (
-                name in final
-                and identical(final[name], last)
-                and not identical(fields[name], steps)
-            ):
-                # Kept, it would be served as the successor of steps that it no longer follows.
-                del final[name]
-                self._note(
-                    f"the transform changed {name} but not episode.final[{name!r}], "
-                    "so that final observation is dropped"
+        fields = flatten(result)
+        final = {k: v for k, v in flatten(carrier.final).items() if k in fields or k not in before}
+        for name, after in _successors(fields, final).items():
+            steps, was = before.get(name, (fields[name], None))
+            if identical(fields[name], steps) or not identical(after, was):
+                continue
+            # Kept, it would be served as the successor of steps that it no longer follows.
+            if final.pop(name, None) is None:
+                raise UsageError(
+                    f"the transform changed {name} but not next/{name}. Change both, or remove "
+                    "the second."
                 )
+            self._note(
+                f"the transform changed {name} but not episode.final[{name!r}], "
+                "so that final observation is dropped"
+            )
         return validate(fields, carrier.attrs, final)
+
+
+def _successors(fields: Mapping[str, Any], final: Mapping[str, Any]) -> dict[str, Any]:
+    """For each field that has one, its final observation or its `next/<field>`."""
+    nexts = {followed(name): rows for name, rows in fields.items() if followed(name) != name}
+    return {name: after for name, after in {**nexts, **final}.items() if name in fields}
 
 
 class TransformError(Exception):
@@ -146,7 +158,7 @@ class TransformError(Exception):
 
 
 def _selects(pattern: str, name: str) -> bool:
-    return matches(name, pattern) or matches(_unreserved(name), pattern)
+    return any(matches(form, pattern) for form in (name, _unreserved(name), followed(name)))
 
 
 def _unreserved(name: str) -> str:

@@ -17,6 +17,7 @@ from epistore.format.record import (
     new_name,
     read_record,
     read_whole_record,
+    store_path,
     write_record,
 )
 from epistore.writing.lock import LOCK_FILE, WriterLock
@@ -26,7 +27,7 @@ class Transaction:
     """Holds the store's lock. On leaving, whatever it wrote and did not commit is removed."""
 
     def __init__(self, root: Path, *, create: bool) -> None:
-        self.root = root = root.expanduser().absolute()
+        self.root = root = store_path(root)
         self.owner = new_name()
         """What the names of this transaction's parts start with."""
         vacant = create and _is_vacant(root)
@@ -86,8 +87,11 @@ class Transaction:
         disk.sync(self.root)
 
     def commit(self, record: Record) -> None:
-        # On NFS and Lustre a lock may hold on one node only.
-        if self._read_stored() != self._stored:
+        # On NFS and Lustre a lock may hold on one node only, and anywhere it is lost if this
+        # process so much as reads the lock file, say for a backup.
+        new = set(folders_of(record)).difference(folders_of(self.record))
+        is_whole = all((self.root / folder / nodes.METADATA).exists() for folder in new)
+        if self._read_stored() != self._stored or not is_whole:
             raise StoreError(
                 f"{self.root}: another writer changed the store meanwhile, so nothing was "
                 "committed. Let one writer work at a time."

@@ -31,6 +31,18 @@ def test_a_missing_or_cut_file_is_an_error_on_read(path, codec, keep, when):
     assert store.read(1, fields=["actions"])["actions"].any()
 
 
+@pytest.mark.parametrize("codec", ["raw", "zstd"])
+def test_a_file_cut_after_it_was_mapped_is_an_error_and_a_deleted_one_is_still_read(path, codec):
+    store, episodes = make_store(path, [9, 9], codec, per_part=1, size=64)
+    store.windows(2)[:]
+    shard_of(path, "frames/top", part=0).unlink()
+    shard_of(path, "frames/top", part=1).write_bytes(b"")
+    assert (store.read(0)["frames/top"] == episodes[0]["frames/top"]).all()
+    for read in (lambda: store[1], lambda: store.windows(2)[12], lambda: store.windows(2)[:]):
+        with pytest.raises(EpistoreError, match="cut off while"):
+            read()
+
+
 def test_verify_notices_the_loss_of_any_file_and_a_flipped_bit_in_any_byte_range(path):
     shutil.copytree(FROZEN, path)
     folders = {record_of(path)["parts"][0]["path"], record_of(path)["parts"][3]["path"]}
@@ -38,7 +50,7 @@ def test_verify_notices_the_loss_of_any_file_and_a_flipped_bit_in_any_byte_range
     for file in [f for folder in folders for f in (path / folder).rglob("*") if f.is_file()]:
         data = file.read_bytes()
         file.unlink()
-        with pytest.raises(EpistoreError):
+        with pytest.raises(EpistoreError, match=str(file)):
             epistore.verify(path)
         for at in {0, len(data) // 2, len(data) - 1} if file.name == "0" else ():
             file.write_bytes(data)

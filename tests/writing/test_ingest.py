@@ -99,6 +99,7 @@ def test_skip_bad_goes_on_from_a_failed_run_and_lists_what_it_left(
         epistore.ingest(source, path, limit=2)
     assert_holds(epistore.ingest(source, path, skip_bad=True), expected[:3] + expected[4:])
     assert f"skipped: {source}/3.npz" in caplog.text
+    epistore.verify(path, source)
 
 
 def test_an_unfinished_ingest_can_be_given_up(source, path, tmp_path, small_tasks):
@@ -268,3 +269,33 @@ def test_an_ingest_that_will_not_fit_says_so_before_it_starts(source, path, monk
     with pytest.raises(EpistoreError, match=r"about 0.00016 GB.*--resize.*--codec jpeg"):
         epistore.ingest(source, path)
     assert not path.exists()
+
+
+class Scale:
+    def __init__(self, factor):
+        self.settings = {"factor": factor}
+
+    def __call__(self, episode):
+        return {"actions": episode["actions"] * self.settings["factor"]}
+
+
+def test_other_options_are_never_taken_for_the_same_ingest(source, path, caplog):
+    npz_source(source, [1])
+    for _ in range(2):
+        epistore.ingest(source, path, transform=Scale(2))
+    for append in (False, True):
+        with pytest.raises(EpistoreError, match="transform was"):
+            epistore.ingest(source, path, transform=Scale(3), append=append)
+    npz_source(source, [2])
+    assert len(epistore.ingest(source, path, transform=Scale(3), append=True)) == 2
+    assert "options differ from those of the earlier episodes" in caplog.text
+
+
+def test_a_link_to_nowhere_is_missing_data_unless_it_is_a_stray(source, path):
+    npz_source(source, range(2))
+    (source / "latest").symlink_to("nowhere")
+    (source / "loop").symlink_to(source)
+    assert len(epistore.ingest(source, path)) == 2
+    (source / "2.npz").symlink_to("nowhere")
+    with pytest.raises(EpistoreError, match="2.npz: the link leads nowhere"):
+        epistore.ingest(source, path, overwrite=True)

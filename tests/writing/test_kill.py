@@ -10,6 +10,7 @@ import pytest
 
 import epistore
 from tests.expected import assert_holds, files_of
+from tests.processes import eventually, has_ended
 from tests.stores import cli, npz_source, record_of
 
 # An ingest in many tasks, whose workers wait at the last files until a gate opens.
@@ -52,8 +53,7 @@ def test_an_ingest_ends_promptly_and_resumes(path, tmp_path, monkeypatch, how):
     assert ingest.returncode != 0
     assert "Traceback" not in errors
     assert how != "kill a worker" or "worker died" in errors
-    alive = psutil.wait_procs(children, timeout=0)[1]
-    assert all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert eventually(lambda: all(map(has_ended, children)))
 
     assert "resume" in cli("info", path).stderr
     finished = {part["path"]: files_of(path / part["path"]) for part in record_of(path)["parts"]}

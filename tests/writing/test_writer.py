@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -208,3 +209,16 @@ def test_a_commit_that_the_lock_did_not_prevent_is_not_overwritten(path, tmp_pat
     with pytest.raises(EpistoreError, match="changed the store meanwhile"):
         writer.commit()
     assert record_of(path) == theirs
+
+
+def test_a_part_that_was_removed_under_the_writer_is_not_committed(path, monkeypatch):
+    monkeypatch.setattr("epistore.writing.parts.PART_BYTES", 1)
+    write(path, [GOOD])
+    writer = Writer(path, append=True)
+    writer.add(GOOD)
+    (removed,) = set(path.glob("parts/*-*")) - {path / record_of(path)["parts"][0]["path"]}
+    writer.add(GOOD)
+    shutil.rmtree(removed)
+    with pytest.raises(EpistoreError, match="changed the store meanwhile"):
+        writer.commit()
+    assert_holds(epistore.open(path), [Expected(GOOD)])

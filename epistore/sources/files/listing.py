@@ -12,14 +12,19 @@ from epistore.sources.files.archives import is_archive, members
 from epistore.sources.files.download import download, is_url
 from epistore.sources.files.file import File
 
-_MAX_FOLDER_DEPTH = 10
-
 
 class Listing:
     """Files in the order given, and within a folder in natural order (2 before 10)."""
 
     def __init__(self, files: Iterable[File], scratch: Path) -> None:
-        self.files = list({file.path: file for file in files}.values())
+        self._by_path: dict[PurePosixPath, File] = {}
+        for file in files:
+            if self._by_path.setdefault(file.path, file) != file:
+                raise SourceError(
+                    f"{file}: two different files go by this name, as URLs do that differ only "
+                    "after the '?'. Save them under names of their own first."
+                )
+        self.files = list(self._by_path.values())
         self.scratch = scratch
 
     @classmethod
@@ -49,10 +54,6 @@ class Listing:
     def with_archives_opened(self) -> "Listing":
         opened = (_opened(file, self.scratch) for file in self.files)
         return Listing((file for files in opened for file in files), self.scratch)
-
-    @cached_property
-    def _by_path(self) -> dict[PurePosixPath, File]:
-        return {file.path: file for file in self.files}
 
     @cached_property
     def _by_folded_path(self) -> dict[str, File]:
@@ -98,17 +99,27 @@ def _opened(file: File, scratch: Path) -> list[File]:
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[File]:
     real = folder.resolve()
-    if real in above or len(above) > _MAX_FOLDER_DEPTH or (above and _is_store(folder)):
+    if real in above or (above and _is_store(folder)):
         return
     try:
-        for entry in list(os.scandir(folder)):
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith("._")]
+        for entry in entries:
             if entry.is_dir():
                 if not _is_clutter_folder(entry.name):
                     yield from _walk(Path(entry), (*above, real))
-            elif entry.is_file() and not entry.name.startswith("._"):
+            elif entry.is_file():
                 yield File.on_disk(Path(entry))
+            elif entry.is_symlink() and _has_siblings(Path(entry), entries):
+                raise SourceError(
+                    f"{entry.path}: the link leads nowhere. Fetch the file, or remove the link."
+                )
     except OSError as error:
         raise SourceError(f"{folder}: cannot be listed ({error}). Check its rights.") from error
+
+
+def _has_siblings(path: Path, entries: list[os.DirEntry[str]]) -> bool:
+    """Whether others beside it have its suffix, so that it is missing data and not a stray."""
+    return bool(path.suffix) and sum(entry.name.endswith(path.suffix) for entry in entries) > 1
 
 
 def _is_clutter_folder(name: str) -> bool:

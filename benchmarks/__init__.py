@@ -1,0 +1,1 @@
+"""Speed and memory, beside the limit and the peers. `tools/bench` runs them."""

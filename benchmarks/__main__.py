@@ -1,0 +1,72 @@
+"""Runs each workload for epistore, the limit and the peers, and writes the docs' figures."""
+
+import argparse
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import access, ingesting, report, scale, serving
+from benchmarks.isolated import ROOT
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        serving.frames,
+        serving.vectors,
+        serving.jpeg,
+        serving.pusht,
+        serving.gpu,
+        access.cold,
+        access.single_reads,
+        ingesting.ingesting,
+        scale.scale,
+    )
+}
+
+
+def parse_options():
+    parser = argparse.ArgumentParser("tools/bench", description=__doc__)
+    add = parser.add_argument
+    add("footage", nargs="?", type=Path, help="a video or a store to take frames from")
+    add("--only", nargs="+", choices=SECTIONS, help="print these sections, and write no docs")
+    add("--lossy-peers", action="store_true", help="also LeRobot and stable-worldmodel")
+    add("--pusht", type=Path, help="Diffusion Policy's PushT replay buffer")
+    add(
+        "--video-source", type=Path, action="append", default=[], help="a dataset to time ingest on"
+    )
+    add("--work", type=Path, help="keep the data here, on a real disk, for further runs (15 GB)")
+    add("--seconds", type=float, default=1.5, help="timed per trial")
+    add(
+        "--rounds",
+        type=int,
+        default=3,
+        help="of epistore and the limit, of which the median counts",
+    )
+    add("--size", type=float, default=1, help="a share of the data, to try the command out")
+    options = parser.parse_args()
+    options.scaled = lambda count: max(2, round(count * options.size))
+    options.video_sources = {path.name: path.resolve() for path in options.video_source}
+    return options
+
+
+def main():
+    options = parse_options()
+    with ExitStack() as stack:
+        # Not the system's temporary folder, which is often in memory.
+        scratch = options.work or stack.enter_context(tempfile.TemporaryDirectory(dir=os.curdir))
+        options.work = Path(scratch).resolve()
+        options.work.mkdir(parents=True, exist_ok=True)
+        sections = []
+        for name in options.only or SECTIONS:
+            if (section := SECTIONS[name](options)) is None:
+                print(f"{name}: skipped, for want of its data or hardware\n")
+            else:
+                print(section.markdown(), end="\n\n", flush=True)
+                sections.append(section)
+    if not options.only and options.size == 1:
+        report.write_page(ROOT / "docs", sections, options.footage)
+
+
+if __name__ == "__main__":
+    main()

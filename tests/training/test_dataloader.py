@@ -1,0 +1,313 @@
+"""A stock DataLoader, and every way in which its shortcut could serve wrong data."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, default_collate
+
+import epistore
+from epistore.training.shared_buffers import MAX_SLOTS_PER_KEY
+from tests.expected import assert_same
+from tests.processes import eventually, has_ended
+from tests.stores import episode, make_store
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:.*pin_memory", "ignore:.*fork:DeprecationWarning"
+)
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+LENGTHS = [40, 1, 3, 60]
+SIZE = 48
+FRAMES = [episode(number, length, SIZE)["frames/top"] for number, length in enumerate(LENGTHS)]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return make_store(tmp_path_factory.mktemp("dl") / "s", LENGTHS, "raw", 2, size=SIZE)[0]
+
+
+@pytest.fixture
+def windows(store):
+    return store.windows(4, pad="edge")
+
+
+def expected_frames(batch):
+    places = zip(batch["episode"].tolist(), batch["step"].tolist(), strict=True)
+    return np.stack([FRAMES[e][np.minimum(t + np.arange(4), LENGTHS[e] - 1)] for e, t in places])
+
+
+def check(batches):
+    """Returns how many different windows there were."""
+    seen = set()
+    for batch in batches:
+        assert type(batch) is dict
+        assert all(type(value) is torch.Tensor for value in batch.values())
+        assert_same(batch["frames/top"], expected_frames(batch))
+        assert torch.equal(
+            batch["actions"][:, 0, 0].long(), 1000 * batch["episode"] + batch["step"]
+        )
+        seen.update(batch["actions"][:, 0, 0].tolist())
+    return len(seen)
+
+
+def shared_buffers():
+    with open("/proc/self/maps") as maps:
+        return sum("epistore-batch" in line for line in maps)
+
+
+@pytest.mark.parametrize(
+    ("workers", "method"),
+    [(0, None), (1, "fork"), (3, "fork"), (16, "fork"), (2, "spawn"), (2, "forkserver")],
+)
+def test_every_window_comes_once_also_after_the_parent_has_read(windows, workers, method):
+    check(epistore.Loader(windows, 8, workers=2))
+    loader = DataLoader(windows, 5, True, num_workers=workers, multiprocessing_context=method)
+    batches = list(loader)
+    assert check(batches) == sum(len(batch["step"]) for batch in batches) == sum(LENGTHS)
+
+
+def test_workers_that_start_after_a_change_see_their_parents_snapshot(path):
+    windows = make_store(path, LENGTHS, "lz4", 1, size=SIZE)[0].windows(4, pad="edge")
+    epistore.compact(path, drop=[0])
+    assert check(DataLoader(windows, 9, num_workers=1, multiprocessing_context="spawn")) == 104
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "keep",
+    [lambda t: t, lambda t: t[1:, 2], lambda t: t.numpy()[0].T, lambda t: t.detach().view(-1)],
+    ids=["tensor", "slice", "numpy", "view"],
+)
+def test_a_held_batch_is_never_overwritten(windows, workers, keep):
+    loader = DataLoader(windows, 4, True, num_workers=workers, persistent_workers=workers > 0)
+    held = []
+    for number, batch in enumerate(batch for _ in range(3) for batch in loader):
+        if number % 2:
+            held.append((keep(batch["frames/top"]), keep(torch.from_numpy(expected_frames(batch)))))
+    del loader
+    for kept, expected in held:
+        assert_same(kept, expected)
+
+
+@pytest.mark.parametrize("forks", ["first", "last"])
+def test_parent_and_forked_child_do_not_free_a_batch_under_each_other(windows, forks):
+    batches = iter(DataLoader(windows, 4, num_workers=1))
+    batch = next(batches)
+    done_reading, done_writing = os.pipe()
+    if not (pid := os.fork()):
+        if forks == "first":
+            del batch
+            gc.collect()
+            os._exit(0)
+        os.read(done_reading, 1)
+        os._exit(not np.array_equal(batch["frames/top"], expected_frames(batch)))
+    if forks == "first":
+        os.waitpid(pid, 0)
+        check(batches)
+        check([batch])
+    else:
+        del batch
+        check(batches)
+        os.write(done_writing, b".")
+        assert os.waitpid(pid, 0)[1] == 0
+
+
+@linux
+def test_shared_buffers_are_reused_capped_and_freed(windows):
+    assert eventually(lambda: shared_buffers() == 0)
+    assert len({b["frames/top"].data_ptr() for b in DataLoader(windows, 4, num_workers=1)}) <= 6
+    for _ in range(3):
+        held = list(DataLoader(windows, 4, num_workers=1))
+        assert eventually(lambda: shared_buffers() == MAX_SLOTS_PER_KEY)
+        assert check(held) == sum(LENGTHS)
+    del held
+    next(iter(DataLoader(windows, 4, num_workers=2)))
+    assert eventually(lambda: shared_buffers() == 0)
+
+
+def test_forking_beside_a_held_batch_does_not_use_up_the_shared_buffers(windows):
+    loader = DataLoader(windows, 26, num_workers=1, persistent_workers=True)
+    for _ in range(2 * MAX_SLOTS_PER_KEY):
+        for batch in loader:
+            check([batch])
+        if not (pid := os.fork()):  # as the workers of a validation loader do
+            os._exit(0)
+        os.waitpid(pid, 0)
+    assert len({batch["frames/top"].data_ptr() for _ in range(5) for batch in loader}) <= 6
+    assert sys.platform != "linux" or 0 < shared_buffers() <= 6
+
+
+def failing_collate(items):
+    batch = default_collate(items)
+    if batch["step"][0] % 3:
+        raise ValueError("on purpose")
+    return batch
+
+
+@linux
+def test_a_workers_exception_releases_its_buffer(windows):
+    batches, failures = iter(DataLoader(windows, 4, num_workers=1, collate_fn=failing_collate)), 0
+    for _ in range(len(batches)):
+        try:
+            check([next(batches)])
+        except ValueError:
+            failures += 1
+        assert shared_buffers() <= 6
+    assert failures > MAX_SLOTS_PER_KEY
+
+
+def replaces(items):
+    items[1]["actions"] = items[1]["actions"] * 0
+    return items
+
+
+def writes_in_place(items):
+    items[0]["frames/top"][...] = 9
+    return items
+
+
+def renames(items):
+    for item in items:
+        item["when"] = item.pop("step")
+    return items
+
+
+def swaps(items):
+    items[0], items[1] = items[1], items[0]
+    return items
+
+
+CHANGES = [replaces, writes_in_place, renames, swaps, lambda x: x[:-1], lambda x: x[:1] * len(x)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_collate_fn_sees_real_windows_and_its_changes_count(windows, workers, change):
+    def collate(items):
+        assert type(items) is list
+        assert all(isinstance(item, dict) for item in items)
+        return default_collate(change(items))
+
+    batch = next(iter(DataLoader(windows, 4, num_workers=workers, collate_fn=collate)))
+    expected = default_collate(change([dict(windows[index]) for index in range(4)]))
+    assert list(batch) == list(expected)
+    for key, values in expected.items():
+        assert_same(batch[key], values)
+
+
+def test_a_collate_fn_may_work_on_the_collated_batch_and_keep_it(windows):
+    kept = []
+
+    def collate(items):
+        batch = default_collate(items)
+        frames = batch["frames/top"]
+        kept.append(frames)
+        extra = {
+            "first": kept[0],
+            "floats": frames / 255,
+            "permuted": frames[1:].permute(4, 0, 1, 2, 3),
+        }
+        batch.update(extra)
+        return batch
+
+    first = None
+    for batch in DataLoader(windows, 4, num_workers=1, collate_fn=collate):
+        frames = torch.from_numpy(expected_frames(batch))
+        first = frames if first is None else first
+        assert torch.equal(batch["first"], first)
+        assert torch.equal(batch["floats"], frames / 255)
+        assert torch.equal(batch["permuted"], frames[1:].permute(4, 0, 1, 2, 3))
+
+
+class Doubled(epistore.Windows):
+    def __getitem__(self, index):
+        window = super().__getitem__(index)
+        window["rewards"] = window["rewards"] * 2
+        return window
+
+
+class Forwarding:
+    def __init__(self, windows):
+        self.windows = windows
+
+    def __getattr__(self, name):
+        return getattr(self.windows, name)
+
+    def __len__(self):
+        return len(self.windows)
+
+    def __getitem__(self, index):
+        return {"rewards": self.windows[index]["rewards"] * 2}
+
+
+def test_no_shortcut_skips_a_subclass_or_a_forwarding_wrapper(store):
+    loaders = [DataLoader(each, 3) for each in (Doubled(store, 1), Forwarding(store.windows(1)))]
+    for loader in (*loaders, epistore.Loader(Doubled(store, 1), 3, shuffle=False)):
+        assert next(iter(loader))["rewards"].tolist() == [[2], [4], [6]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchs_own_wrappers_and_options_work(windows, workers):
+    def loader(dataset, batch_size=4, **options):
+        return DataLoader(dataset, batch_size, num_workers=workers, **options)
+
+    assert check(loader(Subset(windows, range(10, 30)), shuffle=True)) == 20
+    assert check(loader(ConcatDataset([windows, windows]), shuffle=True)) == 104
+    assert check(loader(windows, sampler=DistributedSampler(windows, 2, 1))) == 52
+    assert check(loader(windows, pin_memory=True, drop_last=True, batch_size=10)) == 100
+    assert next(iter(loader(windows, batch_size=None)))["rewards"].tolist() == [1, 2, 3, 4]
+
+
+def test_without_shared_memory_batches_are_copied(windows, monkeypatch):
+    def full(size):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("epistore.training.shared_buffers._nameless_file", full)
+    assert check(DataLoader(windows, 4, num_workers=2)) == 104
+
+
+def test_a_system_without_memfd_shares_through_a_nameless_file(windows, monkeypatch):
+    for call in ("memfd_create", "posix_fallocate"):
+        monkeypatch.delattr(os, call, raising=False)
+    assert check(DataLoader(windows, 4, num_workers=2)) == 104
+
+
+RUN = """
+import sys, epistore
+from torch.utils.data import DataLoader
+for batch in DataLoader(epistore.open(sys.argv[1]).windows(40), 16, num_workers=2):
+    print(len(batch["frames/top"]), flush=True)
+    sys.stdin.readline()
+"""
+
+
+@linux
+def test_a_tiny_dev_shm_is_no_bus_error(store):
+    shell, mount = ["unshare", "--mount", "sh", "-c"], "mount -t tmpfs -o size=1m none /dev/shm"
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*shell, mount], capture_output=True).returncode
+    ):
+        pytest.skip("no mount namespace can be made here")
+    command = [*shell, f'{mount} && "$0" -c "$1" "$2"', sys.executable, RUN, store.path]
+    done = subprocess.run(command, capture_output=True, text=True, input="")
+    assert sum(map(int, done.stdout.split())) == 104, done.stderr
+
+
+@linux
+def test_shared_memory_has_no_name_and_so_ends_with_a_killed_job(store):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", RUN, store.path], **pipes) as job:
+        job.stdout.readline()
+        workers = job.children()
+        shared = [m.path for m in job.memory_maps() if "epistore-batch" in m.path]
+        job.kill()
+    assert shared
+    assert not any(os.path.exists(name.removesuffix(" (deleted)")) for name in shared)
+    assert eventually(lambda: all(map(has_ended, workers)))
