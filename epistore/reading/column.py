@@ -17,11 +17,13 @@ from epistore.rows import Array, object_rows
 
 # Smaller columns are soon cached whole, whatever the kernel reads around a fault.
 _MIN_PREFETCHED_BYTES = 2**24
+# Up to here, copying a row at a time costs more than copying each window twice.
+_NARROW_ROW_BYTES = 256
 # From here on, a call per window costs less than a second copy.
 _WIDE_WINDOW_BYTES = 2**15
 # Touching a mapped page that has been cut off is a bus error. Sizes are checked before mapping,
 # and afterwards for as many parts as it takes no noticeable time to.
-_BYTES_PER_SIZE_CHECK = 2**18
+_BYTES_PER_SIZE_CHECK = 2**20
 
 
 class Column:
@@ -52,9 +54,7 @@ class Column:
         With `at`, window b goes to `out[at[b]]`. Real rows must exist: nothing checks that here.
         """
         reads = disk_reads() if self._warmth else 0
-        for part in list(set(parts.tolist()))[: 2 + out.nbytes // _BYTES_PER_SIZE_CHECK]:
-            if isinstance(shard := self._parts[part].column(self.name), Shard):
-                shard.check_not_cut()
+        self._check_sizes(parts, out)
         if self.open(parts):
             self._take(parts, rows, real, out, at)
         else:
@@ -66,6 +66,29 @@ class Column:
             self._read_apart(parts[~tabled], rows[~tabled], real[~tabled], out, at[~tabled])
         if self._warmth:
             self._warmth.observe(reads)
+
+    def gather_runs(self, parts: Array, starts: Array, out: Array, at: Array | None) -> bool:
+        """The shortcut for windows of consecutive narrow rows: one copy per window, not per row.
+
+        Rows that lie outside their episode are left as junk for the caller to replace. Returns
+        False, with nothing done, where the shortcut does not apply.
+        """
+        is_narrow = 0 < self.field.step_bytes <= _NARROW_ROW_BYTES
+        if not is_narrow or (self._warmth and self._warmth.is_cold) or not self.open(parts):
+            return False
+        table = self._tables[0]
+        runs, index = table.runs(out.shape[1]), starts + table.first_rows[parts]
+        if index.view(np.uint64).max() >= len(runs):  # before the table's start or past its end
+            return False
+        reads = disk_reads() if self._warmth else 0
+        self._check_sizes(parts, out)
+        if out.flags.c_contiguous:
+            out.reshape(-1).view(runs.dtype)[slice(None) if at is None else at] = runs[index]
+        else:
+            out[at] = runs[index].view(self.field.dtype).reshape(-1, *out.shape[1:])
+        if self._warmth:
+            self._warmth.observe(reads)
+        return True
 
     def open(self, parts: Array) -> bool:
         """Open and check these parts. True if all of them are in the table."""
@@ -83,6 +106,12 @@ class Column:
             else:
                 self._apart[part] = _FileRows(shard)
         return bool(self._tables and self._in_table[parts].all())
+
+    def _check_sizes(self, parts: Array, out: Array) -> None:
+        touched = np.flatnonzero(np.bincount(parts)) if len(self._parts) > 1 else parts[:1]
+        for part in touched[: 2 + out.nbytes // _BYTES_PER_SIZE_CHECK].tolist():
+            if isinstance(shard := self._parts[part].column(self.name), Shard):
+                shard.check_not_cut()
 
     def _table(self) -> Table | None:
         if not self._tables:

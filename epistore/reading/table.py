@@ -27,6 +27,7 @@ class Table:
         bounds = np.cumsum([-(-rows // stride) * stride for rows in (1, *rows_per_part)])
         self.first_rows: Array = bounds[:-1]
         self._step_bytes = field.step_bytes
+        self._runs: dict[int, Array] = {}
         shape = (int(bounds[-1]), *field.shape)
         self.region = Region(shape[0] * field.step_bytes) if is_mapped else None
         if self.region is None:
@@ -48,3 +49,12 @@ class Table:
             except OSError:
                 return False
         return True
+
+    def runs(self, length: int) -> Array:
+        """A view whose element i is the `length` rows from row i on, as one opaque value."""
+        if length not in self._runs:
+            run = np.dtype((np.void, length * self._step_bytes))
+            count = max(0, len(self.rows) - length + 1)
+            memory = self.rows.reshape(-1).view(np.uint8)
+            self._runs[length] = np.ndarray(count, run, memory.data, strides=self._step_bytes)
+        return self._runs[length]

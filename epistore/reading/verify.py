@@ -13,7 +13,7 @@ from epistore.format import nodes
 from epistore.format.cells import Cells
 from epistore.format.codecs import RAW
 from epistore.format.disk import Bytes
-from epistore.format.part import ATTRS, MASKS, SEQ_LENGTHS, Part, is_per_step
+from epistore.format.part import ATTRS, CHECKSUMS, MASKS, SEQ_LENGTHS, Part, is_per_step
 from epistore.format.receipt import read_receipt
 from epistore.format.record import PARTS, read_whole_record, to_fields
 from epistore.format.shard import Shard
@@ -58,7 +58,8 @@ def _check_structure(part: Part, name: str) -> None:
     column = part.column(name)
     column.check()
     folder = part.root / part.folder_of(name)
-    for group in (*groups_of(name), *([name] if isinstance(column, Cells) else [])):
+    own = [name] if isinstance(column, Cells) else []
+    for group in (*groups_of(CHECKSUMS), *groups_of(name), *own):
         nodes.check_group(folder / group)
     if name == MASKS and column.rows - np.count_nonzero(column.read()) != part.entry.masked:
         raise nodes.damaged(column.path, "the commit record counts other masked steps")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from epistore.fields import is_frames
 from epistore.machine import usable_cores
 from epistore.training.delivery import Delivery
 from epistore.training.items import Batch, blank
+from epistore.training.mix import Mix
 from epistore.training.samples import Samples
 from epistore.training.schedule import Position, Schedule, Step, rank_and_world_size
 
@@ -24,6 +26,9 @@ BatchTransform = Callable[[dict[str, Any], int], Any]
 # to be decoded, so they gain sooner.
 _THREADED_BATCH_BYTES = 2**22
 _THREADED_FRAME_BYTES = 2**18
+# Small batches cost more in calls than in copying, so several are gathered as one.
+_GROUP_BYTES = 2**22
+_MAX_GROUP_SIZE = 16
 _MAX_THREADS = 16
 _MAX_PREFETCHED_BYTES = 2**31
 
@@ -76,8 +81,9 @@ class Loader:
             on_device = Resident(windows, device)
             self._gathered, self._look_up = on_device.numbers, on_device.look_up
         least = int(device is not None and str(device) != "cpu")  # a copy should run ahead
-        threads = max(least, _default_threads(self._gathered, batch_size))
-        self._workers = threads if workers is None else workers
+        sizes = {key: f.step_bytes * batch_size for key, f in self._gathered._layout.items()}
+        self._workers = max(least, _default_threads(sizes)) if workers is None else workers
+        self._group_size = _group_size(windows, sum(sizes.values()))
         if numpy:
             self._delivery = Delivery(spares=self._workers + 3)
         else:
@@ -143,34 +149,38 @@ class Loader:
             self._position, self._is_mid_epoch = Position(epoch + 1, 0), False
 
     def _prefetched(self, steps: Iterator[Step]) -> Iterator[tuple[Step, Any]]:
+        groups = iter(lambda: list(islice(steps, self._group_size)), [])
         if not self._workers:
-            yield from map(self._prepare, steps)
+            yield from chain.from_iterable(map(self._prepare, groups))
             return
         # The threads last for one loop only, so a fork between loops finds none.
         pool = ThreadPoolExecutor(self._workers, thread_name_prefix="epistore")
-        ahead: deque[Future[tuple[Step, Any]]] = deque()
+        ahead: deque[Future[list[tuple[Step, Any]]]] = deque()
         try:
-            for step in steps:
-                ahead.append(pool.submit(self._prepare, step))
+            for group in groups:
+                ahead.append(pool.submit(list, self._prepare(group)))
                 if len(ahead) > self._workers:
-                    yield ahead.popleft().result()
+                    yield from ahead.popleft().result()
             while ahead:
-                yield ahead.popleft().result()
+                yield from ahead.popleft().result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _prepare(self, step: Step) -> tuple[Step, Any]:
-        batch = self._delivery.send(self._gather(step))
-        return step, batch if self._delivery.is_remote else self._finished(step, batch)
+    def _prepare(self, steps: list[Step]) -> Iterator[tuple[Step, Any]]:
+        joined, stop = self._gather(steps), 0
+        for step in steps:
+            rows = slice(stop, stop := stop + len(step.indices))
+            arrays = {key: values[rows] for key, values in joined.items()}
+            batch = self._delivery.send(blank(arrays) if step.is_filler else arrays)
+            yield step, batch if self._delivery.is_remote else self._finished(step, batch)
 
-    def _gather(self, step: Step) -> Batch:
-        if not len(step.indices):
-            return blank(self._gather(step._replace(indices=np.zeros(1, np.int64))))
-        samples = self._gathered
-        indices = samples._in_epochs(step.indices, step.epochs)
+    def _gather(self, steps: list[Step]) -> Batch:
+        samples, indices = self._gathered, np.concatenate([step.indices for step in steps])
         if samples._is_customised:
             items = [samples[index] for index in indices.tolist()]
             return {key: np.stack([item[key] for item in items]) for key in items[0]}
+        if isinstance(samples, Mix):
+            indices = samples._in_epochs(indices, np.concatenate([step.epochs for step in steps]))
         return samples._gather(indices, self._delivery.buffers.empty)
 
     def _finished(self, step: Step, batch: dict[str, Any]) -> Any:
@@ -181,9 +191,14 @@ class Loader:
         return batch
 
 
-def _default_threads(samples: Samples, batch_size: int) -> int:
-    sizes = {key: field.step_bytes * batch_size for key, field in samples._layout.items()}
+def _default_threads(sizes: Mapping[str, int]) -> int:
     total, frames = sum(sizes.values()), sum(sizes[key] for key in sizes if is_frames(key))
     if total < _THREADED_BATCH_BYTES and frames < _THREADED_FRAME_BYTES:
         return 0
     return max(1, min(usable_cores(), _MAX_THREADS, _MAX_PREFETCHED_BYTES // total))
+
+
+def _group_size(samples: Samples, batch_bytes: int) -> int:
+    if samples._is_customised:
+        return 1
+    return max(1, min(_MAX_GROUP_SIZE, _GROUP_BYTES // batch_bytes))

@@ -79,7 +79,7 @@ class Mix(Samples):
         extra = slots - (quota - rest)
         return np.where(extra < 0, slots, extra * count // max(1, rest) + epochs) % count
 
-    def _in_epochs(self, indices: Array, epochs: Array | int) -> Array:
+    def _in_epochs(self, indices: Array, epochs: Array) -> Array:
         """The rest of a quota moves on each epoch, so that no window is favoured for good."""
         moved = indices
         for number, (source, quota) in enumerate(zip(self._sources, self._quotas, strict=True)):

@@ -74,10 +74,6 @@ class Samples(ABC):
     def _buffers(self) -> BufferPool:
         return BufferPool(spares=2)
 
-    def _in_epochs(self, indices: Array, epochs: Array | int) -> Array:
-        """What the indices stand for in these epochs of a Loader."""
-        return indices
-
     def _gather(self, indices: Array, empty: Empty) -> Batch:
         count = len(indices)
         out = {key: empty(key, (count, *f.shape), f.dtype) for key, f in self._layout.items()}

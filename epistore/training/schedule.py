@@ -21,11 +21,13 @@ class Position(NamedTuple):
 
 class Step(NamedTuple):
     indices: Array
-    """This rank's windows. None are left for some ranks at the end of a kept last step."""
-    epochs: Array | int
-    """Of each window, or of all."""
+    """This rank's windows."""
+    epochs: Array
+    """The epoch of each."""
     start: Position
     after: Position
+    is_filler: bool = False
+    """Whether nothing is left for this rank, so that its one window is to be blanked."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,13 @@ class Schedule:
     def epoch(self, position: Position) -> Iterator[Step]:
         epoch = position.epoch
         for start in self.starts(position.consumed):
-            first = min(start + self.rank * self.batch_size, self.count)
-            indices = self._indices(epoch, first, min(first + self.batch_size, self.count))
+            first = start + self.rank * self.batch_size
+            is_filler = first >= self.count
+            stop = min(first + self.batch_size, self.count)
+            indices = self._indices(epoch, *((0, 1) if is_filler else (first, stop)))
             after = Position(epoch, min(start + self._step_size, self.count))
-            yield Step(indices, epoch, Position(epoch, first), after)
+            epochs = np.full(len(indices), epoch)
+            yield Step(indices, epochs, Position(epoch, first), after, is_filler)
 
     def forever(self, position: Position) -> Iterator[Step]:
         """Full batches only: one may straddle two epochs, unless `drop_last` forbids it."""
@@ -89,7 +94,7 @@ class Schedule:
         return key_of(self.seed, *step.start, -1) % 2**32
 
     def _indices(self, epoch: int, start: int, stop: int) -> Array:
-        if not self.shuffle or start == stop:
+        if not self.shuffle:
             return np.arange(start, stop)
         return epoch_order(self.count, self.seed, epoch, start, stop)
 

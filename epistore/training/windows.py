@@ -12,10 +12,11 @@ from epistore.format.part import MASKS
 from epistore.reading.column import Column
 from epistore.reading.view import View
 from epistore.rows import Array
-from epistore.training.anchors import Anchors, Places
+from epistore.training.anchors import Anchors
 from epistore.training.computed import ComputedColumn, RowNumbers, attr_values, computed_fields
 from epistore.training.items import Batch
 from epistore.training.samples import Samples, rows_of
+from epistore.training.steps import Pattern, Steps
 from epistore.training.window_spec import Offsets, Pad, resolve
 
 
@@ -58,49 +59,41 @@ class Windows(Samples):
         return self._count
 
     def _fill(self, indices: Array, out: Batch, at: Array | None = None) -> None:
-        places = self._anchors.locate(indices)
-        target = rows_of(at)
-        for offsets, edge, names in self._groups:
-            rows, inside = self._rows(places, offsets, edge)
-            valid = inside
-            if self._view._snapshot.has_masked_steps:
-                valid = self._view._snapshot.take(MASKS, places.part, rows, inside)
+        places, snapshot, target = self._anchors.locate(indices), self._view._snapshot, rows_of(at)
+        for pattern, names in self._groups:
+            steps = Steps(places, pattern, at)
+            valid = steps.inside
+            if snapshot.has_masked_steps:
+                valid = snapshot.take(MASKS, places.part, steps.rows, valid)
             for name in names:
-                self._fill_field(name, places.part, rows, None if edge else inside, out[name], at)
-                out[f"{MASKS}/{name}"][target] = valid.reshape(-1, *offsets.shape)
+                self._fill_field(name, steps, out[name], at)
+                masks = out[f"{MASKS}/{name}"]
+                masks[target] = valid.reshape(-1, *masks.shape[1:])
         out["episode"][target] = places.position
         out["step"][target] = places.step
         for key, values in self._attrs.items():
             out[key][target] = values[places.position]
 
-    def _rows(self, places: Places, offsets: Array, edge: bool) -> tuple[Array, Array]:
-        """The row of each step within its part, and whether the step is inside its episode."""
-        steps = places.step[:, None] + offsets.reshape(-1)
-        # Seen as unsigned, a negative step is huge, so one comparison tests both ends.
-        inside = steps.view(np.uint64) < places.length.view(np.uint64)[:, None]
-        if self._align == "right":
-            order = np.argsort(inside, axis=1, kind="stable")
-            steps, inside = (np.take_along_axis(a, order, axis=1) for a in (steps, inside))
-            first_real = np.take_along_axis(steps, inside.argmax(axis=1)[:, None], axis=1)
-            steps = np.where(inside, steps, first_real)
-        if edge:
-            np.clip(steps, 0, places.length[:, None] - 1, out=steps)
-        steps += places.first_row[:, None]
-        return steps, inside
-
-    def _fill_field(
-        self, name: str, parts: Array, rows: Array, real: Array | None, out: Array, at: Array | None
-    ) -> None:
-        window, column = self._windows[name], self._columns[name]
+    def _fill_field(self, name: str, steps: Steps, out: Array, at: Array | None) -> None:
+        window, column, parts = self._windows[name], self._columns[name], steps.places.part
         if window.offsets.ndim > 1:
-            out = out.reshape(len(out), rows.shape[1], *out.shape[1 + window.offsets.ndim :])
-        if isinstance(column, Column) and column.field != window.field:
-            out[rows_of(at)] = self._view._snapshot.take(name, parts, rows, real)
-        else:
-            column.gather(parts, rows, real, out, at)
-        if window.fill is not None and real is not None:
-            windows, slots = np.nonzero(~real)
-            out[windows if at is None else at[windows], slots] = window.fill
+            out = out.reshape(len(out), window.offsets.size, *out.shape[1 + window.offsets.ndim :])
+        real = None if window.edge else steps.inside
+        fill = window.fill
+        if not isinstance(column, Column):
+            column.gather(parts, steps.rows, real, out, at)
+        elif column.field != window.field:
+            out[rows_of(at)] = self._view._snapshot.take(name, parts, steps.rows, real)
+        elif not (steps.pattern.is_run and column.gather_runs(parts, steps.starts, out, at)):
+            column.gather(parts, steps.rows, real, out, at)
+        elif not len(steps.padding[0]):
+            return
+        elif window.edge:
+            fill = self._view._snapshot.take(name, *steps.edges)[:, 0]
+        elif fill is None:
+            fill = 0
+        if fill is not None:
+            out[steps.padding] = fill
 
     def _identity(self) -> bytes:
         spec = [
@@ -116,12 +109,12 @@ class Windows(Samples):
         return Anchors(self._view, self._chosen, -int(offsets.min()), int(offsets.max()))
 
     @cached_property
-    def _groups(self) -> list[tuple[Array, bool, list[str]]]:
-        """Fields with the same offsets and kind of padding share their index arithmetic."""
-        groups: dict[object, tuple[Array, bool, list[str]]] = {}
+    def _groups(self) -> list[tuple[Pattern, list[str]]]:
+        """Fields with the same offsets share their index arithmetic."""
+        groups: dict[object, tuple[Pattern, list[str]]] = {}
         for name, window in self._windows.items():
-            key = window.offsets.shape, window.offsets.tobytes(), window.edge
-            groups.setdefault(key, (window.offsets, window.edge, []))[2].append(name)
+            pattern = Pattern(window.offsets.reshape(-1), self._align == "right")
+            groups.setdefault(window.offsets.tobytes(), (pattern, []))[1].append(name)
         return list(groups.values())
 
     @cached_property

@@ -118,4 +118,6 @@ class StoreMachine(RuleBasedStateMachine):
 
 TestStoreMachine = StoreMachine.TestCase
 # Shrinking a failure of this many file operations takes longer than a test may.
-TestStoreMachine.settings = settings(max_examples=40, stateful_step_count=20, phases=[Phase.generate])
+TestStoreMachine.settings = settings(
+    max_examples=40, stateful_step_count=20, phases=[Phase.generate]
+)
