@@ -4,6 +4,7 @@ import os
 import resource
 import statistics
 import time
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -76,10 +77,17 @@ def read_cold(spec):
 
 
 def warm_cost(path, seconds):
-    watching, blind = (epistore.open(path) for _ in range(2))
-    blind._snapshot.column("frames/top")._warmth = None
-    loaders = [epistore.Loader(s.windows(1), 32, workers=0).forever() for s in (watching, blind)]
-    times = _median_times([loader.__next__ for loader in loaders], seconds)
+    store = epistore.open(path)
+    column, batches = (
+        store._snapshot.column("frames/top"),
+        epistore.Loader(store.windows(1), 32, workers=0).forever(),
+    )
+
+    def next_batch(warmth):
+        column._warmth = warmth
+        next(batches)
+
+    times = _median_times([partial(next_batch, each) for each in (column._warmth, None)], seconds)
     return times[1] / times[0]
 
 
@@ -125,11 +133,8 @@ def time_reads(store_path, dynamo_path, lengths_path, seconds):
         return range(start := random.integers(length - 8), start + 8)
 
     def dynamo():
-        episode = torch.load(dynamo_path / torch_file(random.integers(len(store))))
+        episode = torch.load(f"{dynamo_path}/obses/episode_{random.integers(len(store)):03d}.pth")
         return episode[frames(100)].permute(0, 3, 1, 2)[:, None] / 255.0
-
-    def torch_file(number):
-        return f"obses/episode_{number:03d}.pth"
 
     def batch_of(offsets):
         return epistore.Loader(store.windows(offsets), 32, workers=0).forever().__next__

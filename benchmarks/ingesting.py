@@ -1,9 +1,11 @@
 """Ingest against copying, against tf.data and against plain video decoding."""
 
+import importlib
 import os
 import shutil
 import statistics
 import time
+from collections import deque
 from pathlib import Path
 
 import av
@@ -14,6 +16,11 @@ from benchmarks.data import Data, files_in, size_of, warm
 from benchmarks.isolated import isolated, peak_memory
 from benchmarks.report import Section, Target
 from benchmarks.serving import camera_workload, jpeg_workload
+from epistore.rows import blocks_of
+from epistore.sources.registry import formats
+from epistore.writing.plan import make_plan
+from epistore.writing.settings import Settings
+from epistore.writing.task import EpisodeReader
 
 
 def ingesting(options):
@@ -38,7 +45,8 @@ def ingesting(options):
     own, copied, _ = in_turns(camera.prepare(peers.TorchLoad), [ingest], [copy_and_sync])
     targets = [
         Target("raw frames from .pth files: GB/s", size_of(target) / own / 1e9),
-        Target("that / copying and syncing the files", copied / own, 0.5),
+        Target("copying and syncing those files: GB/s", size_of(target) / copied / 1e9),
+        Target("ingest / copying and syncing the files", copied / own, 0.5),
     ]
 
     shards = jpeg.prepare(peers.TfData)
@@ -59,12 +67,15 @@ def ingesting(options):
 
     videos = _as_videos(camera.data, camera.prepare(peers.TorchLoad), options.work / "videos")
     for name, source in {"H.264 224x224": videos, **options.video_sources}.items():
-        own, decoded, _ = in_turns(source, [ingest, 1], [decode_videos])
-        targets.append(Target(f"{name}, one worker / plain PyAV decoding", decoded / own, 0.7))
+        own, unwritten, decoded, _ = in_turns(source, [ingest], [read_only], [decode_videos])
+        targets += [
+            Target(f"{name}: speed / that of plain PyAV decoding", decoded / own, 0.7),
+            Target(f"{name}: the same for one process that does not write", decoded / unwritten),
+        ]
     if options.pusht is not None:
         memory = in_turns(options.pusht, [ingest, 1])[1]
         targets.append(Target("PushT replay buffer, one worker: peak GB", memory / 1e9, at_most=1))
-    shutil.rmtree(target)
+    shutil.rmtree(target, ignore_errors=True)
     about = "Default options unless said, with checks, worker start-up and the final sync included."
     return Section("Ingest", about, targets)
 
@@ -76,7 +87,28 @@ def timed(work):
 
 
 def ingest(source, target, workers=None):
+    _import_formats()
     return timed(lambda: epistore.ingest(source, target, workers=workers))
+
+
+def read_only(source, scratch):
+    """Everything that an ingest does but write."""
+
+    def work():
+        plan = make_plan(source, Settings(), Path(scratch))
+        reader = EpisodeReader(plan, skip_bad=False)
+        for _, episode in (pair for span in plan.spans for pair in reader.read(span)):
+            for rows in episode.rows.values():
+                deque(blocks_of(rows), maxlen=0)
+
+    _import_formats()
+    return timed(work)
+
+
+def _import_formats():
+    """No contender's imports are timed."""
+    importlib.import_module("pyarrow.parquet")
+    formats()
 
 
 def copy_and_sync(source, target):

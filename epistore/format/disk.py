@@ -16,6 +16,7 @@ Bytes: TypeAlias = bytes | Array
 """Bytes, or a one-dimensional uint8 array that stands for them without a copy."""
 
 _BUFFER_BYTES = 2**18
+_WRITEBACK_BYTES = 2**23
 
 
 class NewFile:
@@ -25,6 +26,7 @@ class NewFile:
         self.path = path
         self.size = 0
         self._buffer = bytearray()
+        self._sent_to_disk = 0
         with _reporting(path):
             self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
 
@@ -64,6 +66,11 @@ class NewFile:
         with _reporting(self.path):
             while len(data):
                 data = data[os.write(self._fd, data if isinstance(data, bytes) else data.data) :]
+            if self.size - self._sent_to_disk >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+                # On pages this fresh, the advice only starts their writing. The disk then works
+                # while we decode, and not all at once in the final sync.
+                os.posix_fadvise(self._fd, self._sent_to_disk, 0, os.POSIX_FADV_DONTNEED)
+                self._sent_to_disk = self.size
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -126,7 +126,7 @@ class Column:
         index = rows + table.first_rows[parts][:, None]
         if real is not None:
             index *= real
-        if self._warmth and self._warmth.is_cold and table.region is not None:
+        if self._warmth and self._warmth.is_cold and table.region is not None and index.size:
             prefetch_rows(table.region, index, self.field.step_bytes)
         # In any mode but "clip", NumPy takes into a buffer of its own and copies that.
         if at is None:

@@ -44,11 +44,11 @@ def disk_reads() -> int:
 
 
 def prefetch_rows(region: Region, rows: Array, row_bytes: int) -> None:
-    rows = np.unique(rows)
-    starts_run = np.diff(rows, prepend=-2) > 1
-    counts = np.diff(np.flatnonzero(starts_run), append=len(rows))
-    for row, count in zip(rows[starts_run].tolist(), counts.tolist(), strict=True):
-        prefetch(region, row * row_bytes, count * row_bytes)
+    rows = np.sort(rows, axis=None)
+    gaps = np.flatnonzero(np.diff(rows) > 1)
+    firsts, lasts = rows[np.append(0, gaps + 1)], rows[np.append(gaps, -1)]
+    for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
+        prefetch(region, first * row_bytes, (last + 1 - first) * row_bytes)
 
 
 def prefetch(region: Region, offset: int, size: int) -> None:

@@ -18,8 +18,9 @@ from epistore.rows import Array, EncodedImages, Rows, blocks_of, field_of, to_ar
 CODEC_CHOICES = ("auto", *CODECS)
 
 _SAMPLE_FRAMES = 8
-# Decoding is slower than copying, so it must buy a lot. lz4 decodes faster and is tried first.
-_WORTHWHILE_RATIOS = ((LZ4, 8.0), (ZSTD, 4.0))
+# Decoding is slower than copying, so it must buy a lot. lz4 is tried first. zstd is slow on
+# camera images, which it shrinks up to sixfold, and fast on the rendered ones that shrink more.
+_WORTHWHILE_RATIOS = ((LZ4, 6.0), (ZSTD, 12.0))
 # Below a page, the call to the decoder costs many times the copy.
 _MIN_COMPRESSED_BYTES = 4096
 

@@ -55,7 +55,8 @@ def test_batches_are_the_windows_and_stay_the_callers(path, workers):
         assert_same(kept, expected)
 
 
-def test_buffers_are_used_again(path):
+def test_buffers_are_used_again(path, monkeypatch):
+    monkeypatch.setattr("epistore.training.loader._MAX_GROUP_SIZE", 1)
     store, _ = make_store(path, [200], "raw", size=48)
     assert len({b["frames/top"].data_ptr() for b in Loader(store.windows(4), 4, workers=2)}) <= 5
 

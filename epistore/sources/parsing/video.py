@@ -12,7 +12,7 @@ import numpy as np
 from epistore.errors import SourceError
 from epistore.fields import Field
 from epistore.images import MAX_PIXELS
-from epistore.rows import BLOCK_BYTES, Array, LazyRows
+from epistore.rows import Array, LazyRows
 from epistore.sources.files.file import File
 
 if TYPE_CHECKING:
@@ -76,19 +76,13 @@ class Video:
                 f"{positions[0]} to {positions[-1]}. Fetch it again, or leave such episodes out "
                 "with --skip-bad."
             )
-        return LazyRows(len(positions), self.field, lambda: self._blocks(positions))
+        return LazyRows(len(positions), self.field, lambda: self._pictures(positions))
 
     def close(self) -> None:
         # Left to the garbage collector, a decoder's threads can hang a forked process.
         if self._decoder is not None:
             self._decoder.close()
             self._decoder = None
-
-    def _blocks(self, positions: Sequence[int]) -> Iterator[Array]:
-        stride = max(1, BLOCK_BYTES // self.field.step_bytes)
-        pictures = self._pictures(positions)
-        while block := list(islice(pictures, stride)):
-            yield np.stack(block)
 
     def _pictures(self, positions: Iterable[int]) -> Iterator[Array]:
         from av.video.reformatter import VideoReformatter
@@ -97,9 +91,9 @@ class Video:
         for position in positions:
             frame = self._frame(position)
             if self._keeps_codes:
-                yield _first_plane(frame)
+                yield _first_plane(frame)[None]
             else:
-                yield reformatter.reformat(frame, format="rgb24").to_ndarray()
+                yield reformatter.reformat(frame, format="rgb24").to_ndarray()[None]
 
     def _frame(self, position: int) -> "VideoFrame":
         keyframe = self._index.keyframes[position]
