@@ -1,11 +1,13 @@
 """The files inside zip and tar archives."""
 
+import os
 import shutil
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from epistore.errors import SourceError
@@ -33,9 +35,9 @@ def members(archive: File, scratch: Path) -> list[File]:
 
 def _zip_members(archive: File, scratch: Path) -> Iterator[File]:
     with ExitStack() as stack:
-        location = stack.enter_context(archive.local())
+        location = str(stack.enter_context(archive.local()))
         if archive.member is not None:
-            location = Path(shutil.copy(location, tempfile.mkdtemp(dir=scratch)))
+            location = shutil.copy(location, tempfile.mkdtemp(dir=scratch))
         entries = stack.enter_context(zipfile.ZipFile(location)).infolist()
     check_expansion(archive, archive.size, sum(entry.file_size for entry in entries))
     for entry in entries:
@@ -43,28 +45,30 @@ def _zip_members(archive: File, scratch: Path) -> Iterator[File]:
             raise SourceError(f"{archive}: it is encrypted. Unpack it yourself first.")
         path = _member_path(archive, entry.filename.replace("\\", "/"))
         if not entry.is_dir():
-            yield File(path, entry.file_size, entry.CRC, location, entry.filename)
+            yield File(str(path), entry.file_size, entry.CRC, location, entry.filename)
 
 
 def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
     # Members are numbered, not named, in scratch space: no name can lead out of it.
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    unpacked: dict[PurePosixPath, File] = {}
+    folder = tempfile.mkdtemp(dir=scratch)
+    unpacked: dict[str, File] = {}
     total = 0
     with archive.open() as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
-        for number, entry in enumerate(tar):
+        for number, entry in enumerate(iter(tar.next, None)):
+            vars(tar)["members"].clear()  # tarfile would keep a kilobyte for each
             path = _member_path(archive, entry.name)
+            address = str(path)
             total += entry.size + tarfile.BLOCKSIZE
             check_expansion(archive, archive.size, total)
             if entry.islnk() or entry.issym():
                 base = archive.path if entry.islnk() else path.parent
-                if (target := unpacked.get(base / entry.linkname)) is not None:
-                    unpacked[path] = File(path, target.size, target.stamp, target.location)
+                if (target := unpacked.get(os.path.normpath(base / entry.linkname))) is not None:
+                    unpacked[address] = replace(target, address=address)
             elif entry.isfile() and (content := tar.extractfile(entry)) is not None:
-                location = folder / f"{number}{path.suffix[:16]}"
-                with location.open("wb") as copy:
+                location = f"{folder}/{number}{path.suffix[:16]}"
+                with open(location, "wb") as copy:
                     shutil.copyfileobj(content, copy)
-                unpacked[path] = File(path, entry.size, archive.stamp, location)
+                unpacked[address] = File(address, entry.size, archive.stamp, location)
         _check_tar_end(tar)
     yield from unpacked.values()
 

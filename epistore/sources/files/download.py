@@ -43,4 +43,4 @@ def download(url: str, scratch: Path) -> File:
         raise SourceError(
             f"{shown}: the download failed ({cause}). Check the URL and run it again."
         ) from None
-    return File(path, size, checksum, location)
+    return File(str(path), size, checksum, str(location))

@@ -23,34 +23,41 @@ _READ_ERRORS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class File:
-    """Formats reach bytes only through this class, so each of them also reads from archives."""
+    """Formats reach bytes only through this class, so each of them also reads from archives.
 
-    path: PurePosixPath
+    Paths are kept as strings, which are a fraction of the size: a source may have a file per frame.
+    """
+
+    address: str
     """Where the user would say it is. A member of an archive lies below the archive's path."""
     size: int
     stamp: int
     """Changes when the content does: a modification time or a checksum."""
-    location: Path = field(compare=False)
+    location: str = field(compare=False)
     member: str | None = field(default=None, compare=False)
 
     @classmethod
-    def on_disk(cls, location: Path) -> "File":
-        status = location.stat()
-        return cls(PurePosixPath(location), status.st_size, status.st_mtime_ns, location)
+    def on_disk(cls, path: str | os.PathLike[str]) -> "File":
+        status, location = os.stat(path), os.fspath(path)
+        return cls(location, status.st_size, status.st_mtime_ns, location)
 
     def __str__(self) -> str:
-        return re.sub(r"^(https?:/)", r"\1/", str(self.path))  # a path folds a URL's two slashes
+        return re.sub(r"^(https?:/)", r"\1/", self.address)  # a path folds a URL's two slashes
+
+    @property
+    def path(self) -> PurePosixPath:
+        return PurePosixPath(self.address)
 
     @property
     def name(self) -> str:
         """The last part of the path, in lower case, for recognising it."""
-        return self.path.name.lower()
+        return os.path.basename(self.address).lower()
 
     @property
     def suffix(self) -> str:
-        return self.path.suffix.lower()
+        return os.path.splitext(self.address)[1].lower()
 
     @property
     def is_lfs_pointer(self) -> bool:
@@ -83,7 +90,7 @@ class File:
         """A real path with this content: the file itself, or a scratch copy for the block."""
         if self.member is None:
             self._refuse_lfs_pointer()
-            yield self.location
+            yield Path(self.location)
             return
         with tempfile.NamedTemporaryFile(prefix="epistore-", suffix=self.suffix) as copy:
             with self.open() as stream:
@@ -93,8 +100,8 @@ class File:
 
     def _open(self) -> IO[bytes]:
         if self.member is None:
-            return self.location.open("rb")
-        status = self.location.stat()
+            return open(self.location, "rb")
+        status = os.stat(self.location)
         return _zip(self.location, status.st_mtime_ns, status.st_size, os.getpid()).open(
             self.member
         )
@@ -107,6 +114,6 @@ class File:
 
 
 @lru_cache(maxsize=4)
-def _zip(location: Path, *_identity: int) -> zipfile.ZipFile:
+def _zip(location: str, *_identity: int) -> zipfile.ZipFile:
     """Parsing the directory again for each member would make a large archive quadratic."""
     return zipfile.ZipFile(location)

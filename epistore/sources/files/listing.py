@@ -17,9 +17,9 @@ class Listing:
     """Files in the order given, and within a folder in natural order (2 before 10)."""
 
     def __init__(self, files: Iterable[File], scratch: Path) -> None:
-        self._by_path: dict[PurePosixPath, File] = {}
+        self._by_path: dict[str, File] = {}
         for file in files:
-            if self._by_path.setdefault(file.path, file) != file:
+            if self._by_path.setdefault(file.address, file) != file:
                 raise SourceError(
                     f"{file}: two different files go by this name, as URLs do that differ only "
                     "after the '?'. Save them under names of their own first."
@@ -40,16 +40,17 @@ class Listing:
 
     def find(self, path: PurePosixPath) -> File | None:
         """The file at a path in any letter case, also one on disk beside those that were named."""
-        found = self._by_path.get(path) or self._by_folded_path.get(str(path).lower())
+        found = self._by_path.get(str(path)) or self._by_folded_path.get(str(path).lower())
         if found is None and path.is_absolute() and os.path.isfile(path):
-            return File.on_disk(Path(path))
+            return File.on_disk(path)
         return found
 
     def below(self, folder: PurePosixPath) -> list[File]:
         """All files below a folder, also where the user named only one of them."""
         if folder.is_absolute() and os.path.isdir(folder):
             return _in_natural_order(_walk(Path(folder)))
-        return [file for file in self.files if file.path.is_relative_to(folder)]
+        prefix = f"{folder}/"
+        return [file for file in self.files if file.address.startswith(prefix)]
 
     def with_archives_opened(self) -> "Listing":
         opened = (_opened(file, self.scratch) for file in self.files)
@@ -57,13 +58,12 @@ class Listing:
 
     @cached_property
     def _by_folded_path(self) -> dict[str, File]:
-        return {str(file.path).lower(): file for file in self.files}
+        return {file.address.lower(): file for file in self.files}
 
 
-def natural_key(name: object) -> list[str | int]:
-    """Sorts `episode_2` before `episode_10`."""
-    pieces = re.split(r"([0-9]{1,30})", str(name))
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
+def natural_key(name: str) -> str:
+    """Sorts `episode_2` before `episode_10`, by putting each number's length before it."""
+    return re.sub(r"0*([0-9]{1,30})", lambda digits: f"0{len(digits[1]):02}{digits[1]}", name)
 
 
 def _resolve(source: str, scratch: Path) -> Iterator[File]:
@@ -108,7 +108,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[File]:
                 if not _is_clutter_folder(entry.name):
                     yield from _walk(Path(entry), (*above, real))
             elif entry.is_file():
-                yield File.on_disk(Path(entry))
+                yield File.on_disk(entry)
             elif entry.is_symlink() and _has_siblings(Path(entry), entries):
                 raise SourceError(
                     f"{entry.path}: the link leads nowhere. Fetch the file, or remove the link."
@@ -134,4 +134,4 @@ def _is_store(folder: Path) -> bool:
 
 
 def _in_natural_order(files: Iterable[File]) -> list[File]:
-    return sorted(files, key=lambda file: (natural_key(file.path), file.path))
+    return sorted(files, key=lambda file: (natural_key(file.address), file.address))

@@ -94,7 +94,7 @@ def units_of(
     location = Path(tempfile.mkdtemp(dir=listing.scratch), "unpacked.hdf5")
     with file.open() as stream, location.open("wb") as copy:
         shutil.copyfileobj(stream, copy)
-    unpacked = dataclasses.replace(file, location=location, member=None)
+    unpacked = dataclasses.replace(file, location=str(location), member=None)
     return [dataclasses.replace(unit, files=(unpacked,)) for unit in units]
 
 

@@ -1,0 +1,67 @@
+"""The scripts in `examples`, and the Python in the README and the guides, run as they stand."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import epistore
+from epistore.demo.pushing import write_dataset
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    def for_rl(episode):
+        moves = (episode["actions"] - episode["states"][:, :2]) / 9
+        rewards = -np.abs(episode["states"][:, 2:4] - 256).sum(axis=1)
+        return {"observations": episode["states"], "actions": moves, "rewards": rewards}
+
+    def with_gripper(episode):
+        return {**episode, "actions": np.pad(episode["actions"], [(0, 0), (0, 1)])}
+
+    folder = tmp_path_factory.mktemp("examples")
+    write_dataset(folder / "pusht_dataset", episodes=12)
+    for name, transform in {"plain": None, "rl": for_rl, "wider": with_gripper}.items():
+        epistore.ingest(folder / "pusht_dataset", folder / f"{name}.zarr", transform=transform)
+    return folder
+
+
+def run(folder, *arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "stores"),
+    [
+        ("diffusion_policy", ["plain.zarr"]),
+        ("action_chunks", ["plain.zarr"]),
+        ("world_model", ["plain.zarr", "wider.zarr"]),
+        ("decision_transformer", ["rl.zarr"]),
+    ],
+)
+def test_an_example_learns(folder, script, stores):
+    printed = run(folder, ROOT / "examples" / f"{script}.py", *stores, 100)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert len(losses) == 100
+    assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/stores.md", "docs/ingest.md"]
+)
+def test_the_python_of_a_page_runs(folder, tmp_path, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    for name in ("pusht_dataset", "rl.zarr"):
+        (tmp_path / name).symlink_to(folder / name)
+    run(tmp_path, "-c", "\n".join(blocks))
