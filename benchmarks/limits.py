@@ -8,6 +8,7 @@ import numpy as np
 import simplejpeg
 
 from benchmarks.reader import Reader
+from epistore.training.buffers import aligned_bytes
 
 
 class Limit(Reader):
@@ -30,7 +31,7 @@ class Take(Limit):
 
     def work(self):
         arrays = [np.asarray(array) for array in self.data.arrays().values()]
-        outs = [np.empty((self.batch, self.window, *a.shape[1:]), a.dtype) for a in arrays]
+        outs = [buffer((self.batch, self.window, *a.shape[1:]), a.dtype) for a in arrays]
         for rows in self.rows():
             for array, out in zip(arrays, outs, strict=True):
                 array.take(rows, axis=0, out=out, mode="clip")
@@ -49,11 +50,16 @@ class SimpleJpeg(Limit):
 
     def work(self):
         files = [(self.path / f"{row}.jpg").read_bytes() for row in range(self.data.bounds[-1])]
-        out = np.empty((self.batch * self.window, *self.data.fields["frames/top"][1]), np.uint8)
+        out = buffer((self.batch * self.window, *self.data.fields["frames/top"][1]), np.uint8)
         for rows in self.rows():
             for row, frame in zip(rows.flat, out, strict=True):
                 simplejpeg.decode_jpeg(files[row], buffer=frame)
             yield out
+
+
+def buffer(shape, dtype):
+    """Aligned as the Loader's are: a plain `np.empty` would make the limit easier to reach."""
+    return aligned_bytes(np.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
 def jpeg(frame):

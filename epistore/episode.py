@@ -1,8 +1,7 @@
 """An episode, and the one place where it is validated."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
@@ -84,13 +83,21 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-@contextmanager
-def naming_field(name: str) -> Iterator[None]:
-    """Say which field an error inside the block is about."""
-    try:
-        yield
-    except EpisodeError as error:
-        raise EpisodeError(f"field {name!r}: {error}") from error
+class NamingField:
+    """Says which field an error inside the block is about.
+
+    A class, because a generator would take a fifth of the time of writing a short episode.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, EpisodeError):
+            raise EpisodeError(f"field {self._name!r}: {error}") from error
 
 
 def as_rows(name: str, value: Any) -> Rows:
@@ -99,7 +106,7 @@ def as_rows(name: str, value: Any) -> Rows:
         return value
     if type(value) is np.ndarray and value.ndim and is_storable(value.dtype):
         return value
-    with naming_field(name):
+    with NamingField(name):
         if hasattr(value, "chunks") and value.ndim and value.dtype.kind in "biuf":
             return sliced_rows(value, 0, value.shape[0])  # HDF5 or Zarr: may not fit in memory
         array = _as_array(value)
@@ -178,7 +185,7 @@ def as_masks(rows: Rows) -> Array:
 
 
 def _checked_field(name: str, rows: Rows) -> Field:
-    with naming_field(name):
+    with NamingField(name):
         field = field_of(rows)
         if field.kind in ("array", "ragged") and not is_storable(field.dtype):
             raise EpisodeError(f"the dtype {field.dtype} cannot be stored. Convert it to numbers.")
@@ -194,7 +201,7 @@ def _checked_final(name: str, value: Any, fields: Mapping[str, Field]) -> Rows:
     if name not in fields:
         raise EpisodeError(f"final has {name!r}, which is not a field of the episode.")
     rows = as_final(name, value, fields[name])
-    with naming_field(f"final/{name}"):
+    with NamingField(f"final/{name}"):
         if len(rows) != 1 or field_of(rows) != fields[name]:
             raise EpisodeError(f"it is {field_of(rows)}, but the steps are {fields[name]}.")
     return rows

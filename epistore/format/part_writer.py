@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epistore.episode import naming_field
+from epistore.episode import NamingField
 from epistore.errors import StoreError
 from epistore.fields import groups_of
 from epistore.format import disk, nodes
@@ -57,7 +57,7 @@ class PartWriter:
                 self._start_column(name, rows)
         for name, rows in episode.columns.items():
             column, crc = self._columns[name], 0
-            with naming_field(name):
+            with NamingField(name):
                 for piece in rows.pieces:
                     crc = column.write(piece, crc)
                     self.size += len(piece)

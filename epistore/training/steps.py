@@ -22,36 +22,40 @@ class Steps:
         self.pattern = pattern
         self._at = at
         self._rows: Array | None = None
-        # Few windows reach past their episode, so only those are looked at slot by slot.
         step, length = places.step, places.length
-        self._cut = np.flatnonzero((step < -pattern.low) | (length - step <= pattern.high))
-        steps, length = step[self._cut, None] + pattern.offsets, length[self._cut, None]
+        self.starts = places.first_row + step + pattern.offsets[0]
+        """Per window, the row of its first slot, were there no padding."""
+        self.inside = np.ones((len(step), len(pattern.offsets)), bool)
+        # Few windows reach past their episode, so only those are looked at slot by slot.
+        (self._cut,) = ((step < -pattern.low) | (length - step <= pattern.high)).nonzero()
+        self.has_padding = bool(len(self._cut))
+        if self.has_padding:
+            self._pad(step[self._cut, None] + pattern.offsets, length[self._cut, None])
+
+    def _pad(self, steps: Array, length: Array) -> None:
         inside = (steps >= 0) & (steps < length)
-        if pattern.align_right:
+        if self.pattern.align_right:
             order = np.argsort(inside, axis=1, kind="stable")
             steps, inside = (np.take_along_axis(a, order, axis=1) for a in (steps, inside))
             first_real = np.take_along_axis(steps, inside.argmax(axis=1)[:, None], axis=1)
             steps = np.where(inside, steps, first_real)
-        self._cut_rows = (
-            np.minimum(np.maximum(steps, 0), length - 1) + places.first_row[self._cut, None]
-        )
+        nearest = np.minimum(np.maximum(steps, 0), length - 1)
+        self._cut_rows = nearest + self.places.first_row[self._cut, None]
         self._cut_padding = np.nonzero(~inside)
-        self.inside = np.ones((len(step), len(pattern.offsets)), bool)
         self.inside[self._cut] = inside
-        self.starts = places.first_row + step + pattern.offsets[0]
-        """Per window, the row of its first slot, were there no padding."""
 
     @property
     def rows(self) -> Array:
         """Within the part. Padding has the row that edge padding repeats."""
         if self._rows is None:
             self._rows = self.starts[:, None] + (self.pattern.offsets - self.pattern.offsets[0])
-            self._rows[self._cut] = self._cut_rows
+            if self.has_padding:
+                self._rows[self._cut] = self._cut_rows
         return self._rows
 
     @property
     def padding(self) -> tuple[Array, Array]:
-        """An index of the padded slots of the batch that is being filled."""
+        """An index of the padded slots of the batch that is being filled, if it `has_padding`."""
         windows = self._cut[self._cut_padding[0]]
         return windows if self._at is None else self._at[windows], self._cut_padding[1]
 

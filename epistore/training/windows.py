@@ -78,7 +78,7 @@ class Windows(Samples):
         window, column, parts = self._windows[name], self._columns[name], steps.places.part
         if window.offsets.ndim > 1:
             out = out.reshape(len(out), window.offsets.size, *out.shape[1 + window.offsets.ndim :])
-        real = None if window.edge else steps.inside
+        real = steps.inside if steps.has_padding and not window.edge else None
         fill = window.fill
         if not isinstance(column, Column):
             column.gather(parts, steps.rows, real, out, at)
@@ -86,13 +86,11 @@ class Windows(Samples):
             out[rows_of(at)] = self._view._snapshot.take(name, parts, steps.rows, real)
         elif not (steps.pattern.is_run and column.gather_runs(parts, steps.starts, out, at)):
             column.gather(parts, steps.rows, real, out, at)
-        elif not len(steps.padding[0]):
-            return
-        elif window.edge:
+        elif window.edge and steps.has_padding:
             fill = self._view._snapshot.take(name, *steps.edges)[:, 0]
         elif fill is None:
             fill = 0
-        if fill is not None:
+        if fill is not None and steps.has_padding:
             out[steps.padding] = fill
 
     def _identity(self) -> bytes:

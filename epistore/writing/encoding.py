@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from epistore.episode import ValidEpisode, naming_field
+from epistore.episode import NamingField, ValidEpisode
 from epistore.errors import UsageError, suggest
 from epistore.fields import FLAG, TEXT, Field, followed, is_frames
 from epistore.format.cells import encode_cell
@@ -61,7 +61,7 @@ class Encoder:
             return EncodedRows(field, JPEG, rows.files)
         blocks = blocks_of(rows)
         if name not in self._chosen:
-            with naming_field(name):
+            with NamingField(name):
                 sample, blocks = _sample(rows, blocks)
             self._chosen[name] = self._choose(name, field, sample)
         codec = self._chosen[name]

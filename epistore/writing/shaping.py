@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from epistore.episode import Episode, ValidEpisode, as_final, flatten, naming_field, validate
+from epistore.episode import Episode, NamingField, ValidEpisode, as_final, flatten, validate
 from epistore.errors import EpisodeError, UsageError, suggest
 from epistore.fields import (
     RESERVED,
@@ -65,7 +65,7 @@ class Shaper:
                 raise EpisodeError(f"final has {stray!r}, which is not a field of the episode.")
         if (size := self._settings.resize) is not None:
             for name in [name for name in fields if is_frames(followed(name))]:
-                with naming_field(name):
+                with NamingField(name):
                     if name in final:
                         last = as_final(name, final[name], field_of(fields[name]))
                         final[name] = _resized(last, size)
@@ -111,7 +111,7 @@ class Shaper:
 
     def _transformed(self, transform: Transform, episode: Episode) -> ValidEpisode | None:
         for name, rows in episode.items():
-            with naming_field(name):
+            with NamingField(name):
                 episode[name] = np.array(to_array(rows))  # the transform may write to it
         for name, value in episode.final.items():
             episode.final[name] = to_array(as_final(name, value, field_of(episode[name]))).copy()[0]

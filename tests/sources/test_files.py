@@ -38,12 +38,17 @@ def test_a_cut_archive_is_never_a_short_dataset(path, tmp_path, kind, keep):
 def test_an_archive_in_an_archive_is_opened(path, tmp_path):
     expected = npz_source(tmp_path / "source", range(3))
     shutil.make_archive(tmp_path / "outer" / "inner", "zip", tmp_path / "source")
-    assert_holds(epistore.ingest(shutil.make_archive(tmp_path / "x", "zip", tmp_path / "outer"), path), expected)
+    assert_holds(
+        epistore.ingest(shutil.make_archive(tmp_path / "x", "zip", tmp_path / "outer"), path),
+        expected,
+    )
 
 
 def test_an_archive_beside_its_unpacked_files_is_not_taken_twice(path, tmp_path, caplog):
     expected = npz_source(tmp_path / "source", range(3))
-    shutil.move(shutil.make_archive(tmp_path / "backup", "zip", tmp_path / "source"), tmp_path / "source")
+    shutil.move(
+        shutil.make_archive(tmp_path / "backup", "zip", tmp_path / "source"), tmp_path / "source"
+    )
     assert_holds(epistore.ingest(tmp_path / "source", path), expected)
     assert "backup.zip" in caplog.text
 
