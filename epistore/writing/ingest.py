@@ -22,7 +22,7 @@ from epistore.format.receipt import Receipt, read_receipt, write_receipt
 from epistore.format.record import INGESTS, PendingIngest, Record, TaskResult, to_fields
 from epistore.machine import usable_cores
 from epistore.writing.estimate import check_room
-from epistore.writing.executors import Report, Results, run_here, run_in_pool
+from epistore.writing.executors import Results, run_here, run_in_pool
 from epistore.writing.plan import Plan, Source, make_plan
 from epistore.writing.receipts import differences, is_same_ingest, without_taken
 from epistore.writing.settings import Settings
@@ -108,7 +108,6 @@ class _Ingest:
         self._resumed = self._can_resume(may_restart)
         record = transaction.record
         self._base = record if record.complete or self._resumed else Record()
-        self._fields = to_fields(record.fields) if mode == "append" else {}
         self._done: dict[int, TaskResult] = {}
         self._is_announced = self._resumed
         if self._resumed and record.pending is not None:
@@ -121,10 +120,12 @@ class _Ingest:
                 nodes.group_document(self._receipt) + record.lineage.encode() * record.complete
             )
             transaction.owner = hashlib.sha256(identity).hexdigest()[:16]
+        self._saved, self._next_save = len(self._done), 0.0
 
     def run(self, workers: int | None, skip_bad: bool, scratch: Path, show: Progress) -> Summary:
         root, owner = self._transaction.root, self._transaction.owner
-        every = [Task(root, owner, plan, skip_bad, self._fields) for plan in self._plan.tasks()]
+        fields = to_fields(self._base.fields) if self._mode == "append" else {}
+        every = [Task(root, owner, plan, skip_bad, fields) for plan in self._plan.tasks()]
         tasks = {number: task for number, task in enumerate(every) if number not in self._done}
         self._transaction.sweep(owner)
         if not self._resumed:
@@ -133,7 +134,11 @@ class _Ingest:
         if self._mode == "new":
             self._save_progress()
         total = max(1, sum(task.size for task in tasks.values()))
-        report: Report = lambda size, episodes: show(size / total, episodes)  # noqa: E731
+
+        def report(size: int, episodes: int) -> None:
+            show(size / total, episodes)
+            self._save_when_due()  # a finished task must not wait for the next to finish
+
         if workers is None:
             # A transform may keep state, which other processes would keep from the caller.
             workers = 1 if self._plan.settings.transform else usable_cores()
@@ -165,26 +170,29 @@ class _Ingest:
         )
 
     def _collect(self, results: Results) -> None:
-        saved, next_commit = len(self._done), 0.0
         try:
             with closing(results):
                 for number, result in results:
                     self._accept(number, result)
-                    if (start := time.monotonic()) >= next_commit:
-                        self._save_progress()
-                        saved = len(self._done)
-                        next_commit = start + (time.monotonic() - start) * _WORK_PER_COMMIT
+                    self._save_when_due()
         except BaseException:
-            if len(self._done) > saved:
-                with suppress(StoreError):
-                    self._save_progress()
+            self._next_save = 0.0
+            with suppress(StoreError):
+                self._save_when_due()
             raise
 
+    def _save_when_due(self) -> None:
+        if len(self._done) > self._saved and (start := time.monotonic()) >= self._next_save:
+            self._save_progress()
+            self._saved = len(self._done)
+            self._next_save = start + (time.monotonic() - start) * _WORK_PER_COMMIT
+
     def _accept(self, number: int, result: TaskResult) -> None:
-        if result.parts:
-            fields = to_fields(result.fields)
-            check_fits(result.first, fields, self._fields)
-            self._fields = self._fields or fields
+        other = next((n for n, done in self._done.items() if done.parts), None)
+        if result.parts and other is not None:
+            # Tasks finish in any order, and the error should blame the later episode.
+            first, second = (result, self._done[other])[:: 1 if number < other else -1]
+            check_fits(second.first, to_fields(second.fields), to_fields(first.fields))
         self._done[number] = result
 
     def _save_progress(self) -> None:
@@ -192,8 +200,9 @@ class _Ingest:
             return
         self._announce(self._receipt)
         done = {str(number): result for number, result in sorted(self._done.items())}
-        record = self._with_results(Record(lineage=self._base.lineage))
-        record = record if self._mode == "new" else self._base
+        record = self._base
+        if self._mode == "new":
+            record = self._with_results(Record(lineage=record.lineage))
         pending = PendingIngest(self._transaction.owner, self._mode, done)
         self._transaction.commit(replace(record, pending=pending))
 

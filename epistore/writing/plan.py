@@ -23,7 +23,7 @@ Source = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
 
 # A task is at least one part, so its size trades parallelism against the number of files.
 # It does not depend on the number of workers: any number of them makes the same store.
-_TASKS_WANTED = 24
+_TASKS_WANTED = 16
 MIN_TASK_BYTES = 2**25
 _MAX_TASK_BYTES = 2**30
 

@@ -76,7 +76,7 @@ def test_a_mismatched_append_and_a_failed_overwrite_change_nothing(source, path,
 def test_a_shape_that_changes_is_never_skipped(source, path, workers, small_tasks):
     npz_source(source, range(3))
     npz_source(source, [3], width=5)
-    with pytest.raises(EpistoreError, match="npz.*fields differ"):
+    with pytest.raises(EpistoreError, match="3.npz.*fields differ"):
         epistore.ingest(source, path, workers=workers, skip_bad=True)
     with pytest.raises(EpistoreError):
         epistore.open(path)

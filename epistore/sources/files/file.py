@@ -23,7 +23,7 @@ _READ_ERRORS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class File:
     """Formats reach bytes only through this class, so each of them also reads from archives.
 
