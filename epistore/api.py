@@ -48,6 +48,7 @@ def ingest(
     rename: Mapping[str, str] | None = None,
     split: str | None = None,
     limit: int | str | None = None,
+    shard: str | tuple[int, int] | None = None,
     transform: Transform | None = None,
     workers: int | None = None,
     append: bool = False,
@@ -71,6 +72,7 @@ def ingest(
         rename=rename or {},
         split=split,
         limit=limit,
+        shard=shard,
         transform=transform,
     )
     summary = run_ingest(
@@ -90,7 +92,11 @@ def verify(
 
 
 def merge(stores: Iterable[StorePath], path: StorePath, *, append: bool = False) -> Store:
-    """Join stores with the same fields into one at `path`, in order. They stay as they are."""
+    """Join stores with the same fields into one at `path`, in order. They stay as they are.
+
+    The stores of an ingest with `shard` are put in source order, and must all be there unless
+    `append` is set.
+    """
     stores = [stores] if isinstance(stores, str | os.PathLike) else stores
     merge_stores([store_path(store) for store in stores], store_path(path), append)
     return open(path)

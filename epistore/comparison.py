@@ -1,5 +1,6 @@
 """Holding a store against its source, value for value."""
 
+import dataclasses
 import json
 import tempfile
 from collections import defaultdict, deque
@@ -65,11 +66,12 @@ def _plan_as_ingested(
     """Planned as by the last ingest that read these files, and whether there was such a one."""
     plans: dict[str, Plan | EpistoreError] = {}
     for receipt in reversed(receipts):
-        key = repr(receipt.settings)
+        key = _unsharded(receipt)
         if key not in plans:
             try:
-                settings = Settings.from_json(receipt.settings, transform)
-                plans[key] = make_plan(source, settings, scratch, skip_bad=True)
+                settings = Settings.from_json(receipt.settings | {"shard": None}, transform)
+                shards = [r.settings.get("shard") for r in receipts if _unsharded(r) == key]
+                plans[key] = _only(shards, make_plan(source, settings, scratch, skip_bad=True))
             except EpistoreError as error:  # an ingest of another format, perhaps
                 plans[key] = error
         plan = plans[key]
@@ -81,6 +83,18 @@ def _plan_as_ingested(
     if isinstance(last, EpistoreError):
         raise last
     return last, False
+
+
+def _unsharded(receipt: Receipt) -> str:
+    return repr(receipt.settings | {"shard": None})
+
+
+def _only(shards: list[Any], plan: Plan) -> Plan:
+    """The slices of a plan that were taken: a merged store holds many."""
+    if None in shards:
+        return plan
+    spans = [span for shard in shards for span in plan.sliced(shard, skip_bad=True).spans]
+    return dataclasses.replace(plan, spans=spans)
 
 
 def _differing(store: View, index: int, episode: ValidEpisode, codec: str) -> Iterator[str]:

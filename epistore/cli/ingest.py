@@ -38,6 +38,9 @@ def ingest(
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a field.")] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="Take only this split.")] = None,
     limit: Annotated[str | None, Option(metavar="N|P%", help="Take the first episodes.")] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Take slice I of N, from 0. `merge` joins them.")
+    ] = None,
     workers: Annotated[int | None, Option(help="Processes. Default: one per core.")] = None,
     append: Annotated[bool, Option("--append", help="Add what the store lacks.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the store.")] = False,
@@ -58,6 +61,7 @@ def ingest(
         rename=key_values("--rename", rename),
         split=split,
         limit=limit,
+        shard=shard,
     )
     if dry_run:
         _say_estimate(paths[:-1] or paths, settings, skip_bad)

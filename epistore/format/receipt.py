@@ -18,6 +18,8 @@ class Receipt(Struct, frozen=True):
     """The range of episodes taken from each unit, in order. None is the unit's end."""
     tasks: tuple[int, ...]
     """How many units each task took."""
+    whole: str = ""
+    """For a shard, a digest of the ingest that it is a slice of."""
 
 
 def read_receipt(root: Path, name: str) -> Receipt:

@@ -19,6 +19,7 @@ from epistore.format.record import (
     to_entries,
     to_fields,
 )
+from epistore.writing.job_arrays import in_source_order
 from epistore.writing.task import check_fits
 from epistore.writing.transaction import Transaction
 
@@ -26,19 +27,19 @@ from epistore.writing.transaction import Transaction
 def merge_stores(sources: Sequence[Path], root: Path, append: bool) -> None:
     if not sources:
         raise UsageError("name the stores to merge, and then the store to write.")
-    records = [read_whole_record(source) for source in sources]
+    stores = in_source_order([(s, read_whole_record(s)) for s in sources], need_all=not append)
     with Transaction(root, create=True) as transaction:
         transaction.require_idle()
         if not (append or transaction.is_blank):
             raise StoreError(f"{root}: the store exists. Add to it with --append, or name another.")
         fields = to_fields(transaction.record.fields)
-        for source, record in zip(sources, records, strict=True):
+        for source, record in stores:
             if record.parts:
                 check_fits(str(source), to_fields(record.fields), fields)
                 fields = fields or to_fields(record.fields)
         transaction.prepare()
         parts, ingests = list(transaction.record.parts), list(transaction.record.ingests)
-        for source, record in zip(sources, records, strict=True):
+        for source, record in stores:
             parts += (_taken(Part(source, entry, fields), transaction) for entry in record.parts)
             ingests += _taken_receipts(source, record, transaction)
         merged = replace(transaction.record, complete=True, fields=to_entries(fields), pending=None)

@@ -1,11 +1,14 @@
 """Planning an ingest: which episodes of which units, in which tasks."""
 
 import dataclasses
+import hashlib
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from fractions import Fraction
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from epistore.sources import registry
 from epistore.sources.files.listing import Listing
 from epistore.sources.iterable import IterableUnit
 from epistore.sources.source import Request, Unit
-from epistore.writing.settings import Settings
+from epistore.writing.settings import Settings, parse_shard
 from epistore.writing.shaping import Shaper, TransformError
 
 Location = str | os.PathLike[str]
@@ -45,6 +48,8 @@ class Plan:
     notes: list[str]
     offered: tuple[str, ...]
     """The fields that planning asked about. A unit never mentions those that were dropped."""
+    whole: str = ""
+    """For a shard, a digest of the plan that it was cut from."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -74,7 +79,32 @@ class Plan:
             files={str(file): (file.size, file.stamp) for file in files},
             units={span.unit.name: (span.start, span.stop) for span in self.spans},
             tasks=tuple(len(task.spans) for task in self.tasks()),
+            whole=self.whole,
         )
+
+    def sliced(self, shard: str, skip_bad: bool) -> "Plan":
+        """The I-th of N consecutive runs of about equal size. Every job computes the same runs."""
+        if not self.is_repeatable:
+            raise UsageError(
+                "shard is about files, and this source is episodes. Slice it yourself."
+            )
+        number, count = parse_shard(shard)
+        request = Request(split=self.settings.split, skip_bad=skip_bad)
+        sizes = [max(1, span.unit.size) * count for span in self.spans]
+        low, high = (sum(sizes) // count * edge for edge in (number, number + 1))
+        spans: list[Span] = []
+        for span, size, end in zip(self.spans, sizes, accumulate(sizes), strict=True):
+            first, last = (Fraction(edge - end + size, size) for edge in (low, high))
+            if first < 1 and last > 0:
+                # Counting may mean reading, which is worth it only for a unit that outweighs a job.
+                spans += _share_of(span, first, last, request if size > high - low else None)
+        settings = dataclasses.replace(self.settings, shard=shard)
+        return dataclasses.replace(self, settings=settings, spans=spans, whole=self._digest())
+
+    def _digest(self) -> str:
+        """Without folders and times, since each job may see its own copy of the source."""
+        files = [[(file.name, file.size) for file in span.unit.files] for span in self.spans]
+        return hashlib.sha256(repr((self.settings.to_json(), files)).encode()).hexdigest()[:16]
 
 
 def make_plan(
@@ -84,6 +114,7 @@ def make_plan(
     skip_bad: bool = False,
     taken: frozenset[str] = frozenset(),
 ) -> Plan:
+    shard, settings = settings.shard, dataclasses.replace(settings, shard=None)
     notes: list[str] = []
     shaper = Shaper(settings, notes.append)
     request = Request(shaper.wants, notes.append, settings.split, skip_bad, taken)
@@ -96,7 +127,8 @@ def make_plan(
         count = len(source) if isinstance(source, Sized) and settings.split is None else None
         units = [IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)]
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
-    return Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
+    plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
+    return plan if shard is None else plan.sliced(shard, skip_bad)
 
 
 def count_episodes(unit: Unit, request: Request) -> int:
@@ -167,3 +199,17 @@ def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iter
             count = count_episodes(unit, request) if unit.is_foreign else limit + 1
             yield Span(unit, 0, limit if count > limit else None)
             limit -= count
+
+
+def _share_of(span: Span, low: Fraction, high: Fraction, request: Request | None) -> list[Span]:
+    """The episodes whose middles lie between two shares of a span.
+
+    Without a count of its episodes, or a request to count them with, the span is not cut.
+    """
+    count = span.stop or span.unit.episodes
+    if count is None and request is not None:
+        count = count_episodes(span.unit, request)
+    if not count:
+        return [span] if low <= Fraction(1, 2) < high else []
+    start, stop = (min(max(math.ceil(s * count - Fraction(1, 2)), 0), count) for s in (low, high))
+    return [Span(span.unit, start, stop if stop < count else span.stop)] if start < stop else []

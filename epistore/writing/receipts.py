@@ -1,12 +1,16 @@
 """Holding a planned ingest against the receipts of earlier ones."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from epistore.errors import SourceError, some_of
 from epistore.format.receipt import Receipt
 from epistore.writing.plan import Plan, Span
+
+# These take more of the same. Any other option makes other episodes.
+_SELECTING = ("limit", "shard", "split")
 
 
 def differences(before: Receipt, now: Receipt) -> str:
@@ -28,9 +32,12 @@ def is_same_ingest(before: Receipt, now: Receipt) -> bool:
 def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
     """The plan for an append: only the episodes that no earlier ingest took."""
     stamps = {name: stamp for receipt in receipts for name, stamp in receipt.files.items()}
-    stops = {name: stop for receipt in receipts for name, (_, stop) in receipt.units.items()}
+    taken: dict[str, list[tuple[int, int | None]]] = {}
+    for receipt in receipts:
+        for name, episodes in receipt.units.items():
+            taken.setdefault(name, []).append(episodes)
     # The same files may make other units when fewer of them are named.
-    settings = plan.settings.to_json() | {"limit": None}
+    settings = plan.settings.to_json() | {"limit": None, "shard": None}
     whole = {name for receipt in receipts if receipt.settings == settings for name in receipt.files}
     spans = []
     for span in plan.spans:
@@ -38,7 +45,7 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
             f for f in span.unit.files if stamps.get(str(f)) not in (None, (f.size, f.stamp))
         ]
         is_whole = span.unit.files and whole.issuperset(map(str, span.unit.files))
-        if span.unit.name not in stops and not is_whole:
+        if span.unit.name not in taken and not is_whole:
             _check_no_overlap(span, settings, receipts)
             spans.append(span)
         elif changed:
@@ -46,13 +53,12 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
                 f"{changed[0]}: it has changed since it was ingested, so appending it might "
                 "store episodes twice. Append only new files, or start again with --overwrite."
             )
-        elif (taken := stops.get(span.unit.name)) is not None and taken < (span.stop or taken + 1):
-            spans.append(Span(span.unit, taken, span.stop))
+        elif span.unit.name in taken:
+            spans += _rest_of(span, taken[span.unit.name])
     notes = list(plan.notes)
     if spans != plan.spans:
         notes.append("episodes that the store already holds were not taken again")
-    # Another limit or split takes more of the same. Any other option makes other episodes.
-    changes = [list(_changed_settings(r.settings, settings, "limit", "split")) for r in receipts]
+    changes = [list(_changed_settings(r.settings, settings, *_SELECTING)) for r in receipts]
     if changes and all(changes):
         changed_options = "; ".join(changes[-1])
         if not spans:
@@ -62,6 +68,25 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
             )
         notes.append(f"the options differ from those of the earlier episodes: {changed_options}")
     return dataclasses.replace(plan, spans=spans, notes=notes)
+
+
+def _rest_of(span: Span, taken: list[tuple[int, int | None]]) -> list[Span]:
+    """What is left of a span without some ranges of its unit's episodes."""
+    rest, start, end = [], span.start, math.inf if span.stop is None else span.stop
+    for low, high in sorted(taken, key=lambda episodes: episodes[0]):
+        if start < min(low, end):
+            rest.append(Span(span.unit, start, int(min(low, end))))
+        if high is None:
+            break
+        start = max(start, high)
+    else:
+        rest += [Span(span.unit, start, span.stop)] if start < end else []
+    if len(rest) > 1:  # a receipt has room for one range of each unit
+        raise SourceError(
+            f"{span.unit.name}: the store holds episodes from the middle of it. "
+            "Append the other shards one at a time."
+        )
+    return rest
 
 
 def _check_no_overlap(span: Span, settings: dict[str, Any], receipts: Sequence[Receipt]) -> None:

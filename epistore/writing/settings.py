@@ -31,6 +31,7 @@ class Settings:
     rename: Mapping[str, str] = field(default_factory=dict)
     split: str | None = None
     limit: str | None = None
+    shard: str | None = None
     transform: Transform | None = None
 
     @classmethod
@@ -42,6 +43,7 @@ class Settings:
         keep: str | Iterable[str],
         drop: str | Iterable[str],
         limit: int | str | None,
+        shard: str | tuple[int, int] | None = None,
         **as_given: Any,
     ) -> Self:
         check_codec(codec)
@@ -54,6 +56,7 @@ class Settings:
             keep=_patterns(keep),
             drop=_patterns(drop),
             limit=None if limit is None else _limit(limit),
+            shard=None if shard is None else "{}/{}".format(*parse_shard(shard)),
             **as_given,
         )
 
@@ -80,6 +83,14 @@ class Settings:
             values["transform"] = f"{getattr(self.transform, '__name__', 'callable')} {digest[:12]}"
         as_json: dict[str, Any] = json.loads(json.dumps(values))
         return as_json
+
+
+def parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    found = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", text)
+    if found is None or int(found[1]) >= int(found[2]):
+        raise UsageError(f"shard takes I/N with I from 0 to N-1, such as 0/8, not {shard!r}.")
+    return int(found[1]), int(found[2])
 
 
 def _size(size: str | Iterable[int]) -> tuple[int, int]:
