@@ -6,7 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import access, ingesting, report, scale, serving
+from benchmarks import access, ingesting, many_parts, report, scale, serving
 from benchmarks.isolated import ROOT
 
 SECTIONS = {
@@ -21,6 +21,7 @@ SECTIONS = {
         access.single_reads,
         ingesting.ingesting,
         scale.scale,
+        many_parts.many_parts,
     )
 }
 
