@@ -17,6 +17,7 @@ from epistore.format.codecs import JPEG
 from epistore.format.part import MASKS
 from epistore.format.receipt import Receipt, read_receipt
 from epistore.format.shard import fits_jpeg
+from epistore.progress import Progress, unreported
 from epistore.reading.view import View
 from epistore.rows import Array, Rows, blocks_of, field_of, identical
 from epistore.writing.encoding import Encoder
@@ -25,7 +26,9 @@ from epistore.writing.settings import Settings, Transform
 from epistore.writing.task import EpisodeReader
 
 
-def find_differences(store: View, source: Source, transform: Transform | None) -> list[str]:
+def find_differences(
+    store: View, source: Source, transform: Transform | None, progress: Progress = unreported
+) -> list[str]:
     """Reads the source again, with the options that it was ingested with."""
     receipts = [read_receipt(store.path, name) for name in store._snapshot.record.ingests]
     if transform is None and any(receipt.settings.get("transform") for receipt in receipts):
@@ -53,6 +56,7 @@ def find_differences(store: View, source: Source, transform: Transform | None) -
                 elif names := list(_differing(store, index, episode, plan.settings.codec)):
                     problems.append(f"{', '.join(names)} of episode {index}: differs from {place}.")
                 unmatched.discard(index)
+            progress(1 - len(unmatched) / max(1, len(store)), len(store) - len(unmatched))
     if not unmatched:
         return problems
     if not (is_known and len(receipts) > 1):  # else they may be another source's

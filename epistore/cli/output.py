@@ -2,12 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from epistore.progress import Progress
 
 _SECONDS_PER_LOG_LINE = 10
 
@@ -37,7 +38,7 @@ def counted(count: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(verb: str) -> Iterator[Callable[[float, int], None]]:
+def progress(verb: str) -> Iterator[Progress]:
     """A bar on a terminal, and now and then a plain line in a log."""
     start = last_line = time.monotonic()
 
@@ -48,20 +49,21 @@ def progress(verb: str) -> Iterator[Callable[[float, int], None]]:
     def log(share: float, episodes: int) -> None:
         nonlocal last_line
         if (now := time.monotonic()) - last_line >= _SECONDS_PER_LOG_LINE:
-            left = f", {(now - start) * (1 - share) / share:,.0f} s left" if share else ""
+            seconds = round((now - start) * (1 - share) / share) if share else None
+            left = "" if seconds is None else f", {timedelta(seconds=max(0, seconds))} left"
             say(f"{verb}: {share:.0%}, {status(episodes)}{left}", err=True)
             last_line = now
 
     if not sys.stderr.isatty():
         yield log
         return
-    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(
-        verb,
-        *columns,
-        TextColumn("{task.description}"),
-        console=Console(stderr=True),
-        transient=True,
-    ) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda share, done: bar.update(task, completed=share, description=status(done))
+    from rich import console  # a tenth of the start-up time, which a script need not pay
+    from rich import progress as bars
+
+    columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
+    screen = console.Console(stderr=True)
+    with bars.Progress(verb, *columns, "{task.description}", console=screen, transient=True) as bar:
+        task = bar.add_task("", total=None)  # it pulses until the work has been planned
+        yield lambda share, done: bar.update(
+            task, total=1, completed=share, description=status(done)
+        )

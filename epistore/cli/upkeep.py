@@ -9,7 +9,12 @@ from typer import Argument, Option
 from epistore import api
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, progress, say
+from epistore.comparison import find_differences
 from epistore.errors import StoreError, UsageError
+from epistore.format.record import store_path
+from epistore.reading.verify import find_damage
+from epistore.writing.compact import compact_store
+from epistore.writing.merge import merge_stores
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
 
@@ -25,7 +30,10 @@ def verify(
     Example: epistore verify pusht.zarr --source pusht_dataset
     """
     with progress("Verifying") as show:
-        problems = api.find_problems(path, source or None, progress=show)
+        problems = find_damage(store_path(path), show)
+    if source and not problems:
+        with progress("Comparing") as show:
+            problems = find_differences(api.open(path), source, None, show)
     for line in problems:
         say(line, err=True)
     if problems:
@@ -46,7 +54,10 @@ def merge(
 
     Example: epistore merge monday.zarr tuesday.zarr week.zarr
     """
-    say_contents(api.merge(paths[:-1], paths[-1], append=append))
+    *stores, target = map(store_path, paths)
+    with progress("Merging") as show:
+        merge_stores(stores, target, append, show)
+    say_contents(api.open(target))
 
 
 def compact(
@@ -59,7 +70,10 @@ def compact(
 
     Example: epistore compact pusht.zarr --drop 3,10-12
     """
-    say_contents(api.compact(path, drop=_episodes(",".join(drop), path) if drop else ()))
+    episodes = _episodes(",".join(drop), path) if drop else []
+    with progress("Compacting") as show:
+        compact_store(store_path(path), episodes, show)
+    say_contents(api.open(path))
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
 
 

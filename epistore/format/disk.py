@@ -22,13 +22,13 @@ _WRITEBACK_BYTES = 2**23
 class NewFile:
     """A file written front to back, which can be cut back to an earlier size."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, resume: bool = False) -> None:
         self.path = path
-        self.size = 0
         self._buffer = bytearray()
-        self._sent_to_disk = 0
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_NOFOLLOW if resume else os.O_EXCL)
         with _reporting(path):
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+            self._fd = os.open(path, flags, 0o666)
+            self.size = self._sent_to_disk = os.fstat(self._fd).st_size if resume else 0
 
     def write(self, data: Bytes) -> None:
         self.size += len(data)

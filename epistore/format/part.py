@@ -138,6 +138,12 @@ class Part:
         masked = stop - start - np.count_nonzero(self.column(MASKS).read(start, stop))
         return EncodedEpisode(stop - start, int(masked), columns)
 
+    def check_files(self) -> None:
+        """Raise if a file is missing or cut. This reads no values."""
+        for name in self.column_names:
+            self.checksums(name)
+            self.column(name).check()
+
     def checksums(self, name: str) -> Array:
         folder = self.folder_of(name)
         if folder not in self._checksums:

@@ -1,6 +1,6 @@
 """Checking every byte of a store against its checksums."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -17,41 +17,48 @@ from epistore.format.part import ATTRS, CHECKSUMS, MASKS, SEQ_LENGTHS, Part, is_
 from epistore.format.receipt import read_receipt
 from epistore.format.record import PARTS, read_whole_record, to_fields
 from epistore.format.shard import Shard
+from epistore.progress import Progress, unreported
 
 
-def find_damage(root: Path, progress: Callable[[float, int], None]) -> list[str]:
+def find_damage(root: Path, progress: Progress = unreported) -> list[str]:
     """One line for each damaged field of each part, naming the episodes."""
     record = read_whole_record(root)
-    problems: dict[str, None] = {}
-
-    @contextmanager
-    def checking(what: str) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:
-            problems[f"{what}: {str(error).removesuffix(nodes.DAMAGE_REMEDY)}"] = None
-
-    with checking("the store's own records"):
+    problems: list[str] = []
+    with _checking("the store's own records", problems):
         nodes.check_group(root / PARTS)
         for name in record.ingests:
             read_receipt(root, name)
     first, total = 0, sum(entry.episodes for entry in record.parts)
     for entry in record.parts:
-        part = Part(root, entry, to_fields(record.fields))
-        episodes = f"episodes {first} to {first + entry.episodes - 1}"
-        names = [SEQ_LENGTHS, ATTRS, MASKS, *part.fields]
-        with checking(f"the final observations of {episodes}"):
-            names = part.column_names
-        for name in names:
-            with checking(f"{name} of {episodes}"):
-                if failing := [first + number for number in _failing_episodes(part, name)]:
-                    noun = "episode" if len(failing) == 1 else "episodes"
-                    line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).path}"
-                    problems[f"{line}: the bytes are not those that were written."] = None
-                _check_structure(part, name)
+        problems += damage_in(Part(root, entry, to_fields(record.fields)), first)
         first += entry.episodes
         progress(first / total, first)
-    return list(problems)
+    return problems
+
+
+def damage_in(part: Part, first: int) -> list[str]:
+    """The lines for one part, whose episodes count from `first`."""
+    problems: list[str] = []
+    episodes = f"episodes {first} to {first + part.entry.episodes - 1}"
+    names = [SEQ_LENGTHS, ATTRS, MASKS, *part.fields]
+    with _checking(f"the final observations of {episodes}", problems):
+        names = part.column_names
+    for name in names:
+        with _checking(f"{name} of {episodes}", problems):
+            if failing := [first + number for number in _failing_episodes(part, name)]:
+                noun = "episode" if len(failing) == 1 else "episodes"
+                line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).path}"
+                problems.append(f"{line}: the bytes are not those that were written.")
+            _check_structure(part, name)
+    return problems
+
+
+@contextmanager
+def _checking(what: str, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        problems.append(f"{what}: {str(error).removesuffix(nodes.DAMAGE_REMEDY)}")
 
 
 def _check_structure(part: Part, name: str) -> None:

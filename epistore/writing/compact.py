@@ -1,6 +1,6 @@
 """Joining small parts and leaving out episodes, by copying encoded bytes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from epistore.errors import OutOfRangeError, UsageError
 from epistore.format.part import Part
 from epistore.format.record import PartEntry, new_name, to_fields
+from epistore.progress import Progress, unreported
 from epistore.writing.parts import PART_BYTES, PartSequence
 from epistore.writing.transaction import Transaction
 
 SMALL_PART_BYTES = PART_BYTES // 4
 
 
-def compact_store(root: Path, drop: Collection[int]) -> None:
+def compact_store(root: Path, drop: Collection[int], progress: Progress = unreported) -> None:
     with Transaction(root, create=False) as transaction:
         record = transaction.require_whole()
         total = sum(entry.episodes for entry in record.parts)
@@ -25,13 +26,21 @@ def compact_store(root: Path, drop: Collection[int]) -> None:
         if drop and len(set(drop)) == total:
             raise UsageError(f"{root}: that would drop every episode. Delete the store instead.")
         entries: list[PartEntry] = []
+        done, kept = 0, total - len(set(drop))
+
+        def advance(episodes: int) -> None:
+            nonlocal done
+            done += episodes
+            progress(done / kept, done)
+
         runs = groupby(_kept(transaction, set(drop)), key=lambda pair: _joins_with(*pair))
         for _, pairs in runs:
             run = list(pairs)
             if len(run) == 1 and len(run[0][1]) == run[0][0].entry.episodes:
                 entries.append(run[0][0].entry)
+                advance(entries[-1].episodes)
             else:
-                entries += _rewritten(transaction, run)
+                entries += _rewritten(transaction, run, advance)
         if tuple(entries) != record.parts:
             transaction.commit(replace(record, lineage=new_name(), parts=tuple(entries)))
 
@@ -55,13 +64,14 @@ def _joins_with(part: Part, kept: list[int]) -> object:
 
 
 def _rewritten(
-    transaction: Transaction, run: list[tuple[Part, list[int]]]
+    transaction: Transaction, run: list[tuple[Part, list[int]]], advance: Callable[[int], None]
 ) -> tuple[PartEntry, ...]:
     parts = PartSequence(transaction.root, transaction.owner)
     try:
         for part, kept in run:
             for number in kept:
                 parts.add(part.encoded(number))
+                advance(1)
         return parts.finish()
     finally:
         parts.abandon()

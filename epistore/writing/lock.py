@@ -7,15 +7,23 @@ live on in that process's forked children.
 import errno
 import fcntl
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from epistore.errors import StoreError
 
 LOCK_FILE = ".lock"
 
+_POLL_SECONDS = 0.2
+
 # `lockf` does not exclude a second writer within a process, so each process lists its own.
 _held: dict[tuple[int, Path], object] = {}
+
+
+class BusyError(StoreError):
+    """A store whose lock another writer holds."""
 
 
 class WriterLock:
@@ -23,7 +31,7 @@ class WriterLock:
         self._path = root.resolve() / LOCK_FILE
         self._key = (os.getpid(), self._path)
         self._fd = -1
-        busy = StoreError(f"{root}: another writer is at work on this store. Wait for it to end.")
+        busy = BusyError(f"{root}: another writer is at work on this store. Wait for it to end.")
         token = object()
         if _held.setdefault(self._key, token) is not token:
             raise busy
@@ -38,6 +46,14 @@ class WriterLock:
                 f"{root}: cannot be opened for writing ({error.strerror}). "
                 "Check your rights, or write to another place."
             ) from error
+
+    @classmethod
+    def when_free(cls, root: Path) -> Self:
+        while True:
+            try:
+                return cls(root)
+            except BusyError:
+                time.sleep(_POLL_SECONDS)
 
     def _acquire(self) -> bool:
         """False if the last holder removed the file between our opening and locking it."""

@@ -19,12 +19,15 @@ from epistore.format.record import (
     to_entries,
     to_fields,
 )
+from epistore.progress import Progress, unreported
 from epistore.writing.job_arrays import in_source_order
 from epistore.writing.task import check_fits
 from epistore.writing.transaction import Transaction
 
 
-def merge_stores(sources: Sequence[Path], root: Path, append: bool) -> None:
+def merge_stores(
+    sources: Sequence[Path], root: Path, append: bool, progress: Progress = unreported
+) -> None:
     if not sources:
         raise UsageError("name the stores to merge, and then the store to write.")
     stores = in_source_order([(s, read_whole_record(s)) for s in sources], need_all=not append)
@@ -39,21 +42,23 @@ def merge_stores(sources: Sequence[Path], root: Path, append: bool) -> None:
                 fields = fields or to_fields(record.fields)
         transaction.prepare()
         parts, ingests = list(transaction.record.parts), list(transaction.record.ingests)
+        done, total = 0, sum(entry.episodes for _, record in stores for entry in record.parts)
         for source, record in stores:
-            parts += (_taken(Part(source, entry, fields), transaction) for entry in record.parts)
+            for entry in record.parts:
+                parts.append(_taken(Part(source, entry, fields), transaction))
+                done += entry.episodes
+                progress(done / total, done)
             ingests += _taken_receipts(source, record, transaction)
         merged = replace(transaction.record, complete=True, fields=to_entries(fields), pending=None)
         transaction.commit(replace(merged, parts=tuple(parts), ingests=tuple(ingests)))
 
 
 def _taken(part: Part, transaction: Transaction) -> PartEntry:
-    for name in part.column_names:
-        part.checksums(name)
-        part.column(name).check()  # a missing or cut file should stop the merge, not a training run
+    part.check_files()  # a missing or cut file should stop the merge, not a training run
     renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
     for old, new in renamed.items():
         for file in sorted((part.root / old).rglob("*")):
-            if file.name in (nodes.METADATA, "0") and file.is_file():
+            if file.name in nodes.FILE_NAMES and file.is_file():
                 target = transaction.root / new / file.relative_to(part.root / old)
                 disk.make_folder(target.parent)
                 disk.link_or_copy(file, target)
