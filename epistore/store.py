@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
+from epistore.inspection.description import as_html, as_text
 from epistore.reading.view import View
 from epistore.training.transitions import Transitions
 from epistore.training.window_spec import Offsets, Pad
@@ -76,6 +77,7 @@ class Store(View):
         return trajectory.get_all_actions(self)
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name!r}: {field}" for name, field in self.fields.items())
-        size = f"{len(self):,} episodes, {self.seq_lengths.sum():,} steps"
-        return f"<Store {str(self.path)!r}: {size} of {{{fields}}}>"
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)

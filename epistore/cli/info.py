@@ -1,54 +1,161 @@
 """`epistore info`."""
 
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from epistore import api
-from epistore.cli.output import byte_size, counted, say, say_table
-from epistore.errors import some_of
-from epistore.reading.description import count_attrs, describe
+from epistore.cli.arguments import key_values
+from epistore.cli.output import byte_size, counted, progress, say, say_table
+from epistore.errors import UsageError, some_of
+from epistore.format.record import is_store
+from epistore.inspection.description import describe
+from epistore.inspection.of_source import inspect_source
+from epistore.inspection.of_store import inspect_store
+from epistore.inspection.wording import printable
 from epistore.store import Store
+from epistore.writing.settings import Settings
+
+Report = dict[str, Any]
+
+_MAX_TASKS = 5
+_MAX_WARNINGS = 30
 
 
 def info(
-    path: Annotated[Path, Argument(help="A store.")],
+    paths: Annotated[
+        list[str], Argument(metavar="PATH...", help="A store, or a source as `ingest` takes it.")
+    ],
+    everything: Annotated[
+        bool, Option("--all", help="Check every step and frame, however long it takes.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
+    format: Annotated[str | None, Option(help="A source's format, if it is not detected.")] = None,
+    option: Annotated[
+        list[str] | None,
+        Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format."),
+    ] = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="Only this split of a source.")
+    ] = None,
 ) -> None:
-    """Show what a store holds.
+    """Describe a store or a source, and warn of faults in its data.
 
     Example: epistore info pusht.zarr
     """
-    store = api.open(path)
-    counts = count_attrs(store)
+    settings = Settings(format=format, options=key_values("-o", option), split=split)
+    stores = [p for p in map(os.path.expanduser, paths) if os.path.isdir(p) and is_store(Path(p))]
+    if stores and (len(paths) > 1 or settings != Settings()):
+        raise UsageError(
+            f"{stores[0]}: it is a store. Name it alone: --format, -o and --split are for sources."
+        )
+    with progress("Checking") as show:
+        if stores:
+            report = inspect_store(api.open(stores[0], partial=True), everything, show)
+        else:
+            report = inspect_source(paths, settings, everything, show)
     if as_json:
-        say(json.dumps(describe(store) | counts))
-        return
-    say_contents(store)
-    for what, episodes in counts.items():
-        if episodes:
-            say(f"{what}: {some_of(f'{name!r} ({count:,})' for name, count in episodes.items())}")
+        say(json.dumps(report, allow_nan=False))
+    else:
+        _say_report(report)
+    if report["unfinished"]:
+        say(
+            f"{report['path']}: an ingest into this store is unfinished: it is still running, or "
+            "was stopped. Run the same ingest again to resume it.",
+            err=True,
+        )
 
 
 def say_contents(store: Store) -> None:
-    facts = describe(store)
-    fields, lengths = facts["fields"], facts["lengths"]
-    each = f" ({lengths['min']:,} to {lengths['max']:,} each)" if lengths else ""
-    size = byte_size(sum(field["bytes"] for field in fields.values()))
-    say(
-        f"{store.path}: {counted(facts['episodes'], 'episode')}, "
-        f"{counted(facts['steps'], 'step')}{each}, "
-        f"{size} in {counted(facts['parts'], 'part')}"
+    """What is known without reading the data."""
+    _say_description(describe(store))
+
+
+def _say_description(report: Report) -> None:
+    counts = [
+        counted(report[f"{noun}s"], noun)
+        for noun in ("episode", "step")
+        if report[f"{noun}s"] is not None
+    ]
+    held = (
+        f"in {counted(report['parts'], 'part')}"
+        if report["kind"] == "store"
+        else f"of {report['format']}"
     )
-    say_table(
-        (
-            name,
-            str(store.fields[name]),
-            "+".join(field["codecs"]),
-            byte_size(field["bytes"]),
-            "with final" if field["final"] else "",
+    size = f"{byte_size(report['bytes'])} {held}{', unfinished' if report['unfinished'] else ''}"
+    say(f"{report['path']}: {', '.join([*counts, size])}")
+    rows = [(name, *_cells(field)) for name, field in report["fields"].items()]
+    say_table(zip(*filter(any, zip(*rows, strict=True)), strict=True))  # without empty columns
+
+
+def _cells(field: Report) -> Iterator[str]:
+    is_numbers = field["kind"] in ("array", "ragged")
+    yield f"{field['dtype']}{field['shape']}" if is_numbers else field["kind"]
+    yield "+".join(field["codecs"] or ())
+    yield "" if field["bytes"] is None else byte_size(field["bytes"])
+    yield " to ".join(map(_number, field.get("range") or ()))
+    yield "with final" if field["final"] else ""
+
+
+def _say_report(report: Report) -> None:
+    _say_description(report)
+    seen = report["checked"]["episodes"]
+    for what in ("lengths", "returns"):
+        if (spread := report[what]) is not None:
+            sample = f" (of {spread['episodes']:,} episodes)" if spread["episodes"] < seen else ""
+            say(f"{what}: {_spread(spread)}{sample}")
+    if report["masked_steps"]:
+        say(f"masked: {counted(report['masked_steps'], 'step')}")
+    if report["splits"]:
+        splits = (f"{printable(name, 40)} ({n:,})" for name, n in report["splits"].items())
+        say(f"splits: {some_of(splits, 12)}")
+    if tasks := list(report["tasks"].items()):
+        say(f"tasks: {len(tasks):,}{', most often' if len(tasks) > _MAX_TASKS else ''}")
+        say_table(
+            (counted(count, "episode"), printable(task, 100) or "(empty)")
+            for task, count in tasks[:_MAX_TASKS]
         )
-        for name, field in fields.items()
-    )
+    for note in report["notes"]:
+        say(f"note: {note}")
+    say()
+    for warning in report["warnings"][:_MAX_WARNINGS]:
+        say(f"warning: {warning['message']}")
+    if (rest := len(report["warnings"]) - _MAX_WARNINGS) > 0:
+        say(f"{counted(rest, 'more warning')}: --json lists all.")
+    say(f"{'' if report['warnings'] else 'No warnings. '}{_extent(report)}")
+
+
+def _spread(spread: Report) -> str:
+    if spread["min"] == spread["max"]:
+        return f"all {_number(spread['min'])}"
+    names = {"min": "min", "q10": "10%", "median": "median", "q90": "90%", "max": "max"}
+    return ", ".join(f"{names.get(key, key)} {_number(spread[key])}" for key in (*names, "mean"))
+
+
+def _extent(report: Report) -> str:
+    """How much was checked."""
+    checked = report["checked"]
+    episodes, steps = checked["episodes"], checked["steps"]
+    extent = f"{'the first ' if report['steps'] is None else ''}{counted(episodes, 'episode')}"
+    if checked["everything"]:
+        return f"Checked every step of {extent}."
+    by_count: dict[int, list[str]] = {}
+    for name, count in checked["fields"].items():
+        if count < steps:
+            by_count.setdefault(count, []).append(name)
+    limits = [
+        f"{count:,} of {steps:,} steps of {some_of(names, 3)}" for count, names in by_count.items()
+    ]
+    if checked["compared"] < episodes:
+        limits.append(f"{checked['compared']:,} of them for duplicates")
+    but = f", but only {'; '.join(limits)}" if limits else ""
+    is_all_it_can = any(warning["kind"] == "unreadable" for warning in report["warnings"])
+    return f"Checked {extent}{but}.{'' if is_all_it_can else ' --all checks everything.'}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0:.4g}"

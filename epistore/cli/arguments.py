@@ -1,0 +1,26 @@
+"""The forms of argument that several commands take."""
+
+import re
+
+from epistore.errors import UsageError
+
+
+def key_values(flag: str, pairs: list[str] | None) -> dict[str, str]:
+    values = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise UsageError(f"{flag} takes a name, '=' and a value, not {pair!r}.")
+        values[key] = value
+    return values
+
+
+def episode_numbers(flag: str, text: str, count: int) -> list[int]:
+    episodes: list[int] = []
+    for item in text.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", item)
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+        if not first <= last < count:
+            raise UsageError(f"{flag} takes episodes below {count}, as in 3,10-12, not {item!r}.")
+        episodes += range(first, last + 1)
+    return episodes

@@ -1,0 +1,84 @@
+"""What a store holds, as far as that is known without reading its data."""
+
+import html
+from typing import Any
+
+from epistore.fields import Field
+from epistore.format.part import FINAL
+from epistore.inspection.wording import printable
+from epistore.reading.view import View
+
+_FIELDS_IN_TEXT = 20
+_FIELDS_IN_HTML = 200
+
+
+def describe(store: View) -> dict[str, Any]:
+    """The sizes are the whole store's, and take a look at each file of each part."""
+    snapshot = store._snapshot
+    fields = {name: _describe_stored(store, name) for name in store.fields}
+    return {
+        "path": str(store.path),
+        "kind": "store",
+        "format": snapshot.record.format,
+        "unfinished": not snapshot.record.complete or snapshot.record.pending is not None,
+        "episodes": len(store),
+        "steps": int(store.seq_lengths.sum()),
+        "parts": len(snapshot.parts),
+        "bytes": sum(field["bytes"] for field in fields.values()),
+        "fields": fields,
+    }
+
+
+def describe_field(field: Field, has_final: bool) -> dict[str, Any]:
+    return {
+        "kind": field.kind,
+        "dtype": field.dtype.name,
+        "shape": list(field.shape),
+        "final": has_final,
+        "codecs": None,
+        "bytes": None,
+    }
+
+
+def as_text(view: View) -> str:
+    rows = _rows(view, _FIELDS_IN_TEXT)
+    width = max((len(name) for name, _ in rows), default=0)
+    lines = [f"  {name:{width}}  {field}".rstrip() for name, field in rows]
+    return "\n".join([f"<Store {str(view.path)!r}: {_size(view)}", *lines]) + ">"
+
+
+def as_html(view: View) -> str:
+    def row(tag: str, *cells: str) -> str:
+        # Notebooks typeset what lies between dollar signs, except in code.
+        texts = (f"<code>{html.escape(cell)}</code>" if tag == "td" else cell for cell in cells)
+        return "<tr>" + "".join(f'<{tag} align="left">{t}</{tag}>' for t in texts) + "</tr>"
+
+    path = html.escape(printable(str(view.path)))
+    body = "".join(row("td", *cells) for cells in _rows(view, _FIELDS_IN_HTML))
+    return (
+        f"<div><p><b>Store</b> <code>{path}</code>: {_size(view)}</p>"
+        f"<table><thead>{row('th', 'field', 'one step')}</thead><tbody>{body}</tbody></table></div>"
+    )
+
+
+def _size(view: View) -> str:
+    total, steps = len(view._snapshot.lengths), int(view.seq_lengths.sum())
+    episodes = f"{total:,}" if len(view) == total else f"{len(view):,} of {total:,}"
+    return f"{episodes} episode{'s' * (total != 1)}, {steps:,} step{'s' * (steps != 1)}"
+
+
+def _rows(view: View, limit: int) -> list[tuple[str, str]]:
+    rows = [(printable(name), str(field)) for name, field in view.fields.items()]
+    if len(rows) > limit:
+        rows[limit - 1 :] = [(f"and {len(rows) - limit + 1:,} more", "")]
+    return rows
+
+
+def _describe_stored(store: View, name: str) -> dict[str, Any]:
+    parts = store._snapshot.parts
+    columns = [part.column(name) for part in parts]
+    finals = [part.column(f"{FINAL}/{name}") for part in parts if name in part.has_final]
+    return describe_field(store.fields[name], bool(finals)) | {
+        "codecs": sorted({column.codec.name for column in columns}),
+        "bytes": sum(column.size for column in (*columns, *finals)),
+    }

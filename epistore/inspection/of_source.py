@@ -1,0 +1,155 @@
+"""Surveying a source: its episodes in order, as an ingest would read them, by default the first."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from epistore.episode import NamingField, ValidEpisode
+from epistore.errors import SourceError, some_of
+from epistore.fields import check_same_fields
+from epistore.inspection.cameras import steps_to_check
+from epistore.inspection.description import describe_field
+from epistore.inspection.duplicates import Fingerprint, identifying_fields, min_length
+from epistore.inspection.fault import Fault
+from epistore.inspection.survey import Progress, Survey
+from epistore.rows import Array, EncodedImages, Rows, blocks_of, to_array
+from epistore.writing.plan import Plan, Span, make_plan
+from epistore.writing.settings import Settings
+from epistore.writing.task import EpisodeReader
+
+# By default, no further episode is read after so many, or after so many bytes of values.
+BUDGET_EPISODES = 20_000
+BUDGET_BYTES = 2**31
+
+
+@np.errstate(all="ignore")
+def inspect_source(
+    locations: Sequence[str], settings: Settings, everything: bool, progress: Progress
+) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
+        plan = make_plan(locations, settings, Path(scratch), skip_bad=True)
+        reader, tally = EpisodeReader(plan, skip_bad=True), None
+        is_whole = True
+        for share, span, place, episode in _episodes(plan, reader):
+            tally = tally or _Tally(episode, everything)
+            if tally.spent >= 1:
+                is_whole = False
+                break
+            with reader.guard(span, place):
+                tally.add(episode)
+            progress(min(1, max(share, tally.spent)), len(tally.lengths))
+    if tally is None or not tally.read:
+        empty = f"{some_of(plan.receipt().files, 1)}: it holds no episodes. Check the options."
+        raise SourceError(next(iter(reader.skipped), empty))
+    survey = tally.survey
+    survey.faults += [Fault("unreadable", line) for line in reader.skipped]
+    counts = [span.unit.episodes for span in plan.spans]
+    listed = None if None in counts else sum(filter(None, counts))
+    files = plan.receipt().files
+    description = {
+        "path": _shared_folder(list(files)),
+        "kind": "source",
+        "format": plan.settings.format,
+        "unfinished": False,
+        "episodes": len(tally.lengths) if is_whole else listed,
+        "steps": sum(tally.lengths) if is_whole else None,
+        "parts": None,
+        "bytes": sum(size for size, _ in files.values()),
+        "fields": {n: describe_field(f, n in tally.finals) for n, f in survey.fields.items()},
+        "notes": list(dict.fromkeys([*plan.notes, *reader.notes])),
+    }
+    return survey.report(description, np.array(tally.lengths), tally.masked, tally.read)
+
+
+def _episodes(plan: Plan, reader: EpisodeReader) -> Iterator[tuple[float, Span, str, ValidEpisode]]:
+    """Each with the share of the source that is read after it."""
+    done, total = 0, max(1, plan.size)
+    for span in plan.spans:
+        for count, (place, episode) in enumerate(reader.read(span), 1):
+            share = count / span.unit.episodes if span.unit.episodes else 0
+            yield (done + span.unit.size * share) / total, span, place, episode
+        done += span.unit.size
+
+
+def _shared_folder(addresses: list[str]) -> str:
+    """Where a source's files are. Unlike the URL that was typed, an address holds no secret."""
+    shared = os.path.commonprefix(addresses)  # noqa: RUF071 (commonpath would mangle a URL)
+    return shared if len(addresses) == 1 else shared.rpartition("/")[0]
+
+
+class _Tally:
+    """Hands a survey the episodes of a source, whose rows can be read only once."""
+
+    def __init__(self, first: ValidEpisode, everything: bool) -> None:
+        self.survey = Survey(first.fields)
+        self.lengths: list[int] = []
+        self.finals: set[str] = set()
+        self.masked = 0
+        self.read = 0
+        """The episodes that could be read to their end."""
+        self._everything = everything
+        self._identifying = identifying_fields(first.fields)
+        self._bytes = 0
+
+    @property
+    def spent(self) -> float:
+        """The share of the budget."""
+        shares = len(self.lengths) / BUDGET_EPISODES, self._bytes / BUDGET_BYTES
+        return 0 if self._everything else max(shares)
+
+    def add(self, episode: ValidEpisode) -> None:
+        survey, number = self.survey, len(self.lengths)
+        self.lengths.append(episode.length)
+        self.masked += episode.length - int(np.count_nonzero(episode.masks))
+        self.finals.update(episode.final)
+        survey.add_attrs(json.loads(episode.attrs_json))
+        check_same_fields(episode.fields, survey.fields)
+        fingerprint = Fingerprint(episode.masks)
+        for name, rows in episode.rows.items():
+            with NamingField(name):
+                if name in survey.cameras:
+                    steps = steps_to_check(episode.masks, self._everything)
+                    survey.cameras[name].add(number, self._frames(name, rows, steps, fingerprint))
+                elif name in survey.values or name in self._identifying:
+                    for start, block in self._blocks(name, rows, fingerprint):
+                        if name in survey.values:
+                            valid = episode.masks[start : start + len(block)]
+                            survey.add_steps(name, np.full(len(block), number), block, valid)
+        for name, rows in episode.final.items():
+            if name in survey.finals:
+                survey.finals[name].add(np.array([number]), to_array(rows))
+        if self._identifying and episode.length >= min_length(self._identifying):
+            survey.digests[number] = fingerprint.digest()
+        self.read += 1
+
+    def _blocks(
+        self, name: str, rows: Rows, fingerprint: Fingerprint
+    ) -> Iterator[tuple[int, Array]]:
+        """Each with its first step."""
+        start = 0
+        for block in blocks_of(rows):
+            self._bytes += block.nbytes
+            if name in self._identifying:
+                fingerprint.add(name, block)
+            if len(block):
+                yield start, block
+            start += len(block)
+
+    def _frames(
+        self, name: str, rows: Rows, steps: Array, fingerprint: Fingerprint
+    ) -> Iterator[Array]:
+        if isinstance(rows, EncodedImages) and not self._everything:
+            # Files can be compared as they are, so only the sample has to be decoded.
+            for file in rows.files if name in self._identifying else ():
+                fingerprint.add(name, file)
+            self._bytes += len(steps) * rows.field.step_bytes + sum(map(len, rows.files))
+            yield from map(rows.decode, steps.tolist())
+            return
+        for start, block in self._blocks(name, rows, fingerprint):
+            first, last = np.searchsorted(steps, [start, start + len(block)])
+            yield from (block[step - start] for step in steps[first:last])

@@ -1,0 +1,84 @@
+"""Checking numbers: NaN and infinite values, and dimensions that never change."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from epistore.fields import Field, in_group, is_frames
+from epistore.inspection.fault import Fault
+from epistore.inspection.roles import is_floats, is_identifier, is_observed
+from epistore.inspection.wording import numbered
+from epistore.rows import Array
+
+
+class ValueCheck:
+    """Takes the valid steps of one field, in blocks."""
+
+    def __init__(self, name: str, field: Field) -> None:
+        self.name = name
+        self.field = field
+        self.steps = 0
+        # The dimensions of an image are its channels, as in `Store.stats`.
+        self._dimensions = field.shape[-1] if is_frames(name) else math.prod(field.shape)
+        self._low = np.full(self._dimensions, np.inf)
+        self._high = np.full(self._dimensions, -np.inf)
+        self._non_finite = np.zeros(self._dimensions, np.int64)
+        self._nan = 0
+        self._episodes: set[int] = set()
+
+    def add(self, episodes: Array, values: Array) -> None:
+        """`episodes` has the episode of each step."""
+        if not len(values):
+            return
+        self.steps += len(values)
+        # NumPy reduces along a contiguous axis many times faster.
+        by_dimension = np.array(values.reshape(-1, self._dimensions).T, np.float64, order="C")
+        if not (finite := np.isfinite(by_dimension)).all():
+            self._non_finite += np.count_nonzero(~finite, axis=1)
+            self._nan += int(np.count_nonzero(np.isnan(by_dimension)))
+            sound = finite.all(axis=0).reshape(len(values), -1).all(axis=1)
+            self._episodes.update(np.unique(episodes[~sound]).tolist())
+            by_dimension[~finite] = np.nan
+        np.fmin(self._low, np.fmin.reduce(by_dimension, axis=1), out=self._low)
+        np.fmax(self._high, np.fmax.reduce(by_dimension, axis=1), out=self._high)
+
+    @property
+    def range(self) -> list[float] | None:
+        """The least and the greatest finite value."""
+        low, high = float(self._low.min()), float(self._high.max())
+        return [low, high] if low <= high else None
+
+    def faults(self) -> Iterator[Fault]:
+        if self._episodes:
+            yield self._non_finite_fault()
+        constant = np.flatnonzero(self._low == self._high)
+        if len(constant) and self.steps > 1 and self._should_vary(len(constant)):
+            yield self._constant_fault(constant)
+
+    def _should_vary(self, constant: int) -> bool:
+        """Ids, flags, rewards and a task's embedding are often constant, and rightly so."""
+        if is_frames(self.name) or is_identifier(self.name):
+            return False
+        if not is_floats(self.field):
+            return self.name == "actions"
+        if in_group(self.name, "actions") or is_observed(self.name):
+            return "embedding" not in self.name
+        return "/" not in self.name and constant < self._dimensions
+
+    def _non_finite_fault(self) -> Fault:
+        counts = {"NaN": self._nan, "infinite": int(self._non_finite.sum()) - self._nan}
+        what = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        dimensions, episodes = np.flatnonzero(self._non_finite).tolist(), sorted(self._episodes)
+        where = f"{numbered('dimension', dimensions)} of " if self._dimensions > 1 else ""
+        message = (
+            f"{self.name} has {what} value{'s' * (sum(counts.values()) > 1)}, "
+            f"in {where}{numbered('episode', episodes)}."
+        )
+        return Fault("non_finite", message, self.name, dimensions, episodes)
+
+    def _constant_fault(self, constant: Array) -> Fault:
+        values, dimensions = np.unique(self._low[constant]), constant.tolist()
+        what = f"always {values[0] + 0:g}" if len(values) == 1 else "constant"
+        where = f" in {numbered('dimension', dimensions)}" if self._dimensions > 1 else ""
+        return Fault("constant", f"{self.name} is {what}{where}.", self.name, dimensions)

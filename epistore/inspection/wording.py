@@ -1,0 +1,23 @@
+"""Text and numbers as a person reads them."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str, limit: int = 1000) -> str:
+    """A dataset's text on one line, with control characters shown and not obeyed."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: limit + 1])
+    return shown if len(shown) <= limit else shown[: limit - 3] + "..."
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Ascending numbers after their noun, as in "episode 3" and "episodes 0, 3, 10-12"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    count = sum(last - first + 1 for first, last in runs)
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    rest = f", ... ({count:,} in all)" if len(runs) > 8 else ""
+    return f"{noun}{'' if count == 1 else 's'} {', '.join(texts[:8])}{rest}"
