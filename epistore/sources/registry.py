@@ -11,6 +11,7 @@ from epistore.errors import EpistoreError, SourceError, UsageError, some_of, sug
 from epistore.sources.files.archives import is_archive
 from epistore.sources.files.file import File
 from epistore.sources.files.listing import Listing
+from epistore.sources.files.transfer import TransferError
 from epistore.sources.source import Format, Request
 
 # Module and class, in the order of detection: a file goes to the first format that claims it,
@@ -100,14 +101,13 @@ def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
         if files := format.detect(unclaimed):
             found.append(Detected(format, files, listing))
             claimed = set(files)
-            unclaimed = Listing((f for f in unclaimed if f not in claimed), listing.scratch)
+            unclaimed = listing.of_files(f for f in unclaimed if f not in claimed)
     return found
 
 
 def _unrecognised(listing: Listing, candidates: list[type[Format]]) -> SourceError:
     for file in listing:
-        if file.is_lfs_pointer:
-            file.read()  # raises with the remedy
+        file.refuse_lfs_pointer()
     names = ", ".join(format.name for format in candidates)
     wanted = names if len(candidates) == 1 else f"any known format ({names})"
     return SourceError(
@@ -125,6 +125,8 @@ def _first_fault(listing: Listing, candidates: list[type[Format]]) -> str:
                 for unit in format().plan(files, listing, Request())[:1]:
                     if isinstance(first := next(unit.read(Request()), None), SourceError):
                         raise first
+        except TransferError:
+            raise
         except EpistoreError as error:
             return f" Read as {format.name}, it gives: {error}"
         except Exception:  # a wrong guess may fail in any way, and has nothing to tell

@@ -1,17 +1,18 @@
 """The files inside zip and tar archives."""
 
 import os
-import shutil
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from epistore.errors import SourceError
 from epistore.sources.files.file import File
+from epistore.sources.files.locations import Copy, Location, TarMember, ZipMember, zip_at
+from epistore.sources.files.stream import writing_scratch
 from epistore.sources.limits import check_expansion
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -22,7 +23,8 @@ def is_archive(file: File) -> bool:
 
 
 def members(archive: File, scratch: Path) -> list[File]:
-    """A zip's members are read where they lie. A tar has no index, so it is unpacked."""
+    """Members are read where they lie in a zip, and in a plain tar on a server. Other tars are
+    unpacked."""
     try:
         if archive.suffix == ".zip":
             return list(_zip_members(archive, scratch))
@@ -34,18 +36,16 @@ def members(archive: File, scratch: Path) -> list[File]:
 
 
 def _zip_members(archive: File, scratch: Path) -> Iterator[File]:
-    with ExitStack() as stack:
-        location = str(stack.enter_context(archive.local()))
-        if archive.member is not None:
-            location = shutil.copy(location, tempfile.mkdtemp(dir=scratch))
-        entries = stack.enter_context(zipfile.ZipFile(location)).infolist()
+    location = (archive if archive.can_seek else archive.copied(scratch)).location
+    archive.refuse_lfs_pointer()
+    entries = zip_at(location).infolist()
     check_expansion(archive, archive.size, sum(entry.file_size for entry in entries))
     for entry in entries:
         if entry.flag_bits & 1:
             raise SourceError(f"{archive}: it is encrypted. Unpack it yourself first.")
         path = _member_path(archive, entry.filename.replace("\\", "/"))
         if not entry.is_dir():
-            yield File(str(path), entry.file_size, entry.CRC, location, entry.filename)
+            yield File(str(path), entry.file_size, entry.CRC, ZipMember(location, entry.filename))
 
 
 def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
@@ -54,6 +54,8 @@ def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
     unpacked: dict[str, File] = {}
     total = 0
     with archive.open() as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
+        is_compressed = tar.fileobj is not stream
+        is_unpacked = is_compressed or archive.is_on_disk or not archive.can_seek
         for number, entry in enumerate(iter(tar.next, None)):
             vars(tar)["members"].clear()  # tarfile would keep a kilobyte for each
             path = _member_path(archive, entry.name)
@@ -65,12 +67,21 @@ def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
                 if (target := unpacked.get(os.path.normpath(base / entry.linkname))) is not None:
                     unpacked[address] = replace(target, address=address)
             elif entry.isfile() and (content := tar.extractfile(entry)) is not None:
-                location = f"{folder}/{number}{path.suffix[:16]}"
-                with open(location, "wb") as copy:
-                    shutil.copyfileobj(content, copy)
+                location: Location = TarMember(archive.location, entry.offset, is_compressed)
+                if is_unpacked:
+                    location = Copy(f"{folder}/{number}{path.suffix[:16]}", location)
+                    _save(content, location.path, archive)
                 unpacked[address] = File(address, entry.size, archive.stamp, location)
         _check_tar_end(tar)
     yield from unpacked.values()
+
+
+def _save(content: IO[bytes], path: str, archive: File) -> None:
+    with open(path, "wb") as copy:
+        while block := content.read(2**20):
+            with writing_scratch(archive):
+                copy.write(block)
+                copy.flush()
 
 
 def _check_tar_end(tar: tarfile.TarFile) -> None:

@@ -9,14 +9,19 @@ from pathlib import Path, PurePosixPath
 
 from epistore.errors import SourceError
 from epistore.sources.files.archives import is_archive, members
-from epistore.sources.files.download import download, is_url
 from epistore.sources.files.file import File
+from epistore.sources.files.remote import Servers, local_path
+from epistore.sources.files.url import shown
+
+_STORE_SIGN = "parts/zarr.json"
 
 
 class Listing:
     """Files in the order given, and within a folder in natural order (2 before 10)."""
 
-    def __init__(self, files: Iterable[File], scratch: Path) -> None:
+    def __init__(
+        self, files: Iterable[File], scratch: Path, servers: Servers | None = None
+    ) -> None:
         self._by_path: dict[str, File] = {}
         for file in files:
             if self._by_path.setdefault(file.address, file) != file:
@@ -26,35 +31,44 @@ class Listing:
                 )
         self.files = list(self._by_path.values())
         self.scratch = scratch
+        self._servers = servers or Servers()
 
     @classmethod
     def of(cls, sources: Sequence[str], scratch: Path) -> "Listing":
         """Everything in or below the sources. An archive that is named outright is opened."""
-        listing = cls((file for source in sources for file in _resolve(source, scratch)), scratch)
+        servers = Servers()
+        files = (file for source in sources for file in _resolve(source, scratch, servers))
+        listing = cls(files, scratch, servers)
         if not listing.files:
-            raise SourceError(f"{sources[0].partition('?')[0]}: it holds no files. Check the path.")
+            raise SourceError(f"{shown(sources[0])}: it holds no files. Check the path.")
         return listing
 
     def __iter__(self) -> Iterator[File]:
         return iter(self.files)
 
+    def of_files(self, files: Iterable[File]) -> "Listing":
+        """A listing of other files, with the same surroundings."""
+        return Listing(files, self.scratch, self._servers)
+
     def find(self, path: PurePosixPath) -> File | None:
-        """The file at a path in any letter case, also one on disk beside those that were named."""
+        """The file at a path in any letter case, also one beside those that were named."""
         found = self._by_path.get(str(path)) or self._by_folded_path.get(str(path).lower())
         if found is None and path.is_absolute() and os.path.isfile(path):
             return File.on_disk(path)
-        return found
+        return found or self._servers.find(path)
 
     def below(self, folder: PurePosixPath) -> list[File]:
         """All files below a folder, also where the user named only one of them."""
         if folder.is_absolute() and os.path.isdir(folder):
             return _in_natural_order(_walk(Path(folder)))
+        if (files := self._servers.below(folder)) is not None:
+            return _without_clutter(folder, files)
         prefix = f"{folder}/"
         return [file for file in self.files if file.address.startswith(prefix)]
 
     def with_archives_opened(self) -> "Listing":
         opened = (_opened(file, self.scratch) for file in self.files)
-        return Listing((file for files in opened for file in files), self.scratch)
+        return self.of_files(file for files in opened for file in files)
 
     @cached_property
     def _by_folded_path(self) -> dict[str, File]:
@@ -66,11 +80,16 @@ def natural_key(name: str) -> str:
     return re.sub(r"0*([0-9]{1,30})", lambda digits: f"0{len(digits[1]):02}{digits[1]}", name)
 
 
-def _resolve(source: str, scratch: Path) -> Iterator[File]:
-    if is_url(source):
-        yield from _opened(download(source, scratch), scratch)
+def _resolve(source: str, scratch: Path, servers: Servers) -> Iterator[File]:
+    if (path := local_path(source)) is not None:
+        yield from _resolve_on_disk(os.path.expanduser(path), scratch)
         return
-    source = os.path.expanduser(source)
+    for place, files in sorted(servers.resolve(source), key=lambda m: natural_key(str(m[0]))):
+        is_file = files[0].address == str(place)
+        yield from _opened(files[0], scratch) if is_file else _without_clutter(place, files)
+
+
+def _resolve_on_disk(source: str, scratch: Path) -> Iterator[File]:
     names = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
     if not names:
         raise SourceError(f"{source}: no such file or folder. Check the path.")
@@ -89,11 +108,19 @@ def _resolve(source: str, scratch: Path) -> Iterator[File]:
 def _opened(file: File, scratch: Path) -> list[File]:
     if not is_archive(file):
         return [file]
+    return _without_clutter(file.path, members(file, scratch))
+
+
+def _without_clutter(folder: PurePosixPath, files: list[File]) -> list[File]:
+    """Of all the files below a folder, those that `_walk` would give."""
+    start = len(f"{folder}/")
+    names = [file.address[start:] for file in files]
+    stores = tuple(n.removesuffix(_STORE_SIGN) for n in names if n.endswith(f"/{_STORE_SIGN}"))
     return _in_natural_order(
-        member
-        for member in members(file, scratch)
-        if not member.name.startswith("._")
-        and not any(map(_is_clutter_folder, member.path.relative_to(file.path).parts[:-1]))
+        file
+        for file, name in zip(files, names, strict=True)
+        if not (file.name.startswith("._") or name.startswith(stores))
+        and not any(map(_is_clutter_folder, name.split("/")[:-1]))
     )
 
 
@@ -130,7 +157,7 @@ def _is_clutter_folder(name: str) -> bool:
 
 def _is_store(folder: Path) -> bool:
     """A target inside the source's folder must not look like a change to the source."""
-    return os.path.isfile(folder / "parts" / "zarr.json")
+    return os.path.isfile(folder / _STORE_SIGN)
 
 
 def _in_natural_order(files: Iterable[File]) -> list[File]:

@@ -16,7 +16,7 @@ from epistore.sources.source import Request, Unit
 _MIN_RUN_BYTES = 2**26
 # Each run reads its row group from the start, so it must be worth far more than that.
 _RUN_BYTES_PER_GROUP_BYTE = 16
-# From a zip, each run first copies out its files, of which a video is some 200 MB.
+# From a zip or a server without ranges, each run first copies out its files: 200 MB a video.
 _MIN_ZIPPED_RUN_BYTES = 2**32
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _SKIP = "take the episodes that are whole with --skip-bad."
@@ -80,7 +80,7 @@ class Planner:
             except SourceError as error:
                 self._damaged[file] = f"{error} Or {_SKIP}{_hint(file)}"
                 continue
-            least = _MIN_RUN_BYTES if file.member is None else _MIN_ZIPPED_RUN_BYTES
+            least = _MIN_RUN_BYTES if file.can_seek else _MIN_ZIPPED_RUN_BYTES
             run_bytes = max(least, held.group_bytes * _RUN_BYTES_PER_GROUP_BYTE)
             for number, rows in held.episodes:
                 yield _Found(number, file, rows, len(rows), len(rows) * held.row_bytes, run_bytes)

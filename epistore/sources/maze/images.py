@@ -55,7 +55,7 @@ def _places(folder: PurePosixPath, listing: Listing, is_alone: bool) -> Iterator
         yield listing.below(root / "images")
         for name in _ARCHIVES:
             if (archive := listing.find(root / name)) is not None:
-                yield Listing([archive], listing.scratch).with_archives_opened()
+                yield listing.of_files([archive]).with_archives_opened()
     yield (file for file in listing if file.path.parent == folder)
     if is_alone:
         yield (file for file in listing if file.path.parent.name.lower() == "images")

@@ -6,7 +6,8 @@ This module imports pyarrow, so import it where it is used.
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,9 @@ from epistore.sources.limits import check_expansion
 def open_parquet(file: File) -> Iterator[Any]:
     """A `pyarrow.parquet.ParquetFile`. What pyarrow raises in the block names the file."""
     with (
-        file.local() as path,
+        file.seekable() as content,
         _naming(file),
-        path.open("rb") as stream,
+        content.open("rb") if isinstance(content, Path) else nullcontext(content) as stream,
         # Without a buffer size, a row group is read whole, and a file may be one row group.
         pq.ParquetFile(
             stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True

@@ -35,9 +35,9 @@ def open_hdf5(file: File) -> Iterator["Group"]:
     """The root group, for the length of the block."""
     import h5py
 
-    with file.local() as path:
+    with file.seekable() as content:
         try:
-            handle = h5py.File(path, "r")
+            handle = h5py.File(content, "r")
         except BlockingIOError as error:
             raise SourceError(f"{file}: a program is writing to it. Close it there.") from error
         except _DAMAGE as error:

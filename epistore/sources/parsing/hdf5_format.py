@@ -1,6 +1,5 @@
 """What the formats that come as single HDF5 files share: detection, and planning file by file."""
 
-import dataclasses
 import re
 import shutil
 import tempfile
@@ -32,9 +31,10 @@ _outlines: WeakKeyDictionary[File, Outline | None] = WeakKeyDictionary()
 def outline_of(file: File) -> Outline | None:
     """None if the file cannot be opened."""
     if file not in _outlines:
-        _outlines[file] = None
+        outline = None
         with suppress(SourceError), open_hdf5(file) as root:
-            _outlines[file] = _outline(root)
+            outline = _outline(root)
+        _outlines[file] = outline
     return _outlines[file]
 
 
@@ -83,19 +83,18 @@ def units_of(
     file: File, plan: Callable[[Group], list[Unit]], listing: Listing, request: Request
 ) -> list[Unit]:
     """What `plan` makes of a file."""
+    # What cannot be read in parts is copied once, and not again by each of its units.
+    folder = Path(tempfile.mkdtemp(dir=listing.scratch))
+    units: list[Unit] = []
     try:
-        with open_hdf5(file) as root:
+        with open_hdf5(file if file.can_seek else file.copied(folder)) as root:
             units = plan(root)
     except SourceError as error:
         return [Unreadable.of(f"{file}, unreadable", error, request)]
-    if file.member is None or len(units) < 2:
-        return units
-    # Each unit would otherwise unpack the whole file from its archive again.
-    location = Path(tempfile.mkdtemp(dir=listing.scratch), "unpacked.hdf5")
-    with file.open() as stream, location.open("wb") as copy:
-        shutil.copyfileobj(stream, copy)
-    unpacked = dataclasses.replace(file, location=str(location), member=None)
-    return [dataclasses.replace(unit, files=(unpacked,)) for unit in units]
+    finally:
+        if file.can_seek or len(units) < 2:
+            shutil.rmtree(folder)
+    return units
 
 
 def _outline(root: Group) -> Outline:

@@ -6,9 +6,10 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
 from typing import IO
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -23,14 +24,18 @@ from epistore.sources.parsing.chunked import ChunkedArray
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 _FIRST_MEMBER = re.compile(rb"PK\x03\x04.{26}(.+?)\.npy", re.S)
 
+# Two formats ask about every file, in detection and again in planning.
+_sizes: WeakKeyDictionary[File, dict[str, int]] = WeakKeyDictionary()
+
 
 def array_sizes(file: File) -> dict[str, int]:
     """The unpacked bytes of each array. Empty, not an error, if the file cannot be read."""
-    try:
-        with file.open() as stream, zipfile.ZipFile(stream) as archive:
-            return {key: entry.file_size for key, entry in _entries(archive).items()}
-    except _DAMAGE:
-        return {}
+    if file not in _sizes:
+        sizes = {}
+        with suppress(*_DAMAGE), file.open() as stream, zipfile.ZipFile(stream) as archive:
+            sizes = {key: entry.file_size for key, entry in _entries(archive).items()}
+        _sizes[file] = sizes
+    return _sizes[file]
 
 
 def first_key(file: File) -> str:
@@ -60,9 +65,9 @@ def claim(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[Fil
 @contextmanager
 def open_npz(file: File) -> Iterator[dict[str, "Member"]]:
     """The arrays by name, of which only the headers are read so far."""
-    with file.local() as path, ExitStack() as stack:
+    with file.seekable() as content, ExitStack() as stack:
         with _naming(str(file)):
-            archive = stack.enter_context(zipfile.ZipFile(path))
+            archive = stack.enter_context(zipfile.ZipFile(content))
             entries = _entries(archive)
             check_expansion(file, file.size, sum(entry.file_size for entry in entries.values()))
             members = {

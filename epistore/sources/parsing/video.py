@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -190,8 +191,13 @@ def _opened(file: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     options = {"format_whitelist": _CONTAINERS}
     try:
         with (
-            file.local() as path,
-            av.open(str(path), container_options=options, metadata_errors="ignore") as container,
+            file.seekable() as content,
+            av.open(
+                str(content) if isinstance(content, Path) else content,
+                "r",
+                container_options=options,
+                metadata_errors="ignore",
+            ) as container,
         ):
             if not container.streams.video:
                 raise _damaged(file, "it has no video stream")

@@ -56,7 +56,7 @@ class ReplayBuffer(Format):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         if self.fill_missing:
             request.note("absent chunks are read as their array's fill value, as asked")
-        roots = _roots(Listing(files, listing.scratch), listing)
+        roots = _roots(listing.of_files(files), listing)
         return [unit for root in roots for unit in self._runs(root, listing, request)]
 
     def _runs(self, root: PurePosixPath, listing: Listing, request: Request) -> Iterator[Unit]:

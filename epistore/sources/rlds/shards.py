@@ -132,7 +132,8 @@ class _Dataset:
         for shard in shards:
             file = shard.file
             size = max(_PIECE_BYTES, -(-file.size // _MAX_PIECES))
-            is_seekable = file.size > size and file.member is None and not compression_of(file)
+            # From a server, stepping over a record would cost as much as reading it.
+            is_seekable = file.size > size and file.is_on_disk and not compression_of(file)
             starts = range(0, file.size, size) if is_seekable else [0]
             for start, stop in zip(starts, [*starts[1:], None], strict=True):
                 yield _Piece(

@@ -1,0 +1,78 @@
+"""A URL, split into what may be shown and what may only be sent."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from urllib.parse import quote, unquote
+
+_ALIASES = {"gcs": "gs", "s3a": "s3"}
+# People paste passwords with "/", "?" or "#" in them. A colon that no port follows gives one away.
+_LOGIN = re.compile(r"(?:[^/?#:\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)?[^/?#]*@")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Url:
+    """As text it is the address alone: the login and the query are taken for secrets."""
+
+    scheme: str
+    login: str
+    host: str
+    path: str
+    """As it is sent: escaped on the web, and literal in a bucket."""
+    query: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Url":
+        scheme, _, rest = text.partition("://")
+        scheme = _ALIASES.get(scheme.lower(), scheme.lower())
+        login = found[0] if (found := _LOGIN.match(rest)) else ""
+        rest = rest.removeprefix(login)
+        if scheme in ("http", "https"):
+            rest, _, query = rest.partition("#")[0].partition("?")
+        else:  # where a "?" is a wildcard, unless it starts `key=value`
+            rest, query, *_ = *re.split(r"\?(?=[\w.-]+=)", rest, maxsplit=1), ""
+        host, _, path = rest.partition("/")
+        return cls(scheme, login.removesuffix("@"), host, path, query)
+
+    def __repr__(self) -> str:
+        return f"{self.site}/{self.name}" if self.path else self.site
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme in ("http", "https")
+
+    @property
+    def site(self) -> str:
+        return f"{self.scheme}://{self.host}"
+
+    @property
+    def name(self) -> str:
+        """The path as a person would write it."""
+        return unquote(self.path) if self.is_web else self.path
+
+    @property
+    def address(self) -> str:
+        return str(UrlPath(str(self)))
+
+    def at(self, name: str) -> "Url":
+        """Another place on the same site, with the same credentials."""
+        return replace(self, path=quote(name) if self.is_web else name)
+
+    def joined(self, path: str) -> "Url":
+        return replace(self, path=f"{self.path.rstrip('/')}/{path}".lstrip("/"))
+
+
+class UrlPath(PurePosixPath):
+    """An address as a path, which would otherwise fold the two slashes of `s3://` into one."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace(":/", "://", 1)
+
+
+def is_url(source: str) -> bool:
+    return "://" in source
+
+
+def shown(source: str) -> str:
+    """A path as it is, or a URL without its login and its query."""
+    return str(Url.parse(source)) if is_url(source) else source
