@@ -25,11 +25,11 @@ from epistore.format.shard import crc32c
 from epistore.sources.files.file import File
 from epistore.sources.parsing.pickles import unpickle
 from epistore.sources.parsing.tfrecord import masked_crc, read_records
+from tests.format.every_kind import FROZEN
 from tests.stores import record_of, shard_of
 
 SECONDS_PER_CASE = 20
 SPARE_MEMORY = 2**30
-FROZEN = Path(__file__).parent / "format" / "format1.zarr"
 NUMBERS = [0, 1, -1, 2, 255, 2**16, 2**31 - 1, 2**31, 2**32, 2**40, 2**63 - 1, -(2**63)]
 VALUES = [*map(str, [*NUMBERS, 2**70]), "null", "true", "1.5", "[]", "{}", '""', '"../x"', "[[0]]"]
 

@@ -1,18 +1,20 @@
-"""`epistore verify`, `merge`, `compact` and `clean`."""
+"""`epistore verify`, `merge`, `compact`, `clean` and `stage`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from epistore import api
+from epistore.cli.arguments import episode_numbers
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, progress, say
 from epistore.comparison import find_differences
-from epistore.errors import StoreError, UsageError
+from epistore.errors import StoreError
 from epistore.format.record import store_path
 from epistore.reading.verify import find_damage
+from epistore.staging import stage_store
+from epistore.store import Store
 from epistore.writing.compact import compact_store
 from epistore.writing.merge import merge_stores
 
@@ -70,7 +72,7 @@ def compact(
 
     Example: epistore compact pusht.zarr --drop 3,10-12
     """
-    episodes = _episodes(",".join(drop), path) if drop else []
+    episodes = episode_numbers("--drop", ",".join(drop), len(api.open(path))) if drop else []
     with progress("Compacting") as show:
         compact_store(store_path(path), episodes, show)
     say_contents(api.open(path))
@@ -90,13 +92,14 @@ def clean(
     say(f"Freed {byte_size(api.clean(path, unfinished=unfinished))}.")
 
 
-def _episodes(text: str, path: Path) -> list[int]:
-    episodes: list[int] = []
-    count = len(api.open(path))
-    for item in text.split(","):
-        found = re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?\s*", item)
-        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
-        if not first <= last < count:
-            raise UsageError(f"--drop takes episodes below {count}, as in 3,10-12, not {item!r}.")
-        episodes += range(first, last + 1)
-    return episodes
+def stage(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A store's path or URL.")],
+    path: Annotated[Path, Argument(metavar="STORE", help="Where the copy goes.")],
+) -> None:
+    """Copy a store to this node's disk, once however many ask. Run it again to resume.
+
+    Example: epistore stage s3://bucket/pusht.zarr /local/pusht.zarr
+    """
+    with progress("Staging") as show:
+        snapshot = stage_store(source, store_path(path), show)
+    say_contents(Store(snapshot))

@@ -75,6 +75,15 @@ def write_group(folder: Path, content: msgspec.Struct | None = None) -> None:
     disk.write_file(folder / METADATA, group_document(content))
 
 
+def ensure_group(folder: Path) -> None:
+    """Make a plain group durably, unless it is there."""
+    if not (folder / METADATA).exists():
+        disk.make_folder(folder)
+        disk.replace_file(folder / METADATA, group_document())
+    disk.sync(folder)
+    disk.sync(folder.parent)
+
+
 def array_document(field: Field, rows: int, chunk_rows: int, codec: Codec) -> dict[str, Any]:
     edges = [max(1, edge) for edge in field.shape]  # Zarr has no empty chunks, only empty arrays
     shard_rows = max(1, -(-rows // chunk_rows)) * chunk_rows

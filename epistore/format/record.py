@@ -176,6 +176,15 @@ def write_record(root: Path, record: Record) -> None:
     disk.replace_file(root / nodes.METADATA, nodes.group_document(record))
 
 
+def retire_record(root: Path, record: Record) -> None:
+    """Keep an outgoing record for readers whose workers have yet to start."""
+    nodes.ensure_group(root / RETIRED)
+    folder = root / RETIRED / record.lineage
+    disk.make_folder(folder)
+    write_record(folder, record)
+    disk.sync(folder.parent)
+
+
 def _check(record: Record) -> None:
     fields = to_fields(record.fields)
     check_names(fields)

@@ -1,5 +1,7 @@
 """The episodes of the frozen store in `format1.zarr`. Neither may ever change."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 
@@ -7,6 +9,8 @@ from epistore.rows import object_rows
 from tests.expected import Expected
 
 CODECS = ("raw", "zstd", "lz4", "jpeg")
+
+FROZEN = Path(__file__).with_name("format1.zarr")
 
 
 def episode(number):

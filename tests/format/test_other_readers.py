@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +11,9 @@ import zarr
 import epistore
 from tests.expected import Expected, assert_holds, assert_same
 from tests.format import every_kind
+from tests.format.every_kind import FROZEN
 from tests.stores import decoded, encoded, episode, python, record_of, shard_of, write
 
-FROZEN = Path(__file__).parent / "format1.zarr"
 DTYPES = [*"?bhiqBHIQefdFD", ">f4", ">i8"]
 
 

@@ -1,7 +1,6 @@
 """Damage is an error that names it: never zeros, a bus error, or a way out of the store."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +8,8 @@ import pytest
 import epistore
 from epistore import EpistoreError
 from tests.expected import assert_holds, contents, files_of
+from tests.format.every_kind import FROZEN
 from tests.stores import cli, edit_record, episode, flip_bit, make_store, record_of, shard_of, write
-
-FROZEN = Path(__file__).parents[1] / "format" / "format1.zarr"
 
 
 @pytest.mark.parametrize("codec", ["raw", "zstd", "lz4", "jpeg"])

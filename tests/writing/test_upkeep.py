@@ -1,6 +1,5 @@
 import errno
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +7,8 @@ import pytest
 import epistore
 from epistore import EpistoreError
 from tests.expected import Expected, assert_holds, contents, files_of
+from tests.format.every_kind import FROZEN
 from tests.stores import encoded, episode, make_store, record_of, shard_of, write
-
-FROZEN = Path(__file__).parents[1] / "format" / "format1.zarr"
 
 
 def test_compact_joins_parts_without_encoding_again(path):

@@ -1,0 +1,160 @@
+import errno
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import zarr
+
+import epistore
+from epistore import EpistoreError
+from tests.expected import assert_holds, contents, files_of
+from tests.format.every_kind import FROZEN
+from tests.servers import s3, web  # noqa: F401
+from tests.stores import cli, edit_record, episode, flip_bit, make_store, npz_source, shard_of
+
+
+@pytest.fixture
+def shared(tmp_path):
+    return make_store(tmp_path / "shared.zarr", [40, 3, 25, 9], "raw", per_part=2, size=64)[0]
+
+
+def shard_requests(server):
+    return [r for r in server.requests if r.method == "GET" and r.path.endswith("/0")]
+
+
+def assert_is_copy(copy, original):
+    assert copy.path != original.path
+    assert_holds(copy, contents(original))
+    epistore.verify(copy.path)
+
+
+def test_every_kind_of_field_is_copied_and_stock_zarr_reads_it(path):
+    assert_is_copy(epistore.stage(FROZEN, path), epistore.open(FROZEN))
+    assert "parts" in dict(zarr.open_group(path, mode="r").members())
+
+
+@pytest.mark.parametrize("server", ["s3", "web"])
+def test_a_store_on_a_server_is_fetched_once(request, server, shared, path):
+    server = request.getfixturevalue(server)
+    url = server.upload(shared.path)
+    assert_is_copy(epistore.stage(url, path), shared)
+    server.requests.clear()
+    assert_is_copy(epistore.stage(url, path), shared)
+    assert not shard_requests(server)
+
+
+def test_of_many_ranks_one_copies(web, shared, path):  # noqa: F811
+    url = web.upload(shared.path)
+    epistore.stage(url, path.with_name("alone"))
+    alone = sum(request.sent for request in shard_requests(web))
+    web.requests.clear()
+    script = "import epistore, sys; print(epistore.stage(*sys.argv[1:]).read(2)['actions'].sum())"
+    command = [sys.executable, "-c", script, url, path]
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        assert [len(s) for s in pool.map(epistore.stage, [url] * 2, [path] * 2)] == [4, 4]
+    sums = {float(rank.communicate()[0]) for rank in ranks}
+    assert sums == {shared.read(2)["actions"].sum()}
+    assert sum(request.sent for request in shard_requests(web)) == alone
+
+
+def test_an_interrupted_copy_does_not_open_and_goes_on_from_its_last_byte(web, path):  # noqa: F811
+    original = make_store(path.with_name("big"), [3000], "raw", size=64)[0]
+    url, size = web.upload(original.path), shard_of(original.path, "frames/top").stat().st_size
+    write, room = os.write, [size // 2]
+
+    def write_until_full(fd, data):
+        room[0] -= len(data)
+        if room[0] < 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "write", write_until_full)
+        with pytest.raises(EpistoreError, match="Free some space"):
+            epistore.stage(url, path)
+    with pytest.raises(EpistoreError, match="unfinished"):
+        epistore.open(path)
+    web.requests.clear()
+    assert_is_copy(epistore.stage(url, path), original)
+    assert web.sent < 0.7 * size
+
+
+def test_damage_on_the_way_is_fetched_again_and_damage_at_the_source_is_named(shared, path):
+    shard = shard_of(shared.path, "frames/top", 1)
+    flip_bit(shard, 10)
+    with pytest.raises(EpistoreError, match=rf"frames/top of episode 2: {shared.path}"):
+        epistore.stage(shared.path, path)
+    with pytest.raises(EpistoreError, match="unfinished"):
+        epistore.open(path)
+    leftover = path / shard.relative_to(shared.path)
+    leftover.parent.mkdir(parents=True)
+    shutil.copy(shard, leftover)
+    flip_bit(shard, 10)
+    assert_is_copy(epistore.stage(shared.path, path), shared)
+
+
+def test_a_copy_that_was_purged_in_part_is_completed(shared, path):
+    epistore.stage(shared.path, path)
+    kept = shard_of(path, "actions", 0).stat()
+    shard_of(path, "actions", 1).unlink()
+    assert_is_copy(epistore.stage(shared.path, path), shared)
+    assert shard_of(path, "actions", 0).stat().st_mtime_ns == kept.st_mtime_ns
+
+
+def test_a_copy_follows_its_source_and_readers_keep_their_snapshot(shared, path):
+    expected = contents(shared)
+    address = pickle.dumps(epistore.stage(shared.path, path))
+    with epistore.Writer(shared.path, append=True) as writer:
+        writer.add(episode(9, 5, size=64))
+    assert len(epistore.stage(shared.path, path)) == 5
+    epistore.compact(shared.path, drop=[0])
+    latest = epistore.add_field(shared.path, "ones", lambda e: np.ones(len(e["actions"])))
+    assert_is_copy(epistore.stage(shared.path, path), latest)
+    assert_holds(pickle.loads(address), expected)
+    assert epistore.clean(path) > 0
+    assert_is_copy(epistore.stage(shared.path, path), latest)
+
+
+def test_the_command_copies_what_the_store_knows_of_its_source(tmp_path, path):
+    npz_source(tmp_path / "source", range(3))
+    original = epistore.ingest(tmp_path / "source", tmp_path / "shared")
+    assert "3 episodes" in cli("stage", f"file://{original.path}", path).stdout
+    assert len(epistore.ingest(tmp_path / "source", path, append=True)) == 3
+
+
+@pytest.mark.parametrize("kind", ["folder", "file", "store", "appended", "inside"])
+def test_only_a_staged_copy_is_ever_replaced(shared, path, tmp_path, kind):
+    if kind == "folder":
+        npz_source(path, [0])
+    elif kind == "file":
+        path.write_text("notes")
+    elif kind == "store":
+        make_store(path, [2])
+    elif kind == "appended":
+        epistore.stage(shared.path, path)
+        with epistore.Writer(path, append=True) as writer:
+            writer.add(episode(9, 5, size=64))
+    before = files_of(tmp_path)
+    with pytest.raises(EpistoreError):
+        epistore.stage(shared.path, shared.path / "copy" if kind == "inside" else path)
+    assert files_of(tmp_path) == before
+
+
+def test_a_store_staged_to_itself_is_opened(shared):
+    assert epistore.stage(shared.path, shared.path).path == shared.path
+
+
+def test_what_is_no_whole_store_is_refused_by_its_url(web, shared, path):  # noqa: F811
+    url = web.upload(shared.path)
+    edit_record(shared.path, lambda record: record.update(complete=False))
+    with pytest.raises(EpistoreError, match=f"^{url}: the store is unfinished"):
+        epistore.stage(f"{url}?token=secret", path)
+    with pytest.raises(EpistoreError, match="zarr.json"):
+        epistore.stage(f"{url}/nowhere", path)
+    assert not path.exists()
