@@ -12,11 +12,12 @@ from epistore.cli.demo import demo
 from epistore.cli.info import info
 from epistore.cli.ingest import ingest
 from epistore.cli.output import say
+from epistore.cli.show import show
 from epistore.cli.upkeep import clean, compact, merge, verify
 from epistore.errors import EpistoreError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (ingest, info, verify, merge, compact, clean, bench, demo):
+for command in (ingest, info, show, verify, merge, compact, clean, bench, demo):
     app.command()(command)
 
 

@@ -23,7 +23,7 @@ from epistore.writing.settings import Settings
 Report = dict[str, Any]
 
 _MAX_TASKS = 5
-_MAX_WARNINGS = 30
+_MAX_WARNINGS_OF_A_KIND = 10
 
 
 def info(
@@ -61,7 +61,12 @@ def info(
     if as_json:
         say(json.dumps(report, allow_nan=False))
     else:
-        _say_report(report)
+        _say_description(report)
+        _say_episodes(report)
+        say()
+        _say_warnings(report["warnings"])
+        is_all = everything or report["checked"]["everything"]
+        say(f"{_extent(report)}{'' if is_all else ' --all checks everything.'}")
     if report["unfinished"]:
         say(
             f"{report['path']}: an ingest into this store is unfinished: it is still running, or "
@@ -83,7 +88,7 @@ def _say_description(report: Report) -> None:
     ]
     held = (
         f"in {counted(report['parts'], 'part')}"
-        if report["kind"] == "store"
+        if report["parts"] is not None
         else f"of {report['format']}"
     )
     size = f"{byte_size(report['bytes'])} {held}{', unfinished' if report['unfinished'] else ''}"
@@ -101,8 +106,7 @@ def _cells(field: Report) -> Iterator[str]:
     yield "with final" if field["final"] else ""
 
 
-def _say_report(report: Report) -> None:
-    _say_description(report)
+def _say_episodes(report: Report) -> None:
     seen = report["checked"]["episodes"]
     for what in ("lengths", "returns"):
         if (spread := report[what]) is not None:
@@ -121,12 +125,18 @@ def _say_report(report: Report) -> None:
         )
     for note in report["notes"]:
         say(f"note: {note}")
-    say()
-    for warning in report["warnings"][:_MAX_WARNINGS]:
-        say(f"warning: {warning['message']}")
-    if (rest := len(report["warnings"]) - _MAX_WARNINGS) > 0:
-        say(f"{counted(rest, 'more warning')}: --json lists all.")
-    say(f"{'' if report['warnings'] else 'No warnings. '}{_extent(report)}")
+
+
+def _say_warnings(warnings: list[Report]) -> None:
+    """A few of each kind, so that many of one do not bury the others."""
+    for kind in dict.fromkeys(warning["kind"] for warning in warnings):
+        messages = [warning["message"] for warning in warnings if warning["kind"] == kind]
+        for message in messages[:_MAX_WARNINGS_OF_A_KIND]:
+            say(f"warning: {message}")
+        if (rest := len(messages) - _MAX_WARNINGS_OF_A_KIND) > 0:
+            say(f"warning: {rest:,} more of this kind, which --json lists.")
+    if not warnings:
+        say("No warnings.")
 
 
 def _spread(spread: Report) -> str:
@@ -153,8 +163,7 @@ def _extent(report: Report) -> str:
     if checked["compared"] < episodes:
         limits.append(f"{checked['compared']:,} of them for duplicates")
     but = f", but only {'; '.join(limits)}" if limits else ""
-    is_all_it_can = any(warning["kind"] == "unreadable" for warning in report["warnings"])
-    return f"Checked {extent}{but}.{'' if is_all_it_can else ' --all checks everything.'}"
+    return f"Checked {extent}{but}."
 
 
 def _number(value: float) -> str:

@@ -18,8 +18,8 @@ def describe(store: View) -> dict[str, Any]:
     fields = {name: _describe_stored(store, name) for name in store.fields}
     return {
         "path": str(store.path),
-        "kind": "store",
-        "format": snapshot.record.format,
+        "format": "epistore",
+        "format_version": snapshot.record.format,
         "unfinished": not snapshot.record.complete or snapshot.record.pending is not None,
         "episodes": len(store),
         "steps": int(store.seq_lengths.sum()),

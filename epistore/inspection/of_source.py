@@ -3,7 +3,8 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from epistore.fields import check_same_fields
 from epistore.inspection.cameras import steps_to_check
 from epistore.inspection.description import describe_field
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, min_length
-from epistore.inspection.fault import Fault
 from epistore.inspection.survey import Progress, Survey
 from epistore.rows import Array, EncodedImages, Rows, blocks_of, to_array
 from epistore.writing.plan import Plan, Span, make_plan
@@ -35,26 +35,27 @@ def inspect_source(
         plan = make_plan(locations, settings, Path(scratch), skip_bad=True)
         reader, tally = EpisodeReader(plan, skip_bad=True), None
         is_whole = True
-        for share, span, place, episode in _episodes(plan, reader):
-            tally = tally or _Tally(episode, everything)
-            if tally.spent >= 1:
-                is_whole = False
-                break
-            with reader.guard(span, place):
-                tally.add(episode)
-            progress(min(1, max(share, tally.spent)), len(tally.lengths))
+        with closing(_episodes(plan, reader)) as episodes:
+            for share, span, place, episode in episodes:
+                tally = tally or _Tally(episode, everything)
+                if tally.spent >= 1:
+                    is_whole = False
+                    break
+                with reader.guard(span, place):
+                    tally.add(place, episode)
+                progress(min(1, max(share, tally.spent)), len(tally.lengths))
+    files = plan.receipt().files
     if tally is None or not tally.read:
-        empty = f"{some_of(plan.receipt().files, 1)}: it holds no episodes. Check the options."
+        empty = f"{some_of(files, 1) or 'the source'}: it holds no episodes. Check the options."
         raise SourceError(next(iter(reader.skipped), empty))
     survey = tally.survey
-    survey.faults += [Fault("unreadable", line) for line in reader.skipped]
+    survey.unreadable = reader.skipped
     counts = [span.unit.episodes for span in plan.spans]
     listed = None if None in counts else sum(filter(None, counts))
-    files = plan.receipt().files
     description = {
         "path": _shared_folder(list(files)),
-        "kind": "source",
         "format": plan.settings.format,
+        "format_version": None,
         "unfinished": False,
         "episodes": len(tally.lengths) if is_whole else listed,
         "steps": sum(tally.lengths) if is_whole else None,
@@ -63,10 +64,16 @@ def inspect_source(
         "fields": {n: describe_field(f, n in tally.finals) for n, f in survey.fields.items()},
         "notes": list(dict.fromkeys([*plan.notes, *reader.notes])),
     }
-    return survey.report(description, np.array(tally.lengths), tally.masked, tally.read)
+    report = survey.report(description, np.array(tally.lengths), tally.masked, tally.read)
+    for warning in report["warnings"]:
+        for first in warning["episodes"][:1]:  # a source's episodes have no numbers of their own
+            warning["message"] += f" Episode {first} is {tally.places[first]}."
+    return report
 
 
-def _episodes(plan: Plan, reader: EpisodeReader) -> Iterator[tuple[float, Span, str, ValidEpisode]]:
+def _episodes(
+    plan: Plan, reader: EpisodeReader
+) -> Generator[tuple[float, Span, str, ValidEpisode], None, None]:
     """Each with the share of the source that is read after it."""
     done, total = 0, max(1, plan.size)
     for span in plan.spans:
@@ -87,6 +94,7 @@ class _Tally:
 
     def __init__(self, first: ValidEpisode, everything: bool) -> None:
         self.survey = Survey(first.fields)
+        self.places: list[str] = []
         self.lengths: list[int] = []
         self.finals: set[str] = set()
         self.masked = 0
@@ -102,8 +110,9 @@ class _Tally:
         shares = len(self.lengths) / BUDGET_EPISODES, self._bytes / BUDGET_BYTES
         return 0 if self._everything else max(shares)
 
-    def add(self, episode: ValidEpisode) -> None:
+    def add(self, place: str, episode: ValidEpisode) -> None:
         survey, number = self.survey, len(self.lengths)
+        self.places.append(place)
         self.lengths.append(episode.length)
         self.masked += episode.length - int(np.count_nonzero(episode.masks))
         self.finals.update(episode.final)

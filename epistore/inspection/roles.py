@@ -1,10 +1,13 @@
 """What a field's name and type say about it, so that a check knows what is normal for it."""
 
 import re
+from collections.abc import Mapping
 
 from epistore.fields import Field, followed, in_group, is_bfloat16, is_frames
 
 _IDENTIFIER = re.compile(r"(^|[/_.])(ids?|uid|idx|index|time|timestamps?)$", re.I)
+# RLDS and LeRobot keep many flags as floats.
+_FLAG = re.compile(r"(^|[/_.])(is|has|terminate|done|success|valid|mask|flag)s?($|_)", re.I)
 
 
 def is_camera(name: str, field: Field) -> bool:
@@ -23,6 +26,15 @@ def is_floats(field: Field) -> bool:
 def is_identifier(name: str) -> bool:
     """Whether a field says which step or episode this is, and not what happened in it."""
     return _IDENTIFIER.search(name) is not None
+
+
+def is_flag(name: str) -> bool:
+    return _FLAG.search(name) is not None
+
+
+def has_returns(fields: Mapping[str, Field]) -> bool:
+    rewards = fields.get("rewards")
+    return rewards is not None and is_numbers(rewards) and rewards.shape in ((), (1,))
 
 
 def is_observed(name: str) -> bool:

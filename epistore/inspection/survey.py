@@ -1,6 +1,5 @@
 """All that is learnt by reading episodes, be they a store's or a source's."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,7 +11,14 @@ from epistore.format.part import FINAL
 from epistore.inspection.cameras import CameraCheck
 from epistore.inspection.duplicates import Splits, duplicate_faults
 from epistore.inspection.fault import Fault
-from epistore.inspection.roles import is_camera, is_floats, is_identifier, is_numbers, is_observed
+from epistore.inspection.roles import (
+    has_returns,
+    is_camera,
+    is_floats,
+    is_identifier,
+    is_numbers,
+    is_observed,
+)
 from epistore.inspection.values import ValueCheck
 from epistore.rows import Array
 
@@ -39,7 +45,7 @@ class Survey:
         """Per episode."""
         self.digests: dict[int, bytes] = {}
         """Of the episodes that may equal another."""
-        self.faults: list[Fault] = []
+        self.unreadable: list[str] = []
         self._tasks: Counter[str] = Counter()
         self._known_splits: dict[Splits, Splits] = {}
         self._returns: dict[int, float] = {}
@@ -55,7 +61,7 @@ class Survey:
 
     def add_steps(self, name: str, episodes: Array, values: Array, valid: Array) -> None:
         """Some steps of one of `self.values`: each one's episode, its value and its mask."""
-        if name == "rewards" and math.prod(self.fields[name].shape) == 1:
+        if name == "rewards" and has_returns(self.fields):
             starts = np.flatnonzero(np.diff(episodes, prepend=-1))
             rewards = np.where(valid, values.reshape(-1).astype(np.float64), 0)
             sums = np.add.reduceat(rewards, starts)
@@ -89,7 +95,7 @@ class Survey:
             "splits": dict(splits),
             "tasks": dict(self._tasks.most_common()),
             "checked": {
-                "everything": is_whole,
+                "everything": is_whole and not self.unreadable,
                 "episodes": len(lengths),
                 "steps": valid,
                 "fields": steps,
@@ -99,7 +105,7 @@ class Survey:
         }
 
     def _all_faults(self) -> Iterator[Fault]:
-        yield from self.faults
+        yield from (Fault("unreadable", line) for line in self.unreadable)
         yield from duplicate_faults(self.digests, self.splits)
         for camera in self.cameras.values():
             yield from camera.faults()

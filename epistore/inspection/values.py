@@ -7,7 +7,7 @@ import numpy as np
 
 from epistore.fields import Field, in_group, is_frames
 from epistore.inspection.fault import Fault
-from epistore.inspection.roles import is_floats, is_identifier, is_observed
+from epistore.inspection.roles import is_flag, is_floats, is_identifier, is_observed
 from epistore.inspection.wording import numbered
 from epistore.rows import Array
 
@@ -58,7 +58,7 @@ class ValueCheck:
 
     def _should_vary(self, constant: int) -> bool:
         """Ids, flags, rewards and a task's embedding are often constant, and rightly so."""
-        if is_frames(self.name) or is_identifier(self.name):
+        if is_frames(self.name) or is_identifier(self.name) or is_flag(self.name):
             return False
         if not is_floats(self.field):
             return self.name == "actions"

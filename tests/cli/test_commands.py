@@ -51,7 +51,7 @@ def test_a_dry_run_estimates_and_writes_nothing(path, tmp_path):
         ("ingest source", "name the store"),
         ("ingest source out -o relative", "'='"),
         ("ingest source gs://bucket/out", "cannot be at a URL"),
-        ("info nowhere", "no such store"),
+        ("info nowhere", "nowhere: no such file"),
         ("verify source", "not an epistore store"),
         ("merge out", "name the stores"),
     ],

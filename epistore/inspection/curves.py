@@ -1,0 +1,130 @@
+"""One field of one episode, drawn against its steps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.ticker import MaxNLocator
+from matplotlib.typing import ColorType
+
+from epistore.inspection.roles import is_floats
+from epistore.reading.view import View
+from epistore.rows import Array
+
+# About one per pixel: a longer episode is drawn as the least and greatest value of each bin.
+_MAX_BINS = 1200
+# More dimensions than colours that can be told apart are drawn as a heat map.
+_MAX_LINES = 16
+_MAX_HEAT_ROWS = 128
+# Beyond this, matplotlib's arithmetic on an axis overflows.
+_MAX_VALUE = 1e300
+_COLOURS = [colormaps["tab20"](number) for number in (*range(0, 20, 2), *range(1, 20, 2))]
+
+
+@dataclass(frozen=True)
+class _Bins:
+    steps: Array
+    """The middle of each."""
+    width: int
+    low: Array
+    """By bin and dimension, as `high` is. NaN where there is no valid, finite value."""
+    high: Array
+    non_finite: Array
+    masked: Array
+
+
+def draw_curves(axes: Axes, view: View, episode: int, name: str) -> None:
+    field = view.fields[name]
+    dimensions = math.prod(field.shape)
+    bins = _binned(view, episode, name, -(-dimensions // _MAX_HEAT_ROWS))
+    if dimensions > _MAX_LINES:
+        _draw_heat_map(axes, bins, dimensions)
+    else:
+        _draw_lines(axes, bins, is_discrete=not is_floats(field))
+    _mark(axes, bins.masked, bins.width, "masked", to_rgba("black", 0.15), bottom=0)
+    _mark(axes, bins.non_finite, bins.width, "NaN or inf", to_rgba("magenta"), bottom=0.9)
+
+
+def _mark(
+    axes: Axes, flags: Array, width: int, text: str, colour: ColorType, bottom: float
+) -> None:
+    """Cover the flagged bins from `bottom` up, and name the first run of them."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)) * width - 0.5
+    if len(edges):
+        spans = [(start, stop - start) for start, stop in edges.reshape(-1, 2).tolist()]
+        place = axes.get_xaxis_transform()
+        axes.broken_barh(spans, (bottom, 1 - bottom), transform=place, color=colour, zorder=3)
+        axes.text(edges[0], max(0.2, bottom), f" {text}", transform=place, va="top", size=7)
+
+
+def _binned(view: View, episode: int, name: str, dimension_stride: int) -> _Bins:
+    length = int(view.seq_lengths[episode])
+    width = -(-length // _MAX_BINS)
+    count = -(-length // width)
+    dimensions = -(-math.prod(view.fields[name].shape) // dimension_stride)
+    low, high = np.full((2, count, dimensions), np.nan)
+    non_finite, masked = np.zeros((2, count), bool)
+    done = 0
+    for _, block, valid in view.select([episode])._scan(name):
+        bins = np.arange(done, done := done + len(block)) // width
+        values = block.reshape(len(block), -1).astype(np.float64)
+        finite = np.isfinite(values)
+        non_finite[bins[valid & ~finite.all(axis=1)]] = True
+        masked[bins[~valid]] = True
+        values = np.where(finite & valid[:, None], values.clip(-_MAX_VALUE, _MAX_VALUE), np.nan)
+        np.fmin.at(low, bins, values[:, ::dimension_stride])
+        np.fmax.at(high, bins, values[:, ::dimension_stride])
+    return _Bins(np.arange(count) * width + (width - 1) / 2, width, low, high, non_finite, masked)
+
+
+def _draw_lines(axes: Axes, bins: _Bins, is_discrete: bool) -> None:
+    # Going to each bin's least and then its greatest value keeps a spike of one step in sight.
+    steps = bins.steps.repeat(2)
+    values = np.stack([bins.low, bins.high], axis=1).reshape(len(steps), -1)
+    for dimension, line in enumerate(values.T):
+        axes.plot(
+            steps,
+            line,
+            color=_COLOURS[dimension],
+            label=str(dimension),
+            linewidth=1.2 if bins.width == 1 else 0.6,
+            drawstyle="steps-mid" if is_discrete else "default",
+            marker="." if len(bins.steps) <= 40 else "",
+        )
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=is_discrete, min_n_ticks=1))
+    axes.yaxis.set_major_formatter("{x:.6g}")
+    axes.margins(y=0.1)
+    axes.grid(color="0.88", linewidth=0.6)
+    if values.shape[1] > 1:
+        axes.legend(
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            ncols=-(-values.shape[1] // 8),
+            frameon=False,
+            fontsize=7,
+            handlelength=1,
+            handletextpad=0.4,
+            columnspacing=0.8,
+            labelspacing=0.2,
+        )
+
+
+def _draw_heat_map(axes: Axes, bins: _Bins, dimensions: int) -> None:
+    values = np.where(np.abs(bins.low) > np.abs(bins.high), bins.low, bins.high).T
+    # White is zero, and a few outliers do not pale all the rest.
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    reach = float(np.quantile(sizes, 0.99)) if sizes.size else 1
+    image = axes.imshow(
+        values,
+        cmap="RdBu_r",
+        vmin=-reach,
+        vmax=reach,
+        aspect="auto",
+        interpolation="nearest",
+        extent=(-0.5, len(bins.steps) * bins.width - 0.5, dimensions - 0.5, -0.5),
+    )
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.figure.colorbar(image, cax=axes.inset_axes((1.008, 0.05, 0.008, 0.9)), format="{x:.3g}")

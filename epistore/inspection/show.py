@@ -1,0 +1,72 @@
+"""Writing a picture or a video of some episodes: which fields it shows, and where it goes."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from epistore.errors import UsageError, some_of
+from epistore.fields import in_group, is_frames
+from epistore.inspection.film import MAX_FRAMES, write_film
+from epistore.inspection.filmstrip import draw_filmstrips
+from epistore.inspection.roles import is_camera, is_floats, is_identifier, is_numbers
+from epistore.inspection.survey import Progress
+from epistore.reading.indices import select_fields
+from epistore.reading.view import View
+
+_STILLS = (".png", ".jpg", ".jpeg")
+_MAX_DEFAULT_CAMERAS = 6
+_MAX_DEFAULT_CURVES = 6
+_MAX_FIELDS = 64
+
+
+def fields_to_show(view: View, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The fields that are shown, and those that would be if there were room."""
+    fields = view.fields
+    if patterns:
+        names = [name for name in select_fields(patterns, fields) if is_numbers(fields[name])]
+        if not names:
+            raise UsageError(f"--field {some_of(patterns)} has no frames or numbers to draw.")
+        return names[:_MAX_FIELDS], names[_MAX_FIELDS:]
+    names = [name for name, field in fields.items() if is_numbers(field)]
+    if not names:
+        raise UsageError(f"{view.path}: it has no frames or numbers to draw. See `epistore info`.")
+    cameras = [name for name in names if is_frames(name)]
+    groups = ("actions", "rewards") if cameras else ("observations", "actions", "rewards")
+    curves = [name for group in groups for name in names if in_group(name, group)]
+    if not cameras and not any(in_group(name, "observations") for name in names):
+        # The state goes by some name of the source's own.
+        others = [n for n in names if is_floats(fields[n]) and not is_identifier(n)]
+        curves = list(dict.fromkeys(curves + others)) or names
+    kept = sorted(curves, key=lambda name: (name != "rewards", not in_group(name, "actions")))
+    left_out = cameras[_MAX_DEFAULT_CAMERAS:] + kept[_MAX_DEFAULT_CURVES:]
+    return [name for name in cameras + curves if name not in left_out], left_out
+
+
+@np.errstate(all="ignore")
+def write_picture(
+    view: View, episodes: Sequence[int], names: Sequence[str], path: Path, progress: Progress
+) -> None:
+    """The suffix says what kind. A file of that name is replaced only by a whole picture."""
+    suffix = path.suffix.lower()
+    if suffix not in (*_STILLS, *MAX_FRAMES):
+        raise UsageError(f"{path}: its suffix says what to write. Use .png, .jpg, .mp4 or .gif.")
+    if Path(os.path.realpath(path)).is_relative_to(view.path):
+        raise UsageError(f"{path}: that is inside the store. Name another place with --output.")
+    cameras = [name for name in names if is_camera(name, view.fields[name])]
+    curves = [name for name in names if name not in cameras]
+    try:
+        with tempfile.TemporaryDirectory(prefix=".epistore-", dir=path.parent) as folder:
+            draft = Path(folder, f"draft{suffix}").absolute()
+            if suffix in _STILLS:
+                draw_filmstrips(view, episodes, cameras, curves, progress).save(draft, quality=92)
+            else:
+                write_film(view, episodes, cameras, curves, draft, progress)
+            draft.replace(path)
+    except OSError as error:
+        raise UsageError(
+            f"{path}: cannot be written ({error.strerror or error}). "
+            "Name another place with --output."
+        ) from error
