@@ -51,16 +51,18 @@ def ingest(
     shard: str | tuple[int, int] | None = None,
     transform: Transform | None = None,
     workers: int | None = None,
+    executor: str = "local",
     append: bool = False,
     overwrite: bool = False,
     skip_bad: bool = False,
 ) -> Store:
     """Import a source into the store at `path`, and open it.
 
-    The source is a path, glob or URL, a list of them, or an iterable of episode dicts. The other
-    arguments are the flags of `epistore ingest`, with `options` for `-o`. `transform` takes each
-    episode and returns it changed, or None to drop it. The lines of the summary go to the logger
-    "epistore". Running the same ingest again resumes it, or does nothing if it is done.
+    The source is a path, glob or URL, a list of them, an iterable of episode dicts, or a
+    `ray.data.Dataset` of episodes or of RLlib's rows. The other arguments are the flags of
+    `epistore ingest`, with `options` for `-o`. `transform` takes each episode and returns it
+    changed, or None to drop it. The lines of the summary go to the logger "epistore". Running the
+    same ingest again resumes it, or does nothing if it is done.
     """
     settings = Settings.parse(
         format=format,
@@ -75,9 +77,8 @@ def ingest(
         shard=shard,
         transform=transform,
     )
-    summary = run_ingest(
-        source, store_path(path), settings, mode_of(append, overwrite), workers, skip_bad
-    )
+    root, mode = store_path(path), mode_of(append, overwrite)
+    summary = run_ingest(source, root, settings, mode, workers, skip_bad, executor=executor)
     for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
         logging.getLogger("epistore").warning(line)
     return open(path)

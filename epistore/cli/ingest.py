@@ -42,6 +42,9 @@ def ingest(
         str | None, Option(metavar="I/N", help="Take slice I of N, from 0. `merge` joins them.")
     ] = None,
     workers: Annotated[int | None, Option(help="Processes. Default: one per core.")] = None,
+    executor: Annotated[
+        str, Option(help="Where they run: local, or ray for the cluster at RAY_ADDRESS.")
+    ] = "local",
     append: Annotated[bool, Option("--append", help="Add what the store lacks.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the store.")] = False,
     skip_bad: Annotated[bool, Option("--skip-bad", help="List bad episodes and go on.")] = False,
@@ -68,9 +71,8 @@ def ingest(
     elif len(paths) < 2:
         raise UsageError(f"name the store to write too: epistore ingest {paths[0]} data.zarr")
     else:
-        ingest_and_summarise(
-            paths[:-1], Path(paths[-1]), settings, mode_of(append, overwrite), workers, skip_bad
-        )
+        root, mode = Path(paths[-1]), mode_of(append, overwrite)
+        ingest_and_summarise(paths[:-1], root, settings, mode, workers, skip_bad, executor)
 
 
 def ingest_and_summarise(
@@ -80,10 +82,11 @@ def ingest_and_summarise(
     mode: Mode = "new",
     workers: int | None = None,
     skip_bad: bool = False,
+    executor: str = "local",
 ) -> None:
     start = time.monotonic()
     with progress("Ingesting") as show:
-        summary = run_ingest(sources, root, settings, mode, workers, skip_bad, show)
+        summary = run_ingest(sources, root, settings, mode, workers, skip_bad, show, executor)
     if not summary.episodes:
         say(f"Already done: {root} holds this source, so there is nothing to do.")
         return

@@ -20,13 +20,12 @@ from epistore.errors import SourceError, StoreError, UsageError, some_of
 from epistore.format import nodes
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
 from epistore.format.record import INGESTS, PendingIngest, Record, TaskResult, to_fields
-from epistore.machine import usable_cores
 from epistore.writing.estimate import check_room
-from epistore.writing.executors import Results, run_here, run_in_pool
+from epistore.writing.executors import Executor
 from epistore.writing.plan import Plan, Source, make_plan
 from epistore.writing.receipts import differences, is_same_ingest, without_taken
 from epistore.writing.settings import Settings
-from epistore.writing.task import Task, check_fits
+from epistore.writing.task import Results, Task, check_fits
 from epistore.writing.transaction import Transaction
 
 Mode = Literal["new", "append", "overwrite"]
@@ -62,9 +61,9 @@ def run_ingest(
     workers: int | None = None,
     skip_bad: bool = False,
     progress: Progress = lambda share, episodes: None,
+    executor: str = "local",
 ) -> Summary:
-    if workers is not None and workers < 0:
-        raise UsageError(f"workers cannot be {workers}. Give a number from 1, or leave it out.")
+    runner = Executor(executor, workers)
     with (
         tempfile.TemporaryDirectory(prefix="epistore-") as scratch,
         Transaction(root, create=True) as transaction,
@@ -82,7 +81,7 @@ def run_ingest(
                 _require_done(transaction, plan, earlier)
             return Summary(plan.settings.format, 0, 0, False, [], [])
         ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
-        return ingest.run(workers, skip_bad, Path(scratch), progress)
+        return ingest.run(runner, skip_bad, Path(scratch), progress)
 
 
 def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) -> None:
@@ -122,7 +121,7 @@ class _Ingest:
             transaction.owner = hashlib.sha256(identity).hexdigest()[:16]
         self._saved, self._next_save = len(self._done), 0.0
 
-    def run(self, workers: int | None, skip_bad: bool, scratch: Path, show: Progress) -> Summary:
+    def run(self, executor: Executor, skip_bad: bool, scratch: Path, show: Progress) -> Summary:
         root, owner = self._transaction.root, self._transaction.owner
         fields = to_fields(self._base.fields) if self._mode == "append" else {}
         every = [Task(root, owner, plan, skip_bad, fields) for plan in self._plan.tasks()]
@@ -139,13 +138,7 @@ class _Ingest:
             show(size / total, episodes)
             self._save_when_due()  # a finished task must not wait for the next to finish
 
-        if workers is None:
-            # A transform may keep state, which other processes would keep from the caller.
-            workers = 1 if self._plan.settings.transform else usable_cores()
-        if min(workers, len(tasks)) > 1:
-            self._collect(run_in_pool(tasks, report, min(workers, len(tasks)), scratch))
-        else:
-            self._collect(run_here(tasks, report))
+        self._collect(executor.run(tasks, report, scratch))
         return self._finish()
 
     def _can_resume(self, may_restart: bool) -> bool:

@@ -1,6 +1,6 @@
 """One task of an ingest: read some units and write their episodes to parts of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
@@ -18,6 +18,9 @@ from epistore.writing.shaping import Shaper, TransformError
 
 Tick = Callable[[int, int], None]
 """Takes the share of a task's size and the number of its episodes that are done."""
+Report = Callable[[int, int], None]
+"""Takes the size and the number of episodes that all tasks together have done."""
+Results = Generator[tuple[int, TaskResult], None, None]
 
 
 class EpisodeReader:
@@ -98,6 +101,7 @@ class Task:
         return self.plan.size
 
     def run(self, tick: Tick) -> TaskResult:
+        """`tick` is called before each write, so it can stop the task by raising."""
         reader = EpisodeReader(self.plan, self.skip_bad)
         encoder = Encoder(self.plan.settings.codec, reader.note)
         parts = PartSequence(self.root, self.owner)
@@ -105,15 +109,15 @@ class Task:
         size_done = episodes_done = 0
         try:
             for span in self.plan.spans:
-                for count, (place, episode) in enumerate(reader.read(span), 1):
+                for count, (place, episode) in enumerate(reader.read(span)):
+                    share = count / span.unit.episodes if span.unit.episodes else 0
+                    tick(size_done + int(span.unit.size * share), episodes_done)
                     # Never skipped: if the first episode is the odd one, all others would be.
                     check_fits(place, episode.fields, fields)
                     with reader.guard(span, place):
                         parts.add(encoder.encode(episode))
                         fields, first = fields or episode.fields, first or place
                         episodes_done += 1
-                    share = count / span.unit.episodes if span.unit.episodes else 0
-                    tick(size_done + int(span.unit.size * share), episodes_done)
                 size_done += span.unit.size
                 tick(size_done, episodes_done)
             entries = to_entries(fields) if first else ()
