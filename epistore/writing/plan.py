@@ -18,6 +18,7 @@ from epistore.sources import registry
 from epistore.sources.files.listing import Listing
 from epistore.sources.iterable import IterableUnit
 from epistore.sources.source import Request, Unit
+from epistore.writing.ray_source import is_ray_dataset, units_of_dataset
 from epistore.writing.settings import Settings, parse_shard
 from epistore.writing.shaping import Shaper, TransformError
 
@@ -118,14 +119,11 @@ def make_plan(
     notes: list[str] = []
     shaper = Shaper(settings, notes.append)
     request = Request(shaper.wants, notes.append, settings.split, skip_bad, taken)
-    locations, episodes = _classify(source)
-    if episodes is None:
-        settings, units = _units_of(Listing.of(locations, scratch), settings, request)
-    elif settings.format is not None or settings.options:
-        raise UsageError("format and options are about files, and this source is episodes.")
+    if is_ray_dataset(source):
+        units = units_of_dataset(source, settings, scratch, request)
+        settings = dataclasses.replace(settings, format=None)  # it cannot be recognised again
     else:
-        count = len(source) if isinstance(source, Sized) and settings.split is None else None
-        units = [IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)]
+        settings, units = _units_of_source(source, settings, scratch, request)
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
     plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
     return plan if shard is None else plan.sliced(shard, skip_bad)
@@ -153,6 +151,19 @@ def blaming(place: str) -> Iterator[None]:
             f"{place}: cannot be read ({type(error).__name__}: {error}). "
             "The file is damaged, or laid out in a way that epistore does not know."
         ) from error
+
+
+def _units_of_source(
+    source: Source, settings: Settings, scratch: Path, request: Request
+) -> tuple[Settings, list[Unit]]:
+    locations, episodes = _classify(source)
+    if episodes is None:
+        return _units_of(Listing.of(locations, scratch), settings, request)
+    if settings.format is not None or settings.options:
+        raise UsageError("format and options are about files, and this source is episodes.")
+    count = len(source) if isinstance(source, Sized) and settings.split is None else None
+    unit = IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)
+    return settings, [unit]
 
 
 def _classify(source: Source) -> tuple[list[str], Iterable[Mapping[str, Any]] | None]:

@@ -18,6 +18,7 @@ from epistore.sources.rllib.batch import (
     each_or_error,
 )
 from epistore.sources.rllib.packing import is_packed
+from epistore.sources.rllib.spool import Spool
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
@@ -67,8 +68,12 @@ def worker_of(file: File) -> str | None:
 def batches_of(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
     """The file's batches, with an error in place of each bad row, or of its unreadable rest."""
     try:
-        if file.suffix == ".parquet":
-            from epistore.sources.rllib.parquet import batches_of_parquet
+        if isinstance(file, Spool):
+            from epistore.sources.rllib.tables import batches_of_tables
+
+            yield from batches_of_tables(file, file.tables(), reading)
+        elif file.suffix == ".parquet":
+            from epistore.sources.rllib.tables import batches_of_parquet
 
             yield from batches_of_parquet(file, reading)
         else:
@@ -91,7 +96,7 @@ def _is_rllib(file: File) -> bool | None:
     if file.is_lfs_pointer:
         return None
     if file.suffix == ".parquet":
-        from epistore.sources.rllib.parquet import is_rllib_table
+        from epistore.sources.rllib.tables import is_rllib_table
 
         return is_rllib_table(file)
     for size in (2**16, 2**24):

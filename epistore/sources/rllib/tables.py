@@ -1,7 +1,7 @@
-"""The batches of a Parquet file, in any of the row layouts. Importing this imports pyarrow."""
+"""The batches of Arrow tables, in any of the row layouts. Importing this imports pyarrow."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ from epistore.sources.rllib.chunks import batches_of_chunk
 _MAX_ROWS = 4096
 _BATCH_BYTES = 2**20  # decoding takes many times as much
 _SPACES = ("obs", "new_obs", "actions")
+_MARKS = ("type", "new_obs", "dones", "terminateds", "truncateds", "eps_id")
 
 
 def is_rllib_table(file: File) -> bool | None:
@@ -48,19 +49,47 @@ def is_rllib_table(file: File) -> bool | None:
     )
 
 
+def is_unmistakable(schema: Any) -> bool:
+    """Whether these are RLlib's rows, and not episodes whose fields have some of its names."""
+    names = set(schema.names)
+    is_marked = {"obs", "actions", "rewards"} <= names and not names.isdisjoint(_MARKS)
+    return is_marked or "policy_batches" in names or _holds_chunks(schema)
+
+
 def batches_of_parquet(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
     with open_parquet(file) as parquet:
-        row_bytes = max(1, unpacked_bytes(parquet) // max(1, parquet.metadata.num_rows))
-        rows = max(1, min(_MAX_ROWS, _BATCH_BYTES // row_bytes))
-        start = 0
-        for table in parquet.iter_batches(rows, use_threads=False):
-            convert = partial(_batches, file, table, start, reading)
-            if _holds_steps(table.schema):
-                yield from each_or_error(convert, len(table))
-            else:
-                for at in range(len(table)):
-                    yield from each_or_error(convert, at + 1, start=at)
-            start += len(table)
+        rows = _rows_at_once(unpacked_bytes(parquet), parquet.metadata.num_rows)
+        yield from batches_of_tables(file, parquet.iter_batches(rows, use_threads=False), reading)
+
+
+def batches_of_tables(
+    file: File, tables: Iterable[Any], reading: Reading
+) -> Iterator[Batch | SourceError]:
+    """Takes `pyarrow.RecordBatch`es."""
+    start = 0
+    for table in tables:
+        convert = partial(_batches, file, table, start, reading)
+        if _holds_steps(table.schema):
+            yield from each_or_error(convert, len(table))
+        else:
+            for at in range(len(table)):
+                yield from each_or_error(convert, at + 1, start=at)
+        start += len(table)
+
+
+def in_small_tables(table: Any) -> list[Any]:
+    """A `pyarrow.Table` as `RecordBatch`es of a size to decode at once."""
+    return list(table.to_batches(_rows_at_once(table.nbytes, len(table))))
+
+
+def only_row(table: Any, place: str) -> dict[str, Any]:
+    """A table of one row, whose cells each hold many steps, with the dtypes kept."""
+    columns = zip(table.schema, table.columns, strict=True)
+    return {field.name: _cell(field, column, place) for field, column in columns}
+
+
+def _rows_at_once(size: int, rows: int) -> int:
+    return max(1, min(_MAX_ROWS, _BATCH_BYTES * rows // max(1, size)))
 
 
 def _holds_chunks(schema: Any) -> bool:
@@ -68,8 +97,12 @@ def _holds_chunks(schema: Any) -> bool:
 
 
 def _holds_steps(schema: Any) -> bool:
-    names = schema.names
-    return "type" not in names and "rewards" in names and not is_list(schema.field("rewards").type)
+    if "type" in schema.names or "rewards" not in schema.names:
+        return False
+    rewards = schema.field("rewards").type
+    if isinstance(rewards, pa.ExtensionType):  # the same whether or not Ray has registered it
+        rewards = rewards.storage_type
+    return not (is_list(rewards) or pa.types.is_struct(rewards))
 
 
 def _batches(
@@ -81,13 +114,11 @@ def _batches(
     table = table.slice(start, stop - start)
     if _holds_chunks(table.schema):
         return batches_of_chunk(table["item"][0].as_py(), place(0), reading)
-    columns = zip(table.schema, table.columns, strict=True)
     if not _holds_steps(table.schema):
-        row = {field.name: _cell(field, column, place(0)) for field, column in columns}
-        return batches_of_row(row, place(0), False, reading)
+        return batches_of_row(only_row(table, place(0)), place(0), False, reading)
     cells = {
         field.name: _cells(field, column, f"{place(0)}, {field.name}", field.name in _SPACES)
-        for field, column in columns
+        for field, column in zip(table.schema, table.columns, strict=True)
         if not pa.types.is_null(field.type)
     }
     return [batch_of_steps(cells, place, False, reading)]
