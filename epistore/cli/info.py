@@ -160,10 +160,10 @@ def _extent(report: Report) -> str:
     limits = [
         f"{count:,} of {steps:,} steps of {some_of(names, 3)}" for count, names in by_count.items()
     ]
-    if checked["compared"] < episodes:
-        limits.append(f"{checked['compared']:,} of them for duplicates")
+    rest = checked["unconfirmed"]
+    suspects = f" {counted(rest, 'more episode')} may be duplicates." if rest else ""
     but = f", but only {'; '.join(limits)}" if limits else ""
-    return f"Checked {extent}{but}."
+    return f"Checked {extent}{but}.{suspects}"
 
 
 def _number(value: float) -> str:

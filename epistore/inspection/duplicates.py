@@ -87,6 +87,6 @@ def duplicate_faults(digests: Mapping[int, bytes], splits: Sequence[Splits]) -> 
 
 def _listed(groups: Sequence[Sequence[int]]) -> str:
     return some_of(
-        " = ".join(map(str, group)) if len(group) <= 3 else f"({numbered('episode', group)})"
+        " = ".join(map(str, group)) if len(group) <= 4 else f"({numbered('episode', group)})"
         for group in groups
     )

@@ -45,7 +45,7 @@ def inspect_source(
                     tally.add(place, episode)
                 progress(min(1, max(share, tally.spent)), len(tally.lengths))
     files = plan.receipt().files
-    if tally is None or not tally.read:
+    if tally is None or not tally.has_whole_episode:
         empty = f"{some_of(files, 1) or 'the source'}: it holds no episodes. Check the options."
         raise SourceError(next(iter(reader.skipped), empty))
     survey = tally.survey
@@ -64,7 +64,7 @@ def inspect_source(
         "fields": {n: describe_field(f, n in tally.finals) for n, f in survey.fields.items()},
         "notes": list(dict.fromkeys([*plan.notes, *reader.notes])),
     }
-    report = survey.report(description, np.array(tally.lengths), tally.masked, tally.read)
+    report = survey.report(description, np.array(tally.lengths), tally.masked, unconfirmed=0)
     for warning in report["warnings"]:
         for first in warning["episodes"][:1]:  # a source's episodes have no numbers of their own
             warning["message"] += f" Episode {first} is {tally.places[first]}."
@@ -98,8 +98,7 @@ class _Tally:
         self.lengths: list[int] = []
         self.finals: set[str] = set()
         self.masked = 0
-        self.read = 0
-        """The episodes that could be read to their end."""
+        self.has_whole_episode = False
         self._everything = everything
         self._identifying = identifying_fields(first.fields)
         self._bytes = 0
@@ -134,7 +133,7 @@ class _Tally:
                 survey.finals[name].add(np.array([number]), to_array(rows))
         if self._identifying and episode.length >= min_length(self._identifying):
             survey.digests[number] = fingerprint.digest()
-        self.read += 1
+        self.has_whole_episode = True
 
     def _blocks(
         self, name: str, rows: Rows, fingerprint: Fingerprint

@@ -51,9 +51,9 @@ def inspect_store(store: View, everything: bool, progress: Progress) -> dict[str
         survey.digests[episode] = suspects.digest(episode)
         done = (len(names) + count / len(confirmed)) / (len(names) + 1)
         progress(done, int(done * len(store)))
-    compared = len(store) - sum(map(len, suspects.groups)) + len(confirmed)
+    unconfirmed = sum(map(len, suspects.groups)) - len(confirmed)
     masked = sum(part.masked for part in store._snapshot.record.parts)
-    return survey.report(describe(store) | {"notes": []}, lengths, masked, compared)
+    return survey.report(describe(store) | {"notes": []}, lengths, masked, unconfirmed)
 
 
 def _affordable(costs: Array, budget: float) -> int:

@@ -72,17 +72,17 @@ class Survey:
         self.values[name].add(episodes, values)
 
     def report(
-        self, description: dict[str, Any], lengths: Array, masked: int, compared: int
+        self, description: dict[str, Any], lengths: Array, masked: int, unconfirmed: int
     ) -> dict[str, Any]:
         """The document of `epistore info --json`.
 
         `lengths` are those of the episodes that were seen, `masked` counts their steps that are not
-        valid, and `compared` is how many of them are known to have a copy or to have none.
+        valid, and `unconfirmed` the episodes whose checksum has a match that was not followed up.
         """
         valid = int(lengths.sum()) - masked
         checks: dict[str, CameraCheck | ValueCheck] = {**self.cameras, **self.values}
         steps = {name: checks[name].steps for name in self.fields if name in checks}
-        is_whole = description["episodes"] == compared and all(n == valid for n in steps.values())
+        is_whole = description["steps"] is not None and set(steps.values()) <= {valid}
         splits: Counter[str] = Counter()
         for names, count in Counter(self.splits).items():
             splits.update(dict.fromkeys(sorted(names), count))
@@ -95,11 +95,11 @@ class Survey:
             "splits": dict(splits),
             "tasks": dict(self._tasks.most_common()),
             "checked": {
-                "everything": is_whole and not self.unreadable,
+                "everything": is_whole and not (unconfirmed or self.unreadable),
                 "episodes": len(lengths),
                 "steps": valid,
                 "fields": steps,
-                "compared": compared,
+                "unconfirmed": unconfirmed,
             },
             "warnings": [vars(fault) for fault in self._all_faults()],
         }

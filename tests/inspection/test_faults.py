@@ -198,7 +198,8 @@ def test_the_default_is_bounded_and_says_so(inspect, monkeypatch):
             ("non_finite", count),
         ]
         assert report["checked"]["fields"]["actions"] == 12 * count
-        assert report["checked"]["compared"] == report["returns"]["episodes"] == count
+        assert report["returns"]["episodes"] == count
+        assert report["checked"]["unconfirmed"] == report["checked"]["episodes"] - count
 
 
 def test_an_episode_of_many_blocks(inspect):
