@@ -11,6 +11,7 @@ import http.client
 import http.server
 import itertools
 import logging
+import os
 import re
 import sys
 import threading
@@ -221,8 +222,6 @@ def web(monkeypatch):
 
 @pytest.fixture
 def s3(monkeypatch):
-    import os
-
     import s3fs
 
     keep_to_loopback(monkeypatch)

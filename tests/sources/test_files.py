@@ -1,12 +1,9 @@
-"""Archives and URLs, whatever the format inside."""
+"""Archives, whatever the format inside."""
 
-import functools
-import http.server
 import io
 import shutil
 import tarfile
 import tempfile
-import threading
 import zipfile
 
 import pytest
@@ -70,44 +67,3 @@ def test_an_archive_that_expands_past_the_limit_is_refused(path, tmp_path):
             member.write(bytes(2**20))
     with pytest.raises(EpistoreError, match="limit of 500 to 1"):
         epistore.ingest(tmp_path / "x.zip", path)
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    def do_GET(self):
-        self.is_cut = "cut" in self.path
-        self.path = "/1.npz" if "other" in self.path else self.path
-        super().do_GET()
-
-    def copyfile(self, source, target):
-        target.write(source.read(100 if self.is_cut else -1))
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def url(tmp_path):
-    handler = functools.partial(Handler, directory=tmp_path / "source")
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def test_a_url_is_read_and_its_query_reaches_neither_store_nor_message(path, tmp_path, url):
-    expected = npz_source(tmp_path / "source", range(2))
-    for _ in range(2):
-        store = epistore.ingest(f"{url}/0.npz?token=secret", path)
-    assert_holds(store, expected[:1])
-    assert store.attrs(0)["source"].startswith(f"{url}/0.npz")
-    assert not any(b"secret" in content for content, _ in files_of(path).values())
-    failures = {
-        "404": [f"{url}/9.npz?secret"],
-        "bytes early": [f"{url}/0.npz?cut=secret"],
-        "two different files": [f"{url}/0.npz?secret", f"{url}/0.npz?other"],
-        "without a login": [f"{url}/0.npz".replace("//", "//me:secret@")],
-    }
-    for message, urls in failures.items():
-        with pytest.raises(EpistoreError, match=message) as caught:
-            epistore.ingest(urls, tmp_path / "failed")
-        assert "secret" not in str(caught.value)

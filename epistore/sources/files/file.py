@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from epistore.errors import SourceError
-from epistore.sources.files.locations import Copy, Location, can_seek, nearest, open_at
+from epistore.sources.files.locations import Copy, Location, can_seek, disk_path, nearest, open_at
 from epistore.sources.files.stream import REQUEST_BYTES, writing_scratch
 from epistore.sources.files.url import UrlPath, is_url
 
@@ -63,6 +63,11 @@ class File:
     @property
     def is_on_disk(self) -> bool:
         return isinstance(nearest(self.location), str)
+
+    @property
+    def disk_path(self) -> str | None:
+        """What another node must see to read it: itself or its archive. None from a server."""
+        return disk_path(self.location)
 
     @property
     def can_seek(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import tarfile
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,7 +11,7 @@ from functools import lru_cache
 from typing import IO, TypeAlias, cast
 
 from epistore.sources.files.drivers.driver import Remote
-from epistore.sources.files.stream import open_remote
+from epistore.sources.files.stream import REQUEST_BYTES, open_remote, writing_scratch
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,15 @@ def can_seek(location: Location) -> bool:
             return isinstance(other, str)
 
 
+def disk_path(location: Location) -> str | None:
+    """The file on disk that it cannot be read without. None if it comes from a server."""
+    match location:
+        case Copy(_, outer) | ZipMember(outer) | TarMember(outer):
+            return disk_path(outer)
+        case _:
+            return location if isinstance(location, str) else None
+
+
 def open_at(location: Location) -> AbstractContextManager[IO[bytes]]:
     match nearest(location):
         case Remote() as remote:
@@ -69,13 +79,17 @@ def open_at(location: Location) -> AbstractContextManager[IO[bytes]]:
 
 def zip_at(location: Location) -> zipfile.ZipFile:
     """The archive, kept open: parsing its directory for each member would be quadratic."""
-    location = nearest(location)
+    return _zip(nearest(location), _identity(location))[0]
+
+
+def _identity(location: Location) -> object:
+    """An open archive is of no use once its file is replaced, or to a forked process."""
     status = os.stat(location) if isinstance(location, str) else None
-    return _zip(location, status and (status.st_mtime_ns, status.st_size), os.getpid())[0]
+    return os.getpid(), status and (status.st_mtime_ns, status.st_size)
 
 
 @lru_cache(maxsize=4)
-def _zip(location: Location, *_identity: object) -> tuple[zipfile.ZipFile, ExitStack]:
+def _zip(location: Location, _identity: object) -> tuple[zipfile.ZipFile, ExitStack]:
     with ExitStack() as stack:
         stream = location if isinstance(location, str) else stack.enter_context(open_at(location))
         return zipfile.ZipFile(stream), stack.pop_all()
@@ -83,7 +97,28 @@ def _zip(location: Location, *_identity: object) -> tuple[zipfile.ZipFile, ExitS
 
 @contextmanager
 def _tar_member(member: TarMember) -> Iterator[IO[bytes]]:
-    with open_at(member.archive) as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
+    with ExitStack() as stack:
+        if member.is_compressed:
+            tar = _decompressed(member.archive, _identity(member.archive))
+        else:
+            stream = stack.enter_context(open_at(member.archive))
+            tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))
         tar.fileobj.seek(member.offset)
         with cast(IO[bytes], tar.extractfile(tarfile.TarInfo.fromtarfile(tar))) as content:
             yield content
+
+
+@lru_cache(maxsize=1)
+def _decompressed(archive: Location, _identity: object) -> tarfile.TarFile:
+    """For a node that cannot see the unpacked members: a nameless copy that ends with the process.
+
+    Going through the compressed stream again for each member would be quadratic.
+    """
+    plain = tempfile.TemporaryFile()  # noqa: SIM115
+    with open_at(archive) as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
+        tar.fileobj.seek(0)
+        while block := tar.fileobj.read(REQUEST_BYTES):
+            with writing_scratch("an archive"):
+                plain.write(block)
+    plain.seek(0)
+    return tarfile.open(fileobj=plain, mode="r:")

@@ -10,10 +10,10 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 from epistore.errors import SourceError, UsageError
-from epistore.sources.files.drivers.driver import Driver, Remote, Wanted
+from epistore.sources.files.drivers.driver import Driver, Remote
 from epistore.sources.files.file import File
 from epistore.sources.files.transfer import MissingError, RefusedError
-from epistore.sources.files.url import Url, UrlPath, is_url, shown
+from epistore.sources.files.url import BUCKETS, Url, UrlPath, is_url, shown
 
 __all__ = ["Servers", "is_url", "local_path", "remote_files", "shown"]
 
@@ -111,10 +111,10 @@ class Servers:
             paths = (*PurePosixPath(name).parents[-2::-1], PurePosixPath(name))
             return next((path for path in paths if pattern.match(str(path))), None)
 
-        def is_hidden(path: PurePosixPath) -> bool:
-            return any(part.startswith(".") and part not in parts for part in path.parts)
+        def wanted(name: str) -> bool:
+            path = match(name)  # as on disk, a wildcard passes over hidden names
+            return path is not None and all(p[0] != "." or p in parts for p in path.parts)
 
-        wanted: Wanted = lambda name: bool((path := match(name)) and not is_hidden(path))  # noqa: E731
         matches: dict[UrlPath, list[File]] = {}
         for file in self._remember(driver.walk(folder, wanted)):
             inner = match(file.address.removeprefix(f"{folder.address}/")) or ""
@@ -148,7 +148,7 @@ def _driver(url: Url) -> Driver:
         from epistore.sources.files.drivers.web import Web
 
         return Web()
-    if url.scheme not in ("s3", "gs", "hf"):
+    if url.scheme not in BUCKETS:
         raise UsageError(
             f"{url}: only s3://, gs://, hf://, http(s):// and file:// URLs are read. "
             "Download it first, or mount it."

@@ -64,6 +64,8 @@ def retried(place: object, request: Callable[[], T], progress: Callable[[], int]
 def _judge(place: object, error: BaseException) -> TransferError | str:
     """The error for a failure that will last, or the cause of one that may pass."""
     causes = list(_causes(error))
+    if any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes):
+        return "the answer broke off"  # to which aiohttp gives a status 400 of its own
     status = next(filter(None, map(_status, causes)), None)
     kinds = " ".join(type(cause).__name__ for cause in causes)
     if status in (404, 410) or (status is None and isinstance(error, FileNotFoundError)):

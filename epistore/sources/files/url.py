@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from urllib.parse import quote, unquote
 
+BUCKETS = ("s3", "gs", "hf")
+_WEB = ("http", "https")
 _ALIASES = {"gcs": "gs", "s3a": "s3"}
-# People paste passwords with "/", "?" or "#" in them. A colon that no port follows gives one away.
-_LOGIN = re.compile(r"(?:[^/?#:\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)?[^/?#]*@")
+# People paste passwords with "/", "?" or "#" in them. A colon that no port follows gives one away,
+# and a bucket has no port.
+_WEB_LOGIN = re.compile(r"(?:[^/?#:\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)?[^/?#]*@")
+_BUCKET_LOGIN = re.compile(r"(?:[^/:]*:[^@]*)?[^/]*@")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -25,12 +29,14 @@ class Url:
     def parse(cls, text: str) -> "Url":
         scheme, _, rest = text.partition("://")
         scheme = _ALIASES.get(scheme.lower(), scheme.lower())
-        login = found[0] if (found := _LOGIN.match(rest)) else ""
+        found = (_BUCKET_LOGIN if scheme in BUCKETS else _WEB_LOGIN).match(rest)
+        login = found[0] if found else ""
         rest = rest.removeprefix(login)
-        if scheme in ("http", "https"):
+        if scheme in _WEB:
             rest, _, query = rest.partition("#")[0].partition("?")
-        else:  # where a "?" is a wildcard, unless it starts `key=value`
-            rest, query, *_ = *re.split(r"\?(?=[\w.-]+=)", rest, maxsplit=1), ""
+        else:  # in a bucket a "?" is a wildcard, unless it starts `key=value`
+            mark = r"\?(?=[\w.-]+=)" if scheme in BUCKETS else r"\?"
+            rest, query, *_ = *re.split(mark, rest, maxsplit=1), ""
         host, _, path = rest.partition("/")
         return cls(scheme, login.removesuffix("@"), host, path, query)
 
@@ -39,7 +45,7 @@ class Url:
 
     @property
     def is_web(self) -> bool:
-        return self.scheme in ("http", "https")
+        return self.scheme in _WEB
 
     @property
     def site(self) -> str:

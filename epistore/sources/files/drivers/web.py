@@ -18,7 +18,7 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from epistore.errors import SourceError
 from epistore.sources.files.drivers.driver import CHUNK_BYTES, Chunks, Driver, Remote, Wanted
-from epistore.sources.files.transfer import changed, retried
+from epistore.sources.files.transfer import RefusedError, TransferError, changed, retried
 from epistore.sources.files.url import Url
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
@@ -57,21 +57,23 @@ class Web(Driver):
 
     def walk(self, folder: Url, wanted: Wanted) -> list[Remote]:
         files: list[Remote] = []
-        level = [folder]
-        depth = len(folder.joined("").name)
+        links, start = _links(folder), len(folder.joined("").name)
         pool = ThreadPoolExecutor(_PROBES_AT_ONCE)
         try:
             for _ in range(_MAX_DEPTH):
-                links = [link for links in pool.map(_links, level) for link in links]
-                level = [link for link in links if link.path.endswith("/")]
-                names = [u for u in links if not u.path.endswith("/") and wanted(u.name[depth:])]
-                for file, page in pool.map(self._probe, names):
-                    if page.endswith(f"{file.url.path.rpartition('/')[2]}/"):
-                        level.append(file.url)
+                folders = [link for link in links if link.path.endswith("/")]
+                others = [u for u in links if not u.path.endswith("/") and wanted(u.name[start:])]
+                for file, page in pool.map(self._probe, others):
+                    # Some pages link to a folder without its slash, which a redirect then adds.
+                    if unquote(page).endswith(f"/{file.url.name.rpartition('/')[2]}/"):
+                        folders.append(file.url)
                     else:
                         files.append(file)
-                if not level:
+                if not folders:
                     return list({file.url.name: file for file in files}.values())
+                links = [link for links in pool.map(_links, folders) for link in links]
+        except RefusedError as error:  # it is listed, so it must not pass for absent
+            raise TransferError(str(error)) from None
         finally:
             pool.shutdown(cancel_futures=True)
         raise SourceError(
