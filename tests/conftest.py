@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+_HEAVY = "boto3|botocore|gcsfs|huggingface_hub|jax|minari|moto|ray|s3fs|tensorflow\\w*|torch"
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +37,25 @@ def path(tmp_path):
 def small_tasks(monkeypatch):
     """Lets a tiny source be ingested in many tasks."""
     monkeypatch.setattr("epistore.writing.plan.MIN_TASK_BYTES", 1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-missing", action="store_true", help="skip what needs a heavy package")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skipped_if_missing((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skipped_if_missing((yield), item)
+
+
+def _skipped_if_missing(report, node):
+    """By the report's text, since the import may have failed in a subprocess."""
+    may_skip = report.failed and node.config.getoption("--skip-missing")
+    if may_skip and (missing := re.search(rf"No module named '({_HEAVY})", report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"needs {missing[1]}")
+    return report

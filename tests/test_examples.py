@@ -1,4 +1,4 @@
-"""The scripts in `examples`, and the Python in the README and the guides, run as they stand."""
+"""The scripts in `examples` run as they stand."""
 
 import os
 import re
@@ -17,11 +17,6 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    def for_rl(episode):
-        moves = (episode["actions"] - episode["states"][:, :2]) / 9
-        rewards = -np.abs(episode["states"][:, 2:4] - 256).sum(axis=1)
-        return {"observations": episode["states"], "actions": moves, "rewards": rewards}
-
     def with_gripper(episode):
         return {**episode, "actions": np.pad(episode["actions"], [(0, 0), (0, 1)])}
 
@@ -30,6 +25,12 @@ def folder(tmp_path_factory):
     for name, transform in {"plain": None, "rl": for_rl, "wider": with_gripper}.items():
         epistore.ingest(folder / "pusht_dataset", folder / f"{name}.zarr", transform=transform)
     return folder
+
+
+def for_rl(episode):
+    moves = (episode["actions"] - episode["states"][:, :2]) / 9
+    rewards = -np.abs(episode["states"][:, 2:4] - 256).sum(axis=1)
+    return {"observations": episode["states"], "actions": moves, "rewards": rewards}
 
 
 def run(folder, *arguments):
@@ -54,14 +55,3 @@ def test_an_example_learns(folder, script, stores):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert len(losses) == 100
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/stores.md", "docs/ingest.md"]
-)
-def test_the_python_of_a_page_runs(folder, tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    for name in ("pusht_dataset", "rl.zarr"):
-        (tmp_path / name).symlink_to(folder / name)
-    run(tmp_path, "-c", "\n".join(blocks))

@@ -13,11 +13,17 @@ from epistore.cli.info import info
 from epistore.cli.ingest import ingest
 from epistore.cli.output import say
 from epistore.cli.show import show
-from epistore.cli.upkeep import clean, compact, merge, verify
+from epistore.cli.upkeep import clean, compact, merge, stage, verify
 from epistore.errors import EpistoreError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (ingest, info, show, verify, merge, compact, clean, bench, demo):
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (ingest, info, show, verify, merge, compact, clean, stage, bench, demo):
     app.command()(command)
 
 
@@ -30,7 +36,8 @@ def _say_version(asked: bool) -> None:
 @app.callback()
 def _options(
     _: Annotated[
-        bool, typer.Option("--version", callback=_say_version, is_eager=True, help="Print it.")
+        bool,
+        typer.Option("--version", callback=_say_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Ingest episodic datasets once; read shuffled, padded windows at copy speed."""

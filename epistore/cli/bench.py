@@ -26,7 +26,7 @@ def bench(
     device: Annotated[str | None, Option(help="Also deliver to this device, as in cuda.")] = None,
     seconds: Annotated[float, Option(min=0, help="How long to time each setting.")] = 1.5,
 ) -> None:
-    """Time shuffled windows of your store on this machine, and name the fastest setting.
+    """Find the fastest loader for a store on this machine.
 
     Example: epistore bench pusht.zarr --window 16 --batch-size 64
     """

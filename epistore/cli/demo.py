@@ -22,7 +22,7 @@ def demo(
     ] = None,
     seconds: Annotated[float, Option(min=0, help="How long to train.")] = 6,
 ) -> None:
-    """Ingest a dataset into a scratch store and train a tiny policy from it.
+    """Ingest a dataset and train a tiny policy. The store is a scratch one.
 
     Example: epistore demo
     """

@@ -8,14 +8,15 @@ from datetime import timedelta
 
 import typer
 
+from epistore.inspection.wording import escaped
 from epistore.progress import Progress
 
 _SECONDS_PER_LOG_LINE = 10
 
 
 def say(line: str = "", *, err: bool = False) -> None:
-    """Text from a dataset may hold terminal escapes; they are shown, not obeyed."""
-    typer.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), err=err)
+    """Any line may hold text from a dataset, and that may hold terminal escapes."""
+    typer.echo(escaped(line), err=err)
 
 
 def say_table(rows: Iterable[Sequence[str]]) -> None:

@@ -26,7 +26,7 @@ def show(
         Option(metavar="GLOB", help="What to draw. Default: frames, actions and rewards."),
     ] = None,
 ) -> None:
-    """Draw episodes: frames above the curves of actions and rewards, or a video of them.
+    """Draw episodes as a picture or a video. Frames go above the curves of actions and rewards.
 
     Example: epistore show pusht.zarr --episodes 0,3,10-12 -o pusht.mp4
     """

@@ -27,7 +27,7 @@ def verify(
         list[str] | None, Option(help="Also compare every value with this source.")
     ] = None,
 ) -> None:
-    """Check every checksum, and name the field and episodes of any damage.
+    """Check every checksum. Any damage is named by field and episode.
 
     Example: epistore verify pusht.zarr --source pusht_dataset
     """

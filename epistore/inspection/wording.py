@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 
 
+def escaped(text: str) -> str:
+    """On one line, with control characters shown and not obeyed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def printable(text: str, limit: int = 1000) -> str:
-    """A dataset's text on one line, with control characters shown and not obeyed."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: limit + 1])
+    """A dataset's text, escaped and cut to a length."""
+    shown = escaped(text[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."
 
 

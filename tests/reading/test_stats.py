@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 import epistore
 from tests.stores import make_store, write
@@ -58,6 +57,8 @@ def test_frames_have_stats_per_channel(path):
 
 @pytest.mark.parametrize("method", ["zscore", "minmax", "quantile"])
 def test_a_normalizer_scales_inverts_and_survives_without_its_store(path, tmp_path, method):
+    import torch
+
     values = np.random.default_rng(0).normal([5, 10_000, 3], [2, 1, 0], (500, 3)).astype("f4")
     store = write(path, [{"actions": values}, {"actions": values * 100}])
     epistore.Normalizer.fit(store.select([0]), {"act*": method}).save(tmp_path / "n.json")

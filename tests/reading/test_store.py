@@ -2,7 +2,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import epistore
 from epistore.format.shard import Shard
@@ -11,6 +10,8 @@ from tests.stores import episode, make_store, python, write
 
 
 def test_get_frames_is_dynamos_arithmetic_bit_for_bit(path):
+    import torch
+
     pixels = np.arange(256, dtype=np.uint8).reshape(4, 8, 8, 1).repeat(3, axis=3)
     fields = episode(0, 4) | {"frames/top": pixels, "frames/side": pixels[::-1]}
     store = write(path, [fields])
@@ -24,6 +25,8 @@ def test_get_frames_is_dynamos_arithmetic_bit_for_bit(path):
 
 
 def test_steps_outside_the_episode_are_padding(path):
+    import torch
+
     store, episodes = make_store(path, [3, 3, 3])
     obs, act, mask = store.get_frames(1, torch.tensor([-1, 2, 3, 10**12]))
     assert mask.tolist() == [False, True, False, False]

@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import epistore
 from epistore import EpistoreError, Writer
@@ -75,6 +74,8 @@ def test_an_error_halfway_through_an_episode_leaves_no_trace_of_it(path):
 
 
 def test_takes_lists_tensors_views_and_nested_dicts(path):
+    import torch
+
     base = np.arange(24.0).reshape(4, 6)
     given = {
         "list": [[1, 2]] * 4,
