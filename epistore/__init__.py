@@ -3,7 +3,7 @@
 The names below are the public interface. Every submodule is private.
 """
 
-from epistore.api import add_field, clean, compact, ingest, merge, open, verify
+from epistore.api import add_field, clean, compact, ingest, merge, open, stage, verify
 from epistore.episode import Episode
 from epistore.errors import EpistoreError
 from epistore.store import Store
@@ -33,6 +33,7 @@ __all__ = [
     "mix",
     "open",
     "ray_dataset",
+    "stage",
     "tf_dataset",
     "verify",
 ]

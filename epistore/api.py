@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from epistore.comparison import find_differences
@@ -13,12 +12,14 @@ from epistore.format.record import store_path
 from epistore.reading.indices import as_integers, select_fields
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.verify import find_damage
+from epistore.staging import stage_store
 from epistore.store import Store
 from epistore.writing.added_field import write_field
 from epistore.writing.clean import clean_store
 from epistore.writing.compact import compact_store
 from epistore.writing.encoding import Encoder
-from epistore.writing.ingest import Progress, mode_of, run_ingest
+from epistore.writing.executors import Executor
+from epistore.writing.ingest import mode_of, run_ingest
 from epistore.writing.merge import merge_stores
 from epistore.writing.plan import Source
 from epistore.writing.settings import Settings, Transform
@@ -78,17 +79,29 @@ def ingest(
         transform=transform,
     )
     root, mode = store_path(path), mode_of(append, overwrite)
-    summary = run_ingest(source, root, settings, mode, workers, skip_bad, executor=executor)
-    for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
-        logging.getLogger("epistore").warning(line)
+    if summary := run_ingest(source, root, settings, mode, Executor(executor, workers), skip_bad):
+        for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
+            logging.getLogger("epistore").warning(line)
     return open(path)
+
+
+def stage(source: StorePath, path: StorePath) -> Store:
+    """Copy the store at a URL or path to `path` on this node, and open the copy.
+
+    Every rank may call this: one copies and the others wait. An interrupted copy is resumed, and
+    each part is checked against its checksums before the copy becomes visible.
+    """
+    return Store(stage_store(os.fspath(source), store_path(path)))
 
 
 def verify(
     path: StorePath, source: Source | None = None, *, transform: Transform | None = None
 ) -> None:
     """Check every checksum and, given the source, every value. The error lists all faults."""
-    if problems := find_problems(store_path(path), source, transform):
+    problems = find_damage(store_path(path))
+    if source is not None and not problems:
+        problems = find_differences(open(path), source, transform)
+    if problems:
         raise StoreError("\n".join([f"{path}: the store is not as it should be.", *problems]))
 
 
@@ -140,15 +153,3 @@ def clean(path: StorePath, *, unfinished: bool = False) -> int:
     an ingest that could still be resumed.
     """
     return clean_store(store_path(path), unfinished)
-
-
-def find_problems(
-    root: Path,
-    source: Source | None,
-    transform: Transform | None = None,
-    progress: Progress = lambda share, episodes: None,
-) -> list[str]:
-    problems = find_damage(root, progress)
-    if source is not None and not problems:
-        return find_differences(open(root), source, transform)
-    return problems

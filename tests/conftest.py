@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.servers", "tests.sources.stand_ins"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,7 +17,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-_HEAVY = "boto3|botocore|gcsfs|huggingface_hub|jax|minari|moto|ray|s3fs|tensorflow\\w*|torch"
+_HEAVY = (
+    "boto3|botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|moto|ray|s3fs|tensorflow\\w*|torch"
+)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """Servers on 127.0.0.1 that a test can fill, watch and make fail.
 
-Import the fixtures by name. `s3` is moto behind a proxy, and `web` a plain web server; both have
+`s3` is moto behind a proxy, and `web` a plain web server; both have
 `upload(folder) -> url`, a list of `requests`, and a `fault` that is asked about each request.
 """
 

@@ -14,7 +14,6 @@ import epistore
 from epistore import EpistoreError
 from tests.expected import assert_holds, contents, files_of
 from tests.format.every_kind import FROZEN
-from tests.servers import s3, web  # noqa: F401
 from tests.stores import cli, edit_record, episode, flip_bit, make_store, npz_source, shard_of
 
 
@@ -48,7 +47,7 @@ def test_a_store_on_a_server_is_fetched_once(request, server, shared, path):
     assert not shard_requests(server)
 
 
-def test_of_many_ranks_one_copies(web, shared, path):  # noqa: F811
+def test_of_many_ranks_one_copies(web, shared, path):
     url = web.upload(shared.path)
     epistore.stage(url, path.with_name("alone"))
     alone = sum(request.sent for request in shard_requests(web))
@@ -63,7 +62,7 @@ def test_of_many_ranks_one_copies(web, shared, path):  # noqa: F811
     assert sum(request.sent for request in shard_requests(web)) == alone
 
 
-def test_an_interrupted_copy_does_not_open_and_goes_on_from_its_last_byte(web, path):  # noqa: F811
+def test_an_interrupted_copy_does_not_open_and_goes_on_from_its_last_byte(web, path):
     original = make_store(path.with_name("big"), [3000], "raw", size=64)[0]
     url, size = web.upload(original.path), shard_of(original.path, "frames/top").stat().st_size
     write, room = os.write, [size // 2]
@@ -150,7 +149,7 @@ def test_a_store_staged_to_itself_is_opened(shared):
     assert epistore.stage(shared.path, shared.path).path == shared.path
 
 
-def test_what_is_no_whole_store_is_refused_by_its_url(web, shared, path):  # noqa: F811
+def test_what_is_no_whole_store_is_refused_by_its_url(web, shared, path):
     url = web.upload(shared.path)
     edit_record(shared.path, lambda record: record.update(complete=False))
     with pytest.raises(EpistoreError, match=f"^{url}: the store is unfinished"):

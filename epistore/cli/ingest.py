@@ -8,10 +8,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from epistore import api
+from epistore.cli.arguments import key_values
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, progress, say, say_table
 from epistore.errors import UsageError
 from epistore.writing.estimate import estimate
+from epistore.writing.executors import Executor
 from epistore.writing.ingest import Mode, mode_of, run_ingest
 from epistore.writing.plan import make_plan
 from epistore.writing.settings import Settings
@@ -22,13 +24,19 @@ def ingest(
         list[str],
         Argument(metavar="SOURCE... STORE", help="Files, folders, globs or URLs; then the store."),
     ],
-    format: Annotated[str | None, Option(help="The format, if it is not detected.")] = None,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help="The format, if it is not detected.")
+    ] = None,
     option: Annotated[
         list[str] | None,
         Option("--option", "-o", metavar="KEY=VALUE", help="An option of the format."),
     ] = None,
     codec: Annotated[
-        str, Option(help="For frames: auto, raw, zstd, lz4, or jpeg, which alone loses detail.")
+        str,
+        Option(
+            metavar="NAME",
+            help="For frames: auto, raw, zstd, lz4, or jpeg, which alone loses detail.",
+        ),
     ] = "auto",
     resize: Annotated[str | None, Option(metavar="HxW", help="Resize all frames.")] = None,
     keep: Annotated[
@@ -41,9 +49,11 @@ def ingest(
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Take slice I of N, from 0. `merge` joins them.")
     ] = None,
-    workers: Annotated[int | None, Option(help="Processes. Default: one per core.")] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Processes. Default: one per core.")
+    ] = None,
     executor: Annotated[
-        str, Option(help="Where they run: local, or ray for the cluster at RAY_ADDRESS.")
+        str, Option(metavar="local|ray", help="Ray uses the cluster at RAY_ADDRESS.")
     ] = "local",
     append: Annotated[bool, Option("--append", help="Add what the store lacks.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the store.")] = False,
@@ -72,7 +82,9 @@ def ingest(
         raise UsageError(f"name the store to write too: epistore ingest {paths[0]} data.zarr")
     else:
         root, mode = Path(paths[-1]), mode_of(append, overwrite)
-        ingest_and_summarise(paths[:-1], root, settings, mode, workers, skip_bad, executor)
+        ingest_and_summarise(
+            paths[:-1], root, settings, mode, Executor(executor, workers), skip_bad
+        )
 
 
 def ingest_and_summarise(
@@ -80,14 +92,13 @@ def ingest_and_summarise(
     root: Path,
     settings: Settings,
     mode: Mode = "new",
-    workers: int | None = None,
+    executor: Executor | None = None,
     skip_bad: bool = False,
-    executor: str = "local",
 ) -> None:
     start = time.monotonic()
     with progress("Ingesting") as show:
-        summary = run_ingest(sources, root, settings, mode, workers, skip_bad, show, executor)
-    if not summary.episodes:
+        summary = run_ingest(sources, root, settings, mode, executor or Executor(), skip_bad, show)
+    if summary is None:
         say(f"Already done: {root} holds this source, so there is nothing to do.")
         return
     say(
@@ -100,16 +111,6 @@ def ingest_and_summarise(
         say(f"note: {note}")
     for line in summary.skipped:
         say(f"skipped: {line}")
-
-
-def key_values(flag: str, pairs: list[str] | None) -> dict[str, str]:
-    values = {}
-    for pair in pairs or ():
-        key, equals, value = pair.partition("=")
-        if not (key and equals):
-            raise UsageError(f"{flag} takes a name, '=' and a value, not {pair!r}.")
-        values[key] = value
-    return values
 
 
 def _say_estimate(sources: list[str], settings: Settings, skip_bad: bool) -> None:

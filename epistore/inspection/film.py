@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 
 from epistore.inspection.pixels import Camera, captioned
 from epistore.inspection.sheet import LEFT, RIGHT, TITLE_HEIGHT, Sheet
-from epistore.inspection.survey import Progress
 from epistore.inspection.wording import printable
+from epistore.progress import Progress
 from epistore.reading.view import View
 
 MAX_FRAMES = {".mp4": 2000, ".gif": 300}
@@ -39,10 +39,10 @@ def write_film(
     with av.open(str(path), "w") as container:
         rate = _rate(view.attrs(episodes[0]).get("fps"))
         stream: Any = container.add_stream("gif" if is_gif else "h264", rate)
-        stream.width, stream.height = film.size
-        stream.pix_fmt = "pal8" if is_gif else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = film.size
+        stream.codec_context.pix_fmt = "pal8" if is_gif else "yuv420p"
         if not is_gif:
-            stream.options = {"crf": "20", "preset": "veryfast"}
+            stream.codec_context.options = {"crf": "20", "preset": "veryfast"}
         for number, episode in enumerate(episodes):
             length = int(view.seq_lengths[episode])
             steps = range(0, length, -(-length // MAX_FRAMES[path.suffix]))

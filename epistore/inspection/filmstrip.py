@@ -8,7 +8,7 @@ from PIL import Image
 from epistore.errors import UsageError
 from epistore.inspection.pixels import Camera, captioned
 from epistore.inspection.sheet import LEFT, RIGHT, TITLE_HEIGHT, Sheet, wrapped
-from epistore.inspection.survey import Progress
+from epistore.progress import Progress
 from epistore.reading.view import View
 
 _TILES, _TILE, _GAP = 10, 140, 4

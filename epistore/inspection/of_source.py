@@ -16,7 +16,8 @@ from epistore.fields import check_same_fields
 from epistore.inspection.cameras import steps_to_check
 from epistore.inspection.description import describe_field
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, min_length
-from epistore.inspection.survey import Progress, Survey
+from epistore.inspection.survey import Survey
+from epistore.progress import Progress
 from epistore.rows import Array, EncodedImages, Rows, blocks_of, to_array
 from epistore.writing.plan import Plan, Span, make_plan
 from epistore.writing.settings import Settings

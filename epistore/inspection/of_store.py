@@ -12,7 +12,8 @@ from epistore.hashing import scramble, shuffled
 from epistore.inspection.cameras import SAMPLE_FRAMES, steps_to_check
 from epistore.inspection.description import describe
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, is_leak, min_length
-from epistore.inspection.survey import Progress, Survey
+from epistore.inspection.survey import Survey
+from epistore.progress import Progress
 from epistore.reading.view import View
 from epistore.rows import BLOCK_BYTES, Array
 

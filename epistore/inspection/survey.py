@@ -1,7 +1,7 @@
 """All that is learnt by reading episodes, be they a store's or a source's."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,6 @@ from epistore.inspection.roles import (
 )
 from epistore.inspection.values import ValueCheck
 from epistore.rows import Array
-
-Progress = Callable[[float, int], None]
 
 
 class Survey:

@@ -8,7 +8,6 @@ accident until it is complete, also lists its parts as they come.
 import hashlib
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from epistore.errors import SourceError, StoreError, UsageError, some_of
 from epistore.format import nodes
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
 from epistore.format.record import INGESTS, PendingIngest, Record, TaskResult, to_fields
+from epistore.progress import Progress, unreported
 from epistore.writing.estimate import check_room
 from epistore.writing.executors import Executor
 from epistore.writing.plan import Plan, Source, make_plan
@@ -29,8 +29,6 @@ from epistore.writing.task import Results, Task, check_fits
 from epistore.writing.transaction import Transaction
 
 Mode = Literal["new", "append", "overwrite"]
-Progress = Callable[[float, int], None]
-"""Takes the share of the work and the number of episodes that are done."""
 
 # Rewriting the record after every task would be quadratic. It gets a tenth of the time at most.
 _WORK_PER_COMMIT = 10
@@ -40,7 +38,6 @@ _WORK_PER_COMMIT = 10
 class Summary:
     format: str | None
     episodes: int
-    """How many were added: none if the store already held this ingest."""
     steps: int
     resumed: bool
     notes: list[str]
@@ -57,13 +54,12 @@ def run_ingest(
     source: Source,
     root: Path,
     settings: Settings,
-    mode: Mode = "new",
-    workers: int | None = None,
-    skip_bad: bool = False,
-    progress: Progress = lambda share, episodes: None,
-    executor: str = "local",
-) -> Summary:
-    runner = Executor(executor, workers)
+    mode: Mode,
+    executor: Executor,
+    skip_bad: bool,
+    progress: Progress = unreported,
+) -> Summary | None:
+    """None if the store already holds this ingest."""
     with (
         tempfile.TemporaryDirectory(prefix="epistore-") as scratch,
         Transaction(root, create=True) as transaction,
@@ -79,9 +75,9 @@ def run_ingest(
         if record.complete and mode != "overwrite" and (mode == "new" or not plan.spans):
             if mode == "new":
                 _require_done(transaction, plan, earlier)
-            return Summary(plan.settings.format, 0, 0, False, [], [])
+            return None
         ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
-        return ingest.run(runner, skip_bad, Path(scratch), progress)
+        return ingest.run(executor, skip_bad, Path(scratch), progress)
 
 
 def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) -> None:
@@ -201,7 +197,7 @@ class _Ingest:
 
     def _announce(self, receipt: Receipt) -> None:
         if not self._is_announced:
-            self._transaction.ensure_group(INGESTS)
+            nodes.ensure_group(self._transaction.root / INGESTS)
             write_receipt(self._transaction.root, self._transaction.owner, receipt)
             self._is_announced = True
 
@@ -219,7 +215,7 @@ class _Ingest:
         parts = [part for result in results for part in result.parts]
         notes = [*self._plan.notes, *(note for result in results for note in result.notes)]
         skipped = [line for result in results for line in result.skipped]
-        if not parts:
+        if not parts and not self._plan.settings.shard:  # `merge` needs every shard, empty or not
             self._transaction.commit(replace(self._transaction.record, pending=None))
             reasons = some_of(dict.fromkeys(skipped or notes), 2) or "Check the path and options."
             raise SourceError(f"the source holds no episodes to take. {reasons}")

@@ -71,6 +71,6 @@ def _taken_receipts(source: Path, record: Record, transaction: Transaction) -> l
     """So that a later append still knows which sources the store holds."""
     names = {name: new_name() for name in record.ingests}
     for old, new in names.items():
-        transaction.ensure_group(INGESTS)
+        nodes.ensure_group(transaction.root / INGESTS)
         write_receipt(transaction.root, new, read_receipt(source, old))
     return list(names.values())

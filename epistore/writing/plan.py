@@ -126,7 +126,7 @@ def make_plan(
         settings, units = _units_of_source(source, settings, scratch, request)
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
     plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
-    return plan if shard is None else plan.sliced(shard, skip_bad)
+    return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
 
 
 def count_episodes(unit: Unit, request: Request) -> int:

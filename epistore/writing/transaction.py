@@ -17,6 +17,7 @@ from epistore.format.record import (
     new_name,
     read_record,
     read_whole_record,
+    retire_record,
     store_path,
     write_record,
 )
@@ -77,14 +78,7 @@ class Transaction:
                 disk.sync(folder.parent)
         elif self.is_blank:
             self.sweep("")  # what a writer left that died before its first commit
-        self.ensure_group(PARTS)
-
-    def ensure_group(self, name: str) -> None:
-        if not (self.root / name / nodes.METADATA).exists():
-            disk.make_folder(self.root / name)
-            disk.replace_file(self.root / name / nodes.METADATA, nodes.group_document())
-        disk.sync(self.root / name)
-        disk.sync(self.root)
+        nodes.ensure_group(self.root / PARTS)
 
     def commit(self, record: Record) -> None:
         # On NFS and Lustre a lock may hold on one node only, and anywhere it is lost if this
@@ -97,7 +91,7 @@ class Transaction:
                 "committed. Let one writer work at a time."
             )
         if self.record.parts and record.lineage != self.record.lineage:
-            self._retire(self.record)
+            retire_record(self.root, self.record)
         write_record(self.root, record)
         self.record = self._stored = record
 
@@ -126,14 +120,6 @@ class Transaction:
         for folder in self._made:
             with suppress(OSError):
                 folder.rmdir()  # fails, as it should, unless the folder is empty
-
-    def _retire(self, record: Record) -> None:
-        """Keep the outgoing record for readers whose workers have yet to start."""
-        self.ensure_group(RETIRED)
-        folder = self.root / RETIRED / record.lineage
-        disk.make_folder(folder)
-        write_record(folder, record)
-        disk.sync(folder.parent)
 
     def _retired_records(self) -> list[Record]:
         documents = self.root.glob(f"{RETIRED}/*/{nodes.METADATA}")

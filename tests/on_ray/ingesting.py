@@ -14,6 +14,7 @@ import ray
 
 import epistore
 from epistore.errors import EpistoreError, SourceError, UsageError
+from epistore.writing.executors import Executor
 from epistore.writing.ingest import run_ingest
 from epistore.writing.settings import Settings
 from tests.expected import assert_holds, contents
@@ -78,7 +79,7 @@ def test_a_lambda_travels_and_progress_comes_back_from_within_a_task(source, pat
 
     npz_source(source, range(48))
     settings = Settings(transform=lambda e: {**pause(e), "twice": 2 * e["actions"]})
-    run_ingest(source, path, settings, workers=1, progress=progress, executor="ray")
+    run_ingest(source, path, settings, "new", Executor("ray", 1), False, progress)
     assert seen == sorted(seen)
     assert seen[-1] == (1, 48)
     assert epistore.open(path).read(47)["twice"].tolist() == [94] * 3
@@ -220,7 +221,7 @@ def test_a_killed_node_is_retried(cluster, source, path, marks):
             cluster.remove_node(doomed, allow_graceful=False)
 
     run_ingest(
-        source, path, Settings(transform=hang_on_that_node), progress=progress, executor="ray"
+        source, path, Settings(transform=hang_on_that_node), "new", Executor("ray"), False, progress
     )
     assert not cluster.worker_nodes
     assert_as_local(path, source)

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 
+import fsspec
 import pytest
 
 import epistore
@@ -214,3 +215,18 @@ def test_options_in_a_buckets_url_are_not_passed_over(s3, path):
     with pytest.raises(EpistoreError, match="AWS_ENDPOINT_URL"):
         epistore.ingest("s3://bucket/data?endpoint_override=elsewhere", path)
     assert not s3.requests
+
+
+def test_another_file_system_of_fsspec(source, path):
+    expected = npz_source(source, range(3))
+    memory = fsspec.filesystem("memory")
+    memory.put(str(source), "/bucket/runs", recursive=True)
+    try:
+        assert_holds(epistore.ingest("memory://bucket/runs/*.npz", path, limit=2), expected[:2])
+        assert_holds(epistore.ingest("memory://bucket/runs", path, append=True), expected)
+    finally:
+        memory.rm("/bucket", recursive=True)
+    with pytest.raises(EpistoreError, match="its driver is missing.*adlfs"):
+        epistore.ingest("az://container/runs", path, overwrite=True)
+    with pytest.raises(EpistoreError, match="no s33://. Did you mean 's3'"):
+        epistore.ingest("s33://bucket/runs", path, overwrite=True)

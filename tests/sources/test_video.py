@@ -75,3 +75,12 @@ def test_a_lone_frame_is_at_time_zero_only(tmp_path):
     write_video(tmp_path / "a.mp4", numbered_frames(1))
     video = Video(File.on_disk(tmp_path / "a.mp4"))
     assert video.nearest(np.array([0, 0.1, np.inf])).tolist() == [0, 1, 1]
+
+
+def test_metadata_that_is_not_utf8_does_no_harm(tmp_path):
+    path = tmp_path / "a.mp4"
+    frames = write_video(path, numbered_frames(3))
+    content = path.read_bytes()
+    assert b"VideoHandler" in content
+    path.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9o\xff\xfendler"))
+    assert_same(to_array(video_rows(File.on_disk(path), 3)), frames)

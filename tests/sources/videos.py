@@ -19,7 +19,8 @@ def write_video(path, frames, fps=10, codec="libx264", pixels="yuv420p", muxer=N
     layout = "rgb24" if frames.ndim == 4 else "gray12le"
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(codec, fps, options=options)
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], pixels
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format=layout)))
         container.mux(stream.encode())

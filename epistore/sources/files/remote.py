@@ -148,11 +148,6 @@ def _driver(url: Url) -> Driver:
         from epistore.sources.files.drivers.web import Web
 
         return Web()
-    if url.scheme not in BUCKETS:
-        raise UsageError(
-            f"{url}: only s3://, gs://, hf://, http(s):// and file:// URLs are read. "
-            "Download it first, or mount it."
-        )
     if url.query:
         raise UsageError(
             f"{url}: options after a '?' are not read. Leave them out, and give an endpoint or "
@@ -162,6 +157,10 @@ def _driver(url: Url) -> Driver:
         from epistore.sources.files.drivers.hub import Hub
 
         return Hub()
+    if url.scheme not in BUCKETS:
+        from epistore.sources.files.drivers.other import Other
+
+        return Other()
     from epistore.sources.files.drivers.buckets import S3, Gcs
 
     return (S3 if url.scheme == "s3" else Gcs)(is_anonymous=url.login == "anonymous")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -131,18 +131,19 @@ def _read_index(file: File) -> _Index:
                 raise _damaged(file, f"it ends within frame {len(packets)}")
             if packet.pts is not None and not packet.is_discard:
                 packets.append((packet.pts, packet.is_keyframe))
-        pixels, tick = stream.codec_context.format, stream.time_base
+        codec = stream.codec_context
+        pixels, tick = codec.format, stream.time_base
         if not packets or pixels is None or tick is None:
             raise _damaged(file, "it has no frames")
-        if stream.height * stream.width > MAX_PIXELS:
-            raise _damaged(file, f"it claims {stream.height}x{stream.width} pixels")
+        if codec.height * codec.width > MAX_PIXELS:
+            raise _damaged(file, f"it claims {codec.height}x{codec.width} pixels")
         ticks, is_key = np.array(sorted(packets)).T
         return _Index(
             ticks=ticks,
             times=(ticks - ticks[0]) * float(tick),
             keyframes=np.maximum.accumulate(np.arange(len(ticks)) * is_key),
-            height=stream.height,
-            width=stream.width,
+            height=codec.height,
+            width=codec.width,
             bits=pixels.components[0].bits,
             is_grey=pixels.name.startswith("gray") and pixels.components[0].bits <= 16,
             is_planar_yuv=pixels.name.startswith("yuv"),
@@ -168,7 +169,7 @@ def _decode_from(
     file: File, index: _Index, keyframe: int, start: int
 ) -> Generator["VideoFrame", None, None]:
     with _opened(file) as (container, stream):
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         stream.codec_context.options = {"err_detect": "explode"}  # do not paint over damage
         if keyframe:
             container.seek(int(index.ticks[keyframe]), stream=stream)
@@ -188,15 +189,14 @@ def _decode_from(
 def _opened(file: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
-    options = {"format_whitelist": _CONTAINERS}
+    options: dict[str, Any] = {"container_options": {"format_whitelist": _CONTAINERS}}
+    if int(av.__version__.partition(".")[0]) < 19:  # these fail on a title that is not UTF-8
+        options["metadata_errors"] = "ignore"
     try:
         with (
             file.seekable() as content,
             av.open(
-                str(content) if isinstance(content, Path) else content,
-                "r",
-                container_options=options,
-                metadata_errors="ignore",
+                str(content) if isinstance(content, Path) else content, "r", **options
             ) as container,
         ):
             if not container.streams.video:
