@@ -11,7 +11,7 @@ from epistore.training.loader import Loader
 from epistore.training.mix import mix
 from epistore.training.normalizer import Normalizer
 from epistore.training.pixels import float_frames
-from epistore.training.ray_data import ray_dataset
+from epistore.training.ray_data.dataset import ray_dataset
 from epistore.training.tf_data import tf_dataset
 from epistore.training.windows import Windows
 from epistore.writing.writer import Writer

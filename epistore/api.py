@@ -12,7 +12,7 @@ from epistore.format.record import store_path
 from epistore.reading.indices import as_integers, select_fields
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.verify import find_damage
-from epistore.staging import stage_store
+from epistore.staging.copy import stage_store
 from epistore.store import Store
 from epistore.writing.added_field import write_field
 from epistore.writing.clean import clean_store

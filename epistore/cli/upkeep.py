@@ -13,7 +13,7 @@ from epistore.comparison import find_differences
 from epistore.errors import StoreError
 from epistore.format.record import store_path
 from epistore.reading.verify import find_damage
-from epistore.staging import stage_store
+from epistore.staging.copy import stage_store
 from epistore.store import Store
 from epistore.writing.compact import compact_store
 from epistore.writing.merge import merge_stores

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from epistore.errors import UsageError
+from epistore.extras import require
 from epistore.training.loader import Loader
 from epistore.training.samples import Samples
 
@@ -13,12 +14,7 @@ def tf_dataset(windows: Samples, batch_size: int, **options: Any) -> Any:
 
     `options` are the Loader's: shuffle, seed, workers, rank, world_size and drop_last.
     """
-    try:
-        import tensorflow as tf
-    except ImportError as error:
-        raise UsageError(
-            "this needs TensorFlow: install the extra epistore[tensorflow]."
-        ) from error
+    tf = require("tensorflow", "tensorflow", "tf_dataset")
     if "transform" in options or getattr(windows, "_is_customised", False):
         raise UsageError("a transform would not match the element spec. Use the dataset's `map`.")
     loader = Loader(windows, batch_size, numpy=True, **options)

@@ -7,14 +7,8 @@ from urllib.parse import unquote
 
 from fsspec.asyn import sync
 
-from epistore.sources.files.drivers.driver import (
-    CHUNK_BYTES,
-    Chunks,
-    Driver,
-    Remote,
-    Wanted,
-    require,
-)
+from epistore.extras import require
+from epistore.sources.files.drivers.driver import CHUNK_BYTES, Chunks, Driver, Remote, Wanted
 from epistore.sources.files.transfer import changed, retried
 from epistore.sources.files.url import Url
 

@@ -1,12 +1,9 @@
 """What a kind of server must offer, and what is known of a file on one."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
 
-from epistore.errors import UsageError
 from epistore.sources.files.url import Url
 
 CHUNK_BYTES = 2**20
@@ -47,13 +44,3 @@ class Driver(ABC):
     def anonymous(self) -> "Driver | None":
         """The same without credentials, if that is worth a try."""
         return None
-
-
-def require(module: str, extra: str, url: Url) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise UsageError(
-            f"{url}: {url.scheme}:// needs {module.partition('.')[0]}, which is not installed. "
-            f"Add it with `pip install 'epistore[{extra}]'`."
-        ) from None

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from epistore.errors import UsageError
-from epistore.sources.files.drivers.driver import Chunks, Driver, Remote, Wanted, require
+from epistore.extras import require
+from epistore.sources.files.drivers.driver import Chunks, Driver, Remote, Wanted
 from epistore.sources.files.drivers.web import request
 from epistore.sources.files.transfer import changed, retried
 from epistore.sources.files.url import Url

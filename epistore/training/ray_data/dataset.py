@@ -1,4 +1,4 @@
-"""The Ray Data rim."""
+"""What a row of a `ray.data.Dataset` holds: an episode, a window or a transition."""
 
 import json
 from functools import partial
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from epistore.errors import UsageError
+from epistore.extras import require
 from epistore.fields import Field
 from epistore.format.part import FINAL, MASKS
 from epistore.reading.view import View
 from epistore.rows import object_rows
-from epistore.training.blocks import Blocks, bytes_of
 from epistore.training.buffers import fresh
-from epistore.training.rllib_rows import RllibRows, holds_transitions
+from epistore.training.ray_data.blocks import Blocks, bytes_of
+from epistore.training.ray_data.rllib_rows import RllibRows, holds_transitions
 from epistore.training.samples import Samples
 
 
@@ -23,10 +24,9 @@ def ray_dataset(source: View | Samples) -> Any:
     Transitions come under RLlib's column names, less those that it could not use rightly. Read
     tasks carry the store's address, so every node must see the store under the same path.
     """
-    try:
-        from epistore.training.ray_datasource import read_blocks
-    except ImportError as error:
-        raise UsageError("this needs Ray: install the extra epistore[ray].") from error
+    require("ray.data", "ray", "ray_dataset")
+    from epistore.training.ray_data.datasource import read_blocks
+
     return read_blocks(blocks_of(source))
 
 

@@ -1,10 +1,9 @@
-"""Running the tasks of an ingest, in this process, in a pool of processes or on Ray."""
+"""Running the tasks of an ingest, in this process or in a pool of processes."""
 
 import os
 import signal
 from collections.abc import Mapping
 from concurrent.futures import BrokenExecutor, Future
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from pickle import PicklingError
@@ -12,51 +11,12 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from epistore.errors import EpistoreError, UsageError, suggest
+from epistore.errors import EpistoreError, UsageError
 from epistore.format.record import TaskResult
-from epistore.machine import exit_with_parent, usable_cores
-from epistore.writing.ray_executor import import_ray, run_on_ray
+from epistore.machine import exit_with_parent
 from epistore.writing.task import Report, Results, Task
 
-_NAMES = ("local", "ray")
 _POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Executor:
-    """Where tasks run, and how many at a time. Neither changes what is stored."""
-
-    name: str = "local"
-    workers: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.name not in _NAMES:
-            hint = suggest(str(self.name), _NAMES)
-            raise UsageError(f"there is no executor {self.name!r}. {hint}")
-        if self.workers is not None and self.workers < 0:
-            raise UsageError(
-                f"workers cannot be {self.workers}. Give a number from 1, or leave it out."
-            )
-        if self.name == "ray":
-            import_ray()  # before planning, which may take long
-
-    def run(self, tasks: Mapping[int, Task], report: Report, scratch: Path) -> Results:
-        if not tasks:
-            return run_here(tasks, report)
-        plan = next(iter(tasks.values())).plan
-        if self.name == "ray":
-            if not plan.is_repeatable:
-                raise UsageError(
-                    'executor="ray" shares out files, and this source is a stream, which one '
-                    "process reads. Leave the executor out."
-                )
-            return run_on_ray(tasks, report, self.workers)
-        # A transform may keep state, which other processes would keep from the caller.
-        default = 1 if plan.settings.transform else usable_cores()
-        workers = min(default if self.workers is None else self.workers, len(tasks))
-        if workers > 1:
-            return run_in_pool(tasks, report, workers, scratch)
-        return run_here(tasks, report)
 
 
 def run_here(tasks: Mapping[int, Task], report: Report) -> Results:

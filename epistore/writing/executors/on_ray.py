@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 from epistore.errors import EpistoreError, SourceError, UsageError
+from epistore.extras import require
 from epistore.format.record import TaskResult
-from epistore.writing.leases import Lease, Leases
+from epistore.writing.executors.leases import Lease, Leases
 from epistore.writing.task import Report, Results, Task
 
 _ATTEMPTS = 4
@@ -27,11 +28,7 @@ Stamps = dict[str, tuple[int, int] | None]
 
 
 def import_ray() -> Any:
-    try:
-        import ray
-    except ImportError as error:
-        raise UsageError("this needs Ray: install the extra epistore[ray].") from error
-    return ray
+    return require("ray", "ray", "the executor 'ray'")
 
 
 def run_on_ray(tasks: Mapping[int, Task], report: Report, workers: int | None) -> Results:

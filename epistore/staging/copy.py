@@ -1,4 +1,4 @@
-"""Copying a store from a bucket or a shared file system to a node's own disk.
+"""Making the copy, once per node.
 
 As in any write, the parts come first and the commit record last. Until then they are invisible,
 so files are written in place and a later attempt goes on from wherever they end.
@@ -7,13 +7,12 @@ so files are written in place and a later attempt goes on from wherever they end
 import hashlib
 import logging
 import shutil
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,9 +25,7 @@ from epistore.format.record import (
     PARTS,
     Record,
     read_record,
-    read_whole_record,
     retire_record,
-    store_path,
     to_fields,
     write_record,
 )
@@ -36,7 +33,7 @@ from epistore.progress import Progress, unreported
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.verify import damage_in
 from epistore.sources.files.file import File
-from epistore.sources.files.remote import local_path, remote_files, shown
+from epistore.staging.origin import Origin
 from epistore.writing.lock import LOCK_FILE, WriterLock
 
 _STAGED = "staged"
@@ -51,7 +48,7 @@ class _Staged(Struct):
 
 
 def stage_store(source: str, root: Path, progress: Progress = unreported) -> Snapshot:
-    origin = _Origin(source)
+    origin = Origin(source)
     root = root.resolve()
     if origin.folder is not None and origin.folder in root.parents:
         raise UsageError(f"{root}: this lies inside the store to stage. Choose another path.")
@@ -67,46 +64,8 @@ def stage_store(source: str, root: Path, progress: Progress = unreported) -> Sna
     return Snapshot(root, record)
 
 
-class _Origin:
-    def __init__(self, source: str) -> None:
-        path = local_path(source)
-        self.folder = None if path is None else store_path(path).resolve()
-        self._url = source
-
-    def __str__(self) -> str:
-        return str(self.folder or shown(self._url))
-
-    def record(self) -> Record:
-        if self.folder is not None:
-            return read_whole_record(self.folder)
-        with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
-            for file in remote_files(self._below(nodes.METADATA))[:1]:
-                Path(scratch, nodes.METADATA).write_bytes(file.read())
-            try:
-                return read_whole_record(Path(scratch))
-            except StoreError as error:
-                raise StoreError(str(error).replace(scratch, str(self))) from None
-
-    def files(self, folder: str) -> dict[str, File]:
-        """The files of one of the store's folders, by their path within the store."""
-        if self.folder is None:
-            found = remote_files(self._below(f"{folder}/"))
-        else:
-            found = [File.on_disk(p) for p in (self.folder / folder).rglob("*") if p.is_file()]
-        paths = {folder + file.address.partition(f"/{folder}")[2]: file for file in found}
-        return {
-            path: file
-            for path, file in paths.items()
-            if file.path.name in nodes.FILE_NAMES and ".." not in PurePosixPath(path).parts
-        }
-
-    def _below(self, path: str) -> str:
-        base, mark, query = self._url.partition("?")
-        return f"{base.rstrip('/')}/{path}{mark}{query}"
-
-
 class _Copy:
-    def __init__(self, origin: _Origin, root: Path, record: Record) -> None:
+    def __init__(self, origin: Origin, root: Path, record: Record) -> None:
         self._origin = origin
         self._root = root
         self._record = record

@@ -11,7 +11,7 @@ from ray.data.block import BlockAccessor, BlockMetadata
 
 from epistore.fields import is_bfloat16
 from epistore.rows import Array
-from epistore.training.blocks import Blocks, Gather
+from epistore.training.ray_data.blocks import Blocks, Gather
 
 
 def read_blocks(blocks: Blocks) -> Any:

@@ -1,0 +1,1 @@
+"""Copying a store from a bucket or a shared file system to a node's own disk."""
