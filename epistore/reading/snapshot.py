@@ -66,6 +66,8 @@ class Snapshot:
 def _reopen(path: str, lineage: str, parts: int) -> Snapshot:
     """The very same snapshot in another process, whatever was committed since."""
     root = Path(path)
+    if not parts:  # an empty record is not retired, since it names nothing worth keeping
+        return Snapshot(root, Record(lineage=lineage, complete=True))
     record = read_record(root)
     if record.lineage != lineage and (root / RETIRED / lineage / nodes.METADATA).exists():
         record = read_record(root / RETIRED / lineage)
@@ -73,8 +75,7 @@ def _reopen(path: str, lineage: str, parts: int) -> Snapshot:
         raise StoreError(
             f"{root}: the store was replaced and cleaned since it was opened. Open it again."
         )
-    fields = record.fields if parts else ()
-    return Snapshot(root, replace(record, fields=fields, parts=record.parts[:parts]))
+    return Snapshot(root, replace(record, parts=record.parts[:parts]))
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -1,4 +1,5 @@
 import errno
+import pickle
 import shutil
 
 import numpy as np
@@ -98,3 +99,10 @@ def test_a_failed_add_field_changes_nothing(path, name, compute, message):
     with pytest.raises(EpistoreError, match=message):
         epistore.add_field(path, name, compute)
     assert files_of(path) == before
+
+
+def test_an_empty_snapshot_stays_empty_when_the_store_is_replaced(path):
+    epistore.Writer(path).close()
+    address = pickle.dumps(epistore.open(path))
+    epistore.ingest([episode(0, 3)], path, overwrite=True)
+    assert (len(pickle.loads(address)), dict(pickle.loads(address).fields)) == (0, {})
