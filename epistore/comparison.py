@@ -59,7 +59,9 @@ def find_differences(
             progress(1 - len(unmatched) / max(1, len(store)), len(store) - len(unmatched))
     if not unmatched:
         return problems
-    if not (is_known and len(receipts) > 1):  # else they may be another source's
+    # The shards of an ingest count as one.
+    ingests = {receipt.whole or number for number, receipt in enumerate(receipts)}
+    if not (is_known and len(ingests) > 1):  # else they may be another source's
         problems.append(f"episodes {some_of(sorted(unmatched))}: they are not in this source.")
     return [*problems, *reader.skipped]
 
@@ -80,13 +82,20 @@ def _plan_as_ingested(
                 plans[key] = error
         plan = plans[key]
         if isinstance(plan, Plan) and not receipt.files.keys().isdisjoint(plan.receipt().files):
-            return plan, True
+            return plan, _are_all_here(plan, receipt, receipts)
     if not plans:
         return make_plan(source, Settings(transform=transform), scratch, skip_bad=True), False
     last = next(iter(plans.values()))
     if isinstance(last, EpistoreError):
         raise last
     return last, False
+
+
+def _are_all_here(plan: Plan, shard: Receipt, receipts: list[Receipt]) -> bool:
+    """False if another job of the same array read its own copy of the source."""
+    files = plan.receipt().files.keys()
+    jobs = [r for r in receipts if shard.whole and r.whole == shard.whole and r.files]
+    return not any(files.isdisjoint(job.files) for job in jobs)
 
 
 def _unsharded(receipt: Receipt) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epistore.errors import StoreError, some_of
+from epistore.format import nodes
 from epistore.format.receipt import read_receipt
 from epistore.format.record import Record
 from epistore.writing.settings import parse_shard
@@ -36,6 +37,21 @@ def in_source_order(stores: Sequence[Opened], need_all: bool) -> list[Opened]:
                 "them and name them all, or merge with --append to take only what is there."
             )
     return [group[number] for group in groups.values() for number in sorted(group)]
+
+
+def check_shards_come_once(stores: Sequence[Opened]) -> None:
+    """Those within merged stores too, or a merge that is run again would double its episodes."""
+    holders: dict[bytes, Path] = {}
+    for root, record in stores:
+        receipts = (read_receipt(root, name) for name in record.ingests)
+        shards = {nodes.group_document(r): r.settings.get("shard") for r in receipts if r.units}
+        for document, shard in shards.items():
+            if shard and document in holders:
+                raise StoreError(
+                    f"{root}: it holds shard {shard}, as {holders[document]} does. "
+                    "Name only the shards that are still missing."
+                )
+            holders[document] = root
 
 
 def _membership(store: Opened) -> tuple[object, int, int] | None:

@@ -20,7 +20,7 @@ from epistore.format.record import (
     to_fields,
 )
 from epistore.progress import Progress, unreported
-from epistore.writing.job_arrays import in_source_order
+from epistore.writing.job_arrays import check_shards_come_once, in_source_order
 from epistore.writing.task import check_fits
 from epistore.writing.transaction import Transaction
 
@@ -35,6 +35,7 @@ def merge_stores(
         transaction.require_idle()
         if not (append or transaction.is_blank):
             raise StoreError(f"{root}: the store exists. Add to it with --append, or name another.")
+        check_shards_come_once([(transaction.root, transaction.record), *stores])
         fields = to_fields(transaction.record.fields)
         for source, record in stores:
             if record.parts:

@@ -109,3 +109,32 @@ def test_a_wrong_shard_is_refused(source, path, shard):
 def test_an_iterable_has_no_shards(path):
     with pytest.raises(EpistoreError, match="shard is about files"):
         epistore.ingest([episode(0, 3)], path, shard="0/2")
+
+
+def test_a_shard_within_a_merged_store_is_not_taken_again(source, path):
+    expected = npz_source(source, range(6))
+    a, b, c = (shard.path for shard in ingest_shards(source, 3))
+    epistore.merge([a, b], path, append=True)
+    with pytest.raises(EpistoreError, match="holds shard 0/3, as"):
+        epistore.merge([a, b, c], path, append=True)
+    with pytest.raises(EpistoreError, match="holds shard 0/3, as"):
+        epistore.merge([path, a, b, c], path.with_name("other"))
+    assert_holds(epistore.merge([c], path, append=True), expected)
+
+
+def test_verify_finds_a_surplus_episode_among_merged_shards(source, path):
+    npz_source(source, range(4))
+    epistore.merge([shard.path for shard in ingest_shards(source, 2)], path)
+    with epistore.Writer(path, append=True) as writer:
+        writer.add(epistore.open(path).read(0))
+    with pytest.raises(EpistoreError, match="episodes 4: they are not in this source"):
+        epistore.verify(path, source)
+
+
+def test_shards_from_copies_of_a_source_equal_any_of_them(source, path, tmp_path):
+    npz_source(source, range(4))
+    copies = [source, shutil.copytree(source, tmp_path / "copy")]
+    shards = [epistore.ingest(c, tmp_path / str(i), shard=(i, 2)) for i, c in enumerate(copies)]
+    epistore.merge([shard.path for shard in shards], path)
+    for copy in copies:
+        epistore.verify(path, copy)
