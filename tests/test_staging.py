@@ -49,7 +49,8 @@ def test_a_store_on_a_server_is_fetched_once(request, server, shared, path):
 
 def test_of_many_ranks_one_copies(web, shared, path):
     url = web.upload(shared.path)
-    epistore.stage(url, path.with_name("alone"))
+    # By another URL, or a thread of this process would find the pages that it has cached.
+    epistore.stage(web.upload(shared.path), path.with_name("alone"))
     alone = sum(request.sent for request in shard_requests(web))
     web.requests.clear()
     script = "import epistore, sys; print(epistore.stage(*sys.argv[1:]).read(2)['actions'].sum())"
@@ -157,3 +158,31 @@ def test_what_is_no_whole_store_is_refused_by_its_url(web, shared, path):
     with pytest.raises(EpistoreError, match="zarr.json"):
         epistore.stage(f"{url}/nowhere", path)
     assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    "purged", ["zarr.json", "parts/zarr.json", "ingests/*/*", "staged/* parts/*/*/*", "**/*"]
+)
+def test_a_purge_may_take_the_records_of_a_copy_too(tmp_path, path, purged):
+    npz_source(tmp_path / "source", range(3))
+    original = epistore.ingest(tmp_path / "source", tmp_path / "shared")
+    epistore.stage(original.path, path)
+    files = [file for pattern in purged.split() for file in path.glob(pattern) if file.is_file()]
+    assert files
+    for file in files:
+        file.unlink()
+    assert_is_copy(epistore.stage(original.path, path), original)
+
+
+def test_a_source_with_a_cut_receipt_is_named(tmp_path, path):
+    npz_source(tmp_path / "source", range(3))
+    original = epistore.ingest(tmp_path / "source", tmp_path / "shared").path
+    os.truncate(next(original.glob("ingests/*/zarr.json")), 20)
+    with pytest.raises(EpistoreError, match="shared: cannot be staged: ingests/"):
+        epistore.stage(original, path)
+
+
+def test_a_store_given_as_a_source_is_sent_to_stage(web, shared, path):
+    for source in (str(shared.path), web.upload(shared.path)):
+        with pytest.raises(EpistoreError, match=f"^{source}: it is a store.*epistore stage"):
+            epistore.ingest(source, path)

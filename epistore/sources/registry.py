@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, get_origin, get_type_hints
 
@@ -33,6 +34,7 @@ _FORMATS = (
     "flat_npz:FlatNpz",
     "episode_npz:EpisodeNpz",
 )
+_IN_STORE = re.compile(r"(.*)/parts/[^/]+/episode/checksums/")
 
 
 class Detected(NamedTuple):
@@ -107,6 +109,11 @@ def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
 
 def _unrecognised(listing: Listing, candidates: list[type[Format]]) -> SourceError:
     for file in listing:
+        if store := _IN_STORE.match(file.address):
+            return SourceError(
+                f"{store[1]}: it is a store, not a source. Open it by its local path, copy it to "
+                "one with `epistore stage`, or join it to another with `epistore merge`."
+            )
         file.refuse_lfs_pointer()
     names = ", ".join(format.name for format in candidates)
     wanted = names if len(candidates) == 1 else f"any known format ({names})"

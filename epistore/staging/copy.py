@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from epistore.errors import StoreError, UsageError
 from epistore.format import disk, nodes
 from epistore.format.part import Part
+from epistore.format.receipt import read_receipt
 from epistore.format.record import (
     INGESTS,
     PARTS,
@@ -106,15 +107,19 @@ class _Copy:
         """The record that is here, after making sure that only a staged copy is ever replaced."""
         root = self._root
         names = {path.name for path in root.iterdir() if not path.name.endswith(".draft")}
-        if names <= {LOCK_FILE, _STAGED}:
+        is_purged = _STAGED in names and nodes.METADATA not in names
+        if is_purged or names <= {LOCK_FILE}:
             before = Record()
             self._mark(before)
             write_record(root, before)
             return before
         if _STAGED in names:
             before = read_record(root)
-            if _digest(before) in nodes.read_group(root / _STAGED, _Staged).records:
+            if before == self._record:  # nothing reads the mark, so a purge takes it first
                 return before
+            with suppress(StoreError):
+                if _digest(before) in nodes.read_group(root / _STAGED, _Staged).records:
+                    return before
         raise StoreError(
             f"{root}: it exists and is not a staged copy, or was changed since it was staged, "
             "so it is left alone. Choose another path, or remove it."
@@ -171,15 +176,25 @@ class _Copy:
         finally:
             copy.abandon()
 
+    def _fetch_receipt(self, name: str) -> None:
+        folder = f"{INGESTS}/{name}"
+        disk.remove(self._root / folder)
+        for path, file in self._origin.files(folder).items():
+            self._fetch_file(path, file)
+        if not _has_receipt(self._root, name):
+            raise StoreError(
+                f"{self._origin}: cannot be staged: {folder} is missing or damaged. "
+                "Restore it from a copy."
+            )
+        disk.sync_tree(self._root / folder)
+
     def _commit(self, before: Record) -> None:
         self._stop.clear()
         nodes.ensure_group(self._root / PARTS)
         for name in self._record.ingests:
             nodes.ensure_group(self._root / INGESTS)
-            disk.remove(self._root / INGESTS / name)
-            for path, file in self._origin.files(f"{INGESTS}/{name}").items():
-                self._fetch_file(path, file)
-            disk.sync_tree(self._root / INGESTS / name)
+            if not _has_receipt(self._root, name):
+                self._fetch_receipt(name)
         if before.parts and before.lineage != self._record.lineage:
             retire_record(self._root, before)
             logging.getLogger("epistore").warning(
@@ -192,8 +207,21 @@ class _Copy:
 def _is_ready(root: Path, record: Record) -> bool:
     """The files are looked at too, since scratch disks get purged file by file."""
     with suppress(StoreError):
-        return read_record(root) == record and all(map(_has_its_files, _parts(root, record)))
+        nodes.check_group(root / PARTS)
+        return (
+            read_record(root) == record
+            and all(_has_receipt(root, name) for name in record.ingests)
+            and all(map(_has_its_files, _parts(root, record)))
+        )
     return False
+
+
+def _has_receipt(root: Path, name: str) -> bool:
+    try:
+        read_receipt(root, name)
+    except StoreError:
+        return False
+    return True
 
 
 def _has_its_files(part: Part) -> bool:
