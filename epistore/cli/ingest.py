@@ -12,6 +12,7 @@ from epistore.cli.arguments import key_values
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, progress, say, say_table
 from epistore.errors import UsageError
+from epistore.sources.files.url import shown
 from epistore.writing.estimate import estimate
 from epistore.writing.executors import Executor
 from epistore.writing.ingest import Mode, mode_of, run_ingest
@@ -79,7 +80,8 @@ def ingest(
     if dry_run:
         _say_estimate(paths[:-1] or paths, settings, skip_bad)
     elif len(paths) < 2:
-        raise UsageError(f"name the store to write too: epistore ingest {paths[0]} data.zarr")
+        source = shown(paths[0])
+        raise UsageError(f"name the store to write too: epistore ingest {source} data.zarr")
     else:
         root, mode = Path(paths[-1]), mode_of(append, overwrite)
         ingest_and_summarise(

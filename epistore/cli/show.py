@@ -1,5 +1,7 @@
 """`epistore show`."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +42,9 @@ def show(
     else:
         chosen = episode_numbers("--episodes", episodes, len(store))
     names, left_out = fields_to_show(store, field or ())
-    output = Path(f"{store.path.stem}.png") if output is None else output.expanduser()
+    if output is not None and re.match(r"[a-z][a-z0-9+]+:/", str(output)):  # it may hold a secret
+        raise UsageError("--output cannot be a URL. Give a local path.")
+    output = Path(f"{store.path.stem}.png" if output is None else os.path.expanduser(output))
     with progress("Drawing") as report:
         write_picture(store, chosen, names, output, report)
     say(f"Wrote {output}: {numbered('episode', chosen)}.")

@@ -118,8 +118,18 @@ class Record(Struct, frozen=True, kw_only=True):
 def store_path(path: str | os.PathLike[str]) -> Path:
     # One slash is enough, since a Path has folded the two.
     if re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
-        raise StoreError("a store is memory-mapped, so it cannot be at a URL. Give a local path.")
-    return Path(path).expanduser().absolute()
+        raise StoreError(
+            "a store is memory-mapped, so it cannot be at a URL. Give a local path; "
+            "`epistore stage URL PATH` copies a store there."
+        )
+    root = Path(os.path.expanduser(path)).absolute()  # Path's own raises for an unknown ~user
+    try:
+        (root / nodes.METADATA).exists()  # raises for a closed folder or an impossible name
+    except OSError as error:
+        raise StoreError(
+            f"{root}: cannot be reached ({error.strerror}). Check the path and your rights."
+        ) from error
+    return root
 
 
 def is_store(root: Path) -> bool:

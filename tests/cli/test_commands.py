@@ -51,6 +51,9 @@ def test_a_dry_run_estimates_and_writes_nothing(path, tmp_path):
         ("ingest source", "name the store"),
         ("ingest source out -o relative", "'='"),
         ("ingest source gs://bucket/out", "cannot be at a URL"),
+        ("ingest s3://key:secret@bucket/in", "ingest s3://bucket/in data.zarr"),
+        ("verify ~nobody-at-all/store", "no such store"),
+        pytest.param(f"verify {'x' * 300}", "cannot be reached", id="long name"),
         ("info nowhere", "nowhere: no such file"),
         ("verify source", "not an epistore store"),
         ("merge out", "name the stores"),
@@ -112,3 +115,10 @@ def test_bench_names_the_best_setting(path):
     printed = cli("bench", path, "--seconds", "0").stdout
     assert printed.count("windows/s") >= 4
     assert re.search(r"Best here: \w*Loader\(", printed)
+
+
+def test_a_picture_for_a_url_is_refused_without_its_login(path):
+    make_store(path, [2])
+    done = cli("show", path, "-o", "s3://key:secret@bucket/out.png")
+    assert "cannot be a URL" in done.stderr
+    assert "secret" not in done.stderr
