@@ -132,6 +132,7 @@ def test_the_command_copies_what_the_store_knows_of_its_source(tmp_path, path):
 def test_only_a_staged_copy_is_ever_replaced(shared, path, tmp_path, kind):
     if kind == "folder":
         npz_source(path, [0])
+        (path / "staged").mkdir()
     elif kind == "file":
         path.write_text("notes")
     elif kind == "store":

@@ -175,8 +175,8 @@ def read_whole_record(root: Path) -> Record:
         episodes = sum(part.episodes for part in record.parts)
         raise StoreError(
             f"{root}: the store is unfinished: its ingest is still running, or was stopped. "
-            f"Run the same ingest again to resume it, or open the {episodes} episodes that "
-            "are there with epistore.open(path, partial=True)."
+            f"Run the same ingest (or stage) again to resume it, or open the {episodes} episodes "
+            "that are there with epistore.open(path, partial=True)."
         )
     return record
 

@@ -24,6 +24,7 @@ from epistore.format.receipt import read_receipt
 from epistore.format.record import (
     INGESTS,
     PARTS,
+    RETIRED,
     Record,
     read_record,
     retire_record,
@@ -107,7 +108,7 @@ class _Copy:
         """The record that is here, after making sure that only a staged copy is ever replaced."""
         root = self._root
         names = {path.name for path in root.iterdir() if not path.name.endswith(".draft")}
-        is_purged = _STAGED in names and nodes.METADATA not in names
+        is_purged = _STAGED in names and names <= {_STAGED, PARTS, INGESTS, RETIRED, LOCK_FILE}
         if is_purged or names <= {LOCK_FILE}:
             before = Record()
             self._mark(before)

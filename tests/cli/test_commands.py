@@ -97,6 +97,7 @@ def test_help_imports_no_framework():
 
 
 def test_the_installed_command_runs_the_demo_and_its_loss_falls():
+    pytest.importorskip("torch")
     command = [Path(sys.executable).with_name("epistore"), "demo", "--seconds", "3"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+)\.", printed).groups())
@@ -105,12 +106,14 @@ def test_the_installed_command_runs_the_demo_and_its_loss_falls():
 
 
 def test_the_demo_takes_a_real_source(samples):
+    pytest.importorskip("torch")
     done = cli("demo", samples / "rlds" / "octo_bridge_debug", "--seconds", "0")
     assert "50 episodes" in done.stdout
     assert "loss" in done.stdout
 
 
 def test_bench_names_the_best_setting(path):
+    pytest.importorskip("torch")
     make_store(path, [50])
     printed = cli("bench", path, "--seconds", "0").stdout
     assert printed.count("windows/s") >= 4
