@@ -9,6 +9,7 @@ from collections import deque
 from pathlib import Path
 
 import av
+import numpy as np
 
 import epistore
 from benchmarks import limits, peers
@@ -67,10 +68,12 @@ def ingesting(options):
 
     videos = _as_videos(camera.data, camera.prepare(peers.TorchLoad), options.work / "videos")
     for name, source in {"H.264 224x224": videos, **options.video_sources}.items():
-        own, unwritten, decoded, _ = in_turns(source, [ingest], [read_only], [decode_videos])
+        calls = [ingest], [read_only], [decode_videos], [decode_and_sync]
+        own, unwritten, decoded, synced, _ = in_turns(source, *calls)
         targets += [
             Target(f"{name}: speed / that of plain PyAV decoding", decoded / own, 0.7),
             Target(f"{name}: the same for one process that does not write", decoded / unwritten),
+            Target(f"{name}: speed / that of PyAV, writing and syncing the frames", synced / own),
         ]
     if options.pusht is not None:
         memory = in_turns(options.pusht, [ingest, 1])[1]
@@ -108,6 +111,7 @@ def read_only(source, scratch):
 def _import_formats():
     """No contender's imports are timed."""
     importlib.import_module("pyarrow.parquet")
+    importlib.import_module("pandas")  # pyarrow does so on first use, where it is installed
     formats()
 
 
@@ -132,13 +136,24 @@ def tf_data_pass(source, _):
 
 
 def decode_videos(source, _):
+    return timed(lambda: deque(_frames(source), maxlen=0))
+
+
+def decode_and_sync(source, target):
     def work():
-        for path in Path(source).rglob("*.mp4"):
-            with av.open(str(path)) as video:
-                for frame in video.decode(video=0):
-                    frame.to_ndarray(format="rgb24")
+        os.mkdir(target)
+        with Path(target, "frames").open("wb") as file:
+            file.writelines(np.ascontiguousarray(frame).data for frame in _frames(source))
+            file.flush()
+            os.fsync(file.fileno())
 
     return timed(work)
+
+
+def _frames(source):
+    for path in Path(source).rglob("*.mp4"):
+        with av.open(str(path)) as video:
+            yield from (frame.to_ndarray(format="rgb24") for frame in video.decode(video=0))
 
 
 def _repeated(shards, folder, times):

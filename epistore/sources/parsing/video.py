@@ -89,12 +89,14 @@ class Video:
         from av.video.reformatter import VideoReformatter
 
         reformatter = VideoReformatter()  # a frame's own would set up its tables anew each time
+        # Handing a frame to threads costs more than converting it.
+        options: dict[str, Any] = {"threads": 1} if _av_version() >= 18 else {}
         for position in positions:
             frame = self._frame(position)
             if self._keeps_codes:
                 yield _first_plane(frame)[None]
             else:
-                yield reformatter.reformat(frame, format="rgb24").to_ndarray()[None]
+                yield reformatter.reformat(frame, format="rgb24", **options).to_ndarray()[None]
 
     def _frame(self, position: int) -> "VideoFrame":
         keyframe = self._index.keyframes[position]
@@ -190,7 +192,7 @@ def _opened(file: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
     options: dict[str, Any] = {"container_options": {"format_whitelist": _CONTAINERS}}
-    if int(av.__version__.partition(".")[0]) < 19:  # these fail on a title that is not UTF-8
+    if _av_version() < 19:  # these fail on a title that is not UTF-8
         options["metadata_errors"] = "ignore"
     try:
         with (
@@ -204,6 +206,12 @@ def _opened(file: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
             yield container, container.streams.video[0]
     except av.FFmpegError as error:
         raise _damaged(file, str(error.strerror)) from error
+
+
+def _av_version() -> int:
+    import av
+
+    return int(av.__version__.partition(".")[0])
 
 
 def _first_plane(frame: "VideoFrame") -> Array:
