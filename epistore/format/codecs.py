@@ -1,7 +1,7 @@
 """The codecs of a frame. Each chunk that they make holds exactly one frame."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,13 @@ import numpy as np
 import simplejpeg
 from numcodecs import blosc, zstd
 
+from epistore.format import joined
 from epistore.format.disk import Bytes
 from epistore.rows import Array
 
 JPEG_QUALITY = 90
+# At this level Blosc keeps a frame of up to 256 KiB in one block, so that chunks can be joined.
+_LZ4_LEVEL = 9
 
 # As zarr-python sets it. Blosc's own threads share one lock and double the time of a small frame.
 blosc.use_threads = False
@@ -29,6 +32,8 @@ class Codec:
 
     All three libraries accept a chunk smaller than the buffer and leave the rest stale.
     """
+    decode_joined: Callable[[Sequence[memoryview], Array, Array], bool] | None = None
+    """Fills contiguous frames, a chunk each, in one call, or returns False. See `joined`."""
 
 
 def as_bytes(array: Array) -> Array:
@@ -39,24 +44,18 @@ def _copy_into(chunk: Bytes, frame: Array) -> None:
     as_bytes(frame)[:] = np.frombuffer(chunk, np.uint8)
 
 
+def _zstd(frame: Array) -> bytes:
+    chunk: bytes = zstd.compress(as_bytes(frame), 1)
+    return chunk
+
+
 def _zstd_into(chunk: Bytes, frame: Array) -> None:
-    _check_size(_zstd_content_size(bytes(chunk[:18])), frame)
+    _check_size(joined.zstd_content_size(chunk), frame)
     zstd.decompress(chunk, as_bytes(frame))
 
 
-def _zstd_content_size(header: bytes) -> int:
-    """RFC 8878, section 3.1.1.1. numcodecs does not expose it."""
-    if len(header) < 6:
-        raise ValueError("the chunk is too short")
-    flags = header[4]
-    single_segment = flags >> 5 & 1
-    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
-    width = (single_segment, 2, 4, 8)[flags >> 6]
-    return int.from_bytes(header[start : start + width], "little") + (256 if width == 2 else 0)
-
-
 def _lz4(frame: Array) -> bytes:
-    chunk: bytes = blosc.compress(as_bytes(frame), b"lz4", 5, blosc.NOSHUFFLE, 0)
+    chunk: bytes = blosc.compress(as_bytes(frame), b"lz4", _LZ4_LEVEL, blosc.NOSHUFFLE, 0)
     return chunk
 
 
@@ -94,12 +93,12 @@ _ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 
 
 def _blosc(itemsize: int) -> dict[str, Any]:
-    settings = {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle", "blocksize": 0}
+    settings = {"cname": "lz4", "clevel": _LZ4_LEVEL, "shuffle": "noshuffle", "blocksize": 0}
     return {"name": "blosc", "configuration": {**settings, "typesize": itemsize}}
 
 
 RAW = Codec("raw", lambda _: [_BYTES], as_bytes, _copy_into)
-ZSTD = Codec("zstd", lambda _: [_BYTES, _ZSTD], lambda f: zstd.compress(as_bytes(f), 1), _zstd_into)
-LZ4 = Codec("lz4", lambda itemsize: [_BYTES, _blosc(itemsize)], _lz4, _lz4_into)
+ZSTD = Codec("zstd", lambda _: [_BYTES, _ZSTD], _zstd, _zstd_into, joined.zstd_into)
+LZ4 = Codec("lz4", lambda itemsize: [_BYTES, _blosc(itemsize)], _lz4, _lz4_into, joined.lz4_into)
 JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], _jpeg, _jpeg_into)
 CODECS = {codec.name: codec for codec in (RAW, ZSTD, LZ4, JPEG)}

@@ -6,19 +6,20 @@ from contextlib import suppress
 import numpy as np
 
 from epistore.fields import Field
-from epistore.format.cells import Cells, empty_cell
 from epistore.format.codecs import RAW
 from epistore.format.part import Part, is_per_step
 from epistore.format.shard import Shard
-from epistore.reading.mapping import Region, may_map
-from epistore.reading.prefetch import Warmth, disk_reads, prefetch, prefetch_rows
+from epistore.reading.apart import Apart
+from epistore.reading.prefetch import Warmth, disk_reads, prefetch_rows
 from epistore.reading.table import Table
-from epistore.rows import Array, object_rows
+from epistore.rows import Array
 
 # Smaller columns are soon cached whole, whatever the kernel reads around a fault.
 _MIN_PREFETCHED_BYTES = 2**24
 # Up to here, copying a row at a time costs more than copying each window twice.
 _NARROW_ROW_BYTES = 256
+# The first of those two copies is made in pieces that stay in a core's cache.
+_CACHED_BYTES = 2**17
 # From here on, a call per window costs less than a second copy.
 _WIDE_WINDOW_BYTES = 2**15
 # Touching a mapped page that has been cut off is a bus error. Sizes are checked before mapping,
@@ -42,7 +43,7 @@ class Column:
         self._tables: list[Table] = []
         self._in_table = np.zeros(len(parts), bool)
         self._all_in_table = False
-        self._apart: dict[int, _MappedChunks | _FileRows] = {}
+        self._apart = Apart(field, self._rows)
         is_large = sum(self._rows) * field.step_bytes >= _MIN_PREFETCHED_BYTES
         self._warmth = Warmth() if is_large and field.kind == "array" else None
 
@@ -63,7 +64,9 @@ class Column:
             tabled = self._in_table[parts]
             if tabled.any():
                 self._take(parts[tabled], rows[tabled], real[tabled], out, at[tabled])
-            self._read_apart(parts[~tabled], rows[~tabled], real[~tabled], out, at[~tabled])
+            is_cold = bool(self._warmth and self._warmth.is_cold)
+            rest = ~tabled
+            self._apart.gather(parts[rest], rows[rest], real[rest], out, at[rest], is_cold)
         if self._warmth:
             self._warmth.observe(reads)
 
@@ -83,7 +86,10 @@ class Column:
         reads = disk_reads() if self._warmth else 0
         self._check_sizes(parts, out)
         if out.flags.c_contiguous:
-            out.reshape(-1).view(runs.dtype)[slice(None) if at is None else at] = runs[index]
+            windows, count = out.reshape(-1).view(runs.dtype), 1 + _CACHED_BYTES // runs.itemsize
+            for start in range(0, len(index), count):
+                some = slice(start, start + count)
+                windows[some if at is None else at[some]] = runs[index[some]]
         else:
             out[at] = runs[index].view(self.field.dtype).reshape(-1, *out.shape[1:])
         if self._warmth:
@@ -94,17 +100,13 @@ class Column:
         """Open and check these parts. True if all of them are in the table."""
         if self._all_in_table:
             return True
-        for part in set(parts[~self._in_table[parts]].tolist()) - self._apart.keys():
+        for part in set(parts[~self._in_table[parts]].tolist()) - self._apart.parts:
             shard = self._parts[part].column(self.name)
-            if isinstance(shard, Cells):
-                self._apart[part] = _FileRows(shard)
-            elif shard.codec is not RAW:
-                self._apart[part] = _MappedChunks.of(shard) or _FileRows(shard)
-            elif (table := self._table()) is not None and table.load(part, shard):
+            if isinstance(shard, Shard) and shard.codec is RAW and self._load(part, shard):
                 self._in_table[part] = True
                 self._all_in_table = bool(self._in_table.all())
             else:
-                self._apart[part] = _FileRows(shard)
+                self._apart.open(part, shard)
         return bool(self._tables and self._in_table[parts].all())
 
     def _check_sizes(self, parts: Array, out: Array) -> None:
@@ -113,11 +115,12 @@ class Column:
             if isinstance(shard := self._parts[part].column(self.name), Shard):
                 shard.check_not_cut()
 
-    def _table(self) -> Table | None:
+    def _load(self, part: int, shard: Shard) -> bool:
         if not self._tables:
             with suppress(OSError, OverflowError, MemoryError):
                 self._tables.append(Table(self.field, self._rows))
-        return self._tables[0] if self._tables else None  # of two made at once, all use the first
+        # Of two tables made at once, all use the first.
+        return bool(self._tables) and self._tables[0].load(part, shard)
 
     def _take(
         self, parts: Array, rows: Array, real: Array | None, out: Array, at: Array | None
@@ -136,59 +139,3 @@ class Column:
         else:
             for window, place in zip(index, at.tolist(), strict=True):
                 table.rows.take(window, axis=0, out=out[place], mode="clip")
-
-    def _read_apart(self, parts: Array, rows: Array, real: Array, out: Array, at: Array) -> None:
-        """Row by row. A row that is wanted again, as by edge padding, is decoded only once."""
-        if not real.all():
-            windows, slots = np.nonzero(~real)
-            is_array = self.field.kind == "array"
-            out[at[windows], slots] = 0 if is_array else object_rows([empty_cell(self.field)])
-        windows, slots = np.nonzero(real)
-        wanted = parts[windows].tolist(), rows[real].tolist(), at[windows].tolist(), slots.tolist()
-        if self._warmth and self._warmth.is_cold:
-            for part, row in zip(*wanted[:2], strict=True):
-                self._apart[part].prefetch(row)
-        first: dict[tuple[int, int], tuple[int, int]] = {}
-        for part, row, window, slot in zip(*wanted, strict=True):
-            if (part, row) in first:
-                out[window, slot] = out[first[part, row]]
-            else:
-                first[part, row] = window, slot
-                self._apart[part].read_into(row, out[window, slot : slot + 1])
-
-
-class _MappedChunks:
-    """A compressed shard, decoded straight from its map."""
-
-    def __init__(self, shard: Shard) -> None:
-        shard.check_index()
-        self._shard = shard
-        self._region = Region(shard.size)
-        with shard.open() as fd:
-            self._region.place(0, fd, shard.size)
-        index = self._region.bytes[shard.index_start :][: 16 * shard.chunks]
-        self._index = index.view("<u8").reshape(-1, 2)
-
-    @classmethod
-    def of(cls, shard: Shard) -> "_MappedChunks | None":
-        try:
-            return cls(shard) if may_map() else None
-        except OSError:
-            return None
-
-    def prefetch(self, row: int) -> None:
-        prefetch(self._region, *self._index[row].tolist())
-
-    def read_into(self, row: int, out: Array) -> None:
-        offset, size = self._index[row].tolist()
-        self._shard.decode_into(self._region.bytes[offset : offset + size], row, out)
-
-
-class _FileRows:
-    """Text, and whatever found no mapping: read with system calls."""
-
-    def __init__(self, shard: Shard | Cells) -> None:
-        self.read_into = shard.read_into
-
-    def prefetch(self, row: int) -> None:
-        pass
