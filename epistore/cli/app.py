@@ -3,9 +3,10 @@
 import signal
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from epistore.cli.bench import bench
 from epistore.cli.demo import demo
@@ -15,8 +16,24 @@ from epistore.cli.output import say
 from epistore.cli.show import show
 from epistore.cli.upkeep import clean, compact, merge, stage, verify
 from epistore.errors import EpistoreError
+from epistore.sources.files.url import is_url, shown
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Typer repeats an argument that it cannot place, and a URL may hold a login."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # the class of its usage errors is not public
+            if isinstance(message := getattr(error, "message", None), str):
+                for url in sorted(filter(is_url, sys.argv), key=len, reverse=True):
+                    message = message.replace(url, shown(url))
+                vars(error)["message"] = message
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -125,3 +125,11 @@ def test_a_picture_for_a_url_is_refused_without_its_login(path):
     done = cli("show", path, "-o", "s3://key:secret@bucket/out.png")
     assert "cannot be a URL" in done.stderr
     assert "secret" not in done.stderr
+
+
+@pytest.mark.parametrize("before", [(), ("verify", "store.zarr")], ids=["command", "extra"])
+def test_a_misplaced_url_is_named_without_its_credentials(before):
+    done = cli(*before, "https://key:secret@127.0.0.1:1/data?token=secret")
+    assert done.returncode == 2
+    assert "https://127.0.0.1:1/data" in done.stderr
+    assert "secret" not in done.stderr
