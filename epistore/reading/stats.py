@@ -95,7 +95,7 @@ def _count_next_byte(keys: Array, prefixes: Array, byte: int, counts: Array) -> 
     is_top = byte == keys.itemsize - 1
     for dimension, column in enumerate(keys):
         shifted = column >> 8 * byte
-        for prefix in np.unique(prefixes[dimension]):
+        for prefix in np.unique(prefixes[dimension]).tolist():  # NumPy 1 cannot shift a uint64
             within = shifted if is_top else shifted[shifted >> 8 == prefix >> 8 * (byte + 1)]
             digits = np.bincount(within.astype(np.uint8), minlength=256)
             counts[dimension, prefixes[dimension] == prefix] += digits
