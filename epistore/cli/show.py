@@ -1,7 +1,6 @@
 """`epistore show`."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from epistore import api
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.output import progress, say
 from epistore.errors import UsageError, some_of
+from epistore.format.record import looks_like_url
 from epistore.inspection.wording import numbered
 
 
@@ -42,7 +42,7 @@ def show(
     else:
         chosen = episode_numbers("--episodes", episodes, len(store))
     names, left_out = fields_to_show(store, field or ())
-    if output is not None and re.match(r"[a-z][a-z0-9+]+:/", str(output)):  # it may hold a secret
+    if output is not None and looks_like_url(output):  # it may hold a secret
         raise UsageError("--output cannot be a URL. Give a local path.")
     output = Path(f"{store.path.stem}.png" if output is None else os.path.expanduser(output))
     with progress("Drawing") as report:

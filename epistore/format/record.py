@@ -115,9 +115,13 @@ class Record(Struct, frozen=True, kw_only=True):
     pending: PendingIngest | None = None
 
 
+def looks_like_url(path: str | os.PathLike[str]) -> bool:
+    """One slash is enough, since a Path has folded the two."""
+    return bool(re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)))
+
+
 def store_path(path: str | os.PathLike[str]) -> Path:
-    # One slash is enough, since a Path has folded the two.
-    if re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
+    if looks_like_url(path):
         raise StoreError(
             "a store is memory-mapped, so it cannot be at a URL. Give a local path; "
             "`epistore stage URL PATH` copies a store there."
