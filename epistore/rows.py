@@ -93,6 +93,10 @@ def sliced_rows(array: Any, start: int, stop: int) -> LazyRows:
     return LazyRows(stop - start, field, read)
 
 
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def object_rows(cells: Sequence[Any]) -> Array:
     """One Python object per step: strings, bytes, or arrays that may differ in shape."""
     return np.fromiter(cells, dtype=object, count=len(cells))

@@ -12,10 +12,10 @@ import numpy as np
 from epistore.errors import EpisodeError
 from epistore.fields import COUNT, Field
 from epistore.format import nodes
-from epistore.format.codecs import RAW, as_bytes
+from epistore.format.codecs import RAW
 from epistore.format.disk import Bytes
 from epistore.format.shard import Shard, ShardWriter, crc32c, write_array
-from epistore.rows import Array, object_rows
+from epistore.rows import Array, as_bytes, object_rows
 
 _BYTE = Field(np.dtype(np.uint8))
 _CELLS_PER_READ = 1024

@@ -11,10 +11,11 @@ from numcodecs import blosc, zstd
 
 from epistore.format import joined
 from epistore.format.disk import Bytes
-from epistore.rows import Array
+from epistore.rows import Array, as_bytes
 
 JPEG_QUALITY = 90
 # At this level Blosc keeps a frame of up to 256 KiB in one block, so that chunks can be joined.
+# It is part of the format: a reader accepts only the exact metadata that a writer makes.
 _LZ4_LEVEL = 9
 
 # As zarr-python sets it. Blosc's own threads share one lock and double the time of a small frame.
@@ -34,10 +35,6 @@ class Codec:
     """
     decode_joined: Callable[[Sequence[memoryview], Array, Array], bool] | None = None
     """Fills contiguous frames, a chunk each, in one call, or returns False. See `joined`."""
-
-
-def as_bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _copy_into(chunk: Bytes, frame: Array) -> None:

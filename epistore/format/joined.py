@@ -12,7 +12,7 @@ import numpy as np
 from numcodecs import blosc, zstd
 
 from epistore.format.disk import Bytes
-from epistore.rows import Array
+from epistore.rows import Array, as_bytes
 
 # Blosc 1's chunk format: a header, the offset of each block, and the blocks, each after its size.
 _BLOSC_HEADER = struct.Struct("<4s3I")
@@ -45,7 +45,7 @@ def lz4_into(pieces: Sequence[memoryview], sizes: Array, frames: Array) -> bool:
     if not is_regular:
         return False
     try:
-        blosc.decompress(whole, frames.reshape(-1).view(np.uint8))
+        blosc.decompress(whole, as_bytes(frames))
     except RuntimeError:
         return False
     return True
@@ -53,7 +53,7 @@ def lz4_into(pieces: Sequence[memoryview], sizes: Array, frames: Array) -> bool:
 
 def zstd_into(pieces: Sequence[memoryview], sizes: Array, frames: Array) -> bool:
     """Zstandard frames that lie end to end are a valid stream."""
-    out = frames.reshape(-1).view(np.uint8)
+    out = as_bytes(frames)
     if sizes.min() < _ZSTD_MAX_HEADER_BYTES or frames[0].nbytes < len(_CANARY):
         return False
     whole = b"".join(pieces)

@@ -13,11 +13,11 @@ from msgspec import Struct
 from epistore.fields import COUNT, FLAG, TEXT, Field, in_group
 from epistore.format import nodes
 from epistore.format.cells import Cells
-from epistore.format.codecs import Codec, as_bytes
+from epistore.format.codecs import Codec
 from epistore.format.disk import Bytes
 from epistore.format.record import PartEntry
 from epistore.format.shard import Shard, crc32c
-from epistore.rows import Array
+from epistore.rows import Array, as_bytes
 
 # These lie under reserved names, so that no field can collide with them.
 SEQ_LENGTHS = "seq_lengths"

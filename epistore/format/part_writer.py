@@ -11,7 +11,6 @@ from epistore.errors import StoreError
 from epistore.fields import groups_of
 from epistore.format import disk, nodes
 from epistore.format.cells import CellsWriter, empty_cell, encode_cell
-from epistore.format.codecs import as_bytes
 from epistore.format.disk import Bytes
 from epistore.format.part import (
     CHECKSUMS,
@@ -25,7 +24,7 @@ from epistore.format.part import (
 )
 from epistore.format.record import PartEntry, new_part_path
 from epistore.format.shard import ShardWriter, crc32c, write_array
-from epistore.rows import Array
+from epistore.rows import Array, as_bytes
 
 
 class PartWriter:

@@ -12,9 +12,9 @@ import numpy as np
 
 from epistore.fields import Field
 from epistore.format import disk, nodes
-from epistore.format.codecs import CODECS, JPEG, RAW, Codec, as_bytes
+from epistore.format.codecs import CODECS, JPEG, RAW, Codec
 from epistore.format.disk import Bytes
-from epistore.rows import BLOCK_BYTES, Array
+from epistore.rows import BLOCK_BYTES, Array, as_bytes
 
 _CHUNK_BYTES = 2**14
 _ENTRY_BYTES = 16

@@ -7,12 +7,11 @@ from itertools import chain, combinations
 
 from epistore.errors import some_of
 from epistore.fields import Field, in_group, is_frames
-from epistore.format.codecs import as_bytes
 from epistore.format.disk import Bytes
 from epistore.inspection.fault import Fault
 from epistore.inspection.roles import is_identifier, is_observed
 from epistore.inspection.wording import numbered
-from epistore.rows import Array
+from epistore.rows import Array, as_bytes
 
 Splits = frozenset[str]
 

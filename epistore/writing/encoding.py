@@ -9,11 +9,11 @@ from epistore.episode import NamingField, ValidEpisode
 from epistore.errors import UsageError, suggest
 from epistore.fields import FLAG, TEXT, Field, followed, is_frames
 from epistore.format.cells import encode_cell
-from epistore.format.codecs import CODECS, JPEG, LZ4, RAW, ZSTD, Codec, as_bytes
+from epistore.format.codecs import CODECS, JPEG, LZ4, RAW, ZSTD, Codec
 from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRows
 from epistore.format.shard import fits_jpeg
 from epistore.images import clean_jpeg_shape, is_jpeg
-from epistore.rows import Array, EncodedImages, Rows, blocks_of, field_of, to_array
+from epistore.rows import Array, EncodedImages, Rows, as_bytes, blocks_of, field_of, to_array
 
 CODEC_CHOICES = ("auto", *CODECS)
 
