@@ -59,6 +59,11 @@ class Server(http.server.ThreadingHTTPServer):
     def sent(self):
         return sum(request.sent for request in self.requests)
 
+    def watch(self, request):
+        """Records the request, and gives the fault to meet it with."""
+        self.requests.append(request)
+        return self.fault(request)
+
     def answer(self, request):
         """The status, the headers and the body."""
         raise NotImplementedError
@@ -77,8 +82,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         request = Request(
             self.command, path, query, {k.lower(): v for k, v in self.headers.items()}
         )
-        self.server.requests.append(request)
-        fault = self.server.fault(request)
+        fault = self.server.watch(request)
         is_status = isinstance(fault, int)
         status, headers, body = (fault, {}, b"") if is_status else self.server.answer(request)
         length = len(body) // 2 if fault == "short" else len(body)

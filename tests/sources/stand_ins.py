@@ -22,6 +22,10 @@ class Gcs(Folders):
     def upload(self, folder):
         return f"gs://{self.add(folder)}"
 
+    def watch(self, request):
+        # gcsfs's info() starts a listing and does not wait for it, so that may arrive at any time.
+        return super().watch(request) if request.path.startswith("/download/") else None
+
     def answer(self, request):
         found = re.fullmatch(r"(/download)?/storage/v1/b/(\w+)/o/?(.*)", request.path)
         if not found or found[2] not in self.folders:
