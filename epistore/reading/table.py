@@ -12,7 +12,7 @@ import numpy as np
 from epistore.fields import Field
 from epistore.format.shard import Shard
 from epistore.reading.mapping import PAGE, Region, may_map
-from epistore.rows import Array
+from epistore.rows import Array, as_bytes
 
 # Where the average shard is smaller, a copy is cheaper than a mapping, and mappings are few.
 MIN_MAPPED_BYTES = 2**16
@@ -55,6 +55,6 @@ class Table:
         if length not in self._runs:
             run = np.dtype((np.void, length * self._step_bytes))
             count = max(0, len(self.rows) - length + 1)
-            memory = self.rows.reshape(-1).view(np.uint8)
+            memory = as_bytes(self.rows)
             self._runs[length] = np.ndarray(count, run, memory.data, strides=self._step_bytes)
         return self._runs[length]
