@@ -17,11 +17,11 @@ from benchmarks.data import Data, files_in, size_of, warm
 from benchmarks.isolated import isolated, peak_memory
 from benchmarks.report import Section, Target
 from benchmarks.serving import camera_workload, jpeg_workload
-from epistore.rows import blocks_of
+from epistore.core.rows import blocks_of
+from epistore.ingesting.plan import make_plan
+from epistore.ingesting.settings import Settings
+from epistore.ingesting.task import EpisodeReader
 from epistore.sources.registry import formats
-from epistore.writing.plan import make_plan
-from epistore.writing.settings import Settings
-from epistore.writing.task import EpisodeReader
 
 
 def ingesting(options):

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 
 from benchmarks.reader import Reader
-from epistore.training.buffers import aligned_bytes
+from epistore.loading.buffers import aligned_bytes
 
 
 class Limit(Reader):

@@ -10,8 +10,8 @@ import numpy as np
 import epistore
 from benchmarks.isolated import isolated
 from benchmarks.report import Section, Target
-from epistore.writing import plan
-from epistore.writing.settings import Settings
+from epistore.ingesting import plan
+from epistore.ingesting.settings import Settings
 from epistore.writing.transaction import Transaction
 
 _EPISODES_PER_PART = 100

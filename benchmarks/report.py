@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from epistore.machine import usable_cores
+from epistore.core.machine import usable_cores
 
 
 @dataclass

@@ -7,7 +7,7 @@ from benchmarks import footage, limits, lossy_peers, ours, peers
 from benchmarks.data import Data
 from benchmarks.report import Section, Target
 from benchmarks.trial import Workload
-from epistore.machine import usable_cores
+from epistore.core.machine import usable_cores
 
 CORES = usable_cores()
 LOADER, STOCK = "epistore Loader", "epistore in a DataLoader"

@@ -4,16 +4,16 @@ The names below are the public interface. Every submodule is private.
 """
 
 from epistore.api import add_field, clean, compact, ingest, merge, open, stage, verify
-from epistore.episode import Episode
-from epistore.errors import EpistoreError
+from epistore.core.episode import Episode
+from epistore.core.errors import EpistoreError
+from epistore.loading.loader import Loader
+from epistore.loading.pixels import float_frames
+from epistore.loading.ray_data.dataset import ray_dataset
+from epistore.loading.tf_data import tf_dataset
+from epistore.sampling.mix import mix
+from epistore.sampling.normalizer import Normalizer
+from epistore.sampling.windows import Windows
 from epistore.store import Store
-from epistore.training.loader import Loader
-from epistore.training.mix import mix
-from epistore.training.normalizer import Normalizer
-from epistore.training.pixels import float_frames
-from epistore.training.ray_data.dataset import ray_dataset
-from epistore.training.tf_data import tf_dataset
-from epistore.training.windows import Windows
 from epistore.writing.writer import Writer
 
 __all__ = [

@@ -5,24 +5,24 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from epistore.comparison import find_differences
-from epistore.episode import Episode
-from epistore.errors import StoreError
+from epistore.core.episode import Episode
+from epistore.core.errors import StoreError
 from epistore.format.record import store_path
+from epistore.ingesting.executors import Executor
+from epistore.ingesting.ingest import mode_of, run_ingest
+from epistore.ingesting.plan import Source
+from epistore.ingesting.settings import Settings, Transform
 from epistore.reading.indices import as_integers, select_fields
 from epistore.reading.snapshot import Snapshot
-from epistore.reading.verify import find_damage
-from epistore.staging.copy import stage_store
 from epistore.store import Store
-from epistore.writing.added_field import write_field
-from epistore.writing.clean import clean_store
-from epistore.writing.compact import compact_store
+from epistore.upkeep.added_field import write_field
+from epistore.upkeep.clean import clean_store
+from epistore.upkeep.compact import compact_store
+from epistore.upkeep.comparison import find_differences
+from epistore.upkeep.merge import merge_stores
+from epistore.upkeep.stage import stage_store
+from epistore.upkeep.verify import find_damage
 from epistore.writing.encoding import Encoder
-from epistore.writing.executors import Executor
-from epistore.writing.ingest import mode_of, run_ingest
-from epistore.writing.merge import merge_stores
-from epistore.writing.plan import Source
-from epistore.writing.settings import Settings, Transform
 from epistore.writing.transaction import Transaction
 
 StorePath = str | os.PathLike[str]

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Literal
 
 from epistore.inspection.description import as_html, as_text
 from epistore.reading.view import View
-from epistore.training.transitions import Transitions
-from epistore.training.window_spec import Offsets, Pad
-from epistore.training.windows import Windows
+from epistore.sampling.transitions import Transitions
+from epistore.sampling.window_spec import Offsets, Pad
+from epistore.sampling.windows import Windows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,7 +60,7 @@ class Store(View):
         `obs` is float32 (T, V, C, H, W), pixel / 255 with one V per camera, or the observations
         if there are no frames. `fields` chooses what goes into it.
         """
-        from epistore.training import trajectory  # imports torch
+        from epistore.loading import trajectory  # imports torch
 
         return trajectory.get_frames(self, idx, frames, fields)
 
@@ -72,7 +72,7 @@ class Store(View):
 
     def get_all_actions(self) -> "Tensor":
         """The actions of this view's episodes, end to end."""
-        from epistore.training import trajectory  # imports torch
+        from epistore.loading import trajectory  # imports torch
 
         return trajectory.get_all_actions(self)
 

@@ -40,7 +40,7 @@ def path(tmp_path):
 @pytest.fixture
 def small_tasks(monkeypatch):
     """Lets a tiny source be ingested in many tasks."""
-    monkeypatch.setattr("epistore.writing.plan.MIN_TASK_BYTES", 1)
+    monkeypatch.setattr("epistore.ingesting.plan.MIN_TASK_BYTES", 1)
 
 
 def pytest_addoption(parser):

@@ -21,10 +21,10 @@ import numpy as np
 import psutil
 
 import epistore
-from epistore.format.shard import crc32c
-from epistore.sources.files.file import File
-from epistore.sources.parsing.pickles import unpickle
-from epistore.sources.parsing.tfrecord import masked_crc, read_records
+from epistore.format.array_file import crc32c
+from epistore.io.file import File
+from epistore.sources.containers.pickles import unpickle
+from epistore.sources.containers.tfrecord import masked_crc, read_records
 from tests.format.every_kind import FROZEN
 from tests.stores import record_of, shard_of
 

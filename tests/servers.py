@@ -214,7 +214,7 @@ def keep_to_loopback(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("NO_PROXY", "*")
     monkeypatch.setattr(fsspec.config, "conf", {})
-    monkeypatch.setattr("epistore.sources.files.transfer.FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("epistore.io.transfer.FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture

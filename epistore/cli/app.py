@@ -15,8 +15,8 @@ from epistore.cli.ingest import ingest
 from epistore.cli.output import say
 from epistore.cli.show import show
 from epistore.cli.upkeep import clean, compact, merge, stage, verify
-from epistore.errors import EpistoreError
-from epistore.sources.files.url import is_url, shown
+from epistore.core.errors import EpistoreError
+from epistore.io.url import is_url, shown
 
 
 class _Commands(TyperGroup):

@@ -2,7 +2,7 @@
 
 import re
 
-from epistore.errors import UsageError
+from epistore.core.errors import UsageError
 
 
 def key_values(flag: str, pairs: list[str] | None) -> dict[str, str]:

@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from epistore import api
 from epistore.cli.output import byte_size, say, say_table
-from epistore.errors import UsageError
-from epistore.machine import usable_cores
-from epistore.training.loader import Loader
-from epistore.training.windows import Windows
+from epistore.core.errors import UsageError
+from epistore.core.machine import usable_cores
+from epistore.loading.loader import Loader
+from epistore.sampling.windows import Windows
 
 
 def bench(

@@ -10,7 +10,7 @@ from epistore import api
 from epistore.cli.ingest import ingest_and_summarise
 from epistore.cli.output import say
 from epistore.format.record import is_store
-from epistore.writing.settings import Settings
+from epistore.ingesting.settings import Settings
 
 _WORKERS = 2
 _SAMPLE = Settings(limit="300", resize=(96, 96))

@@ -11,14 +11,14 @@ from typer import Argument, Option
 from epistore import api
 from epistore.cli.arguments import key_values
 from epistore.cli.output import byte_size, counted, progress, say, say_table
-from epistore.errors import UsageError, some_of
+from epistore.core.errors import UsageError, some_of
 from epistore.format.record import is_store
+from epistore.ingesting.settings import Settings
 from epistore.inspection.description import describe
 from epistore.inspection.of_source import inspect_source
 from epistore.inspection.of_store import inspect_store
 from epistore.inspection.wording import printable
 from epistore.store import Store
-from epistore.writing.settings import Settings
 
 Report = dict[str, Any]
 

@@ -11,13 +11,13 @@ from epistore import api
 from epistore.cli.arguments import key_values
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, progress, say, say_table
-from epistore.errors import UsageError
-from epistore.sources.files.url import shown
-from epistore.writing.estimate import estimate
-from epistore.writing.executors import Executor
-from epistore.writing.ingest import Mode, mode_of, run_ingest
-from epistore.writing.plan import make_plan
-from epistore.writing.settings import Settings
+from epistore.core.errors import UsageError
+from epistore.ingesting.estimate import estimate
+from epistore.ingesting.executors import Executor
+from epistore.ingesting.ingest import Mode, mode_of, run_ingest
+from epistore.ingesting.plan import make_plan
+from epistore.ingesting.settings import Settings
+from epistore.io.url import shown
 
 
 def ingest(

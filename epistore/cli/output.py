@@ -8,8 +8,8 @@ from datetime import timedelta
 
 import typer
 
+from epistore.core.progress import Progress
 from epistore.inspection.wording import escaped
-from epistore.progress import Progress
 
 _SECONDS_PER_LOG_LINE = 10
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from epistore import api
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.output import progress, say
-from epistore.errors import UsageError, some_of
+from epistore.core.errors import UsageError, some_of
 from epistore.format.record import looks_like_url
 from epistore.inspection.wording import numbered
 

@@ -9,14 +9,14 @@ from epistore import api
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, progress, say
-from epistore.comparison import find_differences
-from epistore.errors import StoreError
+from epistore.core.errors import StoreError
 from epistore.format.record import store_path
-from epistore.reading.verify import find_damage
-from epistore.staging.copy import stage_store
 from epistore.store import Store
-from epistore.writing.compact import compact_store
-from epistore.writing.merge import merge_stores
+from epistore.upkeep.compact import compact_store
+from epistore.upkeep.comparison import find_differences
+from epistore.upkeep.merge import merge_stores
+from epistore.upkeep.stage import stage_store
+from epistore.upkeep.verify import find_damage
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
 

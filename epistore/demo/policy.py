@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from epistore.errors import UsageError
-from epistore.fields import in_group, is_frames
+from epistore.core.errors import UsageError
+from epistore.core.fields import in_group, is_frames
+from epistore.loading.pixels import float_frames
+from epistore.sampling.normalizer import Normalizer
 from epistore.store import Store
-from epistore.training.normalizer import Normalizer
-from epistore.training.pixels import float_frames
 
 _CHUNK = 8
 _BATCH_SIZE = 64

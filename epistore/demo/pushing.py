@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from epistore.rows import Array
+from epistore.core.rows import Array
 
 _CANVAS = 512
 _PIXELS = 64

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from epistore.errors import EpisodeError
-from epistore.fields import COUNT, Field
+from epistore.core.errors import EpisodeError
+from epistore.core.fields import COUNT, Field
+from epistore.core.rows import Array, as_bytes, object_rows
 from epistore.format import nodes
+from epistore.format.array_file import ArrayFile, ArrayWriter, crc32c, write_array
 from epistore.format.codecs import RAW
 from epistore.format.disk import Bytes
-from epistore.format.shard import Shard, ShardWriter, crc32c, write_array
-from epistore.rows import Array, as_bytes, object_rows
 
 _BYTE = Field(np.dtype(np.uint8))
 _CELLS_PER_READ = 1024
@@ -45,7 +45,7 @@ def _checksum(cell: Bytes, crc: int) -> int:
 
 
 class CellsWriter:
-    """Writes as `ShardWriter` does, with one encoded cell as a piece."""
+    """Writes as `ArrayWriter` does, with one encoded cell as a piece."""
 
     codec = RAW
 
@@ -53,7 +53,7 @@ class CellsWriter:
         self.field = field
         self._folder = folder
         self._ends = array("q")
-        self._bytes = ShardWriter(folder / "bytes", _BYTE)
+        self._bytes = ArrayWriter(folder / "bytes", _BYTE)
 
     def write(self, piece: Bytes, crc: int = 0) -> int:
         self._bytes.write(piece)
@@ -78,7 +78,7 @@ class CellsWriter:
 
 
 class Cells:
-    """Reads as `Shard` does."""
+    """Reads as `ArrayFile` does."""
 
     codec = RAW
     checksum = staticmethod(_checksum)
@@ -87,8 +87,8 @@ class Cells:
         self.field = field
         self.rows = rows
         self.path = folder
-        self._ends = Shard(folder / "ends", COUNT, rows)
-        self._bytes = Shard(folder / "bytes", _BYTE, max(0, int(self._ends.read(rows - 1)[0])))
+        self._ends = ArrayFile(folder / "ends", COUNT, rows)
+        self._bytes = ArrayFile(folder / "bytes", _BYTE, max(0, int(self._ends.read(rows - 1)[0])))
         self.size = self._ends.size + self._bytes.size
 
     def pieces(self, start: int, stop: int) -> Iterator[bytes]:

@@ -9,9 +9,9 @@ import numpy as np
 import simplejpeg
 from numcodecs import blosc, zstd
 
-from epistore.format import joined
+from epistore.core.rows import Array, as_bytes
+from epistore.format import batch_decoding
 from epistore.format.disk import Bytes
-from epistore.rows import Array, as_bytes
 
 JPEG_QUALITY = 90
 # At this level Blosc keeps a frame of up to 256 KiB in one block, so that chunks can be joined.
@@ -34,7 +34,7 @@ class Codec:
     All three libraries accept a chunk smaller than the buffer and leave the rest stale.
     """
     decode_joined: Callable[[Sequence[memoryview], Array, Array], bool] | None = None
-    """Fills contiguous frames, a chunk each, in one call, or returns False. See `joined`."""
+    """Fills contiguous frames, a chunk each, in one call, or returns False."""
 
 
 def _copy_into(chunk: Bytes, frame: Array) -> None:
@@ -47,7 +47,7 @@ def _zstd(frame: Array) -> bytes:
 
 
 def _zstd_into(chunk: Bytes, frame: Array) -> None:
-    _check_size(joined.zstd_content_size(chunk), frame)
+    _check_size(batch_decoding.zstd_content_size(chunk), frame)
     zstd.decompress(chunk, as_bytes(frame))
 
 
@@ -95,7 +95,9 @@ def _blosc(itemsize: int) -> dict[str, Any]:
 
 
 RAW = Codec("raw", lambda _: [_BYTES], as_bytes, _copy_into)
-ZSTD = Codec("zstd", lambda _: [_BYTES, _ZSTD], _zstd, _zstd_into, joined.zstd_into)
-LZ4 = Codec("lz4", lambda itemsize: [_BYTES, _blosc(itemsize)], _lz4, _lz4_into, joined.lz4_into)
+ZSTD = Codec("zstd", lambda _: [_BYTES, _ZSTD], _zstd, _zstd_into, batch_decoding.zstd_into)
+LZ4 = Codec(
+    "lz4", lambda itemsize: [_BYTES, _blosc(itemsize)], _lz4, _lz4_into, batch_decoding.lz4_into
+)
 JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], _jpeg, _jpeg_into)
 CODECS = {codec.name: codec for codec in (RAW, ZSTD, LZ4, JPEG)}

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from epistore.errors import StoreError
-from epistore.rows import Array
+from epistore.core.errors import StoreError
+from epistore.core.rows import Array
 
 Bytes: TypeAlias = bytes | Array
 """Bytes, or a one-dimensional uint8 array that stands for them without a copy."""

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from epistore.errors import StoreError
-from epistore.fields import Field, is_bfloat16
+from epistore.core.errors import StoreError
+from epistore.core.fields import Field, is_bfloat16
 from epistore.format import disk
 from epistore.format.codecs import RAW, Codec
 

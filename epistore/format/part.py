@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from epistore.fields import COUNT, FLAG, TEXT, Field, in_group
+from epistore.core.fields import COUNT, FLAG, TEXT, Field, in_group
+from epistore.core.rows import Array, as_bytes
 from epistore.format import nodes
+from epistore.format.array_file import ArrayFile, crc32c
 from epistore.format.cells import Cells
 from epistore.format.codecs import Codec
 from epistore.format.disk import Bytes
 from epistore.format.record import PartEntry
-from epistore.format.shard import Shard, crc32c
-from epistore.rows import Array, as_bytes
 
 # These lie under reserved names, so that no field can collide with them.
 SEQ_LENGTHS = "seq_lengths"
@@ -67,15 +67,17 @@ class Part:
         self.root = root
         self.entry = entry
         self.fields = fields
-        self._columns: dict[str, Shard | Cells] = {}
+        self._columns: dict[str, ArrayFile | Cells] = {}
         self._checksums: dict[str, dict[str, Array]] = {}
 
-    def column(self, name: str) -> Shard | Cells:
+    def column(self, name: str) -> ArrayFile | Cells:
         if name not in self._columns:
             folder = self.root / self.folder_of(name) / name
             field = self._field_of(name)
             rows = self.entry.steps if is_per_step(name) else self.entry.episodes
-            self._columns[name] = (Shard if field.kind == "array" else Cells)(folder, field, rows)
+            self._columns[name] = (ArrayFile if field.kind == "array" else Cells)(
+                folder, field, rows
+            )
         return self._columns[name]
 
     @property
@@ -155,7 +157,7 @@ class Part:
     def _read_checksums(self, folder: Path) -> dict[str, Array]:
         header = nodes.read_group(folder, PartHeader)
         field = Field(np.dtype(np.uint32), (len(header.columns),))
-        shard = Shard(folder / CHECKSUMS, field, self.entry.episodes)
+        shard = ArrayFile(folder / CHECKSUMS, field, self.entry.episodes)
         table = shard.read()
         shard.check()
         if crc32c(as_bytes(table)) != header.crc32c:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from epistore.episode import NamingField
-from epistore.errors import StoreError
-from epistore.fields import groups_of
+from epistore.core.episode import NamingField
+from epistore.core.errors import StoreError
+from epistore.core.fields import groups_of
+from epistore.core.rows import Array, as_bytes
 from epistore.format import disk, nodes
+from epistore.format.array_file import ArrayWriter, crc32c, write_array
 from epistore.format.cells import CellsWriter, empty_cell, encode_cell
 from epistore.format.disk import Bytes
 from epistore.format.part import (
@@ -23,15 +25,13 @@ from epistore.format.part import (
     is_per_step,
 )
 from epistore.format.record import PartEntry, new_part_path
-from epistore.format.shard import ShardWriter, crc32c, write_array
-from epistore.rows import Array, as_bytes
 
 
 class PartWriter:
     def __init__(self, root: Path, owner: str) -> None:
         self.path = new_part_path(owner)
         self._folder = root / self.path
-        self._columns: dict[str, ShardWriter | CellsWriter] = {}
+        self._columns: dict[str, ArrayWriter | CellsWriter] = {}
         self._checksums: dict[str, array[int]] = {}
         self._has_final: dict[str, array[int]] = {}
         self._lengths = array("q")
@@ -102,7 +102,7 @@ class PartWriter:
     def _start_column(self, name: str, rows: EncodedRows) -> None:
         folder = self._folder / name
         if rows.field.kind == "array":
-            self._columns[name] = ShardWriter(folder, rows.field, rows.codec)
+            self._columns[name] = ArrayWriter(folder, rows.field, rows.codec)
         else:
             self._columns[name] = CellsWriter(folder, rows.field)
         self._checksums[name] = array("I")

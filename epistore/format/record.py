@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from epistore.errors import EpisodeError, StoreError
-from epistore.fields import BYTES, TEXT, Field, Kind, check_names, dtype_named
+from epistore.core.errors import EpisodeError, StoreError
+from epistore.core.fields import BYTES, TEXT, Field, Kind, check_names, dtype_named
 from epistore.format import disk, nodes
 
 FORMAT_VERSION = 1

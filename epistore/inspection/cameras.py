@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from epistore.fields import Field
+from epistore.core.fields import Field
+from epistore.core.rows import Array
 from epistore.inspection.fault import Fault
 from epistore.inspection.roles import is_floats
 from epistore.inspection.values import ValueCheck
 from epistore.inspection.wording import numbered
-from epistore.rows import Array
 
 SAMPLE_FRAMES = 8
 

@@ -10,9 +10,9 @@ from matplotlib.colors import to_rgba
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 
+from epistore.core.rows import Array
 from epistore.inspection.roles import is_floats
 from epistore.reading.view import View
-from epistore.rows import Array
 
 # About one per pixel: a longer episode is drawn as the least and greatest value of each bin.
 _MAX_BINS = 1200

@@ -3,7 +3,7 @@
 import html
 from typing import Any
 
-from epistore.fields import Field
+from epistore.core.fields import Field
 from epistore.format.part import FINAL
 from epistore.inspection.wording import printable
 from epistore.reading.view import View

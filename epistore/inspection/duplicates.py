@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, combinations
 
-from epistore.errors import some_of
-from epistore.fields import Field, in_group, is_frames
+from epistore.core.errors import some_of
+from epistore.core.fields import Field, in_group, is_frames
+from epistore.core.rows import Array, as_bytes
 from epistore.format.disk import Bytes
 from epistore.inspection.fault import Fault
 from epistore.inspection.roles import is_identifier, is_observed
 from epistore.inspection.wording import numbered
-from epistore.rows import Array, as_bytes
 
 Splits = frozenset[str]
 

@@ -11,10 +11,10 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw
 
+from epistore.core.progress import Progress
 from epistore.inspection.pixels import Camera, captioned
 from epistore.inspection.sheet import LEFT, RIGHT, TITLE_HEIGHT, Sheet
 from epistore.inspection.wording import printable
-from epistore.progress import Progress
 from epistore.reading.view import View
 
 MAX_FRAMES = {".mp4": 2000, ".gif": 300}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from epistore.errors import UsageError
+from epistore.core.errors import UsageError
+from epistore.core.progress import Progress
 from epistore.inspection.pixels import Camera, captioned
 from epistore.inspection.sheet import LEFT, RIGHT, TITLE_HEIGHT, Sheet, wrapped
-from epistore.progress import Progress
 from epistore.reading.view import View
 
 _TILES, _TILE, _GAP = 10, 140, 4

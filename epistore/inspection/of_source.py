@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from epistore.episode import NamingField, ValidEpisode
-from epistore.errors import SourceError, some_of
-from epistore.fields import check_same_fields
+from epistore.core.episode import NamingField, ValidEpisode
+from epistore.core.errors import SourceError, some_of
+from epistore.core.fields import check_same_fields
+from epistore.core.progress import Progress
+from epistore.core.rows import Array, EncodedImages, Rows, blocks_of, to_array
+from epistore.ingesting.plan import Plan, Span, make_plan
+from epistore.ingesting.settings import Settings
+from epistore.ingesting.task import EpisodeReader
 from epistore.inspection.cameras import steps_to_check
 from epistore.inspection.description import describe_field
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, min_length
 from epistore.inspection.survey import Survey
-from epistore.progress import Progress
-from epistore.rows import Array, EncodedImages, Rows, blocks_of, to_array
-from epistore.writing.plan import Plan, Span, make_plan
-from epistore.writing.settings import Settings
-from epistore.writing.task import EpisodeReader
 
 # By default, no further episode is read after so many, or after so many bytes of values.
 BUDGET_EPISODES = 20_000

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from epistore.core.hashing import scramble, shuffled
+from epistore.core.progress import Progress
+from epistore.core.rows import BLOCK_BYTES, Array
 from epistore.format.part import FINAL, MASKS
-from epistore.hashing import scramble, shuffled
 from epistore.inspection.cameras import SAMPLE_FRAMES, steps_to_check
 from epistore.inspection.description import describe
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, is_leak, min_length
 from epistore.inspection.survey import Survey
-from epistore.progress import Progress
 from epistore.reading.view import View
-from epistore.rows import BLOCK_BYTES, Array
 
 # What is read by default of each field, and again to confirm duplicates.
 BUDGET_BYTES = 2**30

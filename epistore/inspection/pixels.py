@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 
+from epistore.core.rows import Array
 from epistore.inspection.cameras import steps_to_check
 from epistore.reading.view import View
-from epistore.rows import Array
 
 _NOT_FINITE = (255, 0, 255)
 

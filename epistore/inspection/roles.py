@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from epistore.fields import Field, followed, in_group, is_bfloat16, is_frames
+from epistore.core.fields import Field, in_group, is_bfloat16, is_frames, without_next
 
 _IDENTIFIER = re.compile(r"(^|[/_.])(ids?|uid|idx|index|time|timestamps?)$", re.I)
 # RLDS and LeRobot keep many flags as floats.
@@ -11,7 +11,7 @@ _FLAG = re.compile(r"(^|[/_.])(is|has|terminate|done|success|valid|mask|flag)s?(
 
 
 def is_camera(name: str, field: Field) -> bool:
-    return is_frames(followed(name)) and field.kind == "array" and len(field.shape) == 3
+    return is_frames(without_next(name)) and field.kind == "array" and len(field.shape) == 3
 
 
 def is_numbers(field: Field) -> bool:

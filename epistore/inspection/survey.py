@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from epistore.fields import Field
+from epistore.core.fields import Field
+from epistore.core.rows import Array
 from epistore.format.part import FINAL
 from epistore.inspection.cameras import CameraCheck
 from epistore.inspection.duplicates import Splits, duplicate_faults
@@ -20,7 +21,6 @@ from epistore.inspection.roles import (
     is_observed,
 )
 from epistore.inspection.values import ValueCheck
-from epistore.rows import Array
 
 
 class Survey:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from epistore.fields import Field, in_group, is_frames
+from epistore.core.fields import Field, in_group, is_frames
+from epistore.core.rows import Array
 from epistore.inspection.fault import Fault
 from epistore.inspection.roles import is_flag, is_floats, is_identifier, is_observed
 from epistore.inspection.wording import numbered
-from epistore.rows import Array
 
 
 class ValueCheck:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from epistore.fields import Field
+from epistore.core.fields import Field
+from epistore.core.rows import Array, object_rows
+from epistore.format.array_file import ArrayFile
 from epistore.format.cells import Cells, empty_cell
 from epistore.format.codecs import RAW
-from epistore.format.shard import Shard
 from epistore.reading.mapping import Region, may_map
 from epistore.reading.prefetch import prefetch
-from epistore.rows import Array, object_rows
 
 # Joining chunks has a fixed cost of about this many calls for one frame.
 _MIN_JOINED_FRAMES = 6
@@ -33,7 +33,7 @@ class Apart:
     def __init__(self, field: Field, rows: Sequence[int]) -> None:
         self._field = field
         self._first_rows = np.cumsum([0, *rows]) + np.arange(len(rows) + 1)  # with a gap each
-        self._shards: dict[int, Shard | Cells] = {}
+        self._shards: dict[int, ArrayFile | Cells] = {}
         self._maps: dict[int, _MappedChunks] = {}
 
     @property
@@ -41,8 +41,8 @@ class Apart:
         """Those that are open."""
         return self._shards.keys()
 
-    def open(self, part: int, shard: Shard | Cells) -> None:
-        if isinstance(shard, Shard) and shard.codec is not RAW and may_map():
+    def open(self, part: int, shard: ArrayFile | Cells) -> None:
+        if isinstance(shard, ArrayFile) and shard.codec is not RAW and may_map():
             with suppress(OSError):
                 self._maps[part] = _MappedChunks(shard)
         self._shards[part] = shard
@@ -118,7 +118,7 @@ def _adjacent(runs: list[_Run]) -> list[list[_Run]]:
 class _MappedChunks:
     """A compressed shard, decoded straight from its map."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: ArrayFile) -> None:
         shard.check_index()
         self.codec = shard.codec
         self._shard = shard

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from epistore.fields import Field
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+from epistore.format.array_file import ArrayFile
 from epistore.format.codecs import RAW
 from epistore.format.part import Part, is_per_step
-from epistore.format.shard import Shard
 from epistore.reading.apart import Apart
 from epistore.reading.prefetch import Warmth, disk_reads, prefetch_rows
 from epistore.reading.table import Table
-from epistore.rows import Array
 
 # Smaller columns are soon cached whole, whatever the kernel reads around a fault.
 _MIN_PREFETCHED_BYTES = 2**24
@@ -102,7 +102,7 @@ class Column:
             return True
         for part in set(parts[~self._in_table[parts]].tolist()) - self._apart.parts:
             shard = self._parts[part].column(self.name)
-            if isinstance(shard, Shard) and shard.codec is RAW and self._load(part, shard):
+            if isinstance(shard, ArrayFile) and shard.codec is RAW and self._load(part, shard):
                 self._in_table[part] = True
                 self._all_in_table = bool(self._in_table.all())
             else:
@@ -112,10 +112,10 @@ class Column:
     def _check_sizes(self, parts: Array, out: Array) -> None:
         touched = np.flatnonzero(np.bincount(parts)) if len(self._parts) > 1 else parts[:1]
         for part in touched[: 2 + out.nbytes // _BYTES_PER_SIZE_CHECK].tolist():
-            if isinstance(shard := self._parts[part].column(self.name), Shard):
+            if isinstance(shard := self._parts[part].column(self.name), ArrayFile):
                 shard.check_not_cut()
 
-    def _load(self, part: int, shard: Shard) -> bool:
+    def _load(self, part: int, shard: ArrayFile) -> bool:
         if not self._tables:
             with suppress(OSError, OverflowError, MemoryError):
                 self._tables.append(Table(self.field, self._rows))

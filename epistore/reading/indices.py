@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from epistore.errors import OutOfRangeError, UnknownFieldError, UsageError, suggest
-from epistore.fields import matches
-from epistore.rows import Array
+from epistore.core.errors import OutOfRangeError, UnknownFieldError, UsageError, suggest
+from epistore.core.fields import matches
+from epistore.core.rows import Array
 
 
 def as_integers(values: Any, what: str) -> Array:

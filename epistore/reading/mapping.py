@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epistore.rows import Array
+from epistore.core.rows import Array
 
 PAGE = mmap.PAGESIZE
 

@@ -8,8 +8,8 @@ import resource
 
 import numpy as np
 
+from epistore.core.rows import Array
 from epistore.reading.mapping import Region
-from epistore.rows import Array
 
 # The kernel cuts longer advice off at the device's read-ahead size, which is at least this.
 _PIECE_BYTES = 2**17

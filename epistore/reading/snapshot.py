@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from epistore.errors import StoreError
-from epistore.fields import FLAG
+from epistore.core.errors import StoreError
+from epistore.core.fields import FLAG
+from epistore.core.rows import Array
 from epistore.format import nodes
 from epistore.format.part import FINAL, MASKS, Part
 from epistore.format.record import RETIRED, Record, read_record, read_whole_record, to_fields
 from epistore.reading.column import Column
-from epistore.rows import Array
 
 
 class Snapshot:

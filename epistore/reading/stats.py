@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from epistore.rows import Array
+from epistore.core.rows import Array
 
 Blocks = Callable[[], Iterator[Array]]
 """Starts a pass over the data, in blocks of shape (values, dimensions)."""

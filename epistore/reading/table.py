@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from epistore.fields import Field
-from epistore.format.shard import Shard
+from epistore.core.fields import Field
+from epistore.core.rows import Array, as_bytes
+from epistore.format.array_file import ArrayFile
 from epistore.reading.mapping import PAGE, Region, may_map
-from epistore.rows import Array, as_bytes
 
 # Where the average shard is smaller, a copy is cheaper than a mapping, and mappings are few.
 MIN_MAPPED_BYTES = 2**16
@@ -35,7 +35,7 @@ class Table:
         else:
             self.rows = self.region.bytes.view(field.dtype).reshape(shape)
 
-    def load(self, part: int, shard: Shard) -> bool:
+    def load(self, part: int, shard: ArrayFile) -> bool:
         """Make a part's rows appear. False if no mapping could be had for it."""
         first = int(self.first_rows[part])
         if self.region is None:

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from epistore.errors import UsageError, suggest
-from epistore.fields import Field, is_frames
+from epistore.core.errors import UsageError, suggest
+from epistore.core.fields import Field, is_frames
+from epistore.core.hashing import shuffled
+from epistore.core.rows import Array
 from epistore.format.part import FINAL, MASKS
-from epistore.hashing import shuffled
 from epistore.reading.indices import (
     as_integers,
     as_positions,
@@ -23,7 +24,6 @@ from epistore.reading.indices import (
 )
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.stats import statistics
-from epistore.rows import Array
 
 Attrs = dict[str, Any]
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from epistore.episode import Episode, as_masks, as_rows, flatten
-from epistore.errors import EpisodeError, SourceError
+from epistore.core.episode import Episode, as_masks, as_rows, flatten
+from epistore.core.errors import EpisodeError, SourceError
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 

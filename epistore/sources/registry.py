@@ -8,11 +8,11 @@ from typing import NamedTuple, get_origin, get_type_hints
 
 import msgspec
 
-from epistore.errors import EpistoreError, SourceError, UsageError, some_of, suggest
-from epistore.sources.files.archives import is_archive
-from epistore.sources.files.file import File
-from epistore.sources.files.listing import Listing
-from epistore.sources.files.transfer import TransferError
+from epistore.core.errors import EpistoreError, SourceError, UsageError, some_of, suggest
+from epistore.io.archives import is_archive
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.io.transfer import TransferError
 from epistore.sources.source import Format, Request
 
 # Module and class, in the order of detection: a file goes to the first format that claims it,
@@ -46,7 +46,9 @@ class Detected(NamedTuple):
 def formats() -> dict[str, type[Format]]:
     """Every format by name."""
     pairs = (entry.split(":") for entry in _FORMATS)
-    classes = [getattr(importlib.import_module(f"epistore.sources.{m}"), c) for m, c in pairs]
+    classes = [
+        getattr(importlib.import_module(f"epistore.sources.formats.{m}"), c) for m, c in pairs
+    ]
     return {format.name: format for format in classes}
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from epistore.errors import SourceError
-from epistore.rows import Array, Rows
-from epistore.sources.files.file import File
-from epistore.sources.files.listing import Listing
+from epistore.core.errors import SourceError
+from epistore.core.rows import Array, Rows
+from epistore.io.file import File
+from epistore.io.listing import Listing
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From episodes to committed parts: the Writer, ingest, and the upkeep of a store."""
+"""Putting episodes into a store: the Writer, encoding, the lock and the atomic commit."""

@@ -5,15 +5,15 @@ from itertools import chain
 
 import numpy as np
 
-from epistore.episode import NamingField, ValidEpisode
-from epistore.errors import UsageError, suggest
-from epistore.fields import FLAG, TEXT, Field, followed, is_frames
+from epistore.core.episode import NamingField, ValidEpisode
+from epistore.core.errors import UsageError, suggest
+from epistore.core.fields import FLAG, TEXT, Field, is_frames, without_next
+from epistore.core.images import clean_jpeg_shape, is_jpeg
+from epistore.core.rows import Array, EncodedImages, Rows, as_bytes, blocks_of, field_of, to_array
+from epistore.format.array_file import fits_jpeg
 from epistore.format.cells import encode_cell
 from epistore.format.codecs import CODECS, JPEG, LZ4, RAW, ZSTD, Codec
 from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRows
-from epistore.format.shard import fits_jpeg
-from epistore.images import clean_jpeg_shape, is_jpeg
-from epistore.rows import Array, EncodedImages, Rows, as_bytes, blocks_of, field_of, to_array
 
 CODEC_CHOICES = ("auto", *CODECS)
 
@@ -55,7 +55,7 @@ class Encoder:
         field = field_of(rows)
         if field.kind != "array":
             return EncodedRows(field, RAW, map(encode_cell, to_array(rows)))
-        if not is_frames(followed(name)):
+        if not is_frames(without_next(name)):
             return EncodedRows(field, RAW, map(as_bytes, blocks_of(rows)))
         if isinstance(rows, EncodedImages) and self._keeps_files(name, rows):
             return EncodedRows(field, JPEG, rows.files)

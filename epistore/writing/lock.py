@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from epistore.errors import StoreError
+from epistore.core.errors import StoreError
 
 LOCK_FILE = ".lock"
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from epistore.errors import StoreError
+from epistore.core.errors import StoreError
 from epistore.format.part import EncodedEpisode
 from epistore.format.part_writer import PartWriter
 from epistore.format.record import PartEntry

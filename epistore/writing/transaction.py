@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from epistore.errors import StoreError
+from epistore.core.errors import StoreError
 from epistore.format import disk, nodes
 from epistore.format.record import (
     INGESTS,

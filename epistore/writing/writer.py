@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from epistore.episode import Episode, validate
-from epistore.errors import EpisodeError, StoreError, UsageError
-from epistore.fields import check_same_fields
+from epistore.core.episode import Episode, validate
+from epistore.core.errors import EpisodeError, StoreError, UsageError
+from epistore.core.fields import check_same_fields
 from epistore.format.record import to_entries, to_fields
 from epistore.writing.encoding import Encoder
 from epistore.writing.parts import PartSequence

@@ -5,7 +5,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from epistore.rows import object_rows
+from epistore.core.rows import object_rows
 from tests.expected import Expected
 
 CODECS = ("raw", "zstd", "lz4", "jpeg")

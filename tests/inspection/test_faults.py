@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import epistore
+from epistore.ingesting.settings import Settings
 from epistore.inspection import of_source, of_store
-from epistore.writing.settings import Settings
 from tests.expected import Expected
 from tests.stores import encoded, write
 

@@ -13,10 +13,10 @@ import pytest
 import ray
 
 import epistore
-from epistore.errors import EpistoreError, SourceError, UsageError
-from epistore.writing.executors import Executor
-from epistore.writing.ingest import run_ingest
-from epistore.writing.settings import Settings
+from epistore.core.errors import EpistoreError, SourceError, UsageError
+from epistore.ingesting.executors import Executor
+from epistore.ingesting.ingest import run_ingest
+from epistore.ingesting.settings import Settings
 from tests.expected import assert_holds, contents
 from tests.processes import eventually, has_ended
 from tests.stores import episode, npz_source, record_of
@@ -156,7 +156,7 @@ def test_ctrl_c_stops_an_attempt_even_out_of_reach(source, path, marks, monkeypa
 
     if not can_cancel:
         monkeypatch.setattr(ray, "cancel", lambda attempt, force: attempts.append(attempt))
-        monkeypatch.setattr("epistore.writing.executors.on_ray._CANCEL_SECONDS", 0)
+        monkeypatch.setattr("epistore.ingesting.executors.on_ray._CANCEL_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         epistore.ingest(source, path, executor="ray", workers=1, transform=interrupt)
     if can_cancel:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import epistore
-from epistore.errors import UsageError
+from epistore.core.errors import UsageError
 from tests.on_ray import sealed
 from tests.stores import make_store, npz_source
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.format.shard import Shard
+from epistore.format.array_file import ArrayFile
 from tests.expected import Expected, assert_same
 from tests.stores import episode, make_store, python, write
 
@@ -61,8 +61,8 @@ def test_cameras_of_unequal_size_point_to_fields(path):
 
 def test_only_the_frames_asked_for_are_decoded_and_each_once(path, monkeypatch):
     store, _ = make_store(path, [120], "zstd")
-    rows, decode = [], Shard.decode_into
-    monkeypatch.setattr(Shard, "decode_into", lambda *a: (rows.append(a[2]), decode(*a)))
+    rows, decode = [], ArrayFile.decode_into
+    monkeypatch.setattr(ArrayFile, "decode_into", lambda *a: (rows.append(a[2]), decode(*a)))
     store.get_frames(0, [7, 90, 7, -3])
     assert rows == [7, 90]
     store.windows({"frames/top": [0], "actions": 100})[5]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.rows import object_rows
+from epistore.core.rows import object_rows
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders.aloha import padded, recorded
 from tests.sources.hdf5_files import jpeg, noise, write

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.errors import SourceError, UsageError
+from epistore.core.errors import SourceError, UsageError
 from tests.expected import Expected, assert_holds, assert_same
 from tests.sources.builders.d4rl import table
 from tests.sources.hdf5_files import flags, noise, write

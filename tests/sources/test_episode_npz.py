@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.errors import SourceError
+from epistore.core.errors import SourceError
 from tests.expected import Expected, assert_holds, assert_same
 from tests.sources.builders.episode_npz import build
 

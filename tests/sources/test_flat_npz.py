@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.errors import SourceError
+from epistore.core.errors import SourceError
 from tests.expected import Expected, assert_holds
 from tests.sources.builders.flat_npz import build, write_ogbench
 
@@ -14,7 +14,7 @@ ROWS = np.arange(14.0).reshape(7, 2)
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("epistore.sources.parsing.npz.BLOCK_BYTES", 5000)
+    monkeypatch.setattr("epistore.sources.containers.npz.BLOCK_BYTES", 5000)
 
 
 def test_arrays_are_streamed_once_from_start_to_end(tmp_path, path, small_blocks, monkeypatch):

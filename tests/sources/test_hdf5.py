@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import epistore
-from epistore.errors import SourceError
-from epistore.sources.files.file import File
-from epistore.sources.files.listing import Listing
-from epistore.sources.parsing.hdf5 import open_hdf5
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.containers.hdf5 import open_hdf5
 from epistore.sources.registry import detect
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders import aloha, d4rl, robomimic
@@ -154,8 +154,8 @@ def test_a_column_slices_like_an_array_in_any_order(tmp_path_factory, slices, ch
     values = noise(50, 2)
     source = write(tmp_path_factory.mktemp("column") / "a.h5", {"x": values}, chunks=(chunk, 1))
     with pytest.MonkeyPatch.context() as patch, open_hdf5(File.on_disk(source)) as root:
-        patch.setattr("epistore.sources.parsing.hdf5._READ_AHEAD_BYTES", 64)
-        patch.setattr("epistore.sources.parsing.hdf5._MAX_CHUNKS_PER_READ", 3)
+        patch.setattr("epistore.sources.containers.hdf5._READ_AHEAD_BYTES", 64)
+        patch.setattr("epistore.sources.containers.hdf5._MAX_CHUNKS_PER_READ", 3)
         column = root.column("x")
         for start, length in slices:
             assert_same(column[start : start + length], values[start : start + length])
@@ -180,8 +180,8 @@ def test_a_long_episode_is_not_held_in_memory(tmp_path, path):
 
 
 def test_units_of_a_table_join_up_also_from_a_zip(tmp_path, path, monkeypatch, small_tasks):
-    monkeypatch.setattr("epistore.sources.parsing.hdf5._READ_AHEAD_BYTES", 64)
-    monkeypatch.setattr("epistore.sources.parsing.hdf5_table.UNIT_BYTES", 1)
+    monkeypatch.setattr("epistore.sources.containers.hdf5._READ_AHEAD_BYTES", 64)
+    monkeypatch.setattr("epistore.sources.conventions.hdf5_table.UNIT_BYTES", 1)
     arrays = flat(100, 7)
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.write(write(tmp_path / "data.hdf5", arrays), "data.hdf5")

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from epistore.errors import SourceError
-from epistore.sources.files.file import File
-from epistore.sources.parsing.arrow import column_rows, read_table
-from epistore.sources.parsing.json_lines import parse_json, read_json_lines
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.sources.containers.arrow import column_rows, read_table
+from epistore.sources.containers.json_lines import parse_json, read_json_lines
 
 
 def file_with(tmp_path, data):

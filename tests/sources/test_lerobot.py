@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import epistore
-from epistore.errors import SourceError
+from epistore.core.errors import SourceError
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders.lerobot import CAMERA, FPS, LENGTHS, TASKS, png, write_dataset
 from tests.sources.videos import decode_video, numbered_frames, write_video
@@ -90,8 +90,8 @@ def test_the_public_partial_download(samples, path):
 
 @both_versions
 def test_runs_of_one_episode_give_the_same(root, path, version, monkeypatch, small_tasks):
-    monkeypatch.setattr("epistore.sources.lerobot.planning._MIN_RUN_BYTES", 1)
-    monkeypatch.setattr("epistore.sources.lerobot.planning._RUN_BYTES_PER_GROUP_BYTE", 0)
+    monkeypatch.setattr("epistore.sources.formats.lerobot.planning._MIN_RUN_BYTES", 1)
+    monkeypatch.setattr("epistore.sources.formats.lerobot.planning._RUN_BYTES_PER_GROUP_BYTE", 0)
     episodes = write_dataset(root, version)
     assert_holds(epistore.ingest(root, path, workers=1), episodes)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.errors import SourceError, UsageError
+from epistore.core.errors import SourceError, UsageError
 from tests.expected import Expected, assert_holds
 from tests.sources.builders.maze import build, play, write
 
@@ -65,7 +65,7 @@ def test_neighbouring_datasets_never_share_images(folder, path):
 
 
 def test_many_units_give_the_same(folder, path, monkeypatch):
-    monkeypatch.setattr("epistore.sources.maze._UNIT_BYTES", 1)
+    monkeypatch.setattr("epistore.sources.formats.maze._UNIT_BYTES", 1)
     episodes = build(folder)
     assert_holds(epistore.ingest(folder, path), episodes)
 

@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import epistore
-from epistore.errors import SourceError
+from epistore.core.errors import SourceError
 from tests.expected import Expected, assert_holds, assert_same
 from tests.sources.builders.minari import as_minari_reads, record
 from tests.sources.hdf5_files import flags, noise, write

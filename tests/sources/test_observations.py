@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from epistore.rows import field_of, sliced_rows, to_array
-from epistore.sources.parsing.observations import classify
+from epistore.core.rows import field_of, sliced_rows, to_array
+from epistore.sources.conventions.observations import classify
 from tests.expected import assert_same
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from epistore.errors import SourceError
-from epistore.sources.parsing.pickles import Unpickler, unpickle
+from epistore.core.errors import SourceError
+from epistore.sources.containers.pickles import Unpickler, unpickle
 
 PROTOCOLS = st.integers(0, pickle.HIGHEST_PROTOCOL)
 DTYPES = (

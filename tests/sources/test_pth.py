@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from epistore.errors import SourceError
-from epistore.sources.files.file import File
-from epistore.sources.parsing.pth import load_pth, load_tensor
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.sources.containers.pth import load_pth, load_tensor
 from tests.expected import assert_same
 
 BASE = torch.arange(120, dtype=torch.float32).reshape(4, 5, 6)

@@ -12,7 +12,7 @@ import torch
 import zarr
 
 import epistore
-from epistore.errors import SourceError, UsageError
+from epistore.core.errors import SourceError, UsageError
 from tests.expected import Expected, assert_holds, assert_same
 from tests.sources.builders.pusht import padded, random_episodes, save, save_dynamo
 

@@ -10,7 +10,7 @@ import pytest
 
 import epistore
 from epistore import EpistoreError
-from epistore.sources.files.remote import remote_files, shown
+from epistore.io.remote import remote_files, shown
 from tests.expected import assert_holds, files_of
 from tests.sources.builders import lerobot, rlds
 from tests.stores import npz_source

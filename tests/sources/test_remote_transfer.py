@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.sources.files.listing import Listing
-from epistore.sources.files.remote import remote_files
-from epistore.sources.files.stream import PAGE_BYTES
-from epistore.sources.files.transfer import ATTEMPTS, TransferError
-from epistore.writing.plan import make_plan
-from epistore.writing.settings import Settings
+from epistore.ingesting.plan import make_plan
+from epistore.ingesting.settings import Settings
+from epistore.io.listing import Listing
+from epistore.io.remote import remote_files
+from epistore.io.stream import PAGE_BYTES
+from epistore.io.transfer import ATTEMPTS, TransferError
 from tests.expected import Expected, assert_holds
 from tests.servers import Web
 from tests.sources.builders import lerobot, rlds
@@ -206,7 +206,7 @@ def test_planning_many_shards_reads_a_few(s3, source, tmp_path):
 def test_a_large_file_is_planned_from_its_metadata_and_fetched_once(
     web, source, tmp_path, monkeypatch, name
 ):
-    monkeypatch.setattr("epistore.sources.parsing.units.UNIT_BYTES", 2**20)
+    monkeypatch.setattr("epistore.sources.conventions.units.UNIT_BYTES", 2**20)
     arrays, expected = {}, []
     for number in range(8):
         actions, image = (

@@ -13,8 +13,8 @@ import pytest
 import zarr
 
 import epistore
-from epistore.errors import SourceError
-from epistore.sources.replay_buffer.arrays import ZarrArray
+from epistore.core.errors import SourceError
+from epistore.sources.formats.replay_buffer.arrays import ZarrArray
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders.replay_buffer import ENDS, build, cut, write_buffer
 from tests.sources.videos import numbered_frames, write_video
@@ -128,8 +128,8 @@ def test_a_chunk_is_decoded_once_and_one_of_float_images_twice(tmp_path, monkeyp
 
 
 def test_runs_of_one_episode_give_the_same(tmp_path, monkeypatch, small_tasks):
-    monkeypatch.setattr("epistore.sources.replay_buffer.format._MIN_RUN_BYTES", 1)
-    monkeypatch.setattr("epistore.sources.replay_buffer.format._CHUNKS_PER_RUN", 0)
+    monkeypatch.setattr("epistore.sources.formats.replay_buffer.format._MIN_RUN_BYTES", 1)
+    monkeypatch.setattr("epistore.sources.formats.replay_buffer.format._CHUNKS_PER_RUN", 0)
     episodes = build(tmp_path)
     assert_holds(epistore.ingest(tmp_path / "replay.zarr", tmp_path / "a", workers=2), episodes)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.errors import SourceError, UsageError
+from epistore.core.errors import SourceError, UsageError
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders import rlds
 from tests.sources.builders.rlds import tfds_features, write_dataset, write_records
@@ -150,7 +150,7 @@ def test_case_and_byte_order_marks_change_nothing(folder, path, expected):
 
 
 def test_a_large_shard_is_read_in_pieces(folder, path, expected, monkeypatch, small_tasks):
-    monkeypatch.setattr("epistore.sources.rlds.shards._PIECE_BYTES", 3000)
+    monkeypatch.setattr("epistore.sources.formats.rlds.shards._PIECE_BYTES", 3000)
     assert_holds(epistore.ingest(folder, path, limit=2, workers=1), expected[:2])
     assert_holds(epistore.ingest(folder, path, append=True, workers=1), expected)
 

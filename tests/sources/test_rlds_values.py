@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 import epistore
-from epistore.errors import SourceError
-from epistore.sources.rlds.example import Example
+from epistore.core.errors import SourceError
+from epistore.sources.formats.rlds.example import Example
 from tests.expected import assert_same
 from tests.sources.builders.rlds import tfds_features, write_dataset, write_records
 
@@ -236,7 +236,7 @@ def test_only_an_optional_field_may_be_absent(tmp_path, path):
 def test_values_that_do_not_fit_their_declaration_are_refused(
     tmp_path, path, monkeypatch, shape, encoding, values, cause
 ):
-    monkeypatch.setattr("epistore.sources.limits.FREE_EXPANSION_BYTES", 2**16)
+    monkeypatch.setattr("epistore.io.limits.FREE_EXPANSION_BYTES", 2**16)
     feature = tfds_features().Tensor(shape=shape, dtype=np.int32, encoding=encoding)
     shard = write_column(tmp_path / "data", feature, [np.ones([n or 1 for n in shape], "i4")] * 2)
     replace_values(shard, "steps/x", **values)

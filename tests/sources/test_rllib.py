@@ -18,9 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epistore
-from epistore.errors import SourceError, UsageError
-from epistore.sources.files.listing import Listing
-from epistore.sources.rllib import Rllib
+from epistore.core.errors import SourceError, UsageError
+from epistore.io.listing import Listing
+from epistore.sources.formats.rllib import Rllib
 from epistore.sources.source import Request
 from tests.expected import Expected, assert_holds, assert_same, contents
 from tests.sources.builders.rllib import episode, expected, pack, part, row, without, write

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.errors import SourceError
+from epistore.core.errors import SourceError
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders.stable_worldmodel import recorded
 from tests.sources.hdf5_files import noise, write

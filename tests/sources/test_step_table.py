@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epistore.errors import SourceError
-from epistore.sources.parsing import step_table
+from epistore.core.errors import SourceError
+from epistore.sources.conventions import step_table
 
 
 @given(st.lists(st.booleans()))

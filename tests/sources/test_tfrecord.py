@@ -6,9 +6,14 @@ import struct
 import numpy as np
 import pytest
 
-from epistore.errors import SourceError
-from epistore.sources.files.file import File
-from epistore.sources.parsing.tfrecord import count_records, is_tfrecord, masked_crc, read_records
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.sources.containers.tfrecord import (
+    count_records,
+    is_tfrecord,
+    masked_crc,
+    read_records,
+)
 from tests.sources.builders.rlds import write_records
 
 PAYLOADS = [b"first", b"", np.random.default_rng(0).bytes(300_000), b"last"]

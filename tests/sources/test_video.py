@@ -2,11 +2,11 @@ import av
 import numpy as np
 import pytest
 
-from epistore.errors import SourceError
-from epistore.rows import to_array
-from epistore.sources.files.file import File
-from epistore.sources.parsing import video as module
-from epistore.sources.parsing.video import Video, video_rows
+from epistore.core.errors import SourceError
+from epistore.core.rows import to_array
+from epistore.io.file import File
+from epistore.sources.containers import video as module
+from epistore.sources.containers.video import Video, video_rows
 from tests.expected import assert_same
 from tests.sources.videos import numbered_frames, write_video
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, default_collate
 
 import epistore
-from epistore.training.shared_buffers import MAX_SLOTS_PER_KEY
+from epistore.loading.shared_buffers import MAX_SLOTS_PER_KEY
 from tests.expected import assert_same
 from tests.processes import eventually, has_ended
 from tests.stores import episode, make_store
@@ -268,7 +268,7 @@ def test_without_shared_memory_batches_are_copied(windows, monkeypatch):
     def full(size):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("epistore.training.shared_buffers._nameless_file", full)
+    monkeypatch.setattr("epistore.loading.shared_buffers._nameless_file", full)
     assert check(DataLoader(windows, 4, num_workers=2)) == 104
 
 

@@ -9,7 +9,7 @@ import torch
 
 import epistore
 from epistore import Loader
-from epistore.training import devices
+from epistore.loading import devices
 from tests.expected import Expected
 from tests.stores import episode, write
 

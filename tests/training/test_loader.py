@@ -11,7 +11,7 @@ import torch
 
 import epistore
 from epistore import Loader
-from epistore.training.order import epoch_order
+from epistore.sampling.order import epoch_order
 from tests.expected import assert_same
 from tests.stores import make_store, shard_of, write
 
@@ -56,7 +56,7 @@ def test_batches_are_the_windows_and_stay_the_callers(path, workers):
 
 
 def test_buffers_are_used_again(path, monkeypatch):
-    monkeypatch.setattr("epistore.training.loader._MAX_GROUP_SIZE", 1)
+    monkeypatch.setattr("epistore.loading.loader._MAX_GROUP_SIZE", 1)
     store, _ = make_store(path, [200], "raw", size=48)
     assert len({b["frames/top"].data_ptr() for b in Loader(store.windows(4), 4, workers=2)}) <= 5
 

@@ -54,7 +54,7 @@ def finished_parts(path):
 @pytest.fixture(params=["ingest", "append", "overwrite", "compact", "merge", "add_field", "writer"])
 def change(request, tmp_path, small_tasks, monkeypatch):
     monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
-    monkeypatch.setattr("epistore.writing.ingest._WORK_PER_COMMIT", 0)
+    monkeypatch.setattr("epistore.ingesting.ingest._WORK_PER_COMMIT", 0)
     template, source = tmp_path / "template", tmp_path / "source"
     npz_source(tmp_path / "first", [1, 2])
     added = npz_source(source, [3, 4])

@@ -16,9 +16,9 @@ from tests.stores import cli, npz_source, record_of
 # An ingest in many tasks, whose workers wait at the last files until a gate opens.
 SCRIPT = """
 import os, sys, time
-import epistore.writing.plan as plan
+import epistore.ingesting.plan as plan
 from epistore.cli.app import main
-import epistore.writing.settings as settings
+import epistore.ingesting.settings as settings
 
 def gate(episode):
     while episode["actions"][0] >= 6 and not os.path.exists(os.environ["GATE"]):

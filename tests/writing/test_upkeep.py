@@ -28,7 +28,7 @@ def test_compact_joins_parts_without_encoding_again(path):
 
 
 def test_compact_leaves_large_parts_alone(path, monkeypatch):
-    monkeypatch.setattr("epistore.writing.compact.SMALL_PART_BYTES", 10_000)
+    monkeypatch.setattr("epistore.upkeep.compact.SMALL_PART_BYTES", 10_000)
     make_store(path, [1, 1, 100, 1, 1], per_part=1)
     large = record_of(path)["parts"][2]
     epistore.compact(path)

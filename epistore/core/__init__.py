@@ -1,0 +1,1 @@
+"""The vocabulary that all other folders share: errors, fields, rows, images and episodes."""

@@ -1,0 +1,148 @@
+"""What a field is: its name, and the type of one of its steps."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from epistore.core.errors import EpisodeError
+
+_NUMPY_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
+RESERVED = frozenset({"masks", "episode", "step", "source", "seq_lengths", "final"})
+
+# What Zarr or some file system refuses within one folder name.
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f\\*?"<>|\ud800-\udfff]|^_(?=_)|^\.|^z(?=arr\.json$)', re.I)
+_MAX_NAME_BYTES = 200
+
+Kind = Literal["array", "ragged", "text", "bytes"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """The type of one step of a field.
+
+    An "array" has one shape throughout. The other kinds vary in size from step to step and are
+    read as NumPy object arrays: of arrays ("ragged", whose shape is all -1), `str` or `bytes`.
+    """
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...] = ()
+    kind: Kind = "array"
+
+    @property
+    def step_bytes(self) -> int:
+        """The size of one step of an "array"."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        """The axes that one step adds to the NumPy array that holds it."""
+        return self.shape if self.kind == "array" else ()
+
+    @property
+    def array_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.kind == "array" else np.dtype(object)
+
+    def __str__(self) -> str:
+        if self.kind in ("text", "bytes"):
+            return self.kind
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+TEXT = Field(np.dtype(object), kind="text")
+BYTES = Field(np.dtype(object), kind="bytes")
+FLAG = Field(np.dtype(bool))
+COUNT = Field(np.dtype(np.int64))
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    return dtype in _NUMPY_DTYPES or is_bfloat16(dtype)
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The storable dtype of that name. Raises ValueError if there is none."""
+    if name == "bfloat16":
+        import ml_dtypes  # slower to import than all the rest, and rarely needed
+
+        return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
+    for dtype in _NUMPY_DTYPES:
+        if dtype.name == name:
+            return np.dtype(name)
+    raise ValueError(f"the dtype {name!r} is unknown")
+
+
+def in_group(name: str, group: str) -> bool:
+    """Whether a field is `group` itself or lies below it, as `actions/x` does below `actions`."""
+    return name == group or name.startswith(group + "/")
+
+
+def is_frames(name: str) -> bool:
+    return in_group(name, "frames")
+
+
+def without_next(name: str) -> str:
+    """The field that a `next/<field>` is the successor of. Any other name is left as it is."""
+    return name.removeprefix("next/")
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a name, a group or a glob selects this field."""
+    return in_group(name, pattern) or fnmatchcase(name, pattern)
+
+
+def groups_of(name: str) -> list[str]:
+    """The groups above a field, outermost first."""
+    return [name[:at] for at, letter in enumerate(name) if letter == "/"]
+
+
+def names_that_are_groups(names: Collection[str]) -> set[str]:
+    return {group for name in names for group in groups_of(name)}.intersection(names)
+
+
+def escape_name(name: str) -> str:
+    """The name with whatever Zarr or a file system would refuse written as %XX."""
+    segments = (_UNSAFE.sub(lambda m: f"%{ord(m[0]):02X}", part) for part in name.split("/"))
+    return "/".join(segment or "%00" for segment in segments)
+
+
+def check_names(names: Collection[str]) -> None:
+    """Refuse names that cannot all be folders of one part, on any file system."""
+    folders: dict[str, str] = {}
+    for name in names:
+        if name.split("/")[0].lower() in RESERVED:
+            raise EpisodeError(f"the field name {name!r} is reserved. Call it 'extra/{name}'.")
+        if escape_name(name) != name:
+            raise EpisodeError(f"{name!r} cannot be a Zarr path. Call it {escape_name(name)!r}.")
+        if len(name.encode()) > _MAX_NAME_BYTES:
+            raise EpisodeError(f"the field name {name!r} is over {_MAX_NAME_BYTES} bytes long.")
+        for folder in (*groups_of(name), name):
+            twin = folders.setdefault(folder.casefold(), folder)
+            if twin != folder:
+                raise EpisodeError(f"{twin!r} and {folder!r} differ only by case. Rename one.")
+    for both in names_that_are_groups(names):
+        raise EpisodeError(f"{both!r} is both a field and a group. Call it '{both}/value'.")
+
+
+def check_same_fields(found: Mapping[str, Field], expected: Mapping[str, Field]) -> None:
+    """Refuse fields that differ from the ones before them in anything but order."""
+    if found == expected:
+        return
+    differences = [f"it lacks {name!r}" for name in expected if name not in found]
+    for name, field in found.items():
+        if name not in expected:
+            differences.append(f"it adds {name!r}")
+        elif field != expected[name]:
+            differences.append(f"{name!r} is {field}, not {expected[name]}")
+    raise EpisodeError(
+        f"the fields differ from those of the earlier episodes: {'; '.join(differences)}. "
+        "A store has one shape and dtype per field: drop, resize or convert what differs, "
+        "or use a store of its own."
+    )

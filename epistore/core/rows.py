@@ -1,0 +1,144 @@
+"""The steps of one field of one episode, in memory or produced on demand."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epistore.core.errors import EpisodeError
+from epistore.core.fields import BYTES, TEXT, Field
+from epistore.core.images import decode_image, jpeg_shape
+
+Array: TypeAlias = NDArray[Any]
+
+# Large enough to amortise a call, small enough to stay in the processor's cache.
+BLOCK_BYTES = 2**22
+
+
+class LazyRows:
+    """Rows that are read or decoded a block at a time, and only if the field is kept.
+
+    This is how an episode larger than memory is written, and why a dropped camera costs nothing.
+    `read` returns arrays whose rows, end to end, are the `length` rows of the field.
+    """
+
+    def __init__(self, length: int, field: Field, read: Callable[[], Iterable[Array]]) -> None:
+        self.length = length
+        self.field = field
+        self._read = read
+
+    def __len__(self) -> int:
+        return self.length
+
+    def blocks(self) -> Iterator[Array]:
+        done = 0
+        for block in self._read():
+            found = Field(block.dtype, block.shape[1:])
+            if found != self.field:
+                raise EpisodeError(f"step {done} is {found}, not {self.field} like the others.")
+            done += len(block)
+            if done > self.length:
+                break
+            yield block
+        if done != self.length:
+            raise EpisodeError(f"expected {self.length} steps and found {done}.")
+
+
+class EncodedImages:
+    """One image file per step. Clean JPEGs are stored as they are, without a full decode."""
+
+    def __init__(self, files: Sequence[bytes], channels: int | None = None) -> None:
+        self.files = files
+        self.channels = channels
+        self._field: Field | None = None
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    @property
+    def field(self) -> Field:
+        if self._field is None:
+            shape = jpeg_shape(self.files[0])
+            if shape is not None and self.channels in (None, shape[2]):
+                self._field = Field(np.dtype(np.uint8), shape)
+            else:
+                first = self.decode(0)
+                self._field = Field(first.dtype, first.shape)
+        return self._field
+
+    def decode(self, step: int) -> Array:
+        try:
+            return decode_image(self.files[step], self.channels)
+        except EpisodeError as error:
+            raise EpisodeError(f"step {step}: {error}.") from error
+
+    def blocks(self) -> Iterator[Array]:
+        frames = (self.decode(step)[None] for step in range(len(self)))
+        return LazyRows(len(self), self.field, lambda: frames).blocks()
+
+
+Rows: TypeAlias = Array | LazyRows | EncodedImages
+
+
+def sliced_rows(array: Any, start: int, stop: int) -> LazyRows:
+    """Rows `start:stop` of anything sliced like an array, such as an HDF5 or Zarr one."""
+    field = Field(np.dtype(array.dtype).newbyteorder("="), tuple(array.shape[1:]))
+    stride = max(1, BLOCK_BYTES // max(1, field.step_bytes))
+
+    def read() -> Iterator[Array]:
+        for at in range(start, stop, stride):
+            yield np.asarray(array[at : min(at + stride, stop)], dtype=field.dtype)
+
+    return LazyRows(stop - start, field, read)
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def object_rows(cells: Sequence[Any]) -> Array:
+    """One Python object per step: strings, bytes, or arrays that may differ in shape."""
+    return np.fromiter(cells, dtype=object, count=len(cells))
+
+
+def field_of(rows: Rows) -> Field:
+    if not isinstance(rows, np.ndarray):
+        return rows.field
+    if rows.dtype != object:
+        return Field(rows.dtype, rows.shape[1:])
+    return field_of_cell(rows[0])
+
+
+def field_of_cell(cell: object) -> Field:
+    if isinstance(cell, np.ndarray):
+        return Field(cell.dtype, (-1,) * cell.ndim, "ragged")
+    if isinstance(cell, str | bytes):
+        return TEXT if isinstance(cell, str) else BYTES
+    raise EpisodeError(f"a {type(cell).__name__} is not a number, an array, text or bytes.")
+
+
+def blocks_of(rows: Rows) -> Iterator[Array]:
+    if not isinstance(rows, np.ndarray):
+        return rows.blocks()
+    if rows.nbytes <= BLOCK_BYTES or rows.dtype == object:
+        return iter([rows])
+    return sliced_rows(rows, 0, len(rows)).blocks()
+
+
+def to_array(rows: Rows) -> Array:
+    """All rows in memory."""
+    return rows if isinstance(rows, np.ndarray) else np.concatenate(list(rows.blocks()))
+
+
+def identical(left: Any, right: Any) -> bool:
+    """Whether two arrays or cells are equal in type and in every bit, so that NaN equals NaN."""
+    if isinstance(left, str | bytes):
+        return isinstance(right, str | bytes) and left == right
+    left, right = np.asarray(left), np.asarray(right)
+    if (left.shape, left.dtype) != (right.shape, right.dtype):
+        return False
+    if left.dtype == object:
+        pairs = zip(left.flat, right.flat, strict=True)
+        return all(a is b or identical(a, b) for a, b in pairs) if left.ndim else left is right
+    return bool(left.tobytes() == right.tobytes())

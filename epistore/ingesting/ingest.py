@@ -1,0 +1,235 @@
+"""An ingest from plan to commit: new, resumed, appended or overwriting.
+
+Each finished task is noted in the record's `pending` entry, and that is all that resuming needs.
+The store's content changes in one last commit. Only a new store, which nobody can open by
+accident until it is complete, also lists its parts as they come.
+"""
+
+import hashlib
+import tempfile
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from epistore.core.errors import SourceError, StoreError, UsageError, some_of
+from epistore.core.progress import Progress, unreported
+from epistore.format import nodes
+from epistore.format.receipt import Receipt, read_receipt, write_receipt
+from epistore.format.record import INGESTS, PendingIngest, Record, TaskResult, to_fields
+from epistore.ingesting.estimate import check_room
+from epistore.ingesting.executors import Executor
+from epistore.ingesting.plan import Plan, Source, make_plan
+from epistore.ingesting.receipts import differences, is_same_ingest, without_taken
+from epistore.ingesting.settings import Settings
+from epistore.ingesting.task import Results, Task, check_fits
+from epistore.writing.transaction import Transaction
+
+Mode = Literal["new", "append", "overwrite"]
+
+# Rewriting the record after every task would be quadratic. It gets a tenth of the time at most.
+_WORK_PER_COMMIT = 10
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: str | None
+    episodes: int
+    steps: int
+    resumed: bool
+    notes: list[str]
+    skipped: list[str]
+
+
+def mode_of(append: bool, overwrite: bool) -> Mode:
+    if append and overwrite:
+        raise UsageError("append and overwrite exclude each other. Choose one.")
+    return "append" if append else "overwrite" if overwrite else "new"
+
+
+def run_ingest(
+    source: Source,
+    root: Path,
+    settings: Settings,
+    mode: Mode,
+    executor: Executor,
+    skip_bad: bool,
+    progress: Progress = unreported,
+) -> Summary | None:
+    """None if the store already holds this ingest."""
+    with (
+        tempfile.TemporaryDirectory(prefix="epistore-") as scratch,
+        Transaction(root, create=True) as transaction,
+    ):
+        root, record = transaction.root, transaction.record
+        earlier = (
+            [read_receipt(root, name) for name in record.ingests] if mode != "overwrite" else []
+        )
+        taken = frozenset(name for r in earlier for name in r.files if mode == "append")
+        plan = make_plan(source, settings, Path(scratch), skip_bad, taken)
+        if mode == "append" and plan.is_repeatable:
+            plan = without_taken(plan, earlier)
+        if record.complete and mode != "overwrite" and (mode == "new" or not plan.spans):
+            if mode == "new":
+                _require_done(transaction, plan, earlier)
+            return None
+        ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
+        return ingest.run(executor, skip_bad, Path(scratch), progress)
+
+
+def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) -> None:
+    """Without append or overwrite, a store may only be asked for what it already holds."""
+    cause = "the store exists"
+    if earlier and plan.is_repeatable:
+        receipt = plan.receipt()
+        if any(is_same_ingest(before, receipt) for before in earlier):
+            return
+        cause = f"the store holds another ingest ({differences(earlier[-1], receipt)})"
+    raise StoreError(
+        f"{transaction.root}: {cause}. Add to it with --append, replace it with --overwrite, "
+        "or choose another path."
+    )
+
+
+class _Ingest:
+    def __init__(self, transaction: Transaction, plan: Plan, mode: Mode, may_restart: bool) -> None:
+        self._transaction = transaction
+        self._plan = plan
+        self._mode = mode
+        self._receipt = plan.receipt() if plan.is_repeatable else None
+        self._resumed = self._can_resume(may_restart)
+        record = transaction.record
+        self._base = record if record.complete or self._resumed else Record()
+        self._done: dict[int, TaskResult] = {}
+        self._is_announced = self._resumed
+        if self._resumed and record.pending is not None:
+            transaction.owner = record.pending.name
+            for number, result in record.pending.done.items():
+                self._accept(int(number), result)
+        elif self._receipt is not None:
+            # The same name in each attempt, so that a later one can remove what a killed one left.
+            identity = (
+                nodes.group_document(self._receipt) + record.lineage.encode() * record.complete
+            )
+            transaction.owner = hashlib.sha256(identity).hexdigest()[:16]
+        self._saved, self._next_save = len(self._done), 0.0
+
+    def run(self, executor: Executor, skip_bad: bool, scratch: Path, show: Progress) -> Summary:
+        root, owner = self._transaction.root, self._transaction.owner
+        fields = to_fields(self._base.fields) if self._mode == "append" else {}
+        every = [Task(root, owner, plan, skip_bad, fields) for plan in self._plan.tasks()]
+        tasks = {number: task for number, task in enumerate(every) if number not in self._done}
+        self._transaction.sweep(owner)
+        if not self._resumed:
+            check_room(self._plan, root, skip_bad)
+        self._transaction.prepare()
+        if self._mode == "new":
+            self._save_progress()
+        total = max(1, sum(task.size for task in tasks.values()))
+
+        def report(size: int, episodes: int) -> None:
+            show(size / total, episodes)
+            self._save_when_due()  # a finished task must not wait for the next to finish
+
+        self._collect(executor.run(tasks, report, scratch))
+        return self._finish()
+
+    def _can_resume(self, may_restart: bool) -> bool:
+        pending, root = self._transaction.record.pending, self._transaction.root
+        if pending is None or self._transaction.is_blank:
+            return False
+        cause = "its source was files"
+        if self._receipt is not None:
+            before = read_receipt(root, pending.name)
+            if pending.mode != self._mode:
+                cause = f"it ran with --{pending.mode}"
+            elif is_same_ingest(before, self._receipt):
+                return True
+            else:
+                cause = differences(before, self._receipt)
+        if may_restart:
+            return False
+        raise StoreError(
+            f"{root}: an unfinished ingest is waiting here, and this is not the same one "
+            f"({cause}). Run that one again to finish it, or give it up with "
+            f"`epistore clean --unfinished {root}`."
+        )
+
+    def _collect(self, results: Results) -> None:
+        try:
+            with closing(results):
+                for number, result in results:
+                    self._accept(number, result)
+                    self._save_when_due()
+        except BaseException:
+            self._next_save = 0.0
+            with suppress(StoreError):
+                self._save_when_due()
+            raise
+
+    def _save_when_due(self) -> None:
+        if len(self._done) > self._saved and (start := time.monotonic()) >= self._next_save:
+            self._save_progress()
+            self._saved = len(self._done)
+            self._next_save = start + (time.monotonic() - start) * _WORK_PER_COMMIT
+
+    def _accept(self, number: int, result: TaskResult) -> None:
+        other = next((n for n, done in self._done.items() if done.parts), None)
+        if result.parts and other is not None:
+            # Tasks finish in any order, and the error should blame the later episode.
+            first, second = (result, self._done[other])[:: 1 if number < other else -1]
+            check_fits(second.first, to_fields(second.fields), to_fields(first.fields))
+        self._done[number] = result
+
+    def _save_progress(self) -> None:
+        if self._receipt is None:
+            return
+        self._announce(self._receipt)
+        done = {str(number): result for number, result in sorted(self._done.items())}
+        record = self._base
+        if self._mode == "new":
+            record = self._with_results(Record(lineage=record.lineage))
+        pending = PendingIngest(self._transaction.owner, self._mode, done)
+        self._transaction.commit(replace(record, pending=pending))
+
+    def _announce(self, receipt: Receipt) -> None:
+        if not self._is_announced:
+            nodes.ensure_group(self._transaction.root / INGESTS)
+            write_receipt(self._transaction.root, self._transaction.owner, receipt)
+            self._is_announced = True
+
+    def _with_results(self, record: Record) -> Record:
+        """The record with the parts of all tasks up to the first that is not done."""
+        fields, parts, number = record.fields, list(record.parts), 0
+        while (result := self._done.get(number)) is not None:
+            fields = fields or result.fields
+            parts += result.parts
+            number += 1
+        return replace(record, fields=fields, parts=tuple(parts))
+
+    def _finish(self) -> Summary:
+        results = [result for _, result in sorted(self._done.items())]
+        parts = [part for result in results for part in result.parts]
+        notes = [*self._plan.notes, *(note for result in results for note in result.notes)]
+        skipped = [line for result in results for line in result.skipped]
+        if not parts and not self._plan.settings.shard:  # `merge` needs every shard, empty or not
+            self._transaction.commit(replace(self._transaction.record, pending=None))
+            reasons = some_of(dict.fromkeys(skipped or notes), 2) or "Check the path and options."
+            raise SourceError(f"the source holds no episodes to take. {reasons}")
+        start = {
+            "new": Record(lineage=self._base.lineage),
+            "append": self._base,
+            "overwrite": Record(),
+        }[self._mode]
+        ingests = start.ingests
+        if self._receipt is not None:
+            self._announce(self._receipt)
+            ingests += (self._transaction.owner,)
+        record = replace(self._with_results(start), complete=True, ingests=ingests, pending=None)
+        self._transaction.commit(record)
+        episodes, steps = sum(p.episodes for p in parts), sum(p.steps for p in parts)
+        format, notes = self._plan.settings.format, list(dict.fromkeys(notes))
+        return Summary(format, episodes, steps, self._resumed, notes, skipped)

@@ -1,0 +1,226 @@
+"""Planning an ingest: which episodes of which units, in which tasks."""
+
+import dataclasses
+import hashlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any
+
+from epistore.core.errors import EpistoreError, SourceError, UsageError, some_of, suggest
+from epistore.format.receipt import Receipt
+from epistore.ingesting.ray_source import is_ray_dataset, units_of_dataset
+from epistore.ingesting.settings import Settings, parse_shard
+from epistore.ingesting.shaping import Shaper, TransformError
+from epistore.io.listing import Listing
+from epistore.sources import registry
+from epistore.sources.iterable import IterableUnit
+from epistore.sources.source import Request, Unit
+
+Location = str | os.PathLike[str]
+Source = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
+
+# A task is at least one part, so its size trades parallelism against the number of files.
+# It does not depend on the number of workers: any number of them makes the same store.
+_TASKS_WANTED = 16
+MIN_TASK_BYTES = 2**25
+_MAX_TASK_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Span:
+    """The episodes `start:stop` of a unit."""
+
+    unit: Unit
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    """With the detected format and all of its options filled in."""
+    spans: list[Span]
+    notes: list[str]
+    offered: tuple[str, ...]
+    """The fields that planning asked about. A unit never mentions those that were dropped."""
+    whole: str = ""
+    """For a shard, a digest of the plan that it was cut from."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the source is files, which can be recognised and read again."""
+        return self.settings.format is not None
+
+    @property
+    def size(self) -> int:
+        return sum(span.unit.size for span in self.spans)
+
+    def tasks(self) -> list["Plan"]:
+        target = min(max(self.size // _TASKS_WANTED, MIN_TASK_BYTES), _MAX_TASK_BYTES)
+        tasks: list[list[Span]] = []
+        size = target
+        for span in self.spans:
+            if size >= target:
+                tasks.append([])
+                size = 0
+            tasks[-1].append(span)
+            size += span.unit.size
+        return [dataclasses.replace(self, spans=spans) for spans in tasks]
+
+    def receipt(self) -> Receipt:
+        files = dict.fromkeys(file for span in self.spans for file in span.unit.files)
+        return Receipt(
+            settings=self.settings.to_json(),
+            files={str(file): (file.size, file.stamp) for file in files},
+            units={span.unit.name: (span.start, span.stop) for span in self.spans},
+            tasks=tuple(len(task.spans) for task in self.tasks()),
+            whole=self.whole,
+        )
+
+    def sliced(self, shard: str, skip_bad: bool) -> "Plan":
+        """The I-th of N consecutive runs of about equal size. Every job computes the same runs."""
+        if not self.is_repeatable:
+            raise UsageError(
+                "shard is about files, and this source is episodes. Slice it yourself."
+            )
+        number, count = parse_shard(shard)
+        request = Request(split=self.settings.split, skip_bad=skip_bad)
+        sizes = [max(1, span.unit.size) * count for span in self.spans]
+        low, high = (sum(sizes) // count * edge for edge in (number, number + 1))
+        spans: list[Span] = []
+        for span, size, end in zip(self.spans, sizes, accumulate(sizes), strict=True):
+            first, last = (Fraction(edge - end + size, size) for edge in (low, high))
+            if first < 1 and last > 0:
+                # Counting may mean reading, which is worth it only for a unit that outweighs a job.
+                spans += _share_of(span, first, last, request if size > high - low else None)
+        settings = dataclasses.replace(self.settings, shard=shard)
+        return dataclasses.replace(self, settings=settings, spans=spans, whole=self._digest())
+
+    def _digest(self) -> str:
+        """Without folders and times, since each job may see its own copy of the source."""
+        files = [[(file.name, file.size) for file in span.unit.files] for span in self.spans]
+        return hashlib.sha256(repr((self.settings.to_json(), files)).encode()).hexdigest()[:16]
+
+
+def make_plan(
+    source: Source,
+    settings: Settings,
+    scratch: Path,
+    skip_bad: bool = False,
+    taken: frozenset[str] = frozenset(),
+) -> Plan:
+    shard, settings = settings.shard, dataclasses.replace(settings, shard=None)
+    notes: list[str] = []
+    shaper = Shaper(settings, notes.append)
+    request = Request(shaper.wants, notes.append, settings.split, skip_bad, taken)
+    if is_ray_dataset(source):
+        units = units_of_dataset(source, settings, scratch, request)
+        settings = dataclasses.replace(settings, format=None)  # it cannot be recognised again
+    else:
+        settings, units = _units_of_source(source, settings, scratch, request)
+    limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
+    plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
+    return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
+
+
+def count_episodes(unit: Unit, request: Request) -> int:
+    try:
+        with blaming(unit.name):
+            return unit.count(request)
+    except SourceError:
+        if not request.skip_bad or not unit.is_foreign:
+            raise
+        return 1  # reading it will list it as skipped
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Turn whatever a parser or a library raises on a damaged source into one clear message."""
+    try:
+        yield
+    except (EpistoreError, TransformError):
+        raise
+    except Exception as error:
+        raise SourceError(
+            f"{place}: cannot be read ({type(error).__name__}: {error}). "
+            "The file is damaged, or laid out in a way that epistore does not know."
+        ) from error
+
+
+def _units_of_source(
+    source: Source, settings: Settings, scratch: Path, request: Request
+) -> tuple[Settings, list[Unit]]:
+    locations, episodes = _classify(source)
+    if episodes is None:
+        return _units_of(Listing.of(locations, scratch), settings, request)
+    if settings.format is not None or settings.options:
+        raise UsageError("format and options are about files, and this source is episodes.")
+    count = len(source) if isinstance(source, Sized) and settings.split is None else None
+    unit = IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)
+    return settings, [unit]
+
+
+def _classify(source: Source) -> tuple[list[str], Iterable[Mapping[str, Any]] | None]:
+    """The source as locations or as episodes."""
+    if isinstance(source, str | os.PathLike):
+        return [os.fspath(source)], None
+    is_indexed = hasattr(source, "__getitem__") and not isinstance(source, Mapping | bytes)
+    if not is_indexed and (isinstance(source, Mapping | bytes) or not isinstance(source, Iterable)):
+        raise UsageError(
+            "a source is a path, a list of paths, or an iterable of episode dicts, "
+            f"not a {type(source).__name__}. Put a single episode in a list."
+        )
+    items: Iterator[Any] = iter(source)
+    head: list[Any] = [next(items, None)]
+    if head[0] is None:
+        raise SourceError("the source is empty: there is nothing to ingest.")
+    if isinstance(head[0], str | os.PathLike):
+        return [os.fspath(location) for location in chain(head, items)], None
+    return [], chain(head, items)
+
+
+def _units_of(
+    listing: Listing, settings: Settings, request: Request
+) -> tuple[Settings, list[Unit]]:
+    found = registry.detect(listing, settings.format, request.note)
+    format = registry.configure(found.format, settings.options)
+    with blaming(some_of(found.files, 1)):
+        units = format.plan(found.files, found.listing, request)
+    if settings.split is not None:
+        splits = list(dict.fromkeys(split for unit in units for split in unit.splits))
+        if settings.split not in splits:
+            hint = suggest(settings.split, splits)
+            raise UsageError(f"{found.files[0]}: there is no split {settings.split!r}. {hint}")
+        units = [unit for unit in units if settings.split in unit.splits]
+    options = dataclasses.asdict(format)
+    return dataclasses.replace(settings, format=format.name, options=options), units
+
+
+def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iterator[Span]:
+    for unit in units:
+        if limit is None:
+            yield Span(unit)
+        elif limit > 0:
+            count = count_episodes(unit, request) if unit.is_foreign else limit + 1
+            yield Span(unit, 0, limit if count > limit else None)
+            limit -= count
+
+
+def _share_of(span: Span, low: Fraction, high: Fraction, request: Request | None) -> list[Span]:
+    """The episodes whose middles lie between two shares of a span.
+
+    Without a count of its episodes, or a request to count them with, the span is not cut.
+    """
+    count = span.stop or span.unit.episodes
+    if count is None and request is not None:
+        count = count_episodes(span.unit, request)
+    if not count:
+        return [span] if low <= Fraction(1, 2) < high else []
+    start, stop = (min(max(math.ceil(s * count - Fraction(1, 2)), 0), count) for s in (low, high))
+    return [Span(span.unit, start, stop if stop < count else span.stop)] if start < stop else []

@@ -1,0 +1,148 @@
+"""The options of an ingest that decide what is stored."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from functools import partial
+from logging import Logger
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from epistore.core.episode import Episode
+from epistore.core.errors import StoreError, UsageError
+from epistore.writing.encoding import check_codec
+
+Transform = Callable[[Episode], Mapping[str, Any] | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    format: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    codec: str = "auto"
+    resize: tuple[int, int] | None = None
+    keep: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    split: str | None = None
+    limit: str | None = None
+    shard: str | None = None
+    transform: Transform | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        codec: str,
+        resize: str | Iterable[int] | None,
+        keep: str | Iterable[str],
+        drop: str | Iterable[str],
+        limit: int | str | None,
+        shard: str | tuple[int, int] | None = None,
+        **as_given: Any,
+    ) -> Self:
+        check_codec(codec)
+        for name in ("options", "rename"):
+            if not isinstance(as_given.get(name, {}), Mapping):
+                raise UsageError(f"{name} takes a dict, not {as_given[name]!r}.")
+        return cls(
+            codec=codec,
+            resize=None if resize is None else _size(resize),
+            keep=_patterns(keep),
+            drop=_patterns(drop),
+            limit=None if limit is None else _limit(limit),
+            shard=None if shard is None else "{}/{}".format(*parse_shard(shard)),
+            **as_given,
+        )
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any], transform: Transform | None) -> Self:
+        try:
+            return cls.parse(**{**values, "transform": transform})
+        except TypeError as error:
+            raise StoreError(f"the options of an earlier ingest are damaged ({error}).") from error
+
+    def episode_limit(self, count_all: Callable[[], int]) -> int | None:
+        if self.limit is None or not self.limit.endswith("%"):
+            return None if self.limit is None else int(self.limit)
+        total = count_all()
+        limit = int(total * Fraction(self.limit[:-1]) / 100)
+        if not limit:
+            raise UsageError(f"{self.limit} of {total} episodes is none. Raise the limit.")
+        return limit
+
+    def to_json(self) -> dict[str, Any]:
+        values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        if self.transform is not None:
+            digest = hashlib.sha256(_describe(self.transform).encode()).hexdigest()
+            values["transform"] = f"{getattr(self.transform, '__name__', 'callable')} {digest[:12]}"
+        as_json: dict[str, Any] = json.loads(json.dumps(values))
+        return as_json
+
+
+def parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    found = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", text)
+    if found is None or int(found[1]) >= int(found[2]):
+        raise UsageError(f"shard takes I/N with I from 0 to N-1, such as 0/8, not {shard!r}.")
+    return int(found[1]), int(found[2])
+
+
+def _size(size: str | Iterable[int]) -> tuple[int, int]:
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    found = re.fullmatch(r"([1-9][0-9]{0,3})[xX]([1-9][0-9]{0,3})", text)
+    if found is None:
+        raise UsageError(f"resize takes a height and a width, such as 224x224, not {size!r}.")
+    return int(found[1]), int(found[2])
+
+
+def _patterns(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
+
+
+def _limit(limit: int | str) -> str:
+    text = str(limit).strip()
+    is_share = re.fullmatch(r"[0-9]*\.?[0-9]+%", text) and 0 < float(text[:-1]) <= 100
+    if not (is_share or re.fullmatch(r"0*[1-9][0-9]*", text)):
+        raise UsageError(
+            f"limit takes a count of episodes from 1, or a percentage such as 10%, not {limit!r}."
+        )
+    return text
+
+
+def _describe(value: Any, depth: int = 5) -> str:
+    """A transform's code and the values that it sees, so that an edit is noticed on resume.
+
+    Lists and sets are left out: they tend to be logs and caches, which change by themselves.
+    """
+    if isinstance(value, str | bytes | int | float | np.generic):
+        return repr(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, tuple):
+        return repr([_describe(item, depth) for item in value])
+    return type(value).__qualname__ + (_describe(_contents(value), depth - 1) if depth else "")
+
+
+def _contents(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, value.co_consts
+    if isinstance(value, dict):
+        return tuple(value.items())
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, FunctionType):
+        names = [name for name in value.__code__.co_names if name in value.__globals__]
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        own = value.__code__, value.__defaults__, value.__kwdefaults__
+        return *own, *cells, *(value.__globals__[name] for name in names)
+    if isinstance(value, ModuleType | type | Logger):
+        return (getattr(value, "__name__", ""),)
+    return vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()

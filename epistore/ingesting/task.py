@@ -1,0 +1,134 @@
+"""One task of an ingest: read some units and write their episodes to parts of its own."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from epistore.core.episode import ValidEpisode
+from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.fields import Field, check_same_fields
+from epistore.format.record import TaskResult, to_entries
+from epistore.ingesting.plan import Plan, Span, blaming
+from epistore.ingesting.shaping import Shaper, TransformError
+from epistore.sources.source import Request, SourceEpisode
+from epistore.writing.encoding import Encoder
+from epistore.writing.parts import PartSequence
+
+Tick = Callable[[int, int], None]
+"""Takes the share of a task's size and the number of its episodes that are done."""
+Report = Callable[[int, int], None]
+"""Takes the size and the number of episodes that all tasks together have done."""
+Results = Generator[tuple[int, TaskResult], None, None]
+
+
+class EpisodeReader:
+    """The valid episodes of spans. Bad ones raise, or with `skip_bad` are listed and passed."""
+
+    def __init__(self, plan: Plan, skip_bad: bool) -> None:
+        self.notes: dict[str, None] = {}
+        self.skipped: list[str] = []
+        self._skip_bad = skip_bad
+        self._shaper = Shaper(plan.settings, self.note)
+        self._request = Request(self._shaper.wants, self.note, plan.settings.split, skip_bad)
+        for name in plan.offered:
+            self._shaper.wants(name)
+
+    def note(self, line: str) -> None:
+        self.notes[line] = None
+
+    def read(self, span: Span) -> Iterator[tuple[str, ValidEpisode]]:
+        """Each episode with its place. Read its rows inside `guard`."""
+        for item in self._items(span):
+            if isinstance(item, SourceError):
+                self._fail(item)
+                continue
+            episode = None
+            try:
+                with self.guard(span, item.place):
+                    episode = self._shaper.shape(item, span.unit.splits)
+            except TransformError as failure:
+                failure.original.add_note(f"raised by the transform on {item.place}")
+                raise failure.original from None
+            if episode is not None:
+                yield item.place, episode
+
+    @contextmanager
+    def guard(self, span: Span, place: str) -> Iterator[None]:
+        """Make whatever is wrong with an episode name its place, or skip the rest of the block."""
+        try:
+            with _blaming_files(span, place):
+                yield
+        except SourceError as error:
+            self._fail(error)
+        except EpisodeError as error:
+            self._fail(EpisodeError(f"{place}: {error}"))
+
+    def _items(self, span: Span) -> Iterator[SourceEpisode | SourceError]:
+        try:
+            with _blaming_files(span, span.unit.name):
+                yield from islice(span.unit.read(self._request), span.start, span.stop)
+        except (SourceError, EpisodeError) as error:
+            named = isinstance(error, SourceError)
+            message = str(error) if named else f"{span.unit.name}: {error}"
+            if not self._skip_bad:
+                raise SourceError(message) from error
+            yield SourceError(f"{message} (Nothing after this in {span.unit.name} was read.)")
+
+    def _fail(self, error: SourceError | EpisodeError) -> None:
+        if not self._skip_bad:
+            raise error
+        self.skipped.append(str(error))
+
+
+def _blaming_files(span: Span, place: str) -> AbstractContextManager[None]:
+    return blaming(place) if span.unit.is_foreign else nullcontext()
+
+
+@dataclass(frozen=True)
+class Task:
+    root: Path
+    owner: str
+    plan: Plan
+    """With only this task's spans."""
+    skip_bad: bool
+    fields: dict[str, Field]
+    """What the store already holds, if anything."""
+
+    @property
+    def size(self) -> int:
+        return self.plan.size
+
+    def run(self, tick: Tick) -> TaskResult:
+        """`tick` is called before each write, so it can stop the task by raising."""
+        reader = EpisodeReader(self.plan, self.skip_bad)
+        encoder = Encoder(self.plan.settings.codec, reader.note)
+        parts = PartSequence(self.root, self.owner)
+        fields, first = self.fields, ""
+        size_done = episodes_done = 0
+        try:
+            for span in self.plan.spans:
+                for count, (place, episode) in enumerate(reader.read(span)):
+                    share = count / span.unit.episodes if span.unit.episodes else 0
+                    tick(size_done + int(span.unit.size * share), episodes_done)
+                    # Never skipped: if the first episode is the odd one, all others would be.
+                    check_fits(place, episode.fields, fields)
+                    with reader.guard(span, place):
+                        parts.add(encoder.encode(episode))
+                        fields, first = fields or episode.fields, first or place
+                        episodes_done += 1
+                size_done += span.unit.size
+                tick(size_done, episodes_done)
+            entries = to_entries(fields) if first else ()
+            notes, skipped = tuple(reader.notes), tuple(reader.skipped)
+            return TaskResult(first, entries, parts.finish(), notes, skipped)
+        finally:
+            parts.abandon()
+
+
+def check_fits(place: str, found: dict[str, Field], expected: dict[str, Field]) -> None:
+    try:
+        check_same_fields(found, expected or found)
+    except EpisodeError as error:
+        raise EpisodeError(f"{place}: {error}") from None

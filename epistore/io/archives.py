@@ -1,0 +1,102 @@
+"""The files inside zip and tar archives."""
+
+import os
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.io.limits import check_expansion
+from epistore.io.locations import Copy, Location, TarMember, ZipMember, zip_at
+from epistore.io.stream import writing_scratch
+
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+
+def is_archive(file: File) -> bool:
+    return file.name.endswith(_SUFFIXES)
+
+
+def members(archive: File, scratch: Path) -> list[File]:
+    """Members are read where they lie in a zip, and in a plain tar on a server. Other tars are
+    unpacked."""
+    try:
+        if archive.suffix == ".zip":
+            return list(_zip_members(archive, scratch))
+        return list(_tar_members(archive, scratch))
+    except (zipfile.BadZipFile, tarfile.TarError, OSError, UnicodeError) as error:
+        raise SourceError(
+            f"{archive}: the archive is cut off or corrupt ({error}). Fetch it again."
+        ) from error
+
+
+def _zip_members(archive: File, scratch: Path) -> Iterator[File]:
+    location = (archive if archive.can_seek else archive.copied(scratch)).location
+    archive.refuse_lfs_pointer()
+    entries = zip_at(location).infolist()
+    check_expansion(archive, archive.size, sum(entry.file_size for entry in entries))
+    for entry in entries:
+        if entry.flag_bits & 1:
+            raise SourceError(f"{archive}: it is encrypted. Unpack it yourself first.")
+        path = _member_path(archive, entry.filename.replace("\\", "/"))
+        if not entry.is_dir():
+            yield File(str(path), entry.file_size, entry.CRC, ZipMember(location, entry.filename))
+
+
+def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
+    # Members are numbered, not named, in scratch space: no name can lead out of it.
+    folder = tempfile.mkdtemp(dir=scratch)
+    unpacked: dict[str, File] = {}
+    total = 0
+    with archive.open() as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
+        is_compressed = tar.fileobj is not stream
+        is_unpacked = is_compressed or archive.is_on_disk or not archive.can_seek
+        for number, entry in enumerate(iter(tar.next, None)):
+            vars(tar)["members"].clear()  # tarfile would keep a kilobyte for each
+            path = _member_path(archive, entry.name)
+            address = str(path)
+            total += entry.size + tarfile.BLOCKSIZE
+            check_expansion(archive, archive.size, total)
+            if entry.islnk() or entry.issym():
+                base = archive.path if entry.islnk() else path.parent
+                if (target := unpacked.get(os.path.normpath(base / entry.linkname))) is not None:
+                    unpacked[address] = replace(target, address=address)
+            elif entry.isfile() and (content := tar.extractfile(entry)) is not None:
+                location: Location = TarMember(archive.location, entry.offset, is_compressed)
+                if is_unpacked:
+                    location = Copy(f"{folder}/{number}{path.suffix[:16]}", location)
+                    _save(content, location.path, archive)
+                unpacked[address] = File(address, entry.size, archive.stamp, location)
+        _check_tar_end(tar)
+    yield from unpacked.values()
+
+
+def _save(content: IO[bytes], path: str, archive: File) -> None:
+    with open(path, "wb") as copy:
+        while block := content.read(2**20):
+            with writing_scratch(archive):
+                copy.write(block)
+                copy.flush()
+
+
+def _check_tar_end(tar: tarfile.TarFile) -> None:
+    """tarfile takes a cut or corrupt header for the end, and never reaches gzip's checksum."""
+    stream = tar.fileobj
+    stream.seek(tar.offset)
+    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError(f"no member or end marker at byte {tar.offset}")
+    stream.read(2**20)
+
+
+def _member_path(archive: File, name: str) -> PurePosixPath:
+    inner = PurePosixPath(name.lstrip("/"))
+    if ".." in inner.parts:
+        raise SourceError(
+            f"{archive}: the member {name!r} points outside the archive. Pack it again without."
+        )
+    return archive.path / inner

@@ -1,0 +1,124 @@
+"""Where a file's bytes are: on disk, on a server, or in an archive that is itself somewhere."""
+
+import os
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import IO, TypeAlias, cast
+
+from epistore.io.drivers.driver import Remote
+from epistore.io.stream import REQUEST_BYTES, open_remote, writing_scratch
+
+
+@dataclass(frozen=True, slots=True)
+class ZipMember:
+    archive: "Location"
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class TarMember:
+    archive: "Location"
+    offset: int
+    """Of its first header, once the archive is decompressed."""
+    is_compressed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """A copy in the ingest's scratch space. A node that cannot see it reads the original."""
+
+    path: str
+    original: "Location"
+
+
+Location: TypeAlias = str | Remote | ZipMember | TarMember | Copy
+
+
+def nearest(location: Location) -> str | Remote | ZipMember | TarMember:
+    if isinstance(location, Copy):
+        return location.path if os.path.exists(location.path) else nearest(location.original)
+    return location
+
+
+def can_seek(location: Location) -> bool:
+    """Whether any part of it can be read without reading what comes before."""
+    match nearest(location):
+        case Remote(has_ranges=has_ranges):
+            return has_ranges
+        case TarMember(archive, _, is_compressed):
+            return not is_compressed and can_seek(archive)
+        case other:
+            return isinstance(other, str)
+
+
+def disk_path(location: Location) -> str | None:
+    """The file on disk that it cannot be read without. None if it comes from a server."""
+    match location:
+        case Copy(_, outer) | ZipMember(outer) | TarMember(outer):
+            return disk_path(outer)
+        case _:
+            return location if isinstance(location, str) else None
+
+
+def open_at(location: Location) -> AbstractContextManager[IO[bytes]]:
+    match nearest(location):
+        case Remote() as remote:
+            return open_remote(remote)
+        case ZipMember(archive, name):
+            return zip_at(archive).open(name)
+        case TarMember() as member:
+            return _tar_member(member)
+        case path:
+            return open(path, "rb")
+
+
+def zip_at(location: Location) -> zipfile.ZipFile:
+    """The archive, kept open: parsing its directory for each member would be quadratic."""
+    return _zip(nearest(location), _identity(location))[0]
+
+
+def _identity(location: Location) -> object:
+    """An open archive is of no use once its file is replaced, or to a forked process."""
+    status = os.stat(location) if isinstance(location, str) else None
+    return os.getpid(), status and (status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=4)
+def _zip(location: Location, _identity: object) -> tuple[zipfile.ZipFile, ExitStack]:
+    with ExitStack() as stack:
+        stream = location if isinstance(location, str) else stack.enter_context(open_at(location))
+        return zipfile.ZipFile(stream), stack.pop_all()
+
+
+@contextmanager
+def _tar_member(member: TarMember) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        if member.is_compressed:
+            tar = _decompressed(member.archive, _identity(member.archive))
+        else:
+            stream = stack.enter_context(open_at(member.archive))
+            tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))
+        tar.fileobj.seek(member.offset)
+        with cast(IO[bytes], tar.extractfile(tarfile.TarInfo.fromtarfile(tar))) as content:
+            yield content
+
+
+@lru_cache(maxsize=1)
+def _decompressed(archive: Location, _identity: object) -> tarfile.TarFile:
+    """For a node that cannot see the unpacked members: a nameless copy that ends with the process.
+
+    Going through the compressed stream again for each member would be quadratic.
+    """
+    plain = tempfile.TemporaryFile()  # noqa: SIM115
+    with open_at(archive) as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
+        tar.fileobj.seek(0)
+        while block := tar.fileobj.read(REQUEST_BYTES):
+            with writing_scratch("an archive"):
+                plain.write(block)
+    plain.seek(0)
+    return tarfile.open(fileobj=plain, mode="r:")

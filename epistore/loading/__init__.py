@@ -1,0 +1,1 @@
+"""Handing batches to a trainer: datasets, the Loader, buffers, devices and frameworks."""

@@ -1,0 +1,67 @@
+"""Reusing the memory of batches.
+
+Fresh memory costs several times the copy into it, a page fault at a time. A buffer is lent as an
+array that every view and tensor made from it keeps alive, and comes back when that array dies.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from epistore.core.rows import Array
+
+Empty = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
+"""Gives an uninitialised array for a key of the batch."""
+
+# Smaller arrays are cheap to allocate, and callers tend to keep them.
+MIN_REUSED_BYTES = 2**16
+_CACHE_LINE = 128
+
+
+def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.empty(shape, dtype)
+
+
+def aligned_bytes(size: int) -> Array:
+    """NumPy's own arrays start within a cache line, which slows a copy into them by a quarter."""
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+
+
+def reusable_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    """The size of such an array, or 0 if it should not come from a pool."""
+    size = math.prod(shape) * dtype.itemsize
+    return size if size >= MIN_REUSED_BYTES and not dtype.hasobject else 0
+
+
+def lease(memory: Array, size: int) -> Array:
+    """An array that is the `base` of all its views, as a plain slice of `memory` would not be."""
+    return np.frombuffer(memory.data, np.uint8, size)
+
+
+class BufferPool:
+    """Safe across threads and forks without a lock: a deque's pop and append are atomic."""
+
+    def __init__(self, spares: int, allocate: Callable[[int], Array] = aligned_bytes) -> None:
+        self._spares = spares
+        self._allocate = allocate
+        self._free: dict[str, deque[Array]] = {}
+
+    def empty(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = reusable_bytes(shape, dtype)
+        if not size:
+            return np.empty(shape, dtype)
+        free = self._free.setdefault(key, deque(maxlen=self._spares))
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = self._allocate(size)
+        if len(memory) < size:
+            memory = self._allocate(size)
+        lent = lease(memory, size)
+        weakref.finalize(lent, free.append, memory).atexit = False
+        return lent.view(dtype).reshape(shape)

@@ -1,0 +1,72 @@
+"""What a row of a `ray.data.Dataset` holds: an episode, a window or a transition."""
+
+import json
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import UsageError
+from epistore.core.extras import require
+from epistore.core.fields import Field
+from epistore.core.rows import object_rows
+from epistore.format.part import FINAL, MASKS
+from epistore.loading.buffers import fresh
+from epistore.loading.ray_data.blocks import Blocks, bytes_of
+from epistore.loading.ray_data.rllib_rows import RllibRows, holds_transitions
+from epistore.reading.view import View
+from epistore.sampling.samples import Samples
+
+
+def ray_dataset(source: View | Samples) -> Any:
+    """A lazy `ray.data.Dataset` with a row for each episode of a store, or for each window.
+
+    Transitions come under RLlib's column names, less those that it could not use rightly. Read
+    tasks carry the store's address, so every node must see the store under the same path.
+    """
+    require("ray.data", "ray", "ray_dataset")
+    from epistore.loading.ray_data.datasource import read_blocks
+
+    return read_blocks(blocks_of(source))
+
+
+def blocks_of(source: View | Samples) -> Blocks:
+    if isinstance(source, View):
+        finals = [name for name in source.fields if source._snapshot.has_final(name).any()]
+        sizes = (source.seq_lengths + 1) * bytes_of(source.fields.values())
+        return Blocks.by_size(partial(_episodes, source, finals), sizes)
+    if not isinstance(source, Samples):
+        raise UsageError(
+            "ray_dataset takes a store, or its windows, transitions or mix, "
+            f"not a {type(source).__name__}."
+        )
+    if source._is_customised:
+        raise UsageError("a subclass's `__getitem__` would be skipped. Use the dataset's `map`.")
+    row_bytes = bytes_of(source._layout.values())
+    if holds_transitions(source):
+        rows = RllibRows(source)
+        return Blocks.even(rows.gather, len(source), row_bytes, rows.left_out())
+    return Blocks.even(partial(_windows, source), len(source), row_bytes)
+
+
+def _windows(windows: Samples, start: int, stop: int) -> dict[str, Any]:
+    return windows._gather(np.arange(start, stop), fresh)  # Arrow keeps these without a copy
+
+
+def _episodes(store: View, finals: list[str], start: int, stop: int) -> dict[str, Any]:
+    indices = range(start, stop)
+    episodes, lasts = [store.read(i) for i in indices], [store.final(i) for i in indices]
+    columns: dict[str, Any] = {key: object_rows([e[key] for e in episodes]) for key in episodes[0]}
+    for name in finals:
+        blank = _blank(store.fields[name])
+        columns[f"{FINAL}/{name}"] = object_rows([last.get(name, blank) for last in lasts])
+        columns[f"{MASKS}/{FINAL}/{name}"] = np.array([name in last for last in lasts])
+    # As text, since a column has one type and the attrs of two episodes need not.
+    columns["attrs"] = object_rows([json.dumps(store.attrs(i)) for i in indices])
+    return columns | {"episode": np.array(indices)}
+
+
+def _blank(field: Field) -> Any:
+    if field.kind in ("text", "bytes"):
+        return "" if field.kind == "text" else b""
+    return np.zeros(np.maximum(field.shape, 0).astype(int), field.dtype)[()]

@@ -1,0 +1,208 @@
+"""Batches that travel from a DataLoader worker to its parent without a copy.
+
+A worker keeps a few slots of shared memory per key and gathers straight into them. The parent
+maps each slot once. A slot is used again when the worker holds no array of it and the parent has
+cleared its first byte, which it does when its own last tensor or view of the batch is gone.
+
+The memory has no name, so it vanishes with the last process that maps it, however that ends, and
+on Linux the size of /dev/shm does not limit it.
+"""
+
+import os
+import secrets
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+
+from epistore.core.machine import exit_with_parent
+from epistore.core.rows import Array
+from epistore.loading.buffers import lease, reusable_bytes
+from epistore.reading.mapping import PAGE, Region
+
+# Beyond this the caller is keeping batches, and gets plain copies.
+MAX_SLOTS_PER_KEY = 12
+
+_FREE, _SENT, _KEPT = range(3)
+
+
+class Slot:
+    def __init__(self, pool: "WorkerPool", size: int) -> None:
+        self.size = size
+        self._pool = pool
+        self._name = secrets.token_hex(8)
+        self._fd: int | None = _nameless_file(PAGE + size)
+        self._memory = _map(self._fd, PAGE + size)
+        self._lent: Callable[[], Array | None] = lambda: None
+        self.address: int = self._memory[PAGE:].ctypes.data
+
+    @property
+    def is_away(self) -> bool:
+        return bool(self._memory[0] != _FREE)
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._memory[0] == _KEPT)
+
+    @property
+    def is_free(self) -> bool:
+        # In this order: the queue's thread marks the slot as sent while it still holds the array.
+        return self._lent() is None and not self.is_away
+
+    def lend(self, size: int) -> Array:
+        lent = lease(self._memory[PAGE:], size)
+        self._lent = weakref.ref(lent)
+        return lent
+
+    def send(self) -> "Parcel":
+        self._memory[0] = _SENT
+        descriptors = None
+        if self._fd is not None:  # the parent keeps its map, so only the first parcel needs them
+            descriptors = DupFd(self._fd), DupFd(self._pool.lifeline)
+            os.close(self._fd)
+            self._fd = None
+        return Parcel(self._pool.name, self._name, self.size, descriptors)
+
+
+class WorkerPool:
+    def __init__(self) -> None:
+        self.name = secrets.token_hex(8)
+        # Never written to and never closed: the parent reads its end to learn of our death.
+        self.lifeline, self._pulse = os.pipe()
+        self._slots: dict[str, list[Slot]] = {}
+        self.slot_at: dict[int, Slot] = {}
+
+    def empty(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if size := reusable_bytes(shape, dtype):
+            slots = self._slots.setdefault(key, [])
+            for kept in [slot for slot in slots if slot.is_kept]:
+                slots.remove(kept)
+                del self.slot_at[kept.address]
+            slot = next((slot for slot in slots if slot.size >= size and slot.is_free), None)
+            if slot is None and len(slots) < MAX_SLOTS_PER_KEY:
+                with suppress(OSError):  # no shared memory to be had: plain copies still work
+                    slot = Slot(self, size)
+                    slots.append(slot)
+                    self.slot_at[slot.address] = slot
+            if slot is not None:
+                return slot.lend(size).view(dtype).reshape(shape)
+        return np.empty(shape, dtype)
+
+
+class Parcel:
+    """Pickles in the worker as a slot's name, and unpickles in the parent as its bytes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, self._arguments
+
+
+# Of this process as a worker; the slots of its workers, by pool and name; those that it holds.
+_own_pool: list[WorkerPool] = []
+_mapped: dict[str, dict[str, Array]] = {}
+_held: dict[str, Array] = {}
+
+
+def worker_pool() -> WorkerPool:
+    if not _own_pool:
+        _own_pool.append(WorkerPool())
+        _watch_forks()
+        # Small arrays travel through the queue's pipe. If the parent is killed while that is
+        # full, the worker would wait on it for ever, and keep its slots.
+        exit_with_parent(os.getppid())
+    return _own_pool[0]
+
+
+def _receive(pool: str, name: str, size: int, descriptors: tuple[Any, Any] | None) -> Array:
+    if descriptors is None:
+        memory = _mapped.get(pool, {}).get(name)
+        if memory is None:
+            # An OSError, as from torch's own transport: the DataLoader then names the dead worker.
+            raise ConnectionError("the DataLoader worker that made this batch has died")
+    else:
+        memory = _adopt(pool, name, size, *(descriptor.detach() for descriptor in descriptors))
+    lent = lease(memory[PAGE:], size)
+    _held[name] = memory
+    weakref.finalize(lent, _release, pool, name).atexit = False
+    return lent
+
+
+def _adopt(pool: str, name: str, size: int, fd: int, lifeline: int) -> Array:
+    try:
+        memory = _map(fd, PAGE + size)
+    finally:
+        os.close(fd)
+    is_new = pool not in _mapped
+    _mapped.setdefault(pool, {})[name] = memory
+    if is_new:
+        _watch_forks()
+        threading.Thread(target=_forget_when_dead, args=(pool, lifeline), daemon=True).start()
+    else:
+        os.close(lifeline)
+    return memory
+
+
+def _release(pool: str, name: str) -> None:
+    # A forked child holds nothing, so the finalizers that it inherits release nothing.
+    memory = _held.pop(name, None)
+    if memory is not None and memory[0] == _SENT:
+        memory[0] = _FREE
+    else:
+        _mapped.get(pool, {}).pop(name, None)
+
+
+def _forget_when_dead(pool: str, lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.close(lifeline)
+    _mapped.pop(pool, None)
+
+
+_is_watching_forks: list[bool] = []
+
+
+def _watch_forks() -> None:
+    if not _is_watching_forks:
+        _is_watching_forks.append(True)
+        os.register_at_fork(before=_keep_held, after_in_child=_forget_inherited)
+
+
+def _keep_held() -> None:
+    """A child may go on reading a batch after we let go of it, so its slot is never used again."""
+    for memory in list(_held.values()):
+        memory[0] = _KEPT
+
+
+def _forget_inherited() -> None:
+    for inherited in (_own_pool, _mapped, _held):
+        inherited.clear()
+
+
+def _nameless_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("epistore-batch")
+    else:
+        fd, path = tempfile.mkstemp(prefix="epistore-batch-")
+        os.unlink(path)
+    try:
+        # Reserved now, so that a lack of room is an error here and not a bus error later.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(fd, 0, size)
+        else:
+            os.ftruncate(fd, size)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _map(fd: int, size: int) -> Array:
+    region = Region(size, writable=True)
+    region.place(0, fd, size)
+    return region.bytes

@@ -1,0 +1,111 @@
+"""Scaling fields by their statistics, in training and on the robot."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from epistore.core.errors import UnknownFieldError, UsageError, suggest
+from epistore.core.fields import without_next
+from epistore.core.rows import Array
+from epistore.reading.indices import select_fields
+from epistore.reading.view import View
+
+# The statistics that each method maps to -1 and 1.
+_RANGES = {"minmax": ("min", "max"), "quantile": ("q01", "q99")}
+_METHODS = ("zscore", *_RANGES)
+
+
+class Normalizer:
+    """Maps each value of a field to `(value - center) / scale`, for NumPy and torch alike."""
+
+    def __init__(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
+        """Takes each field's "center" and "scale". `fit` and `load` are the usual ways to one."""
+        self._fields: dict[str, tuple[Array, Array]] = {}
+        self._tensors: dict[object, Any] = {}
+        for name, entry in fields.items():
+            center, scale = (np.array(entry[key], np.float64) for key in ("center", "scale"))
+            if center.shape != scale.shape or not np.isfinite([center, scale]).all() or 0 in scale:
+                raise UsageError(
+                    f"{name!r} needs a finite center and a scale other than 0 in each dimension. "
+                    "Look for infinite values in the data."
+                )
+            self._fields[name] = center, scale
+
+    @classmethod
+    def fit(cls, store: View, methods: Mapping[str, str]) -> Self:
+        """From a store or view, and for each field or glob "zscore", "minmax" or "quantile".
+
+        The last two map the range, or the 1st and 99th percentile, to -1 and 1. A constant
+        dimension is only shifted.
+        """
+        fields = {}
+        for pattern, method in methods.items():
+            if method not in _METHODS:
+                raise UsageError(f"there is no method {method!r}. {suggest(str(method), _METHODS)}")
+            for name in select_fields(pattern, store.fields):
+                stats = store.stats(name)
+                low, high = (stats[key] for key in _RANGES.get(method, _RANGES["minmax"]))
+                center, scale = (low + high) / 2, (high - low) / 2
+                if method == "zscore":
+                    center, scale = stats["mean"], stats["std"]
+                fields[name] = {"center": center, "scale": np.where(low == high, 1, scale)}
+        return cls(fields)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            return cls(json.loads(Path(path).read_bytes())["fields"])
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path}: not a saved normalizer ({error}).") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        fields = {
+            n: {"center": c.tolist(), "scale": s.tolist()} for n, (c, s) in self._fields.items()
+        }
+        Path(path).write_text(json.dumps({"fields": fields}, indent=1))
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A new dict, in which the known fields and their `next/` fields are normalised."""
+        return self._map(batch, inverse=False)
+
+    def invert(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A new dict with the known fields in their own units again."""
+        return self._map(batch, inverse=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tensors": {}}
+
+    def _map(self, batch: Mapping[str, Any], inverse: bool) -> dict[str, Any]:
+        if not isinstance(batch, Mapping):
+            raise UsageError('a normalizer takes a dict, such as {"actions": actions}.')
+        names = {key: key if key in self._fields else without_next(key) for key in batch}
+        known = {key: name for key, name in names.items() if name in self._fields}
+        if not known:
+            raise UnknownFieldError(f"{list(batch)} has none of the fields {list(self._fields)}.")
+        mapped = dict(batch)
+        for key, name in known.items():
+            values, center, scale = self._operands(name, batch[key])
+            mapped[key] = values * scale + center if inverse else (values - center) / scale
+        return mapped
+
+    def _operands(self, name: str, values: Any) -> tuple[Any, Any, Any]:
+        """All three as float32, or float64 if the values are, and on the values' device."""
+        center, scale = self._fields[name]
+        if center.ndim and tuple(np.shape(values))[-center.ndim :] != center.shape:
+            # Broadcasting would quietly scale the wrong axis.
+            raise UsageError(
+                f"{name!r} has the shape {np.shape(values)}, not (..., {center.shape})."
+            )
+        if not hasattr(values, "new_tensor"):
+            values = np.asarray(values)
+            dtype = np.float64 if values.dtype == np.float64 else np.float32
+            return values.astype(dtype, copy=False), center.astype(dtype), scale.astype(dtype)
+        values = values if str(values.dtype) == "torch.float64" else values.float()
+        key = name, values.device, values.dtype
+        if key not in self._tensors:
+            self._tensors[key] = values.new_tensor(center), values.new_tensor(scale)
+        return values, *self._tensors[key]

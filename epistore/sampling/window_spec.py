@@ -1,0 +1,102 @@
+"""The arguments of `store.windows`, checked and resolved to one entry per field."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import UsageError
+from epistore.core.fields import COUNT, Field, is_bfloat16
+from epistore.core.rows import Array
+from epistore.reading.indices import as_integers, select_fields
+
+Offsets = int | Iterable[Any]
+Pad = str | float
+
+
+@dataclass(frozen=True)
+class FieldWindow:
+    field: Field
+    """One step as it is served."""
+    offsets: Array
+    edge: bool
+    fill: Any
+    """The value of padding, or None for zeros and for edge padding."""
+
+
+def resolve(
+    stored: Mapping[str, Field],
+    computed: Mapping[str, Field],
+    offsets: Offsets | Mapping[str, Offsets],
+    fields: str | Iterable[str] | None,
+    pad: Pad | Mapping[str, Pad] | None,
+) -> dict[str, FieldWindow]:
+    known = {**stored, **computed}
+    if isinstance(offsets, Mapping):
+        if fields is not None:
+            raise UsageError("a dict of offsets already names the fields. Leave `fields` out.")
+        wanted = _by_field(offsets, stored, computed)
+    elif fields is None:
+        wanted = {name: offsets for name, field in stored.items() if field.kind == "array"}
+    else:
+        patterns = [fields] if isinstance(fields, str) else fields
+        wanted = _by_field(dict.fromkeys(patterns, offsets), stored, computed)
+    if not wanted:
+        raise UsageError("these windows would hold no field. Name some in `fields`.")
+    if isinstance(pad, Mapping):
+        if any(value is None for value in pad.values()):
+            raise UsageError("pad=None chooses which windows exist, so it cannot be per field.")
+        pads = _by_field(pad, stored, computed)
+        return {
+            name: _field_window(name, _widened(known[name], pads.get(name)), o, pads.get(name))
+            for name, o in wanted.items()
+        }
+    return {name: _field_window(name, known[name], o, pad) for name, o in wanted.items()}
+
+
+def _by_field(
+    values: Mapping[str, Any], stored: Mapping[str, Field], computed: Mapping[str, Field]
+) -> dict[str, Any]:
+    """A glob stands for stored fields only, and a field's own name overrules it."""
+    by_field = {}
+    for pattern, value in values.items():
+        is_glob = any(letter in str(pattern) for letter in "*?[")
+        names = select_fields([pattern], stored if is_glob else {**stored, **computed})
+        by_field.update({name: values.get(name, value) for name in names})
+    return by_field
+
+
+def _field_window(name: str, field: Field, offsets: Offsets, pad: Pad | None) -> FieldWindow:
+    steps = as_integers(offsets, f"the offsets of {name!r}")
+    if steps.ndim == 0:
+        steps = np.arange(int(steps))
+    if not steps.size:
+        raise UsageError(f"{name!r} has no offsets. Give a length from 1, or a list such as [0].")
+    if pad is None or (isinstance(pad, str) and pad in ("zeros", "edge")):
+        return FieldWindow(field, steps, pad == "edge", None)
+    if not isinstance(pad, numbers.Real):
+        raise UsageError(f'pad takes "zeros", "edge", a number, a dict or None, not {pad!r}.')
+    return FieldWindow(field, steps, False, _fill(name, field, pad) if pad else None)
+
+
+def _widened(field: Field, pad: Pad | None) -> Field:
+    """Decision Transformer pads its done flags with 2, which no bool can hold."""
+    is_wider = field.dtype == bool and isinstance(pad, int) and pad not in (0, 1)
+    return Field(COUNT.dtype, field.shape) if is_wider and field.kind == "array" else field
+
+
+def _fill(name: str, field: Field, pad: Any) -> Any:
+    if field.kind == "array":
+        with np.errstate(all="ignore"):
+            fill = np.array(pad).astype(field.dtype)
+        if field.dtype.kind in "fc" or is_bfloat16(field.dtype):
+            if np.isfinite(fill) == np.isfinite(pad):
+                return fill
+        elif fill.item() == pad:
+            return fill
+    raise UsageError(
+        f"{name!r} is {field}, which cannot hold the pad {pad!r}. Give a pad per field, "
+        f'as in pad={{"actions": {pad!r}}}.'
+    )

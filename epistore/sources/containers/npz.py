@@ -1,0 +1,159 @@
+"""The arrays of an `.npz` file, streamed from the zip and never unpickled."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import PurePosixPath
+from typing import IO
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from epistore.core.errors import SourceError
+from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.io.file import File
+from epistore.io.limits import MAX_RECORD_BYTES, check_expansion
+from epistore.io.listing import Listing
+from epistore.sources.containers.chunked import ChunkedArray
+
+# RuntimeError is zipfile's word for an encrypted member or an unknown compression.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+_FIRST_MEMBER = re.compile(rb"PK\x03\x04.{26}(.+?)\.npy", re.S)
+
+# Two formats ask about every file, in detection and again in planning.
+_sizes: WeakKeyDictionary[File, dict[str, int]] = WeakKeyDictionary()
+
+
+def array_sizes(file: File) -> dict[str, int]:
+    """The unpacked bytes of each array. Empty, not an error, if the file cannot be read."""
+    if file not in _sizes:
+        sizes = {}
+        with suppress(*_DAMAGE), file.open() as stream, zipfile.ZipFile(stream) as archive:
+            sizes = {key: entry.file_size for key, entry in _entries(archive).items()}
+        _sizes[file] = sizes
+    return _sizes[file]
+
+
+def first_key(file: File) -> str:
+    """The name of the first array, which a file that is cut off still shows."""
+    found = _FIRST_MEMBER.match(file.head(512))
+    return found[1].decode(errors="replace") if found else ""
+
+
+def claim(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[File]:
+    """The `.npz` files whose arrays have fitting names, and the damaged ones among them."""
+    keys = {file: array_sizes(file).keys() for file in listing if file.suffix == ".npz"}
+    keys_nearby: dict[PurePosixPath, set[str]] = defaultdict(set)
+    for file, names in keys.items():
+        if fits(names):
+            keys_nearby[file.path.parent].update(names)
+
+    def is_damaged_neighbour(file: File) -> bool:
+        usual = keys_nearby.get(file.path.parent)
+        is_numbered = any(map(str.isdigit, file.name))
+        return usual is not None and (
+            is_numbered or not file.size or file.is_lfs_pointer or first_key(file) in usual
+        )
+
+    return [f for f, names in keys.items() if (fits(names) if names else is_damaged_neighbour(f))]
+
+
+@contextmanager
+def open_npz(file: File) -> Iterator[dict[str, "Member"]]:
+    """The arrays by name, of which only the headers are read so far."""
+    with file.seekable() as content, ExitStack() as stack:
+        with _naming(str(file)):
+            archive = stack.enter_context(zipfile.ZipFile(content))
+            entries = _entries(archive)
+            check_expansion(file, file.size, sum(entry.file_size for entry in entries.values()))
+            members = {
+                key: Member(f"{file}, {key}", stack.enter_context(archive.open(e)), e.file_size)
+                for key, e in entries.items()
+            }
+        yield members
+
+
+class Member:
+    """One array of an open file."""
+
+    def __init__(self, place: str, stream: IO[bytes], size: int) -> None:
+        self.place = place
+        self._stream = stream
+        with _naming(place):
+            is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+            self.shape, self._is_fortran, self.dtype = (
+                np.lib.format.read_array_header_1_0(stream)
+                if is_first_version
+                else np.lib.format.read_array_header_2_0(stream)
+            )
+            self._offset = stream.tell()
+            self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+            if not self.dtype.hasobject and self._offset + self.nbytes != size:
+                raise ValueError(f"{size:,} bytes do not hold {self.dtype}{list(self.shape)}")
+
+    def whole(self) -> Array:
+        if self._is_fortran:
+            return self._read(0, self.shape[::-1]).T
+        return self._read(0, self.shape)
+
+    def streamed(self) -> ChunkedArray:
+        """The rows, to be sliced in order: going back unpacks the array from its start again."""
+        length, *step_shape = self.shape
+        step_bytes = self.nbytes // max(1, length)
+        stride = max(1, length if self._is_fortran else BLOCK_BYTES // max(1, step_bytes))
+        # The last row is never a chunk of its own. It may go unread, and then so would the
+        # checksum, which zipfile compares on reaching the end.
+        starts = range(0, max(1, length - 1), stride)
+
+        def decode(number: int) -> Array:
+            if len(starts) == 1:
+                return self.whole()
+            count = length - starts[number] if number == len(starts) - 1 else stride
+            return self._read(starts[number] * step_bytes, (count, *step_shape))
+
+        return ChunkedArray(self.dtype, self.shape, starts, decode)
+
+    def check(self) -> None:
+        """Read to the end, to learn of damage before any row is used."""
+        with _naming(self.place):
+            while self._stream.read(BLOCK_BYTES):
+                pass
+
+    def _read(self, at: int, shape: tuple[int, ...]) -> Array:
+        if self.dtype.hasobject:
+            raise SourceError(
+                f"{self.place}: it is pickled, and pickles in .npz files are never loaded. "
+                "Save it as numbers or text, or leave it out with --drop."
+            )
+        size = math.prod(shape) * self.dtype.itemsize
+        if size > MAX_RECORD_BYTES:
+            raise SourceError(
+                f"{self.place}: {size:,} bytes would have to be in memory at once. "
+                "Save it in C order with one row per step, or leave it out with --drop."
+            )
+        with _naming(self.place):
+            if self._stream.tell() != self._offset + at:
+                self._stream.seek(self._offset + at)
+            return np.ndarray(shape, self.dtype, self._stream.read(size))
+
+
+def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    entries = archive.infolist()
+    return {entry.filename[:-4]: entry for entry in entries if entry.filename.endswith(".npy")}
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except SourceError:
+        raise
+    except _DAMAGE as error:
+        raise SourceError(
+            f"{place}: the file is cut off or corrupt ({error}). Fetch it again, or go on "
+            "without it with --skip-bad."
+        ) from error

@@ -1,0 +1,277 @@
+"""Per-step values that come without a schema, as columns with one type for a whole source.
+
+Formats read such a source twice: a `Census` sees every column first, and its `Schema` then gives
+each episode the same fields and dtypes, under the store's names.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import SourceError
+from epistore.core.fields import TEXT, Field, in_group
+from epistore.core.rows import Array, Rows, field_of, object_rows
+from epistore.sources.conventions.observations import classify
+from epistore.sources.conventions.step_table import add_next_observations, repeats_following_row
+from epistore.sources.source import Request, SourceEpisode
+
+Columns = dict[str, Array]
+"""By field name. Images are still among "observations", and "next/<name>" follows "<name>"."""
+
+OWN_ATTRS = ("source", "splits", "incomplete")
+"""What an ingest says of an episode. A source's value of such a name goes under "extra/"."""
+
+_CORE = frozenset({"observations", "actions", "rewards", "terminated", "truncated"})
+_TEXT = frozenset({str, bytes, np.str_, np.bytes_, dict})
+_CONTAINERS = (list, tuple, dict, np.ndarray)
+
+
+def is_core(name: str) -> bool:
+    """Whether a column is one that is learnt from, so that an odd value in it is an error."""
+    return name.removeprefix("next/").partition("/")[0] in _CORE
+
+
+def columns_from(name: str, cells: Sequence[Any] | Array, place: str, is_json: bool) -> Columns:
+    """One value per step as a column, or as one for each part of a dict or tuple space."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufc":
+        return {name: cells}
+    cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
+    if name != "rewards" and set(map(type, cells)) in ({str}, {np.str_}, {bytes}):
+        return {name: object_rows(cells)}
+    if (numbers := _numbers(cells)) is not None:
+        is_narrowed = is_json and is_core(name) and numbers.dtype == np.float64
+        return {name: _narrowed(numbers, f"{place}, {name}") if is_narrowed else numbers}
+    if not is_core(name) or all(isinstance(cell, np.ndarray) for cell in cells):
+        if (ragged := _ragged(cells)) is not None:
+            return {name: ragged}
+        if not is_core(name):
+            return {name: object_rows([_json_text(cell) for cell in cells])}
+    if (parts := _parts(cells)) is None:
+        raise SourceError(
+            f"{place}: {name} is not numbers of one shape at every step (it has {_oddity(cells)}). "
+            "Mend it, or go on without it with --skip-bad."
+        )
+    return merged((columns_from(f"{name}/{k}", v, place, is_json) for k, v in parts), place)
+
+
+def merged(groups: Iterable[Columns], place: str) -> Columns:
+    columns: Columns = {}
+    for group in groups:
+        for twin in columns.keys() & group.keys():
+            raise SourceError(f"{place}: two columns would both be {twin!r}. Rename one.")
+        columns.update(group)
+    return columns
+
+
+def plain(value: Any) -> Any:
+    """A value in JSON's own types."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+def _json_text(value: object) -> str:
+    """Text stays as it is, so that it reads the same whatever the other steps hold."""
+    if isinstance(value, dict) and not value:  # most of RLlib's infos
+        return "{}"
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns that every episode of a source gets."""
+
+    fields: dict[str, Field]
+    repeating: frozenset[str]
+    """The columns whose "next/" column only repeats their following row."""
+
+    def episode(self, pieces: Sequence[tuple[str, Columns]], request: Request) -> SourceEpisode:
+        """The episode made of consecutive runs of steps, each with its place."""
+        episode = SourceEpisode(pieces[0][0], {})
+        nexts: dict[str, Rows] = {}
+        repeating = set()
+        for name, field in self.fields.items():
+            base = name.removeprefix("next/")
+            stored, convert = _destination(base, field, request.note)
+            is_folded = base != name and base in self.repeating
+            if not request.wants(stored if base == name or is_folded else f"next/{stored}"):
+                continue
+            runs = [_conformed(name, columns, field, place) for place, columns in pieces]
+            rows = runs[-1][-1:] if is_folded else np.concatenate(runs)
+            (episode.fields if base == name else nexts)[stored] = convert(rows)
+            if is_folded:
+                repeating.add(stored)
+        add_next_observations(episode, nexts, repeating, request.note)
+        return episode
+
+
+class Census:
+    """Counts the forms that columns take, to decide on a `Schema`."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._forms: dict[str, Counter[Field]] = defaultdict(Counter)
+        self._not_repeating: set[str] = set()
+
+    def observe(self, columns: Columns) -> None:
+        """Take a run of steps of any episodes."""
+        if steps := len(next(iter(columns.values()), ())):
+            self._steps += steps
+            for name, rows in columns.items():
+                self._forms[name][field_of(rows)] += steps
+
+    def observe_succession(self, columns: Columns) -> None:
+        """Take a run of consecutive steps of one episode."""
+        for name in without_next(columns) - self._not_repeating:
+            rows, nexts = columns[name], columns[f"next/{name}"]
+            dtype = np.promote_types(rows.dtype, nexts.dtype)
+            if not repeats_following_row(np.asarray(rows, dtype), np.asarray(nexts, dtype)):
+                self.observe_break(name)
+
+    def observe_break(self, name: str) -> None:
+        """Take a step at which a column is not what "next/" said at the step before."""
+        self._not_repeating.add(name)
+
+    def schema(self, note: Callable[[str], None]) -> Schema:
+        fields = {}
+        for name, forms in self._forms.items():
+            if 2 * forms.total() >= self._steps or name in _CORE:
+                fields[name] = _common_form(name, forms, note)
+            else:
+                note(f"{name} is left out, because most steps do not have it")
+        repeating = set()
+        for name in without_next(fields) - self._not_repeating:
+            pair = fields[name], fields[f"next/{name}"]
+            if (pair[0].kind, pair[0].shape) == (pair[1].kind, pair[1].shape):
+                fields[name] = fields[f"next/{name}"] = replace(pair[0], dtype=_widest(pair))
+                repeating.add(name)
+        return Schema(fields, frozenset(repeating))
+
+
+def without_next(names: Collection[str]) -> set[str]:
+    """The columns that have a "next/" column."""
+    return {name[5:] for name in names if name.startswith("next/") and name[5:] in names}
+
+
+def _numbers(cells: Any) -> Array | None:
+    # NumPy would make text of every number beside a string, each as wide as the longest.
+    if _holds_text(cells):
+        return None
+    try:
+        numbers = np.array(cells)
+    except (ValueError, OverflowError):
+        return None
+    return numbers if numbers.dtype.kind in "biufc" else None
+
+
+def _holds_text(cells: Any) -> bool:
+    return any(not _TEXT.isdisjoint(map(type, level)) for level in _levels(cells))
+
+
+def _oddity(cells: Any) -> str:
+    for level in _levels(cells):
+        for item in level:
+            if item is None or type(item) in _TEXT:
+                return "a null" if item is None else f"{item!r:.40}"
+    return "lists of unequal length, or a number out of range"
+
+
+def _levels(cells: Any) -> Iterator[list[Any]]:
+    """The items of nested lists, one depth at a time."""
+    level = [cells]
+    while not {list, tuple}.isdisjoint(map(type, level)):
+        level = [item for items in level if isinstance(items, list | tuple) for item in items]
+        yield level
+
+
+def _narrowed(numbers: Array, place: str) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return numbers.astype(np.float32)
+    except FloatingPointError:
+        raise SourceError(f"{place}: a number is too large for float32. Scale it down.") from None
+
+
+def _ragged(cells: Sequence[Any]) -> Array | None:
+    arrays: list[Array] = []
+    for cell in cells:
+        array = _numbers(cell) if isinstance(cell, list | tuple | np.ndarray) else None
+        if array is None or (arrays and array.ndim != arrays[0].ndim):
+            return None
+        arrays.append(array)
+    dtype = _widest(
+        [Field(array.dtype) for array in arrays if array.size] or [Field(arrays[0].dtype)]
+    )
+    return object_rows([array.astype(dtype, copy=False) for array in arrays])
+
+
+def _parts(cells: Sequence[Any]) -> list[tuple[object, list[Any]]] | None:
+    """The values of each key or position, if all steps have the same ones."""
+    first = cells[0]
+    if isinstance(first, dict):
+        if all(isinstance(cell, dict) and cell.keys() == first.keys() for cell in cells):
+            return [(key, [cell[key] for cell in cells]) for key in first]
+    elif isinstance(first, list | tuple) and any(isinstance(part, _CONTAINERS) for part in first):
+        is_alike = all(isinstance(cell, list | tuple) and len(cell) == len(first) for cell in cells)
+        return list(enumerate(map(list, zip(*cells, strict=True)))) if is_alike else None
+    return None
+
+
+def _widest(forms: Iterable[Field]) -> np.dtype[Any]:
+    """Integers among floats are floats that were written without a point."""
+    dtypes = {form.dtype for form in forms}
+    floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
+    # float16 ends at 65,504.
+    return np.result_type(*(floats | {np.dtype("f4")} if floats and floats != dtypes else dtypes))
+
+
+def _common_form(name: str, forms: Counter[Field], note: Callable[[str], None]) -> Field:
+    shapes: Counter[Field] = Counter()
+    for form, steps in forms.items():
+        shapes[replace(form, dtype=TEXT.dtype)] += steps
+    common = shapes.most_common(1)[0][0]
+    if len(shapes) > 1 and (not is_core(name) or any(form.kind == "ragged" for form in forms)):
+        if all(form.shape and len(form.shape) == len(common.shape) for form in forms):
+            common = Field(common.dtype, (-1,) * len(common.shape), "ragged")
+        elif not is_core(name):
+            note(f"{name} holds values of several types, so it is stored as JSON text")
+            return TEXT
+    return replace(common, dtype=_widest(form for form in forms if _fits(form, common)))
+
+
+def _fits(form: Field, wanted: Field) -> bool:
+    if wanted.kind == "ragged":
+        return len(form.shape) == len(wanted.shape)
+    return (form.kind, form.shape) == (wanted.kind, wanted.shape)
+
+
+def _conformed(name: str, columns: Columns, field: Field, place: str) -> Array:
+    remedy = "Mend it, --drop the field, or go on without the episode with --skip-bad."
+    if name not in columns:
+        raise SourceError(f"{place}: {name} is missing, though other steps have it. {remedy}")
+    rows = columns[name]
+    found = field_of(rows)
+    if not _fits(found, field):
+        if field == TEXT and not is_core(name):
+            return object_rows([_json_text(cell) for cell in rows])
+        raise SourceError(f"{place}: {name} is {found}, but {field} at other steps. {remedy}")
+    if field.kind == "ragged":
+        return object_rows([cell.astype(field.dtype, copy=False) for cell in rows])
+    return rows.astype(field.dtype, copy=False)
+
+
+def _destination(
+    name: str, field: Field, note: Callable[[str], None]
+) -> tuple[str, Callable[[Array], Rows]]:
+    if not in_group(name, "observations"):
+        return name, lambda rows: rows
+    observation = classify(name.partition("/")[2], field, note)
+    return observation.name, observation.rows

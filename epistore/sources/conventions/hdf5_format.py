@@ -1,0 +1,117 @@
+"""What the formats that come as single HDF5 files share: detection, and planning file by file."""
+
+import re
+import shutil
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from weakref import WeakKeyDictionary
+
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.containers.hdf5 import Group, open_hdf5
+from epistore.sources.conventions.units import Unreadable
+from epistore.sources.source import Format, Request, Unit
+
+_SUFFIXES = (".hdf5", ".h5", ".hdf")
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_TELLING_GROUPS = ("data", "observations")
+
+Outline = frozenset[str]
+"""A file's top-level names and those in `_TELLING_GROUPS`, numbers as "#": `data/demo_#`."""
+
+# Every format asks about every file. An entry lasts as long as the listing that holds its key.
+_outlines: WeakKeyDictionary[File, Outline | None] = WeakKeyDictionary()
+
+
+def outline_of(file: File) -> Outline | None:
+    """None if the file cannot be opened."""
+    if file not in _outlines:
+        outline = None
+        with suppress(SourceError), open_hdf5(file) as root:
+            outline = _outline(root)
+        _outlines[file] = outline
+    return _outlines[file]
+
+
+def is_cut(file: File) -> bool:
+    """Whether a file is evidently HDF5, or stands for such a file, and cannot be opened."""
+    is_unreadable = file.suffix in _SUFFIXES and outline_of(file) is None
+    return is_unreadable and (_is_signed(file) or file.is_lfs_pointer)
+
+
+@dataclass(frozen=True)
+class Hdf5Format(Format):
+    @classmethod
+    @abstractmethod
+    def recognises(cls, outline: Outline) -> bool: ...
+
+    @abstractmethod
+    def plan_file(self, root: Group, request: Request) -> list[Unit]: ...
+
+    @classmethod
+    def detect(cls, listing: Listing) -> list[File]:
+        """The recognised files and, if there are any, those that look like damaged ones."""
+        files = [file for file in listing if file.suffix in _SUFFIXES]
+        outlines = zip(files, map(outline_of, files), strict=True)
+        series = {
+            _series(file) for file, outline in outlines if outline and cls.recognises(outline)
+        }
+        return [file for file in files if series and (_series(file) in series or is_cut(file))]
+
+    @classmethod
+    def assume(cls, listing: Listing) -> list[File]:
+        return [file for file in listing if file.suffix in _SUFFIXES or _is_signed(file)]
+
+    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        def plan_file(root: Group) -> list[Unit]:
+            if not self.recognises(outline_of(root.file) or frozenset()):
+                raise SourceError(
+                    f"{root.file}: it is not in the {self.name} format. Check --format, "
+                    "or go on without the file with --skip-bad."
+                )
+            return self.plan_file(root, request)
+
+        return [unit for file in files for unit in units_of(file, plan_file, listing, request)]
+
+
+def units_of(
+    file: File, plan: Callable[[Group], list[Unit]], listing: Listing, request: Request
+) -> list[Unit]:
+    """What `plan` makes of a file."""
+    # What cannot be read in parts is copied once, and not again by each of its units.
+    folder = Path(tempfile.mkdtemp(dir=listing.scratch))
+    units: list[Unit] = []
+    try:
+        with open_hdf5(file if file.can_seek else file.copied(folder)) as root:
+            units = plan(root)
+    except SourceError as error:
+        return [Unreadable.of(f"{file}, unreadable", error, request)]
+    finally:
+        if file.can_seek or len(units) < 2:
+            shutil.rmtree(folder)
+    return units
+
+
+def _outline(root: Group) -> Outline:
+    names = root.names()
+    for name in _TELLING_GROUPS:
+        with suppress(SourceError):
+            names += [f"{name}/{inner}" for inner in root.group(name).names()]
+    return frozenset(map(_without_numbers, names))
+
+
+def _series(file: File) -> tuple[PurePosixPath, str]:
+    return file.path.parent, _without_numbers(file.name)
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"[0-9]+", "#", name)
+
+
+def _is_signed(file: File) -> bool:
+    return file.head(len(_SIGNATURE)) == _SIGNATURE

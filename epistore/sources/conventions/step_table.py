@@ -1,0 +1,130 @@
+"""Cutting a table of steps into episodes, and what to do with its next observations."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import SourceError, UsageError, suggest
+from epistore.core.rows import BLOCK_BYTES, Array, Rows, blocks_of
+from epistore.sources.source import SourceEpisode
+
+Note = Callable[[str], None]
+
+
+def squeezed(values: Array) -> Array:
+    """Rewards or flags of shape (T, 1) as (T,). Any other shape is left as it is."""
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def as_flags(values: Array, place: str) -> Array:
+    """A column of bools, or of 0 and 1, as (T,) bool. `place` names the file and the column."""
+    values = squeezed(values)
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        raise SourceError(
+            f"{place}: expected one flag per step, found {values.dtype}{list(values.shape)}. "
+            "Save it as one bool per step."
+        )
+    flags = values.astype(bool, copy=False)
+    if values.dtype != bool and len(odd := np.flatnonzero(flags != values)):
+        raise SourceError(
+            f"{place}: row {odd[0]} is {values[odd[0]]}, but a flag is 0 or 1. Correct the file."
+        )
+    return flags
+
+
+def bounds_from_starts(starts: Array) -> Array:
+    """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows before the first flag are an episode."""
+    return np.union1d(np.flatnonzero(starts), [0, len(starts)])
+
+
+def bounds_from_ends(ends: Array) -> Array:
+    """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows after the last flag are an episode."""
+    return np.union1d(np.flatnonzero(ends) + 1, [0, len(ends)])
+
+
+def end_keys(option: tuple[str, ...], default: tuple[str, ...]) -> tuple[str, ...]:
+    """The flags that the option `ends` stands for."""
+    return () if option == ("none",) else option or default
+
+
+def episode_bounds(
+    place: str, columns: Mapping[str, Any], ends: Sequence[str], max_steps: int | None, note: Note
+) -> Array:
+    """The bounds of episodes that end at a flag in any of `ends`, or after `max_steps` steps."""
+    if max_steps is not None and max_steps < 1:
+        raise UsageError(f"max_steps is a number of steps, so it cannot be {max_steps}.")
+    is_end = np.zeros(next(iter(columns.values())).shape[0], bool)
+    for key in ends:
+        if key not in columns:
+            raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, columns)}")
+        is_end |= as_flags(columns[key][:], f"{place}, {key}")
+    bounds = bounds_from_ends(is_end)
+    if max_steps is not None:
+        for at in np.flatnonzero(np.diff(bounds) > max_steps):
+            is_end[bounds[at] + max_steps - 1 : bounds[at + 1] : max_steps] = True
+        bounds = bounds_from_ends(is_end)
+    rules = [f"where {' or '.join(ends)} is set"] * bool(ends)
+    rules += [f"after {max_steps} steps"] * (max_steps is not None)
+    note(
+        f"episodes end {', or '.join(rules) or 'with their file'}. "
+        "Choose other flags with -o ends=KEY,KEY and a step limit with -o max_steps=N"
+    )
+    return bounds
+
+
+def mark_incomplete(episode: SourceEpisode, note: Note) -> None:
+    episode.attrs["incomplete"] = True
+    note("episodes that are cut off are kept, and marked in attrs['incomplete']")
+
+
+def repeats_following_row(observations: Any, nexts: Any, bounds: Array | None = None) -> bool:
+    """Whether `nexts[t]` is `observations[t + 1]`, bit for bit, within every episode.
+
+    The two are anything sliced like an array, and are read a block at a time. Without `bounds`
+    they are one episode. Columns of different types never repeat each other.
+    """
+    if (observations.dtype, observations.shape) != (nexts.dtype, nexts.shape):
+        return False
+    length = observations.shape[0]
+    step_bytes = observations.dtype.itemsize * int(np.prod(observations.shape[1:]))
+    stride = max(1, BLOCK_BYTES // max(1, step_bytes))
+    for start in range(1, length, stride):
+        stop = min(start + stride, length)
+        differs = _rows_differ(observations[start:stop], nexts[start - 1 : stop - 1])
+        if not np.isin(start + np.flatnonzero(differs), () if bounds is None else bounds).all():
+            return False
+    return True
+
+
+def add_next_observations(
+    episode: SourceEpisode,
+    nexts: Mapping[str, Rows],
+    repeating: Collection[str],
+    note: Note,
+) -> None:
+    """Give an episode its next observations, which are keyed by the field that they follow.
+
+    Of a field in `repeating` only the last row is new, and becomes the final observation. Any
+    other is kept whole as `next/<field>`. Decide `repeating` once for the whole source, with
+    `repeats_following_row`, or its episodes will differ in their fields.
+    """
+    for name, rows in nexts.items():
+        if name not in repeating:
+            episode.fields[f"next/{name}"] = rows
+            note(f"next/{name} is kept whole: it does not always repeat the following row")
+        elif len(rows):
+            for block in blocks_of(rows):
+                episode.final[name] = block[-1]
+            note(f"next/{name} only repeats the following row, so its last row is kept as final")
+
+
+def _rows_differ(left: Array, right: Array) -> Array:
+    if left.dtype == object:
+        return np.array([not np.array_equal(*pair) for pair in zip(left, right, strict=True)])
+    # As bytes, so that a NaN repeats itself.
+    left, right = (
+        np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8) for rows in (left, right)
+    )
+    differs: Array = (left != right).any(axis=1)
+    return differs

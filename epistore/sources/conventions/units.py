@@ -1,0 +1,47 @@
+"""Making units of work, and carrying on past a bad episode."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from epistore.core.errors import SourceError
+from epistore.sources.source import Request, SourceEpisode, Unit
+
+UNIT_BYTES = 2**25
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unreadable(Unit):
+    """Stands for what could not be planned, so that `skip_bad` lists it."""
+
+    message: str
+
+    @classmethod
+    def of(cls, name: str, error: SourceError, request: Request) -> "Unreadable":
+        if not request.skip_bad:
+            raise error
+        # What it holds is unknown, so it may be in the split that was asked for.
+        splits = () if request.split is None else (request.split,)
+        return cls(name=name, files=(), size=1, episodes=1, splits=splits, message=str(error))
+
+    def read(self, request: Request) -> Iterator[SourceError]:
+        yield SourceError(self.message)
+
+
+def in_runs(items: list[T], item_bytes: int) -> list[tuple[T, ...]]:
+    """Episodes of about one size, in runs that each make a unit."""
+    count = max(1, UNIT_BYTES // max(1, item_bytes))
+    return [tuple(items[at : at + count]) for at in range(0, len(items), count)]
+
+
+def each_episode(
+    read: Callable[[T], SourceEpisode], items: Iterable[T]
+) -> Iterator[SourceEpisode | SourceError]:
+    """Episodes that lie apart, so that a bad one does not hide the next."""
+    for item in items:
+        try:
+            yield read(item)
+        except SourceError as error:
+            yield error

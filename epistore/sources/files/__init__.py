@@ -1,1 +1,0 @@
-"""Finding and opening the files of a source, wherever they lie."""

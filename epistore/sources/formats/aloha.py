@@ -1,0 +1,89 @@
+"""ALOHA and ACT recordings: one HDF5 file per episode, with raw or JPEG cameras."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.rows import EncodedImages, LazyRows, Rows
+from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
+from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
+from epistore.sources.conventions.hdf5_series import (
+    Series,
+    as_attrs,
+    below,
+    split_by_length,
+    wanted,
+)
+from epistore.sources.conventions.step_table import Note
+from epistore.sources.source import Request, SourceEpisode, Unit
+
+_CAMERAS = "observations/images"
+_USUAL_JPEG_RATIO = 30
+
+
+@dataclass(frozen=True)
+class Aloha(Hdf5Format):
+    name: ClassVar[str] = "aloha"
+
+    jpeg_order: Literal["bgr", "rgb"] = "bgr"
+    """What a standard decoder makes of the JPEGs. ALOHA's recorder hands RGB to OpenCV, which
+    takes it for BGR, so red and blue come out swapped."""
+
+    @classmethod
+    def recognises(cls, outline: Outline) -> bool:
+        return outline >= {"observations/qpos", "action"}
+
+    def plan_file(self, root: Group, request: Request) -> list[Unit]:
+        swaps = self.jpeg_order == "bgr"
+        is_decoded = swaps and bool(root.attrs().get("compress"))
+        size = root.file.size * (_USUAL_JPEG_RATIO if is_decoded else 1)
+        return [_Episode(name=root.place, files=(root.file,), size=size, episodes=1, swaps=swaps)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Episode(Unit):
+    swaps: bool
+
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        with open_hdf5(self.files[0]) as root:
+            if "compress_len" in root:
+                # Its rows follow the recorder's list of cameras, which the file does not have.
+                request.note("compress_len is left out: a JPEG file marks its own end")
+            length = root.column("action").shape[0]
+            columns = root.columns(skip=("compress_len",))
+            required = ("observations/qpos", "observations/qvel", _CAMERAS, "action", "base_action")
+            steps, others = split_by_length(columns, length, required)
+            series = wanted((_series(*item, request.note) for item in steps.items()), request)
+            fields = {each.name: self._rows(each, length, request.note) for each in series}
+            yield SourceEpisode(root.place, fields, as_attrs(root.attrs() | others, request.note))
+
+    def _rows(self, series: Series, length: int, note: Note) -> Rows:
+        images = series.rows(0, length)
+        if not (self.swaps and length and isinstance(images, EncodedImages)):
+            return images
+        try:
+            field = images.field
+        except EpisodeError as error:
+            raise SourceError(f"{self.name}, {series.name}: {error}") from error
+        if field.shape[2] != 3:
+            return images
+        note(
+            "red and blue are swapped back in the JPEG cameras, as ALOHA's recorder needs, so "
+            "they are stored as pixels. If another program wrote them, use -o jpeg_order=rgb"
+        )
+        return LazyRows(length, field, lambda: (frame[..., ::-1] for frame in images.blocks()))
+
+
+def _series(key: str, column: Column, note: Note) -> Series:
+    if (camera := below(key, _CAMERAS)) is not None:
+        # By rank alone, or a damaged first frame would turn a camera into a vector.
+        is_encoded = len(column.shape) < 3
+        if is_encoded or (column.dtype == "uint8" and column.shape[3:] == (3,)):
+            return Series(f"frames/{camera or 'image'}", column, is_encoded=is_encoded)
+        return Series.observed(camera, column, note)
+    if (name := below(key, "observations")) is not None:
+        return Series.observed(name, column, note)
+    if key == "action":
+        return Series("actions", column)
+    return Series.own(key, column, note, ("actions",))

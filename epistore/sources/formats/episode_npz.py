@@ -1,0 +1,289 @@
+"""One `.npz` file per episode (DrQ-v2, ExORL, Dreamer, IL-Datasets), and DreamerV3's chunks."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from epistore.core.errors import SourceError
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.containers.chunked import ChunkedArray
+from epistore.sources.containers.npz import Member, array_sizes, claim, open_npz
+from epistore.sources.conventions.npz_steps import (
+    ACTION_KEYS,
+    OBSERVATION_KEYS,
+    REWARD_KEYS,
+    Column,
+    as_attr,
+    cut_episode,
+    first_of,
+    name_fields,
+    next_key,
+    next_repeats,
+    step_columns,
+    transitions,
+)
+from epistore.sources.conventions.step_table import (
+    as_flags,
+    bounds_from_starts,
+    mark_incomplete,
+    squeezed,
+)
+from epistore.sources.source import Format, Request, SourceEpisode, Unit
+
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_ENDS = ("is_last", "done", "dones", "terminated", "truncated")
+# What the environment returns along with an observation, about the action before it.
+_OUTCOME = re.compile(r"rewards?|discount|success|dones?|terminated|truncated|log[_/].*")
+_CHOICE = re.compile(r"actions?|logprob")
+_NOT_OBSERVED = re.compile(r"physics|id|stepid|consec|reset|.*/.*")
+_CHUNK_NAME = re.compile(r"[^-]+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)")
+
+
+@dataclass(frozen=True)
+class EpisodeNpz(Format):
+    name = "episode_npz"
+
+    reset_row: bool | None = None
+    """Whether row 0 is the reset, so that a row's action and reward are those that led to it."""
+
+    @classmethod
+    def detect(cls, listing: Listing) -> list[File]:
+        return claim(listing, _is_episode)
+
+    @classmethod
+    def assume(cls, listing: Listing) -> list[File]:
+        return [file for file in listing if file.suffix == ".npz"]
+
+    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        sizes = {file: array_sizes(file) for file in files}
+        chunks = {f: _CHUNK_NAME.fullmatch(f.path.stem) for f in files if "is_first" in sizes[f]}
+        streams = _chains({file: name for file, name in chunks.items() if name}, request)
+        repeats = all(_repeats(file, request) for file in files if next_key(sizes[file]))
+        units: list[Unit] = []
+        for file in files:
+            if file in streams:
+                size = sum(sum(sizes[chunk].values()) for chunk in streams[file])
+                units.append(_Stream(name=str(file), files=streams[file], size=size))
+            elif not chunks.get(file):  # a damaged chunk too, which then fails on its own
+                size = sum(sizes[file].values()) or file.size
+                units.append(
+                    _EpisodeFile(
+                        name=str(file),
+                        files=(file,),
+                        size=size,
+                        episodes=1,
+                        reset_row=self.reset_row,
+                        repeats=repeats,
+                    )
+                )
+        return units
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EpisodeFile(Unit):
+    reset_row: bool | None
+    repeats: bool
+    """Whether the next observations of all files only repeat the following row."""
+
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        with open_npz(self.files[0]) as members:
+            length = self._length(members)
+            longer = {
+                key: member.streamed()
+                for key, member in members.items()
+                if member.shape[:1] == (length + 1,) and key not in REWARD_KEYS
+            }
+            if not first_of(OBSERVATION_KEYS, longer):
+                longer = {}
+            rest = {key: member for key, member in members.items() if key not in longer}
+            columns = {**longer, **step_columns(rest, length, request)}
+            _refuse_several_episodes(self.name, columns)
+            if longer:
+                targets = name_fields(columns, _observed(columns), request)
+                episode = cut_episode(self.name, columns, targets, range(length), (), longer)
+            elif self._has_reset_row(columns):
+                request.note("row 0 is the reset, so actions and rewards are moved one row up")
+                episode = _between_observations(self.name, columns, range(length), True, request)
+            else:
+                cut = transitions(columns, _observed(columns), self.repeats, request)
+                episode = cut(self.name, range(length))
+            for key, member in members.items():
+                if key not in columns and member.dtype.hasobject:
+                    request.note(f"{key} is pickled, so it is left out")
+                elif key not in columns:
+                    request.note(f"{key} has no row per step, so it is kept in attrs")
+                    episode.attrs[key] = as_attr(member, length)
+            yield episode
+
+    def _length(self, members: Mapping[str, Member]) -> int:
+        """The rows of the observations, less one if only they go on past the last action."""
+        keys = (first_of(OBSERVATION_KEYS, members), first_of(ACTION_KEYS, members))
+        lengths = [rows for key in keys if key for rows in members[key].shape[:1]]
+        if not lengths:
+            raise SourceError(
+                f"{self.name}: it has no steps of observations or actions, only "
+                f"{', '.join(members)}. Move it away, or go on without it with --skip-bad."
+            )
+        # DrQ-v2's arrays are all of one length, so there a shorter one is damage.
+        has_final = keys[1] == "actions" and lengths[0] == lengths[-1] + 1
+        return lengths[0] - has_final
+
+    def _has_reset_row(self, columns: Mapping[str, Column]) -> bool:
+        if self.reset_row is not None:
+            return self.reset_row
+        if "action" not in columns or not first_of(("reward", "discount", *_FLAGS), columns):
+            return False
+        for key in filter(columns.__contains__, ("action", "reward")):
+            if np.nan_to_num(columns[key][:1]).any():
+                raise SourceError(
+                    f"{self.name}: the {key} in row 0 is not zero, so that row may not be the "
+                    "reset that it is in DrQ-v2's and Dreamer's files. Pass -o reset_row=false if "
+                    "a row's action was taken on its observation, or -o reset_row=true if it led "
+                    "to it."
+                )
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Stream(Unit):
+    """Consecutive chunks of what one environment produced, cut with no regard to episodes."""
+
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        columns = self._joined(request)
+        request.note(
+            "DreamerV3's chunks are joined and cut at is_first; rewards are moved one row up, and "
+            "the action in an episode's last row, which has no outcome, is left out"
+        )
+        starts = as_flags(columns["is_first"][:], f"{self.name}, is_first")
+        for start, stop in pairwise(bounds_from_starts(starts).tolist()):
+            place = f"{self.name} and its successors, row {start}"
+            yield _between_observations(place, columns, range(start, stop), False, request)
+
+    def _joined(self, request: Request) -> dict[str, ChunkedArray]:
+        lengths: list[int] = []
+        fields: dict[str, Field] = {}
+        for file in self.files:
+            with open_npz(file) as members:
+                found = {key: Field(m.dtype, m.shape[1:]) for key, m in members.items()}
+                if len({m.shape[:1] for m in members.values()}) > 1 or found != (fields or found):
+                    raise SourceError(
+                        f"{file}: its arrays differ in length, or from those of the chunk before "
+                        "it. Move it away."
+                    )
+                fields = found
+                lengths.append(_written_rows(file, members["is_first"].shape[0], request))
+        *starts, total = accumulate(lengths, initial=0)
+
+        def column(key: str, field: Field) -> ChunkedArray:
+            def decode(number: int) -> Array:
+                with open_npz(self.files[number]) as members:
+                    return members[key].whole()[: lengths[number]]
+
+            return ChunkedArray(field.dtype, (total, *field.shape), starts, decode)
+
+        return {key: column(key, field) for key, field in fields.items()}
+
+
+def _written_rows(chunk: File, rows: int, request: Request) -> int:
+    """Early releases save an unfinished chunk at its full size, with whatever the memory held."""
+    name = _CHUNK_NAME.fullmatch(chunk.path.stem)
+    if name is None or name["successor"].strip("0") or int(name["length"]) >= rows:
+        return rows
+    request.note("an unfinished chunk's rows past the length in its name are left out")
+    return int(name["length"])
+
+
+def _repeats(file: File, request: Request) -> bool:
+    with suppress(SourceError), open_npz(file) as members:  # reading the file reports its damage
+        columns = {key: member.streamed() for key, member in members.items() if member.shape}
+        return next_repeats(columns, None, request)
+    return True
+
+
+def _refuse_several_episodes(place: str, columns: Mapping[str, Column]) -> None:
+    for key in filter(columns.__contains__, ("is_first", *_ENDS)):
+        flags = as_flags(columns[key][:], f"{place}, {key}")
+        # Some environments stay done for their last few steps.
+        restarts = flags[1:] if key == "is_first" else flags[:-1] & ~flags[1:]
+        if restarts.any():
+            raise SourceError(
+                f"{place}: by {key}, another episode starts at row {restarts.argmax() + 1}. Save "
+                "one episode per file, or use --format flat_npz -o ends=KEY with the end flag."
+            )
+
+
+def _between_observations(
+    place: str, columns: Mapping[str, Column], rows: range, actions_late: bool, request: Request
+) -> SourceEpisode:
+    """An episode with one row per observation, and so with one row more than it has steps."""
+    flags = {
+        key: as_flags(columns[key][rows.start : rows.stop], f"{place}, {key}")
+        for key in _FLAGS
+        if key in columns
+    }
+    values = {key: column for key, column in columns.items() if key not in flags}
+    outcomes = set(filter(_OUTCOME.fullmatch, values))
+    choices = set(filter(_CHOICE.fullmatch, values))
+    episode = cut_episode(
+        place,
+        values,
+        name_fields(values, _observed(values), request),
+        rows[:-1],
+        late=outcomes | choices if actions_late else outcomes,
+        with_final=values.keys() - outcomes - choices,
+    )
+    is_last = flags.get("is_last", np.arange(len(rows)) == len(rows) - 1)
+    is_terminal = flags.get("is_terminal")
+    if is_terminal is None and "discount" in values:
+        is_terminal = squeezed(values["discount"][rows.start : rows.stop]) == 0
+    if flags:
+        request.note(f"{', '.join(flags)} are stored as episode bounds and endings, not as fields")
+    if is_terminal is not None:
+        episode.fields["terminated"] = is_terminal[1:]
+        episode.fields["truncated"] = (is_last & ~is_terminal)[1:]
+        is_last = is_last | is_terminal
+    if not is_last[-1:].all() or not flags.get("is_first", np.ones(1))[:1].all():
+        mark_incomplete(episode, request.note)
+    return episode
+
+
+def _chains(chunks: Mapping[File, re.Match[str]], request: Request) -> dict[File, tuple[File, ...]]:
+    """Each run of chunks that succeed one another, by its first."""
+    # A chunk is saved again, under a new name, each time it has grown.
+    growing = sorted(chunks, key=lambda f: (int(chunks[f]["length"]), chunks[f]["successor"]))
+    by_id = {(file.path.parent, chunks[file]["id"]): file for file in growing}
+    if len(by_id) < len(chunks):
+        request.note("of a chunk that was saved several times, the longest copy is read")
+    successors = {f: by_id.get((f.path.parent, chunks[f]["successor"])) for f in by_id.values()}
+    followers = set(successors.values())
+    chains = {}
+    for first in sorted(successors, key=followers.__contains__):
+        chain: list[File] = []
+        file: File | None = first
+        while file in successors:
+            chain.append(file)
+            file = successors.pop(file)
+        if chain:
+            chains[first] = tuple(chain)
+    return chains
+
+
+def _observed(keys: Collection[str]) -> list[str]:
+    """Dreamer has no one key for its observation: every entry of it is an array of its own."""
+    if first_of(OBSERVATION_KEYS, keys):
+        return []
+    patterns = (_OUTCOME, _CHOICE, _NOT_OBSERVED)
+    return [k for k in keys if k not in _FLAGS and not any(p.fullmatch(k) for p in patterns)]
+
+
+def _is_episode(keys: Collection[str]) -> bool:
+    if first_of(ACTION_KEYS, keys) and first_of(OBSERVATION_KEYS, keys):
+        return True
+    return "action" in keys and bool(first_of(REWARD_KEYS, keys) and _observed(keys))

@@ -1,0 +1,98 @@
+"""Which files are shards, and of which split: from `dataset_info.json`, or from their names."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import msgspec
+
+from epistore.core.errors import SourceError
+from epistore.io.file import File
+from epistore.sources.containers.json_lines import read_json
+
+_COMPRESSED = r"(?:\.(?:gz|gzip|zlib|zz|z))?"
+_NUMBERED = r"-(?P<index>[0-9]{1,9})(?:-of-(?P<total>[0-9]{1,9}))?"
+_TFRECORD = re.compile(rf"\.tfrec(?:ords?)?{_COMPRESSED}(?:{_NUMBERED})?{_COMPRESSED}$", re.I)
+_DEFAULT_NAME = re.compile(rf"\w+-(?P<split>[\w-]+)\.tfrecord{_NUMBERED}{_COMPRESSED}", re.I)
+_OTHER_CONTAINER = re.compile(rf"\.(riegeli|array_record|parquet){_NUMBERED}$")
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+
+class _Split(msgspec.Struct, rename="camel"):
+    name: str
+    shard_lengths: list[int] = []
+    filepath_template: str = _DEFAULT_TEMPLATE
+
+
+class Info(msgspec.Struct, rename="camel"):
+    """What `dataset_info.json` says. Without that file, the defaults."""
+
+    name: str = ""
+    file_format: str = "tfrecord"
+    splits: list[_Split] = []
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: File
+    split: str | None = None
+    total: int | None = None
+    """How many shards the whole split has."""
+    episodes: int | None = None
+    """How many `dataset_info.json` promises."""
+
+
+def is_shard_name(file: File) -> bool:
+    return _TFRECORD.search(file.name) is not None
+
+
+def other_container(file: File) -> str | None:
+    """The file format of a TFDS shard that is not a TFRecord file."""
+    found = _OTHER_CONTAINER.search(file.name)
+    return found and found[1]
+
+
+def read_info(file: File) -> Info:
+    try:
+        return msgspec.convert(read_json(file), Info, strict=False)
+    except msgspec.ValidationError as error:
+        raise SourceError(
+            f"{file}: not what TFDS writes ({error}). Fetch it again, or move it away."
+        ) from None
+
+
+def templated_shard(file: File, folder: PurePosixPath, info: Info) -> Shard | None:
+    """The shard that a file is, if its path follows one of the splits' templates."""
+    for split in info.splits:
+        if found := _pattern(info, split).fullmatch(str(file.path.relative_to(folder))):
+            lengths, episodes = split.shard_lengths, None
+            with suppress(IndexError):
+                episodes = lengths[int(found.groupdict().get("index", 0))]
+            total = int(found.groupdict().get("total", len(lengths)))
+            return Shard(
+                file, split.name, total or None, episodes if total == len(lengths) else None
+            )
+    return None
+
+
+def named_shard(file: File) -> Shard:
+    """As much as TFDS's default name tells."""
+    if found := _DEFAULT_NAME.fullmatch(file.path.name):
+        split = found["split"].lower() if file.path.name.isupper() else found["split"]
+        return Shard(file, split, int(found["total"] or 0) or None)
+    return Shard(file)
+
+
+def _pattern(info: Info, split: _Split) -> re.Pattern[str]:
+    index, total = "(?P<index>[0-9]{1,9})", "(?P<total>[0-9]{1,9})"
+    variables = {
+        "{DATASET}": re.escape(info.name),
+        "{SPLIT}": re.escape(split.name),
+        "{FILEFORMAT}": "tfrecord",
+        "{SHARD_INDEX}": index,
+        "{NUM_SHARDS}": total,
+        "{SHARD_X_OF_Y}": f"{index}-of-{total}",
+    }
+    pieces = re.split(r"(\{[A-Z_]+\})", split.filepath_template)
+    return re.compile("".join(variables.get(p, re.escape(p)) for p in pieces) + _COMPRESSED, re.I)

@@ -1,0 +1,227 @@
+"""Cutting batches into fragments of one episode each, and finding those that belong together."""
+
+from bisect import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epistore.core.errors import SourceError
+from epistore.core.rows import Array
+from epistore.io.file import File
+from epistore.sources.conventions.columns import Columns, without_next
+from epistore.sources.formats.rllib.batch import Batch, Reading
+from epistore.sources.formats.rllib.files import batches_of, worker_of
+
+_LONE = (None, "default_policy")
+
+
+class Key(NamedTuple):
+    """Whose steps these are."""
+
+    eps_id: Any
+    policy: Any
+    agent: Any
+    writer: str | None
+    """Only without an id: one worker's unfinished episode does not go on in another's file."""
+
+
+@dataclass(slots=True)
+class Outline:
+    """All that joining needs to know of consecutive steps of one episode."""
+
+    start: int | None
+    """The number of the first step, if the source numbers them."""
+    steps: int
+    is_last: bool
+    """Whether it ends on a done flag."""
+    first_observations: tuple[int, ...]
+    last_nexts: tuple[int, ...]
+    """These two are hashes, in the order of the names of the columns that have a next."""
+    losses: int
+    """How many bad rows came before it."""
+    may_skip: bool
+    """Whether it is one agent's of several, who number their steps together and take turns."""
+
+    @property
+    def stop(self) -> int:
+        return (self.start or 0) + self.steps
+
+    def foretells(self, other: "Outline") -> bool:
+        """Whether its last next observation is the other's first observation."""
+        return bool(self.last_nexts) and self.last_nexts == other.first_observations
+
+    def leads_to(self, other: "Outline") -> bool:
+        """Whether no step is missing between the two."""
+        if self.is_last:
+            return False
+        is_unbroken, is_followed = self.losses == other.losses, self.foretells(other)
+        if other.start is None or self.start is None:
+            return is_unbroken or is_followed  # a bad row may have been another episode's
+        if other.start == self.stop:
+            return True
+        may_skip = self.may_skip or other.may_skip
+        return may_skip and (is_followed or (is_unbroken and not self.last_nexts))
+
+
+@dataclass(slots=True)
+class Fragment:
+    key: Key
+    outline: Outline
+    place: str
+    offset: int
+    """How many steps of its row come before it."""
+    columns: Columns
+    attrs: dict[str, Any]
+    is_chunk: bool
+    may_be_first: bool
+    """False if steps of its episode are known, or likely, to come before it."""
+
+    def without_first(self, steps: int) -> "Fragment | None":
+        if steps >= self.outline.steps:
+            return None
+        if steps:
+            self.columns = {name: rows[steps:] for name, rows in self.columns.items()}
+            old = self.outline
+            start = None if old.start is None else old.start + steps
+            self.outline = _outline(self.columns, start, old.losses, old.may_skip)
+        return self
+
+
+class Cutter:
+    """Reads files, one after another, as fragments."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._losses = 0
+        self._follows_loss = False
+
+    def fragments_of(self, file: File) -> Iterator[Fragment | SourceError]:
+        writer = f"{file.path.parent}/{worker_of(file)}"
+        for batch in batches_of(file, self._reading):
+            if isinstance(batch, SourceError):
+                self._losses += 1
+                self._follows_loss = True
+                yield batch
+            else:
+                yield from self._cut(batch, writer)
+
+    def _cut(self, batch: Batch, writer: str) -> Iterator[Fragment]:
+        keys, times = _keys(batch, writer), _integers(batch.columns.get("t"))
+        ends = np.array([left != right for left, right in pairwise(keys)], bool)
+        ends |= _done(batch.columns)[:-1]
+        if times is not None:
+            ends |= np.diff(times) != 1
+        is_chunk = batch.first_step is not None
+        may_skip = not is_chunk and any(
+            agent or policy not in _LONE for _, policy, agent, _ in keys
+        )
+        for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), len(keys)]):
+            key = Key(*keys[start])
+            if not self._reading.wants(key.policy):
+                continue
+            columns = {name: rows[start:stop] for name, rows in batch.columns.items()}
+            first = batch.first_step if times is None else int(times[start])
+            # An agent may enter an episode late, so its first number says nothing.
+            is_first = not self._follows_loss if first is None else first <= 0 or bool(key.agent)
+            self._follows_loss = False
+            outline = _outline(columns, first, self._losses, may_skip)
+            place = batch.place(start)
+            offset = start if place == batch.place(0) else 0
+            yield Fragment(key, outline, place, offset, columns, batch.attrs, is_chunk, is_first)
+
+
+def _keys(batch: Batch, writer: str) -> list[tuple[Any, Any, Any, str | None]]:
+    nothing = [None] * len(next(iter(batch.columns.values())))
+    ids, policies, agents = (
+        batch.labels.get(label, nothing) for label in ("eps_id", "module_id", "agent_id")
+    )
+    if agents[0] is None and (index := _integers(batch.columns.get("agent_index"))) is not None:
+        agents = index.tolist()
+    writers = [writer if eps_id is None else None for eps_id in ids]
+    return list(zip(ids, policies, agents, writers, strict=True))
+
+
+def _integers(column: Array | None) -> Array | None:
+    if column is None or column.ndim != 1 or column.dtype.kind not in "iuf":
+        return None
+    return column.astype(np.int64) if np.isfinite(column).all() else None
+
+
+def _done(columns: Columns) -> Array:
+    done = np.zeros(len(next(iter(columns.values()))), bool)
+    for name in ("terminated", "truncated"):
+        done |= columns.get(name, False)
+    return done
+
+
+def _outline(columns: Columns, start: int | None, losses: int, may_skip: bool) -> Outline:
+    names = sorted(without_next(columns))
+    done = _done(columns)
+    first = tuple(_hash(columns[name][0]) for name in names)
+    last = tuple(_hash(columns[f"next/{name}"][-1]) for name in names)
+    return Outline(start, len(done), bool(done[-1]), first, last, losses, may_skip)
+
+
+def _hash(value: Any) -> int:
+    """The same for 1 and 1.0, as JSON may give either."""
+    if isinstance(value, str | bytes):
+        return hash(value)
+    return hash((value if value.dtype.kind == "c" else value.astype(np.float64)).tobytes())
+
+
+@dataclass(slots=True)
+class Track:
+    """The fragments seen so far of one episode, in the order of their steps."""
+
+    outlines: list[Outline] = field(default_factory=list)
+
+    def admits(self, fragment: Fragment) -> bool:
+        """False if it starts another episode that has the same id."""
+        new, last = fragment.outline, self.outlines[-1]
+        if new.start is None or last.start is None or new.start >= last.stop:
+            return not last.is_last
+        first = self.outlines[0]
+        if new.stop == first.start and new.foretells(first) and not new.is_last:
+            return True
+        # A small id may be used again; a random one is the same episode's, out of order.
+        is_random = fragment.is_chunk or len(str(fragment.key.eps_id)) > 6
+        return is_random and not any(
+            new.start < old.stop and (old.start or 0) < new.stop for old in self.outlines
+        )
+
+    def add(self, outline: Outline) -> int:
+        """Returns where it went among the others."""
+        at = len(self.outlines)
+        if outline.start is not None:
+            at = bisect(self.outlines, outline.start, key=lambda each: each.start or 0)
+        self.outlines.insert(at, outline)
+        return at
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is over, with no step missing that a later row could bring."""
+        outlines = self.outlines
+        return (
+            outlines[-1].is_last
+            and (outlines[0].start or 0) <= 0
+            and all(a.start is None or a.leads_to(b) for a, b in pairwise(outlines))
+        )
+
+    @property
+    def stop(self) -> int:
+        """The number of the step after its last."""
+        last = self.outlines[-1]
+        return sum(each.steps for each in self.outlines) if last.start is None else last.stop
+
+    def runs(self) -> list[slice] | None:
+        """The stretches of outlines without a gap, or None if a bad row made one."""
+        cuts = [0]
+        for at, (left, right) in enumerate(pairwise(self.outlines), 1):
+            if not left.leads_to(right):
+                if left.losses != right.losses:
+                    return None
+                cuts.append(at)
+        return [slice(*bounds) for bounds in pairwise([*cuts, len(self.outlines)])]

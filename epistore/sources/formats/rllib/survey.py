@@ -1,0 +1,239 @@
+"""A first pass over all files, for what no single row can tell.
+
+That is each column's type, whether `new_obs` adds anything, which rows are repeats, and where an
+episode without a done flag ends. Knowing that, the second pass holds only unfinished episodes.
+"""
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise
+
+from epistore.core.errors import SourceError, UsageError, some_of
+from epistore.core.rows import field_of
+from epistore.io.file import File
+from epistore.sources.conventions.columns import Census, is_core, without_next
+from epistore.sources.formats.rllib.batch import Reading
+from epistore.sources.formats.rllib.fragments import Cutter, Fragment, Key, Outline, Track
+from epistore.sources.source import Request
+
+# Without done flags, an episode is over once this many others have had a step since its last.
+_MAX_UNFLAGGED = 2**14
+
+
+@dataclass
+class Findings:
+    """About one file. Its fragments are numbered from 0."""
+
+    file: File
+    reach: int
+    """The index of the last file that an episode begun in this one goes on in."""
+    fragments: int = 0
+    items: int = 0
+    """The episodes begun in it, and its bad rows."""
+    last_fragments: set[int] = field(default_factory=set)
+    """Those that end an episode which does not look whole."""
+    repeats: dict[int, int] = field(default_factory=dict)
+    """How many of a fragment's first steps were seen before."""
+
+
+@dataclass(slots=True)
+class _OpenTrack(Track):
+    first_file: int = 0
+    last_file: int = 0
+    last_fragment: int = 0
+
+
+class Survey:
+    def __init__(self, files: list[File], reading: Reading, request: Request) -> None:
+        self.findings = [Findings(file, index) for index, file in enumerate(files)]
+        self.census = Census()
+        self.has_flags = False
+        self.is_multi_agent = False
+        self._unflagged_stops: Counter[int] = Counter()
+        self._request = request
+        self._tracks: OrderedDict[Key, _OpenTrack] = OrderedDict()
+        self._forms: dict[str, dict[str, str]] = {}
+        self._followed: list[str] = []
+        self._previous: Outline | None = None
+        self._finals_that_begin_the_next: Counter[bool] = Counter()
+        for index, number, fragment in self._new_fragments(reading):
+            self._observe(fragment)
+            self._track(index, number, fragment)
+        self._close_all()
+
+    def conclude(self) -> None:
+        """Refuse what one store cannot hold, and say what looks doubtful."""
+        self._refuse_unlike_policies()
+        if self._finals_that_begin_the_next[True] > self._finals_that_begin_the_next[False]:
+            self._request.note(
+                "most episodes' last new_obs equals the next episode's first obs, so their final "
+                "observation is probably the one after the reset"
+            )
+
+    @property
+    def time_limit(self) -> int | None:
+        """Where no episode has a done flag: the greatest length, if several stop at it."""
+        longest = max(self._unflagged_stops, default=0)
+        return longest if not self.has_flags and self._unflagged_stops[longest] > 1 else None
+
+    def groups(self) -> Iterator[list[Findings]]:
+        """The shortest runs of files that no episode leaves."""
+        start = reach = 0
+        for index, findings in enumerate(self.findings):
+            reach = max(reach, findings.reach)
+            if reach == index:
+                yield self.findings[start : index + 1]
+                start = index + 1
+
+    def _new_fragments(self, reading: Reading) -> Iterator[tuple[int, int, Fragment]]:
+        cutter = Cutter(reading)
+        files = [findings.file for findings in self.findings]
+        is_taken = [str(file) in self._request.taken for file in files]
+        repeated_steps = _steps_repeated_by_folder(files, reading)
+        chunk_steps: Counter[object] = Counter()
+        for index, findings in enumerate(self.findings):
+            if index and is_taken[index - 1] != is_taken[index]:
+                self._close_all()  # the store has those as far as they went
+            folder = findings.file.path.parent
+            for item in cutter.fragments_of(findings.file):
+                if isinstance(item, SourceError):
+                    self._count_bad(item, index, is_taken)
+                    continue
+                number, steps = findings.fragments, item.outline.steps
+                findings.fragments += 1
+                if item.is_chunk:
+                    identity = (item.key.eps_id, item.outline.start)
+                    repeats = min(steps, chunk_steps[identity])
+                    chunk_steps[identity] += steps - repeats
+                else:
+                    repeats = min(steps, repeated_steps[folder])
+                    repeated_steps[folder] -= repeats
+                if repeats:
+                    findings.repeats[number] = repeats
+                    self._request.note("rows that the recorder wrote again are taken once")
+                if (fragment := item.without_first(repeats)) is not None:
+                    yield index, number, fragment
+
+    def _count_bad(self, error: SourceError, index: int, is_taken: list[bool]) -> None:
+        if not self._request.skip_bad and not is_taken[index]:
+            raise error
+        findings = self.findings[index]
+        findings.items += 1
+        if is_taken[index + 1 : index + 2] == [is_taken[index]]:
+            findings.reach = max(findings.reach, index + 1)  # what follows may lack its start
+
+    def _observe(self, fragment: Fragment) -> None:
+        key, columns, outline = fragment.key, fragment.columns, fragment.outline
+        self.census.observe(columns)
+        if outline.steps > 1:
+            self.census.observe_succession(columns)
+        self.has_flags |= outline.is_last
+        self.is_multi_agent |= key.policy is not None or bool(key.agent)
+        self._followed = self._followed or sorted(without_next(columns))
+        if key.policy not in self._forms:
+            self._forms[key.policy] = {
+                name: str(list(field_of(rows).shape))
+                for name, rows in columns.items()
+                if not name.startswith("next/") and (is_core(name) or self._request.wants(name))
+            }
+        previous, self._previous = self._previous, outline
+        if previous is not None and previous.is_last and previous.last_nexts:
+            self._finals_that_begin_the_next[previous.foretells(outline)] += 1
+
+    def _track(self, index: int, number: int, fragment: Fragment) -> None:
+        key = fragment.key
+        if key in self._tracks and not self._tracks[key].admits(fragment):
+            self._close(self._tracks.pop(key))
+        track = self._tracks.setdefault(key, _OpenTrack(first_file=index))
+        self._tracks.move_to_end(key)
+        track.add(fragment.outline)
+        track.last_file, track.last_fragment = index, number
+        if track.is_whole:
+            self._close(self._tracks.pop(key))
+        elif len(track.outlines) > 1:
+            self._fuse(track.outlines)
+        if len(self._tracks) > _MAX_UNFLAGGED and not self.has_flags:
+            self._close(self._tracks.popitem(last=False)[1])
+
+    def _fuse(self, outlines: list[Outline]) -> None:
+        """Keep one outline for a run of them, so that memory does not grow with the steps."""
+        left, right = outlines[-2:]
+        if (
+            left.leads_to(right)
+            and left.losses == right.losses
+            and right.start in (None, left.stop)
+        ):
+            self._observe_joint(left, right)
+            outlines[-2:] = [
+                replace(
+                    right,
+                    start=left.start,
+                    steps=left.steps + right.steps,
+                    first_observations=left.first_observations,
+                )
+            ]
+
+    def _observe_joint(self, left: Outline, right: Outline) -> None:
+        hashes = zip(self._followed, left.last_nexts, right.first_observations, strict=False)
+        for name, promised, found in hashes:
+            if promised != found:
+                self.census.observe_break(name)
+
+    def _close_all(self) -> None:
+        while self._tracks:
+            self._close(self._tracks.popitem()[1])
+
+    def _close(self, track: _OpenTrack) -> None:
+        first = self.findings[track.first_file]
+        first.reach = max(first.reach, track.last_file)
+        runs = track.runs()
+        first.items += 1 if runs is None else len(runs)
+        for run in runs or ():
+            for left, right in pairwise(track.outlines[run]):
+                self._observe_joint(left, right)
+        if not track.is_whole:
+            self.findings[track.last_file].last_fragments.add(track.last_fragment)
+            self._unflagged_stops[track.stop] += 1
+
+    def _refuse_unlike_policies(self) -> None:
+        for (policy, form), (other, other_form) in pairwise(self._forms.items()):
+            if form != other_form:
+                name = next(n for n in form | other_form if form.get(n) != other_form.get(n))
+                raise UsageError(
+                    f"{self.findings[0].file}: the policies differ in shape, so one store cannot "
+                    f"hold them all: {name} is {form.get(name, 'absent')} for {policy!r} and "
+                    f"{other_form.get(name, 'absent')} for {other!r}. "
+                    f"Choose one with -o policy=NAME: {some_of(self._forms, 20)}."
+                )
+
+
+def _steps_repeated_by_folder(files: list[File], reading: Reading) -> Counter[object]:
+    """Without a cap on rows per file, the recorder starts each folder with all of the last one."""
+    repeated: Counter[object] = Counter()
+    folders = [(path, list(group)) for path, group in groupby(files, lambda f: f.path.parent)]
+    for (_, before), (folder, after) in pairwise(folders):
+        later = _recorded_steps(after, reading)
+        for steps, step in enumerate(_recorded_steps(before, reading), 1):
+            repeated[folder] = steps if step == next(later, None) else 0
+            if not repeated[folder]:
+                break
+    return repeated
+
+
+def _recorded_steps(files: list[File], reading: Reading) -> Iterator[object]:
+    """The content of each of the recorder's rows of one step. Any other row equals nothing."""
+    cutter = Cutter(reading)
+    for file in files:
+        for item in cutter.fragments_of(file):
+            if (
+                isinstance(item, SourceError)
+                or item.is_chunk
+                or not re.fullmatch("[0-9a-f]{32}", str(item.key.eps_id))
+            ):
+                yield object()
+                continue
+            arrays = [rows for rows in item.columns.values() if rows.dtype != object]
+            for step in range(item.outline.steps):
+                yield item.key, [rows[step].tobytes() for rows in arrays]

@@ -1,0 +1,237 @@
+"""Pickled lists of trajectories, as Decision Transformer and CityLearn save them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from epistore.core.errors import SourceError, some_of
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.containers.pickles import unpickle
+from epistore.sources.conventions.columns import (
+    OWN_ATTRS,
+    Census,
+    Columns,
+    Schema,
+    columns_from,
+    merged,
+    plain,
+)
+from epistore.sources.conventions.step_table import as_flags, squeezed
+from epistore.sources.source import Format, Request, SourceEpisode, Unit
+
+_SUFFIXES = (".pkl", ".pickle", ".pck", ".p")
+# A list whose first item is a dict, in any protocol.
+_OPENING = re.compile(
+    rb"(\x80.)?(\x95.{8})?(\](\x94|q.)?\(?|\(lp\d\n)(\}|\(d|(c|\x8c.)collections)", re.DOTALL
+)
+_SNIFFED_BYTES = 2**24
+
+# The source's keys for a field. Where it has several, the others keep their own names.
+_KEYS = {
+    "observations": ("observations",),
+    "next/observations": ("next_observations",),
+    "actions": ("actions",),
+    "rewards": ("rewards",),
+    "terminated": ("terminated", "terminals", "terminations", "dones"),
+    "truncated": ("truncated", "timeouts", "truncations"),
+}
+
+
+@dataclass(frozen=True)
+class Trajectories(Format):
+    name: ClassVar[str] = "trajectories"
+
+    @classmethod
+    def detect(cls, listing: Listing) -> list[File]:
+        pickles = cls.assume(listing)
+        found = set(filter(_is_trajectories, pickles))
+        folders = {file.path.parent for file in found}
+        return [f for f in pickles if f in found or (f.path.parent in folders and _is_stub(f))]
+
+    @classmethod
+    def assume(cls, listing: Listing) -> list[File]:
+        return [file for file in listing if file.suffix in _SUFFIXES]
+
+    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        if others := set(self.assume(listing)).difference(files):
+            names = some_of(sorted(map(str, others)))
+            request.note(f"pickles that are not lists of trajectories are left out: {names}")
+        # A lone file is surveyed when it is read, which saves loading it twice.
+        schema = _survey(_loadable(files, request), request) if len(files) > 1 else None
+        return [_Pickle(name=str(f), files=(f,), size=f.size, schema=schema) for f in files]
+
+
+@dataclass(frozen=True)
+class _Trajectory:
+    place: str
+    columns: Columns
+    attrs: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Pickle(Unit):
+    schema: Schema | None
+
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        trajectories = _load(self.files[0], request.note)
+        schema = self.schema or _survey(trajectories, request)
+        for trajectory in trajectories:
+            yield _episode(trajectory, schema, request)
+
+    def count(self, request: Request) -> int:
+        return len(_items(self.files[0]))
+
+
+def _is_trajectories(file: File) -> bool:
+    return _OPENING.match(file.head(64)) is not None and any(
+        re.search(rb"[\x0c\0V']observations", file.head(size)) for size in (2**12, _SNIFFED_BYTES)
+    )
+
+
+def _is_stub(file: File) -> bool:
+    """What a failed download leaves: too little to tell from what it was meant to be."""
+    head = file.head(1024)
+    is_cut = file.size < 1024 and head.startswith(b"\x80") and not head.endswith(b".")
+    return is_cut or not head or head.startswith(b"<") or file.is_lfs_pointer
+
+
+def _survey(trajectories: Iterable[_Trajectory | SourceError], request: Request) -> Schema:
+    census = Census()
+    for trajectory in trajectories:
+        if isinstance(trajectory, _Trajectory):
+            census.observe(trajectory.columns)
+            census.observe_succession(trajectory.columns)
+    return census.schema(request.note)
+
+
+def _loadable(files: list[File], request: Request) -> Iterator[_Trajectory | SourceError]:
+    for file in files:
+        try:
+            yield from _load(file, request.note)
+        except SourceError:
+            if not request.skip_bad:
+                raise
+
+
+def _episode(
+    trajectory: _Trajectory | SourceError, schema: Schema, request: Request
+) -> SourceEpisode | SourceError:
+    if isinstance(trajectory, SourceError):
+        return trajectory
+    if not trajectory.columns:
+        return SourceEpisode(trajectory.place, {"actions": np.empty(0)})
+    try:
+        episode = schema.episode([(trajectory.place, trajectory.columns)], request)
+    except SourceError as error:
+        return error
+    episode.attrs.update(trajectory.attrs)
+    return episode
+
+
+def _items(file: File) -> list[Any]:
+    items = unpickle(file.read(), file)
+    if not isinstance(items, list | tuple):
+        raise SourceError(
+            f"{file}: it holds a {type(items).__name__}, not a list of trajectories. "
+            "Save a list with one dict of arrays per trajectory."
+        )
+    return list(items)
+
+
+def _load(file: File, note: Callable[[str], None]) -> list[_Trajectory | SourceError]:
+    items = _items(file)
+    per_step = _keys_with_a_value_per_step([item for item in items if _is_trajectory(item)])
+    trajectories: list[_Trajectory | SourceError] = []
+    for number, item in enumerate(items):
+        try:
+            trajectories.append(_trajectory(item, per_step, f"{file}, trajectory {number}", note))
+        except SourceError as error:
+            trajectories.append(error)
+    return trajectories
+
+
+def _is_trajectory(item: object) -> bool:
+    return isinstance(item, dict) and _steps(item) is not None and "observations" in item
+
+
+def _steps(item: dict[Any, Any]) -> int | None:
+    return _length(item.get("actions", item.get("observations")))
+
+
+def _length(value: object) -> int | None:
+    if isinstance(value, dict):
+        lengths = set(map(_length, value.values()))
+        return lengths.pop() if len(lengths) == 1 else None
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return len(value)
+    return None
+
+
+def _keys_with_a_value_per_step(items: list[dict[Any, Any]]) -> set[Any]:
+    """Judged over the file: in one trajectory, a goal of three numbers may meet three steps."""
+    votes: Counter[Any] = Counter()
+    for item in items:
+        steps = _steps(item)
+        for key, value in item.items():
+            votes[key] += 1 if _length(value) == steps else -1
+    return {key for key, balance in votes.items() if balance > 0}
+
+
+def _trajectory(
+    item: Any, per_step: set[Any], place: str, note: Callable[[str], None]
+) -> _Trajectory:
+    if not _is_trajectory(item):
+        found = f"the keys {some_of(item)}" if isinstance(item, dict) else type(item).__name__
+        raise SourceError(
+            f"{place}: expected a dict with arrays of observations and actions, found {found}. "
+            "Mend it, or go on without it with --skip-bad."
+        )
+    names = {key: str(key) for key in item if key in per_step}
+    for name, keys in _KEYS.items():
+        if key := next((key for key in keys if item.get(key) is not None), None):
+            names[key] = name
+            if name in ("terminated", "truncated") and key != name:
+                note(f"{key} is stored as {name}")
+    attrs = {}
+    for key in (key for key in item if key not in names):
+        name = f"extra/{key}" if key in OWN_ATTRS else str(key)
+        attrs[name] = plain(item[key])
+        note(f"{key} does not have one value per step, so it is kept in attrs[{name!r}]")
+    if not any(_length(item[key]) for key in names):
+        return _Trajectory(place, {}, attrs)
+    columns = merged((_columns(name, item[key], place) for key, name in names.items()), place)
+    _mend_meanings(columns, _steps(item) or 0, place, note)
+    return _Trajectory(place, columns, attrs)
+
+
+def _columns(name: str, value: Any, place: str) -> Columns:
+    if isinstance(value, dict):
+        return merged((_columns(f"{name}/{k}", v, place) for k, v in value.items()), place)
+    if not _length(value):
+        raise SourceError(f"{place}: {name} has no steps. Mend it, or go on with --skip-bad.")
+    return columns_from(name, value, place, is_json=False)
+
+
+def _mend_meanings(columns: Columns, steps: int, place: str, note: Callable[[str], None]) -> None:
+    for name, rows in list(columns.items()):
+        if name.startswith("observations") and len(rows) == steps + 1:
+            if f"next/{name}" not in columns:
+                columns[name], columns[f"next/{name}"] = rows[:-1], rows[1:]
+        elif name == "rewards":
+            columns[name] = squeezed(rows)
+        elif name in ("terminated", "truncated"):
+            columns[name] = as_flags(rows, f"{place}, {name}")
+    if odd := [f"{name} has {len(rows)}" for name, rows in columns.items() if len(rows) != steps]:
+        raise SourceError(
+            f"{place}: there are {steps} actions, but {some_of(odd)} rows. "
+            "Mend it, or go on without it with --skip-bad."
+        )
+    if "terminated" in columns and "truncated" not in columns:
+        columns["truncated"] = np.zeros(steps, bool)
+        columns["truncated"][-1] = not columns["terminated"][-1]
+        note("truncated is set on the last step of each trajectory that does not end terminated")

@@ -1,5 +1,0 @@
-"""Minari datasets, stored as HDF5, Arrow or Parquet."""
-
-from epistore.sources.minari.format import Minari
-
-__all__ = ["Minari"]

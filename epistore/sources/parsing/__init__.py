@@ -1,1 +1,0 @@
-"""Containers and conventions that the formats are built from."""

@@ -1,5 +1,0 @@
-"""RLDS datasets as TFDS writes them: TFRecord shards that hold one whole episode per record."""
-
-from epistore.sources.rlds.shards import Rlds
-
-__all__ = ["Rlds"]

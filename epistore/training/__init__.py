@@ -1,1 +1,0 @@
-"""From a view to batches on a device: windows, order, buffers, the Loader and the rims."""

@@ -1,0 +1,1 @@
+"""Work on a store that exists: verify, merge, compact, clean, stage and add a field."""

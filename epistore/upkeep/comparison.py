@@ -1,0 +1,150 @@
+"""Holding a store against its source, value for value."""
+
+import dataclasses
+import json
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from epistore.core.episode import ValidEpisode
+from epistore.core.errors import EpistoreError, UsageError, some_of
+from epistore.core.fields import is_frames, without_next
+from epistore.core.progress import Progress, unreported
+from epistore.core.rows import Array, Rows, blocks_of, field_of, identical
+from epistore.format.array_file import fits_jpeg
+from epistore.format.codecs import JPEG
+from epistore.format.part import MASKS
+from epistore.format.receipt import Receipt, read_receipt
+from epistore.ingesting.plan import Plan, Source, make_plan
+from epistore.ingesting.settings import Settings, Transform
+from epistore.ingesting.task import EpisodeReader
+from epistore.reading.view import View
+from epistore.writing.encoding import Encoder
+
+
+def find_differences(
+    store: View, source: Source, transform: Transform | None, progress: Progress = unreported
+) -> list[str]:
+    """Reads the source again, with the options that it was ingested with."""
+    receipts = [read_receipt(store.path, name) for name in store._snapshot.record.ingests]
+    if transform is None and any(receipt.settings.get("transform") for receipt in receipts):
+        raise UsageError(
+            f"{store.path}: it was ingested through a transform. Compare it in Python, "
+            "with epistore.verify(path, source, transform=...)."
+        )
+    indices: defaultdict[str, deque[int]] = defaultdict(deque)
+    for index, attrs in enumerate(store._all_attrs()):
+        indices[str(attrs.get("source"))].append(index)
+    problems, unmatched = [], set(range(len(store)))
+    with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
+        plan, is_known = _plan_as_ingested(source, receipts, transform, Path(scratch))
+        reader = EpisodeReader(plan, skip_bad=True)
+        episodes = ((span, *pair) for span in plan.spans for pair in reader.read(span))
+        for index, (span, place, episode) in enumerate(episodes):
+            if is_known:  # else the source has moved, and its episodes are paired in order
+                stored = indices[str(json.loads(episode.attrs_json).get("source"))]
+                index = stored.popleft() if stored else len(store)
+            with reader.guard(span, place):
+                if index >= len(store):
+                    for rows in episode.rows.values():  # a bad one was rightly left out
+                        deque(blocks_of(rows), maxlen=0)
+                    problems.append(f"{place}: this episode is not in the store.")
+                elif names := list(_differing(store, index, episode, plan.settings.codec)):
+                    problems.append(f"{', '.join(names)} of episode {index}: differs from {place}.")
+                unmatched.discard(index)
+            progress(1 - len(unmatched) / max(1, len(store)), len(store) - len(unmatched))
+    if not unmatched:
+        return problems
+    # The shards of an ingest count as one.
+    ingests = {receipt.whole or number for number, receipt in enumerate(receipts)}
+    if not (is_known and len(ingests) > 1):  # else they may be another source's
+        problems.append(f"episodes {some_of(sorted(unmatched))}: they are not in this source.")
+    return [*problems, *reader.skipped]
+
+
+def _plan_as_ingested(
+    source: Source, receipts: list[Receipt], transform: Transform | None, scratch: Path
+) -> tuple[Plan, bool]:
+    """Planned as by the last ingest that read these files, and whether there was such a one."""
+    plans: dict[str, Plan | EpistoreError] = {}
+    for receipt in reversed(receipts):
+        key = _unsharded(receipt)
+        if key not in plans:
+            try:
+                settings = Settings.from_json(receipt.settings | {"shard": None}, transform)
+                shards = [r.settings.get("shard") for r in receipts if _unsharded(r) == key]
+                plans[key] = _only(shards, make_plan(source, settings, scratch, skip_bad=True))
+            except EpistoreError as error:  # an ingest of another format, perhaps
+                plans[key] = error
+        plan = plans[key]
+        if isinstance(plan, Plan) and not receipt.files.keys().isdisjoint(plan.receipt().files):
+            return plan, _are_all_here(plan, receipt, receipts)
+    if not plans:
+        return make_plan(source, Settings(transform=transform), scratch, skip_bad=True), False
+    last = next(iter(plans.values()))
+    if isinstance(last, EpistoreError):
+        raise last
+    return last, False
+
+
+def _are_all_here(plan: Plan, shard: Receipt, receipts: list[Receipt]) -> bool:
+    """False if another job of the same array read its own copy of the source."""
+    files = plan.receipt().files.keys()
+    jobs = [r for r in receipts if shard.whole and r.whole == shard.whole and r.files]
+    return not any(files.isdisjoint(job.files) for job in jobs)
+
+
+def _unsharded(receipt: Receipt) -> str:
+    return repr(receipt.settings | {"shard": None})
+
+
+def _only(shards: list[Any], plan: Plan) -> Plan:
+    """The slices of a plan that were taken: a merged store holds many."""
+    if None in shards:
+        return plan
+    spans = [span for shard in shards for span in plan.sliced(shard, skip_bad=True).spans]
+    return dataclasses.replace(plan, spans=spans)
+
+
+def _differing(store: View, index: int, episode: ValidEpisode, codec: str) -> Iterator[str]:
+    if episode.length != store.seq_lengths[index]:
+        yield "the length"
+        return
+    for name, rows in {**episode.rows, MASKS: episode.masks}.items():
+        if name != MASKS and store.fields.get(name) != episode.fields[name]:
+            yield name
+            continue
+        start = 0
+        for block in _as_stored(name, rows, codec):
+            steps = range(start, start := start + len(block))
+            if not identical(store.read(index, steps, [name])[name], block):
+                yield name
+                break
+    final = store.final(index)
+    for name in sorted(final.keys() | episode.final.keys()):
+        last = episode.final.get(name) if name in final else None
+        if last is None or not identical(final[name], next(_as_stored(name, last, codec))[0]):
+            yield f"final/{name}"
+    if _comparable(store.attrs(index)) != _comparable(json.loads(episode.attrs_json)):
+        yield "attrs"
+
+
+def _as_stored(name: str, rows: Rows, codec: str) -> Iterator[Array]:
+    """The source's values, after the one codec that changes them."""
+    if codec != JPEG.name or not is_frames(without_next(name)) or not fits_jpeg(field_of(rows)):
+        yield from blocks_of(rows)
+        return
+    encoded = Encoder(codec, lambda note: None).encode_rows(name, rows)
+    for piece in encoded.pieces:
+        frame = np.empty((1, *encoded.field.shape), np.uint8)
+        JPEG.decode_into(piece, frame)
+        yield frame
+
+
+def _comparable(attrs: dict[str, Any]) -> str:
+    """As text, in which NaN equals NaN."""
+    return json.dumps({**attrs, "source": None}, sort_keys=True)

@@ -1,0 +1,77 @@
+"""Joining stores. Their parts are linked where the file system allows it, and else copied."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from epistore.core.errors import StoreError, UsageError
+from epistore.core.progress import Progress, unreported
+from epistore.format import disk, nodes
+from epistore.format.part import Part
+from epistore.format.receipt import read_receipt, write_receipt
+from epistore.format.record import (
+    INGESTS,
+    PartEntry,
+    Record,
+    new_name,
+    new_part_path,
+    read_whole_record,
+    to_entries,
+    to_fields,
+)
+from epistore.ingesting.task import check_fits
+from epistore.upkeep.job_arrays import check_shards_come_once, in_source_order
+from epistore.writing.transaction import Transaction
+
+
+def merge_stores(
+    sources: Sequence[Path], root: Path, append: bool, progress: Progress = unreported
+) -> None:
+    if not sources:
+        raise UsageError("name the stores to merge, and then the store to write.")
+    stores = in_source_order([(s, read_whole_record(s)) for s in sources], need_all=not append)
+    with Transaction(root, create=True) as transaction:
+        transaction.require_idle()
+        if not (append or transaction.is_blank):
+            raise StoreError(f"{root}: the store exists. Add to it with --append, or name another.")
+        check_shards_come_once([(transaction.root, transaction.record), *stores])
+        fields = to_fields(transaction.record.fields)
+        for source, record in stores:
+            if record.parts:
+                check_fits(str(source), to_fields(record.fields), fields)
+                fields = fields or to_fields(record.fields)
+        transaction.prepare()
+        parts, ingests = list(transaction.record.parts), list(transaction.record.ingests)
+        done, total = 0, sum(entry.episodes for _, record in stores for entry in record.parts)
+        for source, record in stores:
+            for entry in record.parts:
+                parts.append(_taken(Part(source, entry, fields), transaction))
+                done += entry.episodes
+                progress(done / total, done)
+            ingests += _taken_receipts(source, record, transaction)
+        merged = replace(transaction.record, complete=True, fields=to_entries(fields), pending=None)
+        transaction.commit(replace(merged, parts=tuple(parts), ingests=tuple(ingests)))
+
+
+def _taken(part: Part, transaction: Transaction) -> PartEntry:
+    part.check_files()  # a missing or cut file should stop the merge, not a training run
+    renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
+    for old, new in renamed.items():
+        for file in sorted((part.root / old).rglob("*")):
+            if file.name in nodes.FILE_NAMES and file.is_file():
+                target = transaction.root / new / file.relative_to(part.root / old)
+                disk.make_folder(target.parent)
+                disk.link_or_copy(file, target)
+        disk.sync_tree(transaction.root / new)
+    added = {name: renamed[folder] for name, folder in part.entry.added.items()}
+    return replace(part.entry, path=renamed[part.entry.path], added=added)
+
+
+def _taken_receipts(source: Path, record: Record, transaction: Transaction) -> list[str]:
+    """So that a later append still knows which sources the store holds."""
+    names = {name: new_name() for name in record.ingests}
+    for old, new in names.items():
+        nodes.ensure_group(transaction.root / INGESTS)
+        write_receipt(transaction.root, new, read_receipt(source, old))
+    return list(names.values())
