@@ -97,6 +97,11 @@ def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def decode_text(data: bytes) -> str:
+    """Sources hold text that is UTF-8 by habit only. Other bytes survive being stored and read."""
+    return data.decode("utf-8", "surrogateescape")
+
+
 def object_rows(cells: Sequence[Any]) -> Array:
     """One Python object per step: strings, bytes, or arrays that may differ in shape."""
     return np.fromiter(cells, dtype=object, count=len(cells))
