@@ -14,6 +14,7 @@ from epistore.core.errors import StoreError
 from epistore.core.fields import Field, is_bfloat16
 from epistore.format import disk
 from epistore.format.codecs import RAW, Codec
+from epistore.io.storage import ReadablePath
 
 METADATA = "zarr.json"
 FILE_NAMES = (METADATA, "0")
@@ -23,17 +24,22 @@ DAMAGE_REMEDY = " Restore it from a copy, or ingest to a new path; `epistore ver
 T = TypeVar("T")
 
 
-def damaged(path: Path, cause: object) -> StoreError:
+def damaged(path: ReadablePath, cause: object) -> StoreError:
     return StoreError(f"{path}: the store is damaged: {cause}.{DAMAGE_REMEDY}")
 
 
-def unreadable(path: Path, error: OSError) -> StoreError:
+def newer(path: ReadablePath, what: str) -> StoreError:
+    return StoreError(f"{path}: a newer epistore wrote {what}. Upgrade epistore to read it.")
+
+
+def unreadable(path: ReadablePath, error: OSError) -> StoreError:
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return damaged(path, "the file is missing (or the store was cleaned since it was opened)")
-    return StoreError(f"{path}: cannot be read ({error.strerror}). Check the disk and your rights.")
+    cause = error.strerror or error
+    return StoreError(f"{path}: cannot be read ({cause}). Check the disk and your rights.")
 
 
-def read_document(folder: Path) -> Any:
+def read_document(folder: ReadablePath) -> Any:
     path = folder / METADATA
     try:
         return json.loads(path.read_bytes())
@@ -49,18 +55,18 @@ def attributes_of(document: Any) -> Any:
     return attributes.get("epistore") if isinstance(attributes, dict) else None
 
 
-def parse(folder: Path, attributes: Any, kind: type[T]) -> T:
+def parse(folder: ReadablePath, attributes: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(attributes, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise damaged(folder / METADATA, error) from error
 
 
-def read_group(folder: Path, kind: type[T]) -> T:
+def read_group(folder: ReadablePath, kind: type[T]) -> T:
     return parse(folder, attributes_of(read_document(folder)), kind)
 
 
-def check_group(folder: Path) -> None:
+def check_group(folder: ReadablePath) -> None:
     if encode(read_document(folder)) != group_document():
         raise damaged(folder / METADATA, "it does not describe a plain Zarr group")
 

@@ -50,6 +50,9 @@ class Unit(ABC):
     """Unique, and the same in every run: a file's path, and a place in it if need be."""
     files: tuple[File, ...]
     """All that it reads. A change to one of them makes it another unit."""
+    metadata_files: tuple[File, ...] = ()
+    """Files that describe it and are rewritten as the dataset grows. A change to one of them
+    makes it another ingest, but does not stand in the way of appending the new units."""
     size: int
     """Roughly the bytes it hands over, after any video decoding. Balances and measures work."""
     episodes: int | None = None
