@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import av
 import numpy as np
 import pytest
@@ -5,8 +7,7 @@ import pytest
 from epistore.core.errors import SourceError
 from epistore.core.rows import to_array
 from epistore.io.file import File
-from epistore.sources.containers import video as module
-from epistore.sources.containers.video import Video, video_rows
+from epistore.sources.containers.video import Video
 from tests.expected import assert_same
 from tests.sources.videos import numbered_frames, write_video
 
@@ -17,6 +18,22 @@ ENCODINGS = {
     "av1": {"codec": "libsvtav1", "g": "2", "preset": "12"},
     "fragmented": {"muxer": {"movflags": "frag_keyframe+empty_moov"}, "g": "8"},
 }
+
+
+def first_frames(path, count):
+    with closing(Video(File.on_disk(path))) as video:
+        return to_array(video.rows(range(count)))
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_span_has_the_frames_and_times_of_the_whole(tmp_path, encoding):
+    path = tmp_path / "a.mp4"
+    frames = write_video(path, numbered_frames(120, size=(64, 64)), **ENCODINGS[encoding])
+    for first in range(0, 116, 5):
+        with closing(Video(File.on_disk(path), start=first / 10, stop=(first + 5) / 10)) as video:
+            start, stop = video.nearest(np.array([first, first + 5]) / 10)
+            assert len(video) < 70
+            assert_same(to_array(video.rows(range(start, stop))), frames[first : first + 5])
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -32,21 +49,21 @@ def test_any_run_of_frames_equals_plain_decoding(tmp_path, encoding):
 
 def test_consecutive_runs_share_one_pass_and_the_file_is_closed(tmp_path, monkeypatch):
     write_video(tmp_path / "a.mp4", numbered_frames(30), g="4")
-    decoders, decode = [], module._decode
-    monkeypatch.setattr(module, "_decode", lambda *a: decoders.append(decode(*a)) or decoders[-1])
+    decoders, decode = [], Video._decode
+    monkeypatch.setattr(Video, "_decode", lambda *a: decoders.append(decode(*a)) or decoders[-1])
     video = Video(File.on_disk(tmp_path / "a.mp4"))
     for start in range(0, 30, 6):
         to_array(video.rows(range(start, start + 6)))
     video.close()
     assert len(decoders) == 1
-    to_array(video_rows(video.file, 5))
+    first_frames(tmp_path / "a.mp4", 5)
     assert [decoder.gi_frame for decoder in decoders] == [None, None]
 
 
 def test_too_few_frames_is_an_error(tmp_path):
     write_video(tmp_path / "a.mp4", numbered_frames(5))
     with pytest.raises(SourceError, match="a.mp4: it has 5 frames"):
-        video_rows(File.on_disk(tmp_path / "a.mp4"), 6)
+        first_frames(tmp_path / "a.mp4", 6)
 
 
 @pytest.mark.parametrize("damage", ["cut", "cut after the index", "overwritten packet"])
@@ -61,7 +78,7 @@ def test_damage_is_an_error_and_never_a_shift(tmp_path, damage):
         data[at : at + size] = bytes(size)
     path.write_bytes(data[: len(data) // 2] if "cut" in damage else data)
     with pytest.raises(SourceError, match="a.mp4: (the video is cut off or corrupt|it has)"):
-        to_array(video_rows(File.on_disk(path), 15))
+        first_frames(path, 15)
 
 
 def test_a_playlist_is_not_followed(tmp_path):
@@ -83,4 +100,4 @@ def test_metadata_that_is_not_utf8_does_no_harm(tmp_path):
     content = path.read_bytes()
     assert b"VideoHandler" in content
     path.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9o\xff\xfendler"))
-    assert_same(to_array(video_rows(File.on_disk(path), 3)), frames)
+    assert_same(first_frames(path, 3), frames)

@@ -47,7 +47,7 @@ class Run(Unit):
 
         with open_parquet(self.data) as parquet, ExitStack() as stack:
             videos = {
-                camera: stack.enter_context(closing(Video(file, depth=camera.depth is not None)))
+                camera: stack.enter_context(closing(Video(file, camera.depth is not None)))
                 for camera, file in self.videos.items()
             }
             table = Table(parquet, self.features, request)

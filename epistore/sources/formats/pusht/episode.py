@@ -1,6 +1,7 @@
 """One episode: its rows of the padded tensors, and its frames."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ from epistore.core.fields import Field
 from epistore.core.rows import Array, LazyRows, Rows, sliced_rows
 from epistore.io.file import File
 from epistore.sources.containers.pth import load_tensor
-from epistore.sources.containers.video import Video, video_rows
+from epistore.sources.containers.video import Video
 from epistore.sources.conventions.observations import Layout, Observation, image_layout
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -40,15 +41,12 @@ class Episode(Unit):
             for name, file in self.tables.items()
             if request.wants(name) and file is not None
         }
-        try:
+        with ExitStack() as stack:
             if self.length and request.wants(CAMERA) and self.frames is not None:
-                fields = {CAMERA: self._frames(self.frames, request), **fields}
-        except SourceError as error:
-            yield error
-        else:
+                fields = {CAMERA: self._frames(self.frames, stack, request), **fields}
             yield SourceEpisode(self.name, fields, self.attrs)
 
-    def _frames(self, file: File | str, request: Request) -> Rows:
+    def _frames(self, file: File | str, stack: ExitStack, request: Request) -> Rows:
         if isinstance(file, str):
             raise SourceError(f"{file}: the frames of episode {self.index} are missing. {_SKIP}")
         frames = Video(file) if file.suffix == ".mp4" else load_frames(file)
@@ -60,7 +58,7 @@ class Episode(Unit):
         if len(frames) > self.length:
             request.note(f"{CAMERA}: frames past an episode's length are cut off")
         if isinstance(frames, Video):
-            return video_rows(file, self.length)
+            return stack.enter_context(closing(frames)).rows(range(self.length))
         layout = _layout(frames)
         if layout == "CHW":
             request.note(f"{CAMERA} is channels first in the source; its channels are moved last")
