@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import Array, object_rows
+from epistore.core.rows import Array, decode_text, object_rows
 from epistore.io.file import File
 from epistore.io.limits import check_expansion
 
@@ -75,10 +75,26 @@ def column_rows(column: Any, place: object) -> Array:
         column = column.dictionary_decode()
     if is_numeric(column.type):
         return _numbers(column, place)
-    cells = column.to_pylist()
+    cells = python_values(column)
     if not column.null_count and all(isinstance(cell, str | bytes) for cell in cells):
         return object_rows(cells)
     return object_rows([json.dumps(cell, default=str, ensure_ascii=False) for cell in cells])
+
+
+def python_values(column: Any) -> list[Any]:
+    """`to_pylist`, for columns whose text need not be UTF-8."""
+    try:
+        return list(column.to_pylist())
+    except UnicodeDecodeError:
+        return [_python_value(cell) for cell in column]
+
+
+def _python_value(cell: Any) -> Any:
+    if cell.is_valid and isinstance(cell, pa.StringScalar):
+        return decode_text(cell.as_buffer().to_pybytes())
+    if cell.is_valid and isinstance(cell, pa.StructScalar):
+        return {key: _python_value(value) for key, value in cell.items()}
+    return python_values(cell.values) if cell.is_valid and is_list(cell.type) else cell.as_py()
 
 
 def is_list(type: Any) -> bool:

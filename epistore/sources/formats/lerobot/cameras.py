@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import Field
 from epistore.core.rows import Array, LazyRows
+from epistore.io.file import File
 from epistore.sources.containers.video import Video
 from epistore.sources.formats.lerobot.metadata import Feature, Metadata
 from epistore.sources.formats.lerobot.names import camera_names
@@ -69,13 +70,18 @@ class Camera:
     key: str
     name: str
     frame_bytes: int
-    """As declared, which may be wrong."""
+    """By the declared shape, which may be wrong. It only sizes the units of work."""
     depth: Depth | None
 
-    def frames(
-        self, video: Video, clip: Clip, length: int, timestamps: Array | None, request: Request
-    ) -> LazyRows:
-        rows = video.rows(self._positions(video, clip, length, timestamps, request))
+    def open(self, file: File, clips: Sequence[Clip]) -> Video:
+        """The part of a video that holds these clips. Other processes read the other parts."""
+        start, stop = min(clip.start for clip in clips), max(clip.stop for clip in clips)
+        span = (start, stop) if clips[0].total is None else (0, math.inf)
+        return Video(file, self.depth is not None, *span)
+
+    def frames(self, video: Video, clip: Clip, seconds: Array, request: Request) -> LazyRows:
+        """One frame for each step. `seconds` are the steps' times within the episode."""
+        rows = video.rows(self._positions(video, clip, seconds, request).tolist())
         if self.depth is None:
             return rows
         if video.bits != _DEPTH_BITS:
@@ -84,9 +90,7 @@ class Camera:
         request.note(f"{self.name} is depth video, and is stored as float32 metres")
         return self.depth.in_metres(rows)
 
-    def _positions(
-        self, video: Video, clip: Clip, length: int, timestamps: Array | None, request: Request
-    ) -> list[int]:
+    def _positions(self, video: Video, clip: Clip, seconds: Array, request: Request) -> Array:
         if clip.total is None:
             first, stop = video.nearest(np.array([clip.start, clip.stop])).tolist()
         elif clip.total == len(video):
@@ -97,21 +101,32 @@ class Camera:
                 "meta/episodes does not say where each episode starts in it. Fetch the whole "
                 f"dataset again, or pass --drop {self.name}."
             )
-        if stop - first < length:
+        count, length = stop - first, len(seconds)
+        if count < length:
             raise SourceError(
-                f"{video.file}: from frame {first} it has {stop - first} frames for an episode of "
+                f"{video.file}: from {clip.start:g} s on it has {count} frames for an episode of "
                 f"{length} steps. Fetch it again, or leave such episodes out with --skip-bad."
             )
-        positions = np.arange(first, first + length)
-        if stop - first > length:
-            timed = None if timestamps is None else _exactly_at(video, clip.start + timestamps)
-            # Some writers' clocks run one frame ahead of their video.
-            if timed is not None and (timed < stop).all() and (abs(timed - positions) > 1).any():
-                request.note(f"{self.name} has frames between steps; they are matched by timestamp")
-                positions = timed
-            else:
-                request.note(f"{self.name} has frames after an episode's last step: left out")
-        return list(positions.tolist())
+        in_order = np.arange(first, first + length)
+        if count == length:
+            return in_order
+        timed = video.nearest(clip.start + seconds)
+        is_inside = (timed < stop).all() and (np.diff(timed) > 0).all()
+        if _is_faster(video.times[first:stop], seconds):
+            if not is_inside:
+                raise SourceError(
+                    f"{video.file}: it runs faster than the steps, and their timestamps do not "
+                    f"each lead to a frame of their own. Mend them, or pass --drop {self.name}."
+                )
+        elif not (
+            is_inside
+            and (abs(video.times[timed] - clip.start - seconds) < _TOLERANCE_SECONDS).all()
+            and (abs(timed - in_order) > 1).any()  # some writers' clocks run one frame ahead
+        ):
+            request.note(f"{self.name} has frames after an episode's last step: left out")
+            return in_order
+        request.note(f"{self.name} has frames between steps; they are matched by timestamp")
+        return timed
 
 
 def cameras_of(metadata: Metadata, request: Request) -> list[Camera]:
@@ -120,10 +135,10 @@ def cameras_of(metadata: Metadata, request: Request) -> list[Camera]:
     present = {address.camera for address in metadata.videos.files}
     cameras = []
     for key, name in camera_names(features).items():
-        if features[key].dtype != "video" or not request.wants(name):
+        if (feature := features[key]).dtype != "video" or not request.wants(name):
             continue
         if key in present:
-            cameras.append(Camera(key, name, _frame_bytes(features[key]), Depth.of(features[key])))
+            cameras.append(Camera(key, name, math.prod(feature.sides), Depth.of(feature)))
         else:
             request.note(f"the camera {key} is declared but has no video files, so it is left out")
     if undeclared := sorted(present - features.keys()):
@@ -154,13 +169,12 @@ def clips_of(camera: Camera, metadata: Metadata, lengths: Mapping[int, int]) -> 
     return clips
 
 
-def _exactly_at(video: Video, seconds: Array) -> Array | None:
-    """The positions of the frames at these times, if they rise and each has its frame."""
-    positions = video.nearest(seconds).clip(max=len(video) - 1)
-    is_hit = np.abs(video.times[positions] - seconds) < _TOLERANCE_SECONDS
-    return positions if is_hit.all() and (np.diff(positions) > 0).all() else None
+def _is_faster(frame_times: Array, step_times: Array) -> bool:
+    """Whether a camera takes several frames a step, judging by both the rates and the counts.
 
-
-def _frame_bytes(feature: Feature) -> int:
-    sides = feature.shape if isinstance(feature.shape, list) else []
-    return int(math.prod(side for side in sides if isinstance(side, int | float)))
+    A recorder that fell behind its nominal rate has slow timestamps, but still one frame a step.
+    """
+    if len(step_times) < 2:
+        return False
+    ratio = np.median(np.diff(step_times)) / np.median(np.diff(frame_times))
+    return bool(ratio > 1.1 and len(frame_times) / len(step_times) > (1 + ratio) / 2)

@@ -1,4 +1,4 @@
-"""Finding LeRobot datasets."""
+"""Finding LeRobot datasets. The other modules import pyarrow, so they are loaded only to plan."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,8 +8,6 @@ from pathlib import PurePosixPath
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.formats.lerobot.metadata import Metadata, info_above, is_info
-from epistore.sources.formats.lerobot.planning import Planner
 from epistore.sources.source import Format, Request, Unit
 
 _FOLDERS = ("meta", "meta_data", "data", "videos", "images")
@@ -25,30 +23,43 @@ class LeRobot(Format):
         return [file for file in listing if roots and _belongs(file, roots)]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        from epistore.sources.formats.lerobot.planning import Planner
+
         units = []
         for info, named in _datasets(files, listing).items():
             if named is not None:
                 request.note("only the data files that were named are read, not the whole dataset")
-            units += Planner(Metadata(info, listing), named, request).units()
+            units += Planner(info, listing, named, request).units()
         request.note("the statistics and the names of dimensions in meta are left out")
         return units
 
 
 def _datasets(files: Iterable[File], listing: Listing) -> dict[File, set[File] | None]:
     """Each dataset's `info.json`, with the data files that were named if it was not itself."""
+
+    @cache
+    def info_above(folder: PurePosixPath) -> File | None:
+        candidates = (listing.find(each / "meta" / "info.json") for each in folder.parents[:3])
+        return next((file for file in candidates if file and _is_info(file, listing)), None)
+
     whole = []
     named: dict[File, set[File]] = defaultdict(set)
-    info_for = cache(lambda folder: info_above(folder, listing))
     for file in files:
-        if is_info(file, listing):
+        is_data = file.suffix == ".parquet" and "data" in file.path.parts[-4:-1]
+        if _is_info(file, listing):
             whole.append(file)
-        elif _is_data(file) and (info := info_for(file.path.parent)) is not None:
+        elif is_data and (info := info_above(file.path.parent)):
             named[info].add(file)
     return dict.fromkeys(whole) | {info: some for info, some in named.items() if info not in whole}
 
 
-def _is_data(file: File) -> bool:
-    return file.suffix == ".parquet" and "data" in file.path.parts[-4:-1]
+def _is_info(file: File, listing: Listing) -> bool:
+    if file.name != "info.json" or file.path.parent.name.lower() not in ("meta", "meta_data"):
+        return False
+    # A damaged info.json is recognised by the task table beside it.
+    return b'"codebase_version"' in file.head(2**20) or any(
+        listing.find(file.path.with_name(name)) for name in ("tasks.jsonl", "tasks.parquet")
+    )
 
 
 def _belongs(file: File, roots: set[PurePosixPath]) -> bool:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from epistore.core.errors import SourceError
 from epistore.io.file import File
@@ -57,13 +58,17 @@ class Template:
                 f"{', '.join(_MEANINGS)}. Mend it."
             )
         self._text = str(path)
-        self._slots = [_MEANINGS[name] for name in names]
-        self.is_per_episode = "episode" in self._slots
-        self.files: dict[Address, File] = {}
-        pattern = self._pattern()
+        slots = [_MEANINGS[name] for name in names]
+        self.is_per_episode = "episode" in slots
+        first, *rest = map(re.escape, _SLOT.split(self._text)[::3])
+        groups = ("(.+)" if slot == "camera" else "([0-9]{1,18})" for slot in slots)
+        pattern = re.compile(first + "".join(map(str.__add__, groups, rest)), re.I)
+        self.files: dict[Address, list[File]] = {}
         for name, file in files.items():
             if found := pattern.fullmatch(name):
-                self.files[self._identity(self._address(found.groups()))] = file
+                pairs = zip(slots, found.groups(), strict=True)
+                values: dict[str, Any] = {k: v if k == "camera" else int(v) for k, v in pairs}
+                self.files.setdefault(self._key(Address(**values)), []).append(file)
 
     @classmethod
     def fitting(
@@ -74,8 +79,9 @@ class Template:
         templates = (cls(text, files, info) for text in texts)
         return next((each for each in templates if each.files), None) or cls(texts[0], files, info)
 
-    def find(self, address: Address) -> File | None:
-        return self.files.get(self._identity(address))
+    def find(self, address: Address) -> list[File]:
+        """The file at an address. There are several if chunk folders hold the same episode."""
+        return self.files.get(self._key(address), [])
 
     def path(self, address: Address) -> str:
         def filled(slot: re.Match[str]) -> str:
@@ -84,18 +90,6 @@ class Template:
 
         return _SLOT.sub(filled, self._text)
 
-    def _pattern(self) -> re.Pattern[str]:
-        first, *literals = map(re.escape, _SLOT.split(self._text)[::3])
-        groups = ("(.+)" if slot == "camera" else "([0-9]{1,18})" for slot in self._slots)
-        return re.compile(first + "".join(map(str.__add__, groups, literals)), re.I)
-
-    def _address(self, values: Sequence[str]) -> Address:
-        found = dict(zip(self._slots, values, strict=True))
-        episode, chunk, file = (int(found.get(slot, 0)) for slot in ("episode", "chunk", "file"))
-        return Address(episode, chunk, file, found.get("camera", ""))
-
-    def _identity(self, address: Address) -> Address:
-        """An episode's own file is the same file in whichever chunk it lies."""
-        if self.is_per_episode:
-            return Address(episode=address.episode, camera=address.camera)
-        return Address(chunk=address.chunk, file=address.file, camera=address.camera)
+    def _key(self, address: Address) -> Address:
+        """The file of one episode is found in whichever chunk folder it lies."""
+        return replace(address, chunk=0, file=0) if self.is_per_episode else address

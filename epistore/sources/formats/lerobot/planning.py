@@ -1,50 +1,45 @@
 """From a dataset's metadata and the files that are really there to units of work."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import groupby
 
 from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.containers.arrow import open_parquet
 from epistore.sources.conventions.units import Unreadable
 from epistore.sources.formats.lerobot.cameras import cameras_of, clips_of
+from epistore.sources.formats.lerobot.data_file import episodes_in, linked_images, row_groups
 from epistore.sources.formats.lerobot.metadata import Metadata
 from epistore.sources.formats.lerobot.run import Entry, Run
 from epistore.sources.source import Request, Unit
 
 _MIN_RUN_BYTES = 2**26
-# Each run reads its row group from the start, so it must be worth far more than that.
+# Each run reads its row group from the start, so a run is made far larger than a group.
 _RUN_BYTES_PER_GROUP_BYTE = 16
 # From a zip or a server without ranges, each run first copies out its files: 200 MB a video.
 _MIN_ZIPPED_RUN_BYTES = 2**32
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _SKIP = "take the episodes that are whole with --skip-bad."
-
-
-@dataclass(frozen=True)
-class _Found:
-    """An episode in a data file."""
-
-    number: int
-    file: File
-    rows: range | None
-    length: int
-    size: int
-    run_bytes: int = 0
+_UNFINISHED = " A recording that never called finalize() leaves such a file."
 
 
 class Planner:
     def __init__(
-        self, metadata: Metadata, named: Collection[File] | None, request: Request
+        self, info: File, listing: Listing, named: Collection[File] | None, request: Request
     ) -> None:
         """`named` are the data files to read, if the user pointed at some and not at the whole."""
-        self._metadata = metadata
+        self._metadata = metadata = Metadata(info, listing, request)
         self._named = named
         self._request = request
         self._cameras = cameras_of(metadata, request)
         self._frame_bytes = sum(camera.frame_bytes for camera in self._cameras)
-        self._has_image_files = any(f.suffix in _IMAGE_SUFFIXES for f in metadata.files.values())
+        self._has_image_files = any(
+            feature.dtype in ("image", "depth") for feature in metadata.info.features.values()
+        ) and any(file.suffix in _IMAGE_SUFFIXES for file in metadata.files.values())
+        self._run_bytes: dict[File, int] = {}
         self._missing: dict[str, list[int]] = {}
         self._damaged: dict[File, str] = {}
         self._doubtful: dict[int, str] = {}
@@ -61,29 +56,35 @@ class Planner:
             raise SourceError(f"{self._metadata.place}: it has no data files. Fetch them.")
         return [*problems, *runs]
 
-    def _find_episodes(self) -> Iterator[_Found]:
-        from epistore.sources.formats.lerobot.table import survey
-
-        data = self._metadata.data
-        for address, file in sorted(data.files.items(), key=lambda pair: pair[0].episode):
-            if self._named is not None and file not in self._named:
-                continue
-            length = self._metadata.length(address.episode)
-            if data.is_per_episode and length is not None:
-                yield _Found(address.episode, file, None, length, file.size)
-                continue
-            try:
-                if data.is_per_episode:
-                    yield _Found(address.episode, file, None, _count_rows(file), file.size)
+    def _find_episodes(self) -> Iterator[Entry]:
+        metadata = self._metadata
+        for address, files in sorted(metadata.data.files.items(), key=lambda pair: pair[0].episode):
+            for file in (file for file in files if self._named is None or file in self._named):
+                try:
+                    found = self._episodes_in(file, address.episode)
+                except SourceError as error:
+                    is_begun = file.head(4) == b"PAR1"
+                    self._damaged[file] = f"{error} Or {_SKIP}{_UNFINISHED * is_begun}"
                     continue
-                held = survey(file)
-            except SourceError as error:
-                self._damaged[file] = f"{error} Or {_SKIP}{_hint(file)}"
-                continue
+                for number, rows, length, size in found:
+                    size += length * self._frame_bytes
+                    declared, attrs = metadata.length(number), metadata.attrs(number)
+                    yield Entry(number, file, rows, length, size, declared, attrs)
+
+    def _episodes_in(self, file: File, number: int) -> list[tuple[int, range | None, int, int]]:
+        """Each episode's number, rows, length and bytes. `number` is from the file's name."""
+        is_alone = self._metadata.data.is_per_episode
+        if is_alone and (length := self._metadata.length(number)) is not None:
+            return [(number, None, length, file.size)]
+        with open_parquet(file) as parquet:
+            length = parquet.metadata.num_rows
+            if is_alone:
+                return [(number, None, length, file.size)]
+            sizes = [group.total_byte_size for group in row_groups(parquet)]
             least = _MIN_RUN_BYTES if file.can_seek else _MIN_ZIPPED_RUN_BYTES
-            run_bytes = max(least, held.group_bytes * _RUN_BYTES_PER_GROUP_BYTE)
-            for number, rows in held.episodes:
-                yield _Found(number, file, rows, len(rows), len(rows) * held.row_bytes, run_bytes)
+            self._run_bytes[file] = max(least, max(sizes, default=0) * _RUN_BYTES_PER_GROUP_BYTE)
+            episodes = episodes_in(parquet, file)
+        return [(n, rows, len(rows), len(rows) * (sum(sizes) // length)) for n, rows in episodes]
 
     def _compare_with_metadata(self, found: set[int]) -> None:
         metadata = self._metadata
@@ -91,10 +92,10 @@ class Planner:
             if number in found or metadata.length(number) == 0:
                 continue
             address = metadata.address(number)
-            if (file := metadata.data.find(address)) is None:
-                self._report_missing(metadata.data.path(address), number)
-            elif file not in self._damaged:
-                self._doubtful[number] = f"{file}: it has no rows of episode {number}"
+            if not (files := metadata.data.find(address)):
+                self._report_missing(metadata.data.path(address), [number])
+            elif files[0] not in self._damaged:
+                self._doubtful[number] = f"{files[0]}: it has no rows of episode {number}"
         if metadata.episodes and found - metadata.episodes.keys():
             self._request.note("the data files hold episodes that the metadata does not list")
         total = len(found | metadata.episodes.keys())
@@ -104,21 +105,22 @@ class Planner:
                 f"files and tables show {total}"
             )
 
-    def _without_twins(self, found: list[_Found]) -> list[_Found]:
-        uses = Counter(episode.number for episode in found)
+    def _without_twins(self, found: list[Entry]) -> list[Entry]:
+        places = defaultdict(list)
         for episode in found:
-            if uses[episode.number] > 1:
-                cause = f"the rows of episode {episode.number} lie in several places"
-                self._doubtful[episode.number] = f"{episode.file}: {cause}"
-        return [episode for episode in found if uses[episode.number] == 1]
+            places[episode.number].append(episode.file)
+        for number, files in places.items():
+            if len(files) > 1:
+                self._doubtful[number] = _twins(files, f"the rows of episode {number}")
+        return [episode for episode in found if len(places[episode.number]) == 1]
 
-    def _runs(self, found: list[_Found]) -> Iterator[Run]:
+    def _runs(self, found: list[Entry]) -> Iterator[Run]:
         metadata = self._metadata
         lengths = {episode.number: episode.length for episode in found}
         clips = {camera.key: clips_of(camera, metadata, lengths) for camera in self._cameras}
 
-        # Runs do not depend on which files are there, so that they stay as more are fetched.
-        def shared(episode: _Found) -> object:
+        # Runs are cut without regard to missing files, so they are the same once those arrive.
+        def shared(episode: Entry) -> object:
             number = episode.number
             videos = [(metadata.address(number, key), number in clips[key]) for key in clips]
             return episode.file, metadata.splits(number), videos
@@ -129,71 +131,55 @@ class Planner:
                 if unplaced := [key for key in clips if numbers[0] not in clips[key]]:
                     cause = f"{metadata.place}: meta/episodes does not say where in {unplaced[0]}"
                     self._doubtful |= {n: f"{cause} episode {n} lies" for n in numbers}
-                elif (videos := self._videos(numbers)) is not None:
-                    entries = [
-                        Entry(
-                            number,
-                            episode.rows,
-                            metadata.length(number),
-                            {key: clips[key][number] for key in clips},
-                            metadata.attrs(number),
-                        )
-                        for number, episode in zip(numbers, episodes, strict=True)
-                    ]
-                    yield self._run(episodes, entries, videos)
+                elif (files := self._videos(numbers)) is not None:
+                    videos = {
+                        camera: (file, [clips[camera.key][number] for number in numbers])
+                        for camera, file in zip(self._cameras, files, strict=True)
+                    }
+                    first, images = episodes[0], self._linked_images(episodes[0].file)
+                    yield Run(
+                        name=f"{first.file}, episodes from {first.number}",
+                        files=(first.file, *files, *images.values()),
+                        metadata_files=tuple(metadata.files_read),
+                        size=sum(episode.size for episode in episodes),
+                        episodes=len(episodes),
+                        splits=metadata.splits(first.number),
+                        entries=episodes,
+                        videos=videos,
+                        images=images,
+                        info=metadata.info,
+                        texts=metadata.texts,
+                    )
 
-    def _in_runs(self, episodes: list[_Found]) -> Iterator[list[_Found]]:
+    def _in_runs(self, episodes: list[Entry]) -> Iterator[list[Entry]]:
         start = size = 0
         for stop, episode in enumerate(episodes, 1):
-            size += self._size(episode)
-            if size >= episode.run_bytes or stop == len(episodes):
+            size += episode.size
+            if size >= self._run_bytes.get(episode.file, 0) or stop == len(episodes):
                 yield episodes[start:stop]
                 start, size = stop, 0
-
-    def _size(self, episode: _Found) -> int:
-        return episode.size + episode.length * self._frame_bytes
 
     def _videos(self, numbers: list[int]) -> list[File] | None:
         videos = []
         for camera in self._cameras:
             address = self._metadata.address(numbers[0], camera.key)
-            if (file := self._metadata.videos.find(address)) is not None:
-                videos.append(file)
-                continue
-            for number in numbers:
-                self._report_missing(self._metadata.videos.path(address), number)
+            match self._metadata.videos.find(address):
+                case [file]:
+                    videos.append(file)
+                case []:
+                    self._report_missing(self._metadata.videos.path(address), numbers)
+                case files:
+                    self._doubtful |= {n: _twins(files, f"frames of episode {n}") for n in numbers}
         return videos if len(videos) == len(self._cameras) else None
 
-    def _run(self, episodes: list[_Found], entries: list[Entry], videos: list[File]) -> Run:
-        first = episodes[0]
-        images = self._linked_images(first.file)
-        return Run(
-            name=f"{first.file}, episodes from {first.number}",
-            files=(first.file, *videos, *images.values()),
-            size=sum(map(self._size, episodes)),
-            episodes=len(episodes),
-            splits=self._metadata.splits(first.number),
-            data=first.file,
-            videos=dict(zip(self._cameras, videos, strict=True)),
-            images=images,
-            entries=entries,
-            features=self._metadata.info.features,
-            texts=self._metadata.texts,
-        )
-
     def _linked_images(self, file: File) -> dict[str, File]:
-        from epistore.sources.formats.lerobot.table import linked_images
+        if self._has_image_files:
+            with suppress(SourceError):  # it fails again when it is read, where it can be skipped
+                return linked_images(file, self._metadata.files)
+        return {}
 
-        features = self._metadata.info.features.values()
-        if not self._has_image_files or all(feature.dtype != "image" for feature in features):
-            return {}
-        try:
-            return linked_images(file, self._metadata.files)
-        except SourceError:
-            return {}  # it fails again when it is read, where it can be skipped
-
-    def _report_missing(self, path: str, number: int) -> None:
-        if self._is_in_split(number):
+    def _report_missing(self, path: str, numbers: list[int]) -> None:
+        for number in filter(self._is_in_split, numbers):
             self._missing.setdefault(path, []).append(number)
 
     def _is_in_split(self, number: int) -> bool:
@@ -229,13 +215,5 @@ class Planner:
         )
 
 
-def _count_rows(file: File) -> int:
-    from epistore.sources.containers.arrow import open_parquet
-
-    with open_parquet(file) as parquet:
-        return int(parquet.metadata.num_rows)
-
-
-def _hint(file: File) -> str:
-    is_begun = file.head(4) == b"PAR1"
-    return " A recording that never called finalize() leaves such a file." if is_begun else ""
+def _twins(files: list[File], what: str) -> str:
+    return f"{some_of(dict.fromkeys(files))}: {what} lie in several places, and one must go"

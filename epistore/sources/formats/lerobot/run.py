@@ -3,115 +3,137 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.io.file import File
+from epistore.sources.containers.arrow import open_parquet, python_values
 from epistore.sources.containers.video import Video
 from epistore.sources.formats.lerobot.cameras import Camera, Clip
-from epistore.sources.formats.lerobot.metadata import Feature, Record
+from epistore.sources.formats.lerobot.data_file import EPISODE, LANGUAGE, DataFile, scalars
+from epistore.sources.formats.lerobot.metadata import Info
 from epistore.sources.source import Request, SourceEpisode, Unit
-
-if TYPE_CHECKING:
-    from epistore.sources.formats.lerobot.table import Table
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One episode of a run."""
+    """One episode, and where it lies."""
 
     number: int
+    file: File
     rows: range | None
     """Its rows of the data file, unless it has them all."""
+    length: int
+    size: int
     declared_length: int | None
-    clips: dict[str, Clip]
-    attrs: Record
+    attrs: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Unit):
-    data: File
-    videos: dict[Camera, File]
-    images: dict[str, File]
     entries: list[Entry]
-    features: dict[str, Feature]
+    videos: dict[Camera, tuple[File, list[Clip]]]
+    """Each camera's file, with a clip for each entry."""
+    images: dict[str, File]
+    info: Info
     texts: dict[str, dict[int, str]]
     """The tasks and subtasks by their index."""
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        from epistore.sources.containers.arrow import open_parquet
-        from epistore.sources.formats.lerobot.table import Table
-
-        with open_parquet(self.data) as parquet, ExitStack() as stack:
+        with open_parquet(self.entries[0].file) as parquet, ExitStack() as stack:
             videos = {
-                camera: stack.enter_context(closing(Video(file, camera.depth is not None)))
-                for camera, file in self.videos.items()
+                camera: stack.enter_context(closing(camera.open(file, clips)))
+                for camera, (file, clips) in self.videos.items()
             }
-            table = Table(parquet, self.features, request)
-            slices = table.slices([entry.rows for entry in self.entries])
-            for entry, rows in zip(self.entries, slices, strict=True):
+            data = DataFile(parquet, self.info.features, request)
+            for at, table in enumerate(data.slices([entry.rows for entry in self.entries])):
                 try:
-                    yield self._episode(entry, table, rows, videos, request)
+                    yield self._episode(at, data, table, videos, request)
                 except SourceError as error:
                     yield error
 
     def _episode(
-        self, entry: Entry, table: "Table", rows: Any, videos: dict[Camera, Video], request: Request
+        self, at: int, data: DataFile, table: Any, videos: dict[Camera, Video], request: Request
     ) -> SourceEpisode:
-        from epistore.sources.formats.lerobot.table import scalars
-
-        place = f"{self.data}, episode {entry.number}"
-        if (numbers := scalars(rows, "episode_index", place)) is not None and np.diff(
-            numbers
-        ).any():
+        entry = self.entries[at]
+        place = f"{entry.file}, episode {entry.number}"
+        if EPISODE in table.column_names and table[EPISODE].null_count:
+            raise SourceError(f"{place}: some rows have no {EPISODE}. Mend the file.")
+        if (numbers := scalars(table, EPISODE)) is not None and np.diff(numbers).any():
             raise SourceError(
-                f"{self.data}: it should hold one episode, but its episode_index varies. "
+                f"{entry.file}: it should hold one episode, but its episode_index varies. "
                 "Mend the file, or go on without it with --skip-bad."
             )
-        if (order := _order(scalars(rows, "frame_index", place))) is not None:
-            request.note("rows that were out of order are sorted by frame_index")
-            rows = rows.take(order)
-        if entry.declared_length not in (None, len(rows)):
+        table = _in_order(table, place, request)
+        if entry.declared_length not in (None, len(table)):
             request.note("episode lengths in the metadata are wrong; the data files' are used")
-        timestamps = scalars(rows, "timestamp", place)
-        seconds = None if timestamps is None else timestamps.astype(float)
+        seconds = scalars(table, "timestamp")
+        if seconds is None or not np.isfinite(seconds).all():
+            seconds = np.arange(len(table)) / (self.info.fps or np.inf)
         episode = SourceEpisode(place, {}, dict(entry.attrs))
-        for camera, video in videos.items():
-            clip = entry.clips[camera.key]
-            episode.fields[camera.name] = camera.frames(video, clip, len(rows), seconds, request)
-        episode.fields |= table.fields(rows, place, self.images)
+        for camera, (_, clips) in self.videos.items():
+            frames = camera.frames(videos[camera], clips[at], seconds.astype(float), request)
+            episode.fields[camera.name] = frames
+        episode.fields |= data.fields(table, place, self.images)
         for kind, texts in self.texts.items():
-            _name_tasks(episode.attrs, kind, scalars(rows, f"{kind}_index", place), texts, request)
+            _name_tasks(episode.attrs, kind, scalars(table, f"{kind}_index"), texts, request)
+        if "subtask" not in episode.attrs:
+            episode.attrs |= _language_subtasks(table)
         return episode
 
 
-def _order(frame_index: Array | None) -> Array | None:
-    """The order that sorts the rows, if they need it and their numbers settle it."""
-    if frame_index is None or (frame_index[1:] > frame_index[:-1]).all():
-        return None
-    distinct, order = np.unique(frame_index, return_index=True)
-    return order if len(distinct) == len(frame_index) else None
+def _in_order(table: Any, place: str, request: Request) -> Any:
+    """The rows sorted by frame_index. An index that starts again marks a second recording."""
+    index, seconds = scalars(table, "frame_index"), scalars(table, "timestamp")
+    if index is None or not _falls(index):
+        return table
+    distinct, order = np.unique(index, return_index=True)
+    if len(distinct) == len(index):
+        request.note("rows that were out of order are sorted by frame_index")
+        return table.take(order)
+    if seconds is None or _falls(seconds) or request.wants("frame_index"):
+        raise SourceError(
+            f"{place}: its frame_index starts again, so two recordings share one episode_index. "
+            "Number them apart, or go on without the episode with --skip-bad."
+        )
+    return table
+
+
+def _falls(values: Array) -> bool:
+    return bool((values[1:] < values[:-1]).any())
 
 
 def _name_tasks(
-    attrs: Record, kind: str, indices: Array | None, texts: dict[int, str], request: Request
+    attrs: dict[str, Any], kind: str, indices: Array | None, texts: dict[int, str], request: Request
 ) -> None:
-    """The steps' own indices decide, and the episode table's list stands in for them."""
+    """Name the tasks by the steps' indices, or failing those by the episode table's list."""
     listed = attrs.pop(f"{kind}s", None) or []
-    used = [] if indices is None else list(dict.fromkeys(indices.tolist()))
+    listed = [listed] if isinstance(listed, str) else list(listed)
+    used = [] if indices is None else indices.tolist()
     known = {int(index): texts[index] for index in used if index in texts}
-    names = list(dict.fromkeys(known.values()))
-    names = names or ([listed] if isinstance(listed, str) else list(listed))
-    if names:
+    if names := list(known.values()) or listed:
         attrs[kind] = names[0]
     elif used and kind == "task":
         request.note("the metadata has no text for some episodes' task_index, so they have no task")
     if len(known) > 1:
-        attrs[f"{kind}_indices"] = list(known)
-        attrs[f"{kind}s"] = list(known.values())
+        attrs[f"{kind}_indices"], attrs[f"{kind}s"] = list(known), names
         request.note(f"where the {kind} changes, attrs has the first as {kind} and all as {kind}s")
-    elif not isinstance(listed, str) and len(listed) > 1:
-        attrs[f"{kind}s"] = list(listed)
+    elif len(listed) > 1:
+        attrs[f"{kind}s"] = listed
+
+
+def _language_subtasks(table: Any) -> dict[str, Any]:
+    """Every step repeats all of the episode's messages, each with the time from which it holds."""
+    cells = python_values(table[LANGUAGE][:1]) if LANGUAGE in table.column_names else []
+    subtasks = []
+    for message in cells[0] if cells and isinstance(cells[0], list) else []:
+        match message:
+            case {"style": "subtask", "content": str(text), "timestamp": float(seconds)}:
+                subtasks.append((seconds, text))
+    if not subtasks:
+        return {}
+    times, texts = map(list, zip(*sorted(subtasks), strict=True))
+    return {"subtask": texts[0], "subtasks": texts, "subtask_timestamps": times}
