@@ -1,13 +1,14 @@
 """The functions that take a store's path. They join writing to reading."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from epistore.core.episode import Episode
-from epistore.core.errors import StoreError
-from epistore.format.record import store_path
+from epistore.core.errors import FaultsError, UsageError, escaped
+from epistore.core.progress import LISTENER
+from epistore.format.record import read_record, store_path
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.ingest import mode_of, run_ingest
 from epistore.ingesting.plan import Source
@@ -79,51 +80,61 @@ def ingest(
         transform=transform,
     )
     root, mode = store_path(path), mode_of(append, overwrite)
-    if summary := run_ingest(source, root, settings, mode, Executor(executor, workers), skip_bad):
-        for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
-            logging.getLogger("epistore").warning(line)
+    listener, runner = LISTENER.get(), Executor(executor, workers)
+    summary = run_ingest(source, root, settings, mode, runner, skip_bad, listener.progress)
+    listener.headline(summary.headline)
+    for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
+        listener.note(line)
     return open(path)
 
 
-def stage(source: StorePath, path: StorePath) -> Store:
+def stage(source: StorePath | Store, path: StorePath) -> Store:
     """Copy the store at a URL or path to `path` on this node, and open the copy.
 
     Every rank may call this: one copies and the others wait. An interrupted copy is resumed, and
     each part is checked against its checksums before the copy becomes visible.
     """
-    return Store(stage_store(os.fspath(source), store_path(path)))
+    origin = _root(source, unchanged=True) if isinstance(source, Store) else source
+    return Store(stage_store(os.fspath(origin), store_path(path), LISTENER.get().progress))
 
 
 def verify(
-    path: StorePath, source: Source | None = None, *, transform: Transform | None = None
+    path: StorePath | Store, source: Source | None = None, *, transform: Transform | None = None
 ) -> None:
     """Check every checksum and, given the source, every value. The error lists all faults."""
-    problems = find_damage(store_path(path))
-    if source is not None and not problems:
-        problems = find_differences(open(path), source, transform)
-    if problems:
-        raise StoreError("\n".join([f"{path}: the store is not as it should be.", *problems]))
+    root, progress = _root(path), LISTENER.get().progress
+    faults = find_damage(root, progress)
+    if source is not None and not faults:
+        faults = find_differences(open(root), source, transform, progress)
+    if faults:
+        lines = [f"{root}: the store is not as it should be.", *faults]
+        raise FaultsError("\n".join(map(escaped, lines)))
 
 
-def merge(stores: Iterable[StorePath], path: StorePath, *, append: bool = False) -> Store:
+def merge(
+    stores: Iterable[StorePath | Store], path: StorePath | Store, *, append: bool = False
+) -> Store:
     """Join stores with the same fields into one at `path`, in order. They stay as they are.
 
     The stores of an ingest with `shard` are put in source order, and must all be there unless
     `append` is set.
     """
-    stores = [stores] if isinstance(stores, str | os.PathLike) else stores
-    merge_stores([store_path(store) for store in stores], store_path(path), append)
-    return open(path)
+    stores = [stores] if isinstance(stores, str | os.PathLike | Store) else stores
+    sources, root = [_root(store, unchanged=True) for store in stores], _root(path)
+    merge_stores(sources, root, append, LISTENER.get().progress)
+    return open(root)
 
 
-def compact(path: StorePath, *, drop: Iterable[int] = ()) -> Store:
+def compact(path: StorePath | Store, *, drop: Iterable[int] = ()) -> Store:
     """Join small parts, and leave out the episodes whose indices are in `drop`."""
-    compact_store(store_path(path), as_integers(drop, "drop").reshape(-1).tolist())
-    return open(path)
+    indices = as_integers(drop, "drop").reshape(-1).tolist()
+    root = _root(path, unchanged=bool(indices))
+    compact_store(root, indices, LISTENER.get().progress)
+    return open(root)
 
 
 def add_field(
-    path: StorePath,
+    path: StorePath | Store,
     name: str,
     compute: Callable[[Episode], Any],
     *,
@@ -134,8 +145,8 @@ def add_field(
 
     `fields` names what `compute` needs to see, by default everything.
     """
-    encoder = Encoder(codec, logging.getLogger("epistore").warning)
-    with Transaction(store_path(path), create=False) as transaction:
+    encoder = Encoder(codec, LISTENER.get().note)
+    with Transaction(_root(path), create=False) as transaction:
         store = Store(Snapshot(transaction.root, transaction.require_whole()))
         names = None if fields is None else select_fields(fields, store.fields)
         computed = (
@@ -143,13 +154,28 @@ def add_field(
             for i, length in enumerate(store.seq_lengths.tolist())
         )
         write_field(transaction, name, computed, encoder)
-    return open(path)
+    return open(transaction.root)
 
 
-def clean(path: StorePath, *, unfinished: bool = False) -> int:
+def clean(path: StorePath | Store, *, unfinished: bool = False) -> int:
     """Delete the parts that compact, overwrite and dead writers left. Returns the bytes freed.
 
     A Store that was opened before those changes may fail afterwards. `unfinished` also gives up
     an ingest that could still be resumed.
     """
-    return clean_store(store_path(path), unfinished)
+    return clean_store(_root(path), unfinished)
+
+
+def _root(store: StorePath | Store, unchanged: bool = False) -> Path:
+    """The folder of a store. `unchanged` is for work that depends on which episodes it shows."""
+    if not isinstance(store, Store):
+        return store_path(store)
+    snapshot = store._snapshot
+    if store._episodes.tolist() != list(range(len(snapshot.lengths))):
+        raise UsageError(
+            f"{store.path}: this is a view of some episodes, and the call works on a whole store. "
+            "Pass view.path to mean all of it."
+        )
+    if unchanged and read_record(store.path).parts != snapshot.record.parts:
+        raise UsageError(f"{store.path}: the store has changed since it was opened. Open it again.")
+    return store.path

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import google_crc32c
 import numpy as np
 from PIL import Image
 
@@ -68,9 +69,14 @@ def record_of(path):
     return json.loads((path / "zarr.json").read_text())["attributes"]["epistore"]
 
 
-def edit_record(path, change):
+def edit_record(path, change, checksum=True):
     document = json.loads((path / "zarr.json").read_text())
-    change(document["attributes"]["epistore"])
+    record = document["attributes"]["epistore"]
+    record.pop("crc32c", None)
+    change(record)
+    if checksum:  # as the format page says
+        text = json.dumps(record, sort_keys=True, separators=(",", ":"))
+        record["crc32c"] = google_crc32c.value(text.encode())
     (path / "zarr.json").write_text(json.dumps(document))
 
 

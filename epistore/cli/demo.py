@@ -10,10 +10,9 @@ from epistore import api
 from epistore.cli.ingest import ingest_and_summarise
 from epistore.cli.output import say
 from epistore.format.record import is_store
-from epistore.ingesting.settings import Settings
 
 _WORKERS = 2
-_SAMPLE = Settings(limit="300", resize=(96, 96))
+_EPISODES = 300
 
 
 def demo(
@@ -35,12 +34,12 @@ def demo(
         if source is None:
             say("Making a pushing task in the layout of DynaMo's PushT dataset.")
             write_dataset(Path(scratch, "pusht_dataset"))
-            ingest_and_summarise([f"{scratch}/pusht_dataset"], root, Settings())
+            ingest_and_summarise([f"{scratch}/pusht_dataset"], root)
         elif is_store(Path(source)):
             root = Path(source)
         else:
-            say(f"Taking up to {_SAMPLE.limit} episodes, with any frames resized to 96x96.")
-            ingest_and_summarise([source], root, _SAMPLE)
+            say(f"Taking up to {_EPISODES} episodes, with any frames resized to 96x96.")
+            ingest_and_summarise([source], root, limit=_EPISODES, resize=(96, 96))
         cloning = Cloning(api.open(root), _WORKERS)
         say(f"Training a tiny policy from a DataLoader with {_WORKERS} workers.")
         reports = []

@@ -1,20 +1,17 @@
 """`epistore ingest`."""
 
 import tempfile
-import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from epistore import api
 from epistore.cli.arguments import key_values
 from epistore.cli.info import say_contents
-from epistore.cli.output import byte_size, counted, progress, say, say_table
+from epistore.cli.output import byte_size, counted, reporting, say, say_notes, say_table
 from epistore.core.errors import UsageError
 from epistore.ingesting.estimate import estimate
-from epistore.ingesting.executors import Executor
-from epistore.ingesting.ingest import Mode, mode_of, run_ingest
 from epistore.ingesting.plan import make_plan
 from epistore.ingesting.settings import Settings
 from epistore.io.url import shown
@@ -65,54 +62,33 @@ def ingest(
 
     Example: epistore ingest pusht_dataset pusht.zarr -o relative=true
     """
-    settings = Settings.parse(
-        format=format,
-        options=key_values("-o", option),
-        codec=codec,
-        resize=resize,
-        keep=keep or (),
-        drop=drop or (),
-        rename=key_values("--rename", rename),
-        split=split,
-        limit=limit,
-        shard=shard,
-    )
+    settings: dict[str, Any] = {
+        "format": format,
+        "options": key_values("-o", option),
+        "codec": codec,
+        "resize": resize,
+        "keep": keep or (),
+        "drop": drop or (),
+        "rename": key_values("--rename", rename),
+        "split": split,
+        "limit": limit,
+        "shard": shard,
+    }
     if dry_run:
-        _say_estimate(paths[:-1] or paths, settings, skip_bad)
+        _say_estimate(paths[:-1] or paths, Settings.parse(**settings), skip_bad)
     elif len(paths) < 2:
         source = shown(paths[0])
         raise UsageError(f"name the store to write too: epistore ingest {source} data.zarr")
     else:
-        root, mode = Path(paths[-1]), mode_of(append, overwrite)
-        ingest_and_summarise(
-            paths[:-1], root, settings, mode, Executor(executor, workers), skip_bad
-        )
+        settings |= {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
+        ingest_and_summarise(paths[:-1], paths[-1], workers=workers, executor=executor, **settings)
 
 
-def ingest_and_summarise(
-    sources: list[str],
-    root: Path,
-    settings: Settings,
-    mode: Mode = "new",
-    executor: Executor | None = None,
-    skip_bad: bool = False,
-) -> None:
-    start = time.monotonic()
-    with progress("Ingesting") as show:
-        summary = run_ingest(sources, root, settings, mode, executor or Executor(), skip_bad, show)
-    if summary is None:
-        say(f"Already done: {root} holds this source, so there is nothing to do.")
-        return
-    say(
-        f"{'Resumed and ingested' if summary.resumed else 'Ingested'} "
-        f"{counted(summary.episodes, 'episode')} ({counted(summary.steps, 'step')}) "
-        f"from {summary.format} in {time.monotonic() - start:.1f} s."
-    )
-    say_contents(api.open(root))
-    for note in summary.notes:
-        say(f"note: {note}")
-    for line in summary.skipped:
-        say(f"skipped: {line}")
+def ingest_and_summarise(sources: list[str], path: str | Path, **arguments: Any) -> None:
+    with reporting("Ingesting") as notes:
+        store = api.ingest(sources, path, **arguments)
+    say_contents(store)
+    say_notes(notes)
 
 
 def _say_estimate(sources: list[str], settings: Settings, skip_bad: bool) -> None:
@@ -122,6 +98,5 @@ def _say_estimate(sources: list[str], settings: Settings, skip_bad: bool) -> Non
     say_table((name, str(field)) for name, field in found.fields.items())
     say("Estimated size by --codec:")
     say_table((codec, byte_size(size)) for codec, size in found.sizes.items())
-    for note in found.notes:
-        say(f"note: {note}")
+    say_notes(found.notes)
     say("This was a dry run: nothing was written.")

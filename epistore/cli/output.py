@@ -8,8 +8,9 @@ from datetime import timedelta
 
 import typer
 
-from epistore.core.progress import Progress
-from epistore.inspection.wording import escaped
+from epistore.core.errors import counted as counted
+from epistore.core.errors import escaped
+from epistore.core.progress import LISTENER, Listener, Progress
 
 _SECONDS_PER_LOG_LINE = 10
 
@@ -34,8 +35,27 @@ def byte_size(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+@contextmanager
+def reporting(verb: str) -> Iterator[list[str]]:
+    """Show the progress of the public function that the block calls, and then its headline.
+
+    Gives the list that collects its notes.
+    """
+    notes: list[str] = []
+    headlines: list[str] = []
+    with progress(verb) as show:
+        token = LISTENER.set(Listener(show, notes.append, headlines.append))
+        try:
+            yield notes
+        finally:
+            LISTENER.reset(token)
+    for line in headlines:
+        say(line)
+
+
+def say_notes(notes: Iterable[str]) -> None:
+    for line in notes:
+        say(line if line.startswith("skipped: ") else f"note: {line}")
 
 
 @contextmanager

@@ -8,15 +8,8 @@ from typer import Argument, Option
 from epistore import api
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.info import say_contents
-from epistore.cli.output import byte_size, counted, progress, say
-from epistore.core.errors import StoreError
-from epistore.format.record import store_path
-from epistore.store import Store
-from epistore.upkeep.compact import compact_store
-from epistore.upkeep.comparison import find_differences
-from epistore.upkeep.merge import merge_stores
-from epistore.upkeep.stage import stage_store
-from epistore.upkeep.verify import find_damage
+from epistore.cli.output import byte_size, counted, reporting, say
+from epistore.core.errors import FaultsError, StoreError
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
 
@@ -31,18 +24,16 @@ def verify(
 
     Example: epistore verify pusht.zarr --source pusht_dataset
     """
-    with progress("Verifying") as show:
-        problems = find_damage(store_path(path), show)
-    if source and not problems:
-        with progress("Comparing") as show:
-            problems = find_differences(api.open(path), source, None, show)
-    for line in problems:
-        say(line, err=True)
-    if problems:
+    try:
+        with reporting("Verifying"):
+            api.verify(path, source or None)
+    except FaultsError as error:
+        for line in error.faults:
+            say(line, err=True)
         raise StoreError(
-            f"{path}: {counted(len(problems), 'fault')} found. Restore those files from a copy, "
-            "ingest again, or leave damaged episodes out with `epistore compact --drop`."
-        )
+            f"{path}: {counted(len(error.faults), 'fault')} found. Restore those files from a "
+            "copy, ingest again, or leave damaged episodes out with `epistore compact --drop`."
+        ) from None
     say(f"{path} is intact{' and equals its source' if source else ''}.")
 
 
@@ -56,10 +47,9 @@ def merge(
 
     Example: epistore merge monday.zarr tuesday.zarr week.zarr
     """
-    *stores, target = map(store_path, paths)
-    with progress("Merging") as show:
-        merge_stores(stores, target, append, show)
-    say_contents(api.open(target))
+    with reporting("Merging"):
+        store = api.merge(paths[:-1], paths[-1], append=append)
+    say_contents(store)
 
 
 def compact(
@@ -73,9 +63,9 @@ def compact(
     Example: epistore compact pusht.zarr --drop 3,10-12
     """
     episodes = episode_numbers("--drop", ",".join(drop), len(api.open(path))) if drop else []
-    with progress("Compacting") as show:
-        compact_store(store_path(path), episodes, show)
-    say_contents(api.open(path))
+    with reporting("Compacting"):
+        store = api.compact(path, drop=episodes)
+    say_contents(store)
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
 
 
@@ -100,6 +90,6 @@ def stage(
 
     Example: epistore stage s3://bucket/pusht.zarr /local/pusht.zarr
     """
-    with progress("Staging") as show:
-        snapshot = stage_store(source, store_path(path), show)
-    say_contents(Store(snapshot))
+    with reporting("Staging"):
+        store = api.stage(source, path)
+    say_contents(store)

@@ -1,6 +1,7 @@
 """An episode, and the one place where it is validated."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,6 +23,10 @@ from epistore.core.rows import (
     sliced_rows,
     to_array,
 )
+
+# What one step of a field may have. A record that claims more is refused as damaged.
+MAX_AXES = 30
+MAX_STEP_BYTES = 2**31
 
 
 class Episode(dict[str, Any]):
@@ -189,6 +194,12 @@ def _checked_field(name: str, rows: Rows) -> Field:
         field = field_of(rows)
         if field.kind in ("array", "ragged") and not is_storable(field.dtype):
             raise EpisodeError(f"the dtype {field.dtype} cannot be stored. Convert it to numbers.")
+        size = math.prod(max(1, edge) for edge in field.shape) * field.dtype.itemsize
+        if len(field.shape) > MAX_AXES or size > MAX_STEP_BYTES:
+            raise EpisodeError(
+                f"a step is {field}, and may have {MAX_AXES} axes and 2 GiB at most. "
+                "Reshape or drop it."
+            )
         if is_frames(name):
             if field.kind != "array" or len(field.shape) != 3 or 0 in field.shape:
                 raise EpisodeError(f"a frame is (height, width, channels), not {field}.")

@@ -10,6 +10,10 @@ from collections.abc import Iterable
 class EpistoreError(Exception):
     """The base of all of epistore's errors."""
 
+    def __str__(self) -> str:
+        # Not `super()`: a KeyError would wrap the message in quotes.
+        return "\n".join(map(escaped, Exception.__str__(self).split("\n")))
+
 
 class UsageError(EpistoreError, ValueError):
     """An argument or option that cannot be honoured."""
@@ -27,16 +31,20 @@ class StoreError(EpistoreError):
     """A store that cannot be opened, read or written."""
 
 
+class FaultsError(StoreError):
+    """What `verify` found: a first line, and then one line for each fault."""
+
+    @property
+    def faults(self) -> list[str]:
+        return str(self).split("\n")[1:]
+
+
 class OutOfRangeError(EpistoreError, IndexError):
     """An episode or window that does not exist."""
 
 
 class UnknownFieldError(EpistoreError, KeyError):
     """A field that does not exist."""
-
-    def __str__(self) -> str:
-        # KeyError would wrap the message in quotes.
-        return Exception.__str__(self)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -53,3 +61,12 @@ def some_of(items: Iterable[object], limit: int = 5) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def escaped(text: str) -> str:
+    """On one line, with control characters shown: a dataset's text must not steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -72,7 +72,10 @@ def check_group(folder: ReadablePath) -> None:
 
 
 def group_document(content: msgspec.Struct | None = None) -> bytes:
-    attributes = {} if content is None else {"epistore": msgspec.to_builtins(content)}
+    return group_with({} if content is None else {"epistore": msgspec.to_builtins(content)})
+
+
+def group_with(attributes: dict[str, Any]) -> bytes:
     return encode({"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
 

@@ -20,6 +20,10 @@ class Receipt(Struct, frozen=True):
     """How many units each task took."""
     whole: str = ""
     """For a shard, a digest of the ingest that it is a slice of."""
+    metadata: dict[str, tuple[int, int]] = {}
+    """The size and stamp of each of the units' metadata files. The first release lists none."""
+    failed: dict[str, tuple[str, ...]] = {}
+    """The units that `skip_bad` left out whole, each with those files that no other unit read."""
 
 
 def read_receipt(root: Path, name: str) -> Receipt:
@@ -27,6 +31,7 @@ def read_receipt(root: Path, name: str) -> Receipt:
 
 
 def write_receipt(root: Path, name: str, receipt: Receipt) -> None:
-    disk.remove(root / INGESTS / name)  # left by a run that died before it could commit
-    nodes.write_group(root / INGESTS / name, receipt)
-    disk.sync_tree(root / INGESTS / name)
+    nodes.ensure_group(root / INGESTS)
+    disk.make_folder(root / INGESTS / name)
+    disk.replace_file(root / INGESTS / name / nodes.METADATA, nodes.group_document(receipt))
+    disk.sync(root / INGESTS)

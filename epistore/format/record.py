@@ -1,26 +1,32 @@
 """The commit record: the root `zarr.json`, which says what a store holds."""
 
+import json
 import math
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import google_crc32c
 import msgspec
 from msgspec import Meta, Struct
 
-from epistore.core.errors import EpisodeError, StoreError
+from epistore.core.episode import MAX_AXES, MAX_STEP_BYTES
+from epistore.core.errors import StoreError
 from epistore.core.fields import BYTES, TEXT, Field, Kind, check_names, dtype_named
 from epistore.format import disk, nodes
+from epistore.io.storage import ReadablePath
 
-FORMAT_VERSION = 1
+HIGHEST_VERSION = 1
+"""The highest that is read. `_version_needed` decides which is written."""
 PARTS = "parts"
 INGESTS = "ingests"
 RETIRED = "retired"
 
-_MAX_STEP_BYTES = 2**31
+_CHECKSUM = "crc32c"
+_REQUIRED_KEYS = {"format", "lineage", "complete", "fields", "parts", "ingests", "pending"}
 # A store may come from anywhere: these patterns keep every path inside it.
 _NAME = r"[0-9A-Za-z][0-9A-Za-z_-]{0,99}"
 Name = Annotated[str, Meta(pattern=rf"\A{_NAME}\Z")]
@@ -47,7 +53,7 @@ class FieldEntry(Struct, frozen=True, omit_defaults=True):
     name: str
     kind: Kind
     dtype: str | None = None
-    shape: Annotated[tuple[int, ...], Meta(max_length=30)] = ()
+    shape: Annotated[tuple[int, ...], Meta(max_length=MAX_AXES)] = ()
 
     @property
     def field(self) -> Field:
@@ -55,7 +61,7 @@ class FieldEntry(Struct, frozen=True, omit_defaults=True):
             return TEXT if self.kind == "text" else BYTES
         field = Field(dtype_named(str(self.dtype)), self.shape, self.kind)
         edges = math.prod(max(1, edge) for edge in self.shape) * field.dtype.itemsize
-        if self.kind == "array" and (min(self.shape, default=0) < 0 or edges > _MAX_STEP_BYTES):
+        if self.kind == "array" and (min(self.shape, default=0) < 0 or edges > MAX_STEP_BYTES):
             raise ValueError(f"{self.name!r} has the impossible shape {self.shape}")
         return field
 
@@ -94,6 +100,8 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     parts: tuple[PartEntry, ...] = ()
     notes: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
+    failed_units: tuple[str, ...] = ()
+    """Those that gave no episode, because of errors that were skipped."""
 
 
 class PendingIngest(Struct, frozen=True):
@@ -104,7 +112,9 @@ class PendingIngest(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT_VERSION
+    """A key that is added here must default to `msgspec.UNSET`, which is not written."""
+
+    format: int = 1
     lineage: Name = msgspec.field(default_factory=new_name)
     """Stays the same while parts are only appended, so it and a count of parts name a snapshot."""
     complete: bool = False
@@ -151,25 +161,25 @@ def read_record(root: Path) -> Record:
         raise StoreError(f"{root}: no such store. Check the path, or make it: `epistore ingest`.")
     if not is_store(root):
         raise StoreError(f"{root}: not an epistore store. `epistore ingest` makes one from it.")
-    attributes = nodes.attributes_of(nodes.read_document(root))
+    return parse_record(root, nodes.attributes_of(nodes.read_document(root)))
+
+
+def parse_record(root: ReadablePath, attributes: Any) -> Record:
+    """The record in what `nodes.attributes_of` found in a store's root document."""
     if not isinstance(attributes, dict):
         raise nodes.damaged(root / nodes.METADATA, "it holds no commit record")
     version = attributes.get("format")
     if type(version) is not int or version < 1:
         raise nodes.damaged(root / nodes.METADATA, f"the format version is {version!r}")
-    if version > FORMAT_VERSION:
+    if version > HIGHEST_VERSION:
         raise StoreError(
             f"{root}: the store has format version {version}, and this epistore reads up to "
-            f"version {FORMAT_VERSION}. Upgrade epistore."
+            f"version {HIGHEST_VERSION}. Upgrade epistore."
         )
     try:
-        if missing := set(Record.__struct_fields__) - attributes.keys():
-            raise ValueError(f"the record lacks {', '.join(sorted(missing))}")
-        record = nodes.parse(root, attributes, Record)
-        _check(record)
-    except (ValueError, EpisodeError) as error:
+        return _checked(attributes)
+    except ValueError as error:
         raise nodes.damaged(root / nodes.METADATA, str(error).rstrip(".")) from error
-    return record
 
 
 def read_whole_record(root: Path) -> Record:
@@ -185,9 +195,22 @@ def read_whole_record(root: Path) -> Record:
     return record
 
 
-def write_record(root: Path, record: Record) -> None:
-    """The commit. Whatever the record names must be synced before."""
-    disk.replace_file(root / nodes.METADATA, nodes.group_document(record))
+def write_record(root: Path, record: Record) -> Record:
+    """The commit. Whatever the record names must be synced before. Returns it as it is stored."""
+    values = msgspec.to_builtins(record) | {"format": _version_needed(record)}
+    values[_CHECKSUM] = _checksum(values)
+    try:
+        stored = _checked(values)
+    except ValueError as error:
+        raise StoreError(
+            f"{root}: a store cannot hold this ({str(error).rstrip('.')}), so nothing was "
+            "committed. Drop or reshape the field."
+        ) from error
+    # The root group's other attributes are the user's.
+    before = nodes.read_document(root) if (root / nodes.METADATA).exists() else {}
+    attributes = before.get("attributes", {}) | {"epistore": values}
+    disk.replace_file(root / nodes.METADATA, nodes.group_with(attributes))
+    return stored
 
 
 def retire_record(root: Path, record: Record) -> None:
@@ -199,7 +222,32 @@ def retire_record(root: Path, record: Record) -> None:
     disk.sync(folder.parent)
 
 
-def _check(record: Record) -> None:
+def _version_needed(record: Record) -> int:
+    """The lowest version that describes this store, so that older releases open all they can.
+
+    Version 1 has every kind of column that is written today.
+    """
+    return 1
+
+
+def _checksum(values: dict[str, Any]) -> int:
+    """Of the values and not of the file, which zarr reformats when a user sets an attribute."""
+    others = {key: value for key, value in values.items() if key != _CHECKSUM}
+    text = json.dumps(others, sort_keys=True, separators=(",", ":"))
+    return int(google_crc32c.value(text.encode()))
+
+
+def _checked(values: dict[str, Any]) -> Record:
+    """Raises ValueError for a record that cannot be trusted."""
+    if missing := _REQUIRED_KEYS - values.keys():
+        raise ValueError(f"the record lacks {', '.join(sorted(missing))}")
+    record = msgspec.convert(values, Record)
+    if _CHECKSUM not in values:
+        # Only the first release writes no checksum, and it has no key that is unknown here.
+        for key in _unknown_keys(values, record):
+            raise ValueError(f"the record has the unknown key {key!r}")
+    elif values[_CHECKSUM] != _checksum(values):
+        raise ValueError("the record fails its checksum")
     fields = to_fields(record.fields)
     check_names(fields)
     if len(fields) != len(record.fields) or (record.parts and not fields):
@@ -208,3 +256,16 @@ def _check(record: Record) -> None:
         raise ValueError("a part is listed twice")
     for result in record.pending.done.values() if record.pending else ():
         check_names(to_fields(result.fields))
+    return record
+
+
+def _unknown_keys(given: Any, parsed: Any) -> Iterator[str]:
+    if isinstance(parsed, Struct):
+        parsed = msgspec.structs.asdict(parsed)
+    if isinstance(parsed, dict):
+        yield from given.keys() - parsed.keys()
+        for key in given.keys() & parsed.keys():
+            yield from _unknown_keys(given[key], parsed[key])
+    elif isinstance(parsed, tuple):
+        for pair in zip(given, parsed, strict=True):
+            yield from _unknown_keys(*pair)

@@ -8,6 +8,7 @@ accident until it is complete, also lists its parts as they come.
 import hashlib
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +16,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from epistore.core.errors import SourceError, StoreError, UsageError, some_of
+from epistore.core.errors import SourceError, StoreError, UsageError, counted, some_of
 from epistore.core.progress import Progress, unreported
 from epistore.format import nodes
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
-from epistore.format.record import INGESTS, PendingIngest, Record, TaskResult, to_fields
+from epistore.format.record import PendingIngest, Record, TaskResult, to_fields
 from epistore.ingesting.estimate import check_room
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.plan import Plan, Source, make_plan
-from epistore.ingesting.receipts import differences, is_same_ingest, without_taken
+from epistore.ingesting.receipts import differences, taken_files, with_failed, without_taken
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.task import Results, Task, check_fits
 from epistore.writing.transaction import Transaction
@@ -36,12 +37,9 @@ _WORK_PER_COMMIT = 10
 
 @dataclass(frozen=True)
 class Summary:
-    format: str | None
-    episodes: int
-    steps: int
-    resumed: bool
+    headline: str
     notes: list[str]
-    skipped: list[str]
+    skipped: Sequence[str] = ()
 
 
 def mode_of(append: bool, overwrite: bool) -> Mode:
@@ -58,8 +56,7 @@ def run_ingest(
     executor: Executor,
     skip_bad: bool,
     progress: Progress = unreported,
-) -> Summary | None:
-    """None if the store already holds this ingest."""
+) -> Summary:
     with (
         tempfile.TemporaryDirectory(prefix="epistore-") as scratch,
         Transaction(root, create=True) as transaction,
@@ -68,14 +65,21 @@ def run_ingest(
         earlier = (
             [read_receipt(root, name) for name in record.ingests] if mode != "overwrite" else []
         )
-        taken = frozenset(name for r in earlier for name in r.files if mode == "append")
+        taken = taken_files(earlier if mode == "append" else [])
         plan = make_plan(source, settings, Path(scratch), skip_bad, taken)
+        planning_notes = len(plan.notes)
         if mode == "append" and plan.is_repeatable:
             plan = without_taken(plan, earlier)
+        elif mode == "append" and record.parts:
+            plan.notes.append(
+                "an iterable cannot be recognised again, so all of it was appended, also any "
+                "episodes that the store already holds"
+            )
         if record.complete and mode != "overwrite" and (mode == "new" or not plan.spans):
             if mode == "new":
                 _require_done(transaction, plan, earlier)
-            return None
+            headline = f"Already done: {root} holds this source, so there is nothing to do."
+            return Summary(headline, plan.notes[planning_notes:])
         ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
         return ingest.run(executor, skip_bad, Path(scratch), progress)
 
@@ -85,7 +89,7 @@ def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) 
     cause = "the store exists"
     if earlier and plan.is_repeatable:
         receipt = plan.receipt()
-        if any(is_same_ingest(before, receipt) for before in earlier):
+        if not all(differences(before, receipt) for before in earlier):
             return
         cause = f"the store holds another ingest ({differences(earlier[-1], receipt)})"
     raise StoreError(
@@ -98,17 +102,19 @@ class _Ingest:
     def __init__(self, transaction: Transaction, plan: Plan, mode: Mode, may_restart: bool) -> None:
         self._transaction = transaction
         self._plan = plan
+        self._start = time.monotonic()
         self._mode = mode
         self._receipt = plan.receipt() if plan.is_repeatable else None
         self._resumed = self._can_resume(may_restart)
         record = transaction.record
         self._base = record if record.complete or self._resumed else Record()
         self._done: dict[int, TaskResult] = {}
-        self._is_announced = self._resumed
+        self._has_receipt = self._resumed
         if self._resumed and record.pending is not None:
             transaction.owner = record.pending.name
             for number, result in record.pending.done.items():
-                self._accept(int(number), result)
+                if transaction.has_folders(part.path for part in result.parts):
+                    self._accept(int(number), result)
         elif self._receipt is not None:
             # The same name in each attempt, so that a later one can remove what a killed one left.
             identity = (
@@ -146,10 +152,8 @@ class _Ingest:
             before = read_receipt(root, pending.name)
             if pending.mode != self._mode:
                 cause = f"it ran with --{pending.mode}"
-            elif is_same_ingest(before, self._receipt):
+            elif not (cause := differences(before, self._receipt)):
                 return True
-            else:
-                cause = differences(before, self._receipt)
         if may_restart:
             return False
         raise StoreError(
@@ -187,7 +191,7 @@ class _Ingest:
     def _save_progress(self) -> None:
         if self._receipt is None:
             return
-        self._announce(self._receipt)
+        self._save_receipt(self._receipt)
         done = {str(number): result for number, result in sorted(self._done.items())}
         record = self._base
         if self._mode == "new":
@@ -195,11 +199,10 @@ class _Ingest:
         pending = PendingIngest(self._transaction.owner, self._mode, done)
         self._transaction.commit(replace(record, pending=pending))
 
-    def _announce(self, receipt: Receipt) -> None:
-        if not self._is_announced:
-            nodes.ensure_group(self._transaction.root / INGESTS)
+    def _save_receipt(self, receipt: Receipt) -> None:
+        if not self._has_receipt:
             write_receipt(self._transaction.root, self._transaction.owner, receipt)
-            self._is_announced = True
+            self._has_receipt = True
 
     def _with_results(self, record: Record) -> Record:
         """The record with the parts of all tasks up to the first that is not done."""
@@ -226,10 +229,18 @@ class _Ingest:
         }[self._mode]
         ingests = start.ingests
         if self._receipt is not None:
-            self._announce(self._receipt)
+            if failed := {name for result in results for name in result.failed_units}:
+                self._receipt = with_failed(self._receipt, self._plan, failed)
+                self._has_receipt = False
+            self._save_receipt(self._receipt)
             ingests += (self._transaction.owner,)
         record = replace(self._with_results(start), complete=True, ingests=ingests, pending=None)
         self._transaction.commit(record)
         episodes, steps = sum(p.episodes for p in parts), sum(p.steps for p in parts)
-        format, notes = self._plan.settings.format, list(dict.fromkeys(notes))
-        return Summary(format, episodes, steps, self._resumed, notes, skipped)
+        headline = (
+            f"{'Resumed and ingested' if self._resumed else 'Ingested'} "
+            f"{counted(episodes, 'episode')} ({counted(steps, 'step')}) from "
+            f"{self._plan.settings.format or 'an iterable'} in "
+            f"{time.monotonic() - self._start:.1f} s."
+        )
+        return Summary(headline, list(dict.fromkeys(notes)), skipped)

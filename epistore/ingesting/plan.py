@@ -1,6 +1,7 @@
 """Planning an ingest: which episodes of which units, in which tasks."""
 
 import dataclasses
+import errno
 import hashlib
 import math
 import os
@@ -17,6 +18,7 @@ from epistore.format.receipt import Receipt
 from epistore.ingesting.ray_source import is_ray_dataset, units_of_dataset
 from epistore.ingesting.settings import Settings, parse_shard
 from epistore.ingesting.shaping import Shaper, TransformError
+from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources import registry
 from epistore.sources.iterable import IterableUnit
@@ -74,13 +76,13 @@ class Plan:
         return [dataclasses.replace(self, spans=spans) for spans in tasks]
 
     def receipt(self) -> Receipt:
-        files = dict.fromkeys(file for span in self.spans for file in span.unit.files)
         return Receipt(
             settings=self.settings.to_json(),
-            files={str(file): (file.size, file.stamp) for file in files},
+            files=stamps_of(file for span in self.spans for file in span.unit.files),
             units={span.unit.name: (span.start, span.stop) for span in self.spans},
             tasks=tuple(len(task.spans) for task in self.tasks()),
             whole=self.whole,
+            metadata=stamps_of(file for span in self.spans for file in span.unit.metadata_files),
         )
 
     def sliced(self, shard: str, skip_bad: bool) -> "Plan":
@@ -129,6 +131,10 @@ def make_plan(
     return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
 
 
+def stamps_of(files: Iterable[File]) -> dict[str, tuple[int, int]]:
+    return {str(file): (file.size, file.stamp) for file in files}
+
+
 def count_episodes(unit: Unit, request: Request) -> int:
     try:
         with blaming(unit.name):
@@ -147,6 +153,12 @@ def blaming(place: str) -> Iterator[None]:
     except (EpistoreError, TransformError):
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            # Not a SourceError, which `skip_bad` would pass over: the file may well be sound.
+            raise EpistoreError(
+                f"{place}: out of memory while reading it. Allow the process more memory, or "
+                "use fewer --workers."
+            ) from error
         raise SourceError(
             f"{place}: cannot be read ({type(error).__name__}: {error}). "
             "The file is damaged, or laid out in a way that epistore does not know."

@@ -2,50 +2,79 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from epistore.core.errors import SourceError, some_of
 from epistore.format.receipt import Receipt
-from epistore.ingesting.plan import Plan, Span
+from epistore.ingesting.plan import Plan, Span, stamps_of
+from epistore.ingesting.settings import Settings
+from epistore.sources import registry
 
-# These take more of the same. Any other option makes other episodes.
+# These options only choose among the source's episodes. Any other changes what is stored of them.
 _SELECTING = ("limit", "shard", "split")
 
 
 def differences(before: Receipt, now: Receipt) -> str:
-    """What changed between two ingests, in words."""
-    changes = [*_changed_settings(before.settings, now.settings)]
+    """What changed between two ingests, in words. Empty if they are the same."""
+    settings = _settings_of(before, now.settings)
+    changes = [*_changed_settings(settings, now.settings)]
+    # Metadata files that only `now` lists may just have been unknown to an earlier release.
+    was, found = before.metadata | before.files, now.metadata | now.files
     files = {
-        "changed": [name for name, was in before.files.items() if now.files.get(name, was) != was],
-        "new": [name for name in now.files if name not in before.files],
-        "no longer in the source": [name for name in before.files if name not in now.files],
+        "changed": [name for name, stamp in was.items() if found.get(name, stamp) != stamp],
+        "new": [name for name in now.files if name not in was],
+        "no longer in the source": [name for name in was if name not in found],
     }
     changes += [f"{word}: {some_of(names, 3)}" for word, names in files.items() if names]
-    return "; ".join(changes) or "the same files come in another order or are divided differently"
+    if changes:
+        return "; ".join(changes)
+    if list(before.units.items()) != list(now.units.items()) or before.tasks != now.tasks:
+        return "the same files come in another order or are divided differently"
+    # `whole` covers the settings as they were written, so two releases' may not be comparable.
+    is_other = before.whole != now.whole and before.settings == now.settings
+    return "files of other shards changed" if is_other else ""
 
 
-def is_same_ingest(before: Receipt, now: Receipt) -> bool:
-    return before == now and list(before.units) == list(now.units)
+def with_failed(receipt: Receipt, plan: Plan, failed: set[str]) -> Receipt:
+    """The receipt, saying which units gave nothing: once they are mended, append takes them."""
+    units = [span.unit for span in plan.spans]
+    read = {str(file) for unit in units if unit.name not in failed for file in unit.files}
+    unread = {
+        unit.name: tuple(name for name in map(str, unit.files) if name not in read)
+        for unit in units
+        if unit.name in failed
+    }
+    return replace(receipt, failed=unread)
+
+
+def taken_files(receipts: Sequence[Receipt]) -> frozenset[str]:
+    return frozenset().union(*(set(r.files).difference(*r.failed.values()) for r in receipts))
 
 
 def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
     """The plan for an append: only the episodes that no earlier ingest took."""
+    now = plan.receipt()
+    receipts = [
+        replace(_without_mended(r, plan, now), settings=_settings_of(r, now.settings))
+        for r in receipts
+    ]
     stamps = {name: stamp for receipt in receipts for name, stamp in receipt.files.items()}
     taken: dict[str, list[tuple[int, int | None]]] = {}
     for receipt in receipts:
         for name, episodes in receipt.units.items():
             taken.setdefault(name, []).append(episodes)
     # The same files may make other units when fewer of them are named.
-    settings = plan.settings.to_json() | {"limit": None, "shard": None}
+    settings = now.settings | {"limit": None, "shard": None}
     whole = {name for receipt in receipts if receipt.settings == settings for name in receipt.files}
     spans = []
     for span in plan.spans:
-        changed = [
-            f for f in span.unit.files if stamps.get(str(f)) not in (None, (f.size, f.stamp))
-        ]
-        is_whole = span.unit.files and whole.issuperset(map(str, span.unit.files))
-        if span.unit.name not in taken and not is_whole:
+        files = stamps_of(span.unit.files)
+        changed = [name for name, stamp in files.items() if stamps.get(name, stamp) != stamp]
+        if span.unit.name not in taken and not (files and whole.issuperset(files)):
             _check_no_overlap(span, settings, receipts)
             spans.append(span)
         elif changed:
@@ -55,9 +84,15 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
             )
         elif span.unit.name in taken:
             spans += _rest_of(span, taken[span.unit.name])
-    notes = list(plan.notes)
-    if spans != plan.spans:
+    notes = [*plan.notes, *_copies_among(spans, stamps)]
+    if spans and spans != plan.spans:
         notes.append("episodes that the store already holds were not taken again")
+    metadata = {name: stamp for receipt in receipts for name, stamp in receipt.metadata.items()}
+    if rewritten := [n for n, stamp in now.metadata.items() if metadata.get(n, stamp) != stamp]:
+        notes.append(
+            f"{some_of(rewritten, 3)} changed, and the metadata of the earlier episodes was not "
+            "read again; --overwrite does that"
+        )
     changes = [list(_changed_settings(r.settings, settings, *_SELECTING)) for r in receipts]
     if changes and all(changes):
         changed_options = "; ".join(changes[-1])
@@ -68,6 +103,55 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
             )
         notes.append(f"the options differ from those of the earlier episodes: {changed_options}")
     return dataclasses.replace(plan, spans=spans, notes=notes)
+
+
+def _settings_of(receipt: Receipt, now: dict[str, Any]) -> dict[str, Any]:
+    """A receipt's settings as this release would write them: what it lacks has its default."""
+    same_format = receipt.settings.get("format") == now["format"]
+    options = dataclasses.asdict(registry.formats()[now["format"]]()) if same_format else {}
+    defaults = Settings(options=options).to_json()
+    settings = defaults | receipt.settings
+    settings["options"] = defaults["options"] | settings["options"]
+    if str(now["transform"]).startswith(f"{settings['transform']} "):  # see `transform_digest`
+        settings["transform"] = now["transform"]
+    return settings
+
+
+def _without_mended(receipt: Receipt, plan: Plan, now: Receipt) -> Receipt:
+    """As if it had never met the failed units whose files have changed since."""
+    units = {span.unit.name: span.unit.files for span in plan.spans} if receipt.failed else {}
+    mended = {
+        unit: files
+        for unit, files in receipt.failed.items()
+        for name in (*files, *map(str, units.get(unit, ())))
+        if name in now.files and now.files[name] != receipt.files.get(name)
+    }
+    unread = set[str]().union(*mended.values())
+    return replace(
+        receipt,
+        files={name: stamp for name, stamp in receipt.files.items() if name not in unread},
+        units={name: episodes for name, episodes in receipt.units.items() if name not in mended},
+    )
+
+
+def _copies_among(spans: list[Span], stamps: dict[str, tuple[int, int]]) -> list[str]:
+    """A note if a new file looks like a copy of an ingested one. One that was moved is refused."""
+    known = {(os.path.basename(name), *stamp): name for name, stamp in stamps.items() if stamp[1]}
+    for span in spans:
+        files, total = span.unit.files, sum(file.size for file in span.unit.files)
+        for file in files:
+            twin = known.get((os.path.basename(str(file)), file.size, file.stamp))
+            # Small files beside the data, such as a schema, may well be equal in two datasets.
+            if twin is None or str(file) in stamps or file.size * len(files) < total:
+                continue
+            found = f"{file}: it has the name, size and time of {twin}, which the store holds"
+            if os.path.exists(twin):
+                return [f"{found}; if it is a copy, its episodes are stored twice"]
+            raise SourceError(
+                f"{found}, so appending it might store episodes twice. Move it back or name only "
+                "the new files. If it is other data, ingest it to a store of its own and merge."
+            )
+    return []
 
 
 def _rest_of(span: Span, taken: list[tuple[int, int | None]]) -> list[Span]:

@@ -1,20 +1,15 @@
 """The options of an ingest that decide what is stored."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
-from functools import partial
-from logging import Logger
-from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
-
-import numpy as np
 
 from epistore.core.episode import Episode
 from epistore.core.errors import StoreError, UsageError
+from epistore.ingesting.transform_digest import transform_digest
 from epistore.writing.encoding import check_codec
 
 Transform = Callable[[Episode], Mapping[str, Any] | None]
@@ -63,7 +58,7 @@ class Settings:
     @classmethod
     def from_json(cls, values: Mapping[str, Any], transform: Transform | None) -> Self:
         try:
-            return cls.parse(**{**values, "transform": transform})
+            return cls.parse(**{**cls().to_json(), **values, "transform": transform})
         except TypeError as error:
             raise StoreError(f"the options of an earlier ingest are damaged ({error}).") from error
 
@@ -79,8 +74,7 @@ class Settings:
     def to_json(self) -> dict[str, Any]:
         values = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         if self.transform is not None:
-            digest = hashlib.sha256(_describe(self.transform).encode()).hexdigest()
-            values["transform"] = f"{getattr(self.transform, '__name__', 'callable')} {digest[:12]}"
+            values["transform"] = transform_digest(self.transform)
         as_json: dict[str, Any] = json.loads(json.dumps(values))
         return as_json
 
@@ -113,36 +107,3 @@ def _limit(limit: int | str) -> str:
             f"limit takes a count of episodes from 1, or a percentage such as 10%, not {limit!r}."
         )
     return text
-
-
-def _describe(value: Any, depth: int = 5) -> str:
-    """A transform's code and the values that it sees, so that an edit is noticed on resume.
-
-    Lists and sets are left out: they tend to be logs and caches, which change by themselves.
-    """
-    if isinstance(value, str | bytes | int | float | np.generic):
-        return repr(value)
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, tuple):
-        return repr([_describe(item, depth) for item in value])
-    return type(value).__qualname__ + (_describe(_contents(value), depth - 1) if depth else "")
-
-
-def _contents(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, value.co_consts
-    if isinstance(value, dict):
-        return tuple(value.items())
-    if isinstance(value, partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, FunctionType):
-        names = [name for name in value.__code__.co_names if name in value.__globals__]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        own = value.__code__, value.__defaults__, value.__kwdefaults__
-        return *own, *cells, *(value.__globals__[name] for name in names)
-    if isinstance(value, ModuleType | type | Logger):
-        return (getattr(value, "__name__", ""),)
-    return vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()

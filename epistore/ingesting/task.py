@@ -107,8 +107,10 @@ class Task:
         parts = PartSequence(self.root, self.owner)
         fields, first = self.fields, ""
         size_done = episodes_done = 0
+        failed_units = []
         try:
             for span in self.plan.spans:
+                episodes_before, skipped_before = episodes_done, len(reader.skipped)
                 for count, (place, episode) in enumerate(reader.read(span)):
                     share = count / span.unit.episodes if span.unit.episodes else 0
                     tick(size_done + int(span.unit.size * share), episodes_done)
@@ -118,11 +120,13 @@ class Task:
                         parts.add(encoder.encode(episode))
                         fields, first = fields or episode.fields, first or place
                         episodes_done += 1
+                if episodes_done == episodes_before and len(reader.skipped) > skipped_before:
+                    failed_units.append(span.unit.name)
                 size_done += span.unit.size
                 tick(size_done, episodes_done)
             entries = to_entries(fields) if first else ()
             notes, skipped = tuple(reader.notes), tuple(reader.skipped)
-            return TaskResult(first, entries, parts.finish(), notes, skipped)
+            return TaskResult(first, entries, parts.finish(), notes, skipped, tuple(failed_units))
         finally:
             parts.abandon()
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from epistore.format import disk
+from epistore.format import disk, nodes
 from epistore.format.part import Part
 from epistore.format.record import INGESTS, RETIRED, Record, is_generated, to_fields
-from epistore.writing.transaction import Transaction
+from epistore.writing.transaction import Transaction, folders_of
 
 
 def clean_store(root: Path, unfinished: bool) -> int:
@@ -15,10 +15,10 @@ def clean_store(root: Path, unfinished: bool) -> int:
     with Transaction(root, create=False) as transaction:
         root, record = transaction.root, transaction.record
         before = _size(root)
-        if unfinished and not record.complete:
-            transaction.commit(Record(lineage=record.lineage))
-        elif unfinished and record.pending is not None:
-            transaction.commit(replace(record, pending=None))
+        if unfinished:
+            _give_up_ingest(transaction)
+            if not record.complete:
+                return before - _size(root)
         record = transaction.record
         # If the record were damaged, a part that it fails to name could be the only good copy.
         for entry in record.parts:
@@ -34,6 +34,25 @@ def clean_store(root: Path, unfinished: bool) -> int:
             if is_generated(folder.name) and folder.name not in receipts:
                 disk.remove(folder)
     return max(0, before - _size(root))
+
+
+def _give_up_ingest(transaction: Transaction) -> None:
+    """Its parts go before the record is written, since they may be what filled the disk.
+
+    After a crash in between, the ingest can still be resumed: it does again the tasks whose parts
+    have lost their metadata.
+    """
+    root, record = transaction.root, transaction.record
+    kept = replace(record, pending=None) if record.complete else Record()
+    for folder in set(folders_of(record)).difference(folders_of(kept)):
+        if is_generated(Path(folder).name) and (root / folder).exists():
+            disk.remove(root / folder / nodes.METADATA)
+            disk.sync(root / folder)
+            disk.remove(root / folder)
+    if not record.complete:
+        transaction.delete_store()
+    elif record.pending is not None:
+        transaction.commit(kept)
 
 
 def _size(root: Path) -> int:

@@ -7,11 +7,10 @@ from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, UsageError
 from epistore.core.progress import Progress, unreported
-from epistore.format import disk, nodes
+from epistore.format import disk
 from epistore.format.part import Part
 from epistore.format.receipt import read_receipt, write_receipt
 from epistore.format.record import (
-    INGESTS,
     PartEntry,
     Record,
     new_name,
@@ -59,7 +58,7 @@ def _taken(part: Part, transaction: Transaction) -> PartEntry:
     renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
     for old, new in renamed.items():
         for file in sorted((part.root / old).rglob("*")):
-            if file.name in nodes.FILE_NAMES and file.is_file():
+            if file.is_file():
                 target = transaction.root / new / file.relative_to(part.root / old)
                 disk.make_folder(target.parent)
                 disk.link_or_copy(file, target)
@@ -72,6 +71,5 @@ def _taken_receipts(source: Path, record: Record, transaction: Transaction) -> l
     """So that a later append still knows which sources the store holds."""
     names = {name: new_name() for name in record.ingests}
     for old, new in names.items():
-        nodes.ensure_group(transaction.root / INGESTS)
         write_receipt(transaction.root, new, read_receipt(source, old))
     return list(names.values())

@@ -1,6 +1,7 @@
 """The right to change a store, and the order of steps that makes a change atomic."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -84,16 +85,18 @@ class Transaction:
         # On NFS and Lustre a lock may hold on one node only, and anywhere it is lost if this
         # process so much as reads the lock file, say for a backup.
         new = set(folders_of(record)).difference(folders_of(self.record))
-        is_whole = all((self.root / folder / nodes.METADATA).exists() for folder in new)
-        if self._read_stored() != self._stored or not is_whole:
+        if self._read_stored() != self._stored or not self.has_folders(new):
             raise StoreError(
                 f"{self.root}: another writer changed the store meanwhile, so nothing was "
                 "committed. Let one writer work at a time."
             )
         if self.record.parts and record.lineage != self.record.lineage:
             retire_record(self.root, self.record)
-        write_record(self.root, record)
-        self.record = self._stored = record
+        self.record = self._stored = write_record(self.root, record)
+
+    def has_folders(self, folders: Iterable[str]) -> bool:
+        """Whether these folders of parts are whole: each one's metadata is written last."""
+        return all((self.root / folder / nodes.METADATA).exists() for folder in folders)
 
     def sweep(self, prefix: str) -> None:
         """Remove the parts of that prefix which no record names."""
@@ -104,6 +107,11 @@ class Transaction:
             if is_generated(folder.name) and f"{PARTS}/{folder.name}" not in named:
                 disk.remove(folder)
 
+    def delete_store(self) -> None:
+        """The record goes last, so that what a crash leaves is still known to be a store."""
+        for name in (PARTS, INGESTS, RETIRED, _DRAFT, nodes.METADATA):
+            disk.remove(self.root / name)
+
     def close(self) -> None:
         if not self.is_open:
             return
@@ -113,8 +121,7 @@ class Transaction:
                 self.sweep(self.owner)
                 stored = self._read_stored()
                 if stored is None or (_is_blank(stored) and stored.lineage == self.record.lineage):
-                    for name in (PARTS, INGESTS, RETIRED, _DRAFT, nodes.METADATA):
-                        disk.remove(self.root / name)
+                    self.delete_store()
         finally:
             self._lock.release()
         for folder in self._made:

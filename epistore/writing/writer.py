@@ -1,8 +1,9 @@
 """Writing a store an episode at a time."""
 
-import logging
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from epistore.core.episode import Episode, validate
 from epistore.core.errors import EpisodeError, StoreError, UsageError
 from epistore.core.fields import check_same_fields
+from epistore.core.progress import log_note
 from epistore.format.record import to_entries, to_fields
 from epistore.writing.encoding import Encoder
 from epistore.writing.parts import PartSequence
@@ -21,12 +23,13 @@ class Writer:
     """Adds episodes to a new store, or with `append=True` to one that may exist.
 
     Leaving the `with` block commits. Leaving it by an exception keeps what was committed before
-    and nothing else.
+    and nothing else. Threads may share a Writer: their calls take turns.
     """
 
     def __init__(
         self, path: str | os.PathLike[str], codec: str = "auto", append: bool = False
     ) -> None:
+        self._turn = threading.RLock()
         self._notes: set[str] = set()
         self._encoder = Encoder(codec, self._note)
         self._transaction = Transaction(Path(path), create=True)
@@ -57,40 +60,41 @@ class Writer:
         `attrs` holds JSON values about the whole episode, and `final` the observations after
         the last action. An episode that is refused leaves the writer as it was.
         """
-        self._check_open()
         if isinstance(episode, Episode):
             attrs = episode.attrs if attrs is None else attrs
             final = episode.final if final is None else final
-        try:
-            valid = validate(episode, attrs, final)
-            check_same_fields(valid.fields, self._fields or valid.fields)
-            self._parts.add(self._encoder.encode(valid))
-        except EpisodeError as error:
-            place = f"{self._transaction.root}, episode {self._episodes}"
-            raise EpisodeError(f"{place}: {error}") from error
-        self._fields = self._fields or valid.fields
-        self._episodes += 1
+        with self._in_turn():
+            try:
+                valid = validate(episode, attrs, final)
+                check_same_fields(valid.fields, self._fields or valid.fields)
+                self._parts.add(self._encoder.encode(valid))
+            except EpisodeError as error:
+                place = f"{self._transaction.root}, episode {self._episodes}"
+                raise EpisodeError(f"{place}: {error}") from error
+            self._fields = self._fields or valid.fields
+            self._episodes += 1
 
     def commit(self) -> None:
         """Make all episodes added so far durable, and visible to whoever opens the store next."""
-        self._check_open()
-        try:
-            record = self._transaction.record
-            parts = self._parts.finish()
-            if parts or not record.complete:
-                fields, parts = to_entries(self._fields), record.parts + parts
-                self._transaction.commit(
-                    replace(record, complete=True, fields=fields, parts=parts, pending=None)
-                )
-        except BaseException:
-            self._abandon()  # a later commit would silently lack this one's episodes
-            raise
+        with self._in_turn():
+            try:
+                record = self._transaction.record
+                parts = self._parts.finish()
+                if parts or not record.complete:
+                    fields, parts = to_entries(self._fields), record.parts + parts
+                    self._transaction.commit(
+                        replace(record, complete=True, fields=fields, parts=parts, pending=None)
+                    )
+            except BaseException:
+                self._abandon()  # a later commit would silently lack this one's episodes
+                raise
 
     def close(self) -> None:
         """Commit, and let other writers in."""
         if self._transaction.is_open:
-            self.commit()
-            self._transaction.close()
+            with self._in_turn():
+                self.commit()
+                self._transaction.close()
 
     def __enter__(self) -> Self:
         return self
@@ -103,8 +107,16 @@ class Writer:
 
     def _abandon(self) -> None:
         if self._transaction.is_open:
-            self._parts.abandon()
-            self._transaction.close()
+            with self._turn:
+                self._parts.abandon()
+                self._transaction.close()
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        self._check_open()  # before waiting too: a forked child may have inherited a held lock
+        with self._turn:
+            self._check_open()
+            yield
 
     def _check_open(self) -> None:
         if not self._transaction.is_open:
@@ -116,4 +128,4 @@ class Writer:
     def _note(self, line: str) -> None:
         if line not in self._notes:
             self._notes.add(line)
-            logging.getLogger("epistore").warning(line)
+            log_note(line)

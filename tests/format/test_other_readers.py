@@ -104,3 +104,39 @@ def test_text_and_checksums_are_as_the_format_page_says():
     framed = b"".join(len(cell).to_bytes(8, "little") + cell for cell in cells)
     assert checksums["words"] == google_crc32c.value(framed)
     assert checksums["actions/arm"] == google_crc32c.value(part["actions/arm"][rows].tobytes())
+
+
+FOREIGN = """
+import sys, warnings
+import numpy as np, pytest, zarr
+from zarr.codecs import BytesCodec
+
+warnings.simplefilter("error")
+grey = np.arange(64, dtype=np.uint8).reshape(8, 8)
+bare, lossless = ({"name": "imagecodecs_jpeg", **more} for more in ({}, {"configuration": {}}))
+for serializer in (bare, lossless):
+    with pytest.raises(ValueError, match="Unknown codec"):
+        zarr.create_array({}, data=grey, serializer=serializer)
+
+class Theirs(BytesCodec):
+    @classmethod
+    def from_dict(cls, data):
+        return cls()
+
+    def to_dict(self):
+        return lossless
+
+zarr.registry.register_codec("imagecodecs_jpeg", Theirs)
+for serializer in (bare, lossless):
+    store = {}
+    zarr.create_array(store, data=grey, serializer=serializer)
+    assert (zarr.open_array(store)[:] == grey).all()
+np.save(sys.argv[2], zarr.open(sys.argv[1], mode="r")[:])
+"""
+
+
+def test_foreign_arrays_of_the_same_codec_name_are_left_to_their_own_codec(path, tmp_path):
+    files = [encoded(frame) for frame in episode(0, 2, size=16)["frames/top"]]
+    write(path, [{"frames/top": files}])
+    python(FOREIGN, path / record_of(path)["parts"][0]["path"] / "frames/top", tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), decoded(files))

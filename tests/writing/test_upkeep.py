@@ -106,3 +106,19 @@ def test_an_empty_snapshot_stays_empty_when_the_store_is_replaced(path):
     address = pickle.dumps(epistore.open(path))
     epistore.ingest([episode(0, 3)], path, overwrite=True)
     assert (len(pickle.loads(address)), dict(pickle.loads(address).fields)) == (0, {})
+
+
+def test_a_store_stands_for_its_path_and_a_view_does_not(path, tmp_path):
+    store, _ = make_store(path, [1, 2, 3])
+    assert len(epistore.merge([store, store], tmp_path / "merged")) == 6
+    assert len(epistore.stage(store, tmp_path / "staged")) == 3
+    for view in (store.select([0, 1]), store.select([2, 1, 0])):
+        for use in (epistore.compact, epistore.verify, lambda v: epistore.merge(v, tmp_path / "m")):
+            with pytest.raises(EpistoreError, match="view"):
+                use(view)
+    assert epistore.compact(store, drop=[0]).seq_lengths.tolist() == [2, 3]
+    with pytest.raises(EpistoreError, match="changed since it was opened"):
+        epistore.compact(store, drop=[0])
+    assert "x" in epistore.add_field(store, "x", lambda episode: episode["rewards"]).fields
+    assert epistore.clean(store) > 0
+    epistore.verify(store)

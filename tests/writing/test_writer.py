@@ -3,6 +3,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -223,3 +224,16 @@ def test_a_part_that_was_removed_under_the_writer_is_not_committed(path, monkeyp
     with pytest.raises(EpistoreError, match="changed the store meanwhile"):
         writer.commit()
     assert_holds(epistore.open(path), [Expected(GOOD)])
+
+
+def test_threads_take_turns(path):
+    def record(number):
+        for _ in range(20):
+            writer.add({"x": np.full((100, 500), number)})
+        writer.commit()
+
+    with epistore.Writer(path) as writer, ThreadPoolExecutor(3) as pool:
+        list(pool.map(record, range(3)))
+    store = epistore.open(path)
+    found = sorted(np.unique(store.read(i)["x"]).item() for i in range(len(store)))
+    assert found == [0] * 20 + [1] * 20 + [2] * 20
