@@ -36,8 +36,8 @@ class Request:
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """`fault(request)` may give a status to answer with, "drop" to close the connection half-way
-    through the body, or "short" to send half of it as though that were all."""
+    """`fault(request)` may give a status to answer with (alone, or with headers), "drop" to close
+    the connection half-way through the body, or "short" to send half of it as if that were all."""
 
     request_queue_size = 64
 
@@ -83,8 +83,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.command, path, query, {k.lower(): v for k, v in self.headers.items()}
         )
         fault = self.server.watch(request)
-        is_status = isinstance(fault, int)
-        status, headers, body = (fault, {}, b"") if is_status else self.server.answer(request)
+        fault = (fault, {}) if isinstance(fault, int) else fault
+        is_status = isinstance(fault, tuple)
+        status, headers, body = (*fault, b"") if is_status else self.server.answer(request)
         length = len(body) // 2 if fault == "short" else len(body)
         headers = {"Content-Length": length, **headers}
         self.close_connection = fault == "drop" or headers["Content-Length"] is None
@@ -213,6 +214,7 @@ def keep_to_loopback(monkeypatch):
 
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("NO_PROXY", "*")
+    monkeypatch.setenv("NETRC", os.devnull)
     monkeypatch.setattr(fsspec.config, "conf", {})
     monkeypatch.setattr("epistore.io.transfer.FIRST_PAUSE_SECONDS", 0)
 

@@ -49,8 +49,7 @@ def test_a_store_on_a_server_is_fetched_once(request, server, shared, path):
 
 def test_of_many_ranks_one_copies(web, shared, path):
     url = web.upload(shared.path)
-    # By another URL, or a thread of this process would find the pages that it has cached.
-    epistore.stage(web.upload(shared.path), path.with_name("alone"))
+    epistore.stage(url, path.with_name("alone"))
     alone = sum(request.sent for request in shard_requests(web))
     web.requests.clear()
     script = "import epistore, sys; print(epistore.stage(*sys.argv[1:]).read(2)['actions'].sum())"
@@ -187,3 +186,16 @@ def test_a_store_given_as_a_source_is_sent_to_stage(web, shared, path):
     for source in (str(shared.path), web.upload(shared.path)):
         with pytest.raises(EpistoreError, match=f"^{source}: it is a store.*epistore stage"):
             epistore.ingest(source, path)
+
+
+@pytest.mark.parametrize("server", [None, "s3", "web"])
+def test_files_of_any_name_are_carried_and_hidden_ones_are_not(request, server, shared, path):
+    part = shard_of(shared.path, "actions").relative_to(shared.path).parts[:2]
+    own, clutter = ["packets.bin", "more/index"], [".DS_Store", ".zarr.json.draft", ".git/HEAD"]
+    for name in own + clutter:
+        shared.path.joinpath(*part, name).parent.mkdir(exist_ok=True)
+        shared.path.joinpath(*part, name).write_text(name)
+    source = request.getfixturevalue(server).upload(shared.path) if server else shared.path
+    assert_is_copy(epistore.stage(source, path), shared)
+    assert [path.joinpath(*part, name).read_text() for name in own] == own
+    assert not any(path.joinpath(*part, name).exists() for name in clutter)

@@ -7,13 +7,12 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import IO
 
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.limits import check_expansion
 from epistore.io.locations import Copy, Location, TarMember, ZipMember, zip_at
-from epistore.io.stream import writing_scratch
+from epistore.io.stream import blocks_of, write_scratch
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
@@ -70,18 +69,11 @@ def _tar_members(archive: File, scratch: Path) -> Iterator[File]:
                 location: Location = TarMember(archive.location, entry.offset, is_compressed)
                 if is_unpacked:
                     location = Copy(f"{folder}/{number}{path.suffix[:16]}", location)
-                    _save(content, location.path, archive)
+                    with open(location.path, "wb") as copy:
+                        write_scratch(archive, blocks_of(content), copy)
                 unpacked[address] = File(address, entry.size, archive.stamp, location)
         _check_tar_end(tar)
     yield from unpacked.values()
-
-
-def _save(content: IO[bytes], path: str, archive: File) -> None:
-    with open(path, "wb") as copy:
-        while block := content.read(2**20):
-            with writing_scratch(archive):
-                copy.write(block)
-                copy.flush()
 
 
 def _check_tar_end(tar: tarfile.TarFile) -> None:

@@ -14,7 +14,7 @@ from typing import IO
 
 from epistore.core.errors import SourceError
 from epistore.io.locations import Copy, Location, can_seek, disk_path, nearest, open_at
-from epistore.io.stream import REQUEST_BYTES, writing_scratch
+from epistore.io.stream import blocks_of, write_scratch
 from epistore.io.url import UrlPath, is_url
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -121,15 +121,10 @@ class File:
 
     def copied(self, scratch: Path) -> "File":
         """The same file, read from a copy for as long as that lasts."""
-        with writing_scratch(self):
-            handle, path = tempfile.mkstemp(self.suffix[:16], dir=scratch)
-            with open(handle, "wb") as copy:
-                copy.writelines(self._blocks())
+        handle, path = tempfile.mkstemp(self.suffix[:16], dir=scratch)
+        with open(handle, "wb") as copy, self.open() as stream:
+            write_scratch(self, blocks_of(stream), copy)
         return replace(self, location=Copy(path, self.location))
-
-    def _blocks(self) -> Iterator[bytes]:
-        with self.open() as stream:
-            yield from iter(lambda: stream.read(REQUEST_BYTES), b"")
 
     def refuse_lfs_pointer(self) -> None:
         if self.is_lfs_pointer:

@@ -47,7 +47,7 @@ class Listing:
         return iter(self.files)
 
     def of_files(self, files: Iterable[File]) -> "Listing":
-        """A listing of other files, with the same surroundings."""
+        """A listing of other files that shares this one's scratch space and servers."""
         return Listing(files, self.scratch, self._servers)
 
     def find(self, path: PurePosixPath) -> File | None:

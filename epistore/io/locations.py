@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import IO, TypeAlias, cast
 
-from epistore.io.drivers.driver import Remote
-from epistore.io.stream import REQUEST_BYTES, open_remote, writing_scratch
+from epistore.io.pages import open_paged
+from epistore.io.path import RemotePath
+from epistore.io.stream import blocks_of, write_scratch
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +37,11 @@ class Copy:
     original: "Location"
 
 
-Location: TypeAlias = str | Remote | ZipMember | TarMember | Copy
+Location: TypeAlias = str | RemotePath | ZipMember | TarMember | Copy
 
 
-def nearest(location: Location) -> str | Remote | ZipMember | TarMember:
+def nearest(location: Location) -> str | RemotePath | ZipMember | TarMember:
+    """Where this process reads it: from a copy that it can see, or else from the original."""
     if isinstance(location, Copy):
         return location.path if os.path.exists(location.path) else nearest(location.original)
     return location
@@ -48,7 +50,7 @@ def nearest(location: Location) -> str | Remote | ZipMember | TarMember:
 def can_seek(location: Location) -> bool:
     """Whether any part of it can be read without reading what comes before."""
     match nearest(location):
-        case Remote(has_ranges=has_ranges):
+        case RemotePath(has_ranges=has_ranges):
             return has_ranges
         case TarMember(archive, _, is_compressed):
             return not is_compressed and can_seek(archive)
@@ -67,8 +69,8 @@ def disk_path(location: Location) -> str | None:
 
 def open_at(location: Location) -> AbstractContextManager[IO[bytes]]:
     match nearest(location):
-        case Remote() as remote:
-            return open_remote(remote)
+        case RemotePath() as remote:
+            return open_paged(remote)
         case ZipMember(archive, name):
             return zip_at(archive).open(name)
         case TarMember() as member:
@@ -83,7 +85,7 @@ def zip_at(location: Location) -> zipfile.ZipFile:
 
 
 def _identity(location: Location) -> object:
-    """An open archive is of no use once its file is replaced, or to a forked process."""
+    """A cache key for an open archive, which changes when the file does and after a fork."""
     status = os.stat(location) if isinstance(location, str) else None
     return os.getpid(), status and (status.st_mtime_ns, status.st_size)
 
@@ -117,8 +119,6 @@ def _decompressed(archive: Location, _identity: object) -> tarfile.TarFile:
     plain = tempfile.TemporaryFile()  # noqa: SIM115
     with open_at(archive) as stream, tarfile.open(fileobj=stream, mode="r:*") as tar:
         tar.fileobj.seek(0)
-        while block := tar.fileobj.read(REQUEST_BYTES):
-            with writing_scratch("an archive"):
-                plain.write(block)
+        write_scratch("an archive", blocks_of(cast(IO[bytes], tar.fileobj)), plain)
     plain.seek(0)
     return tarfile.open(fileobj=plain, mode="r:")

@@ -1,30 +1,22 @@
-"""From URLs to files: a file, a folder or a glob, and later what lies beside them."""
+"""From the URL of a file, a folder or a glob to its files, and to the files beside those."""
 
 import glob
 import hashlib
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
-from epistore.core.errors import SourceError, UsageError
-from epistore.io.drivers.driver import Driver, Remote
+from epistore.core.errors import SourceError
+from epistore.io.drivers import remote_path
 from epistore.io.file import File
+from epistore.io.path import Driver, RemotePath, or_anonymously
 from epistore.io.transfer import MissingError, RefusedError
-from epistore.io.url import BUCKETS, Url, UrlPath, is_url, shown
-
-__all__ = ["Servers", "is_url", "local_path", "remote_files", "shown"]
-
-T = TypeVar("T")
+from epistore.io.url import Url, UrlPath, is_url
 
 
 def remote_files(url: str) -> list[File]:
     """The file at a URL, or all files below it, whatever they are called."""
-    if (path := local_path(url)) is not None:
-        paths = [Path(path)] if Path(path).is_file() else sorted(Path(path).rglob("*"))
-        return [File.on_disk(each) for each in paths if each.is_file()]
     return [file for _, files in Servers().resolve(url) for file in files]
 
 
@@ -39,24 +31,24 @@ class Servers:
 
     def __init__(self) -> None:
         self._named: dict[PurePosixPath, tuple[Driver, Url]] = {}
-        """By folder, the credentials of a URL that was named in or below it."""
+        """For each folder, the driver and credentials of a URL that the user gave in it."""
         self._files: dict[str, File | None] = {}
         self._folders: dict[PurePosixPath, list[File] | None] = {}
 
     def resolve(self, source: str) -> list[tuple[PurePosixPath, list[File]]]:
         """Each file or folder that a URL stands for, with the files at or below it."""
-        url = Url.parse(source)
-        driver, path = _driver(url), UrlPath(url.address)
+        named = remote_path(source)
+        driver, url, path = named.driver, named.url, UrlPath(str(named))
         try:
             try:
-                driver, files = _with_fallback(driver, lambda d: self._at_or_below(d, url))
+                driver, files = or_anonymously(driver, lambda d: self._at_or_below(d, url))
                 matches = {path: files} if files else {}
             except RefusedError:
                 if not glob.has_magic(url.name):
                     raise
                 matches = {}
             if not matches and glob.has_magic(url.name):
-                driver, matches = _with_fallback(driver, lambda d: self._matching(d, url))
+                driver, matches = or_anonymously(driver, lambda d: self._matching(d, url))
         except MissingError as error:
             raise SourceError(str(error)) from None
         if not matches:
@@ -70,7 +62,7 @@ class Servers:
             self._files[str(path)] = None
             # Without the right to list, or under a signature, what is not there is "forbidden".
             with suppress(RefusedError):
-                if (way := self._way_to(path)) and (remote := way[0].stat(way[1])):
+                if (access := self._access_to(path)) and (remote := access[0].stat(access[1])):
                     self._remember([remote])
         return self._files.get(str(path))
 
@@ -78,10 +70,10 @@ class Servers:
         """None if the folder cannot be listed."""
         if (files := self._listed(folder)) is not None:
             return [file for file in files if file.address.startswith(f"{folder}/")] or None
-        if folder not in self._folders and (way := self._way_to(folder)):
+        if folder not in self._folders and (access := self._access_to(folder)):
             self._folders[folder] = None
             with suppress(RefusedError):
-                self._folders[folder] = self._remember(way[0].walk(way[1], _any)) or None
+                self._folders[folder] = self._remember(access[0].walk(access[1], _any)) or None
         return self._folders.get(folder)
 
     def _at_or_below(self, driver: Driver, url: Url) -> list[File]:
@@ -121,13 +113,13 @@ class Servers:
             matches.setdefault(UrlPath(folder.address, inner), []).append(file)
         return matches
 
-    def _remember(self, remotes: list[Remote]) -> list[File]:
-        files = [File(r.url.address, r.size, _stamp(r.version), r) for r in remotes]
+    def _remember(self, remotes: list[RemotePath]) -> list[File]:
+        files = [File(r.url.address, r.size, _stamp(str(r.version)), r) for r in remotes]
         self._files.update((file.address, file) for file in files)
         return files
 
     def _listed(self, path: PurePosixPath) -> list[File] | None:
-        """All files of a folder around the path, if they are known. None lie below an archive."""
+        """The files of a listed folder that holds the path: [] inside a file, None if unlisted."""
         for each in (path, *path.parents):
             if (files := self._folders.get(each)) is not None:
                 return files
@@ -135,45 +127,12 @@ class Servers:
                 return []
         return None
 
-    def _way_to(self, path: PurePosixPath) -> tuple[Driver, Url] | None:
+    def _access_to(self, path: PurePosixPath) -> tuple[Driver, Url] | None:
         for folder in (path, *path.parents):
             if folder in self._named:
                 driver, url = self._named[folder]
                 return driver, url.at("/".join(path.parts[2:]))
         return None
-
-
-def _driver(url: Url) -> Driver:
-    if url.is_web:
-        from epistore.io.drivers.web import Web
-
-        return Web()
-    if url.query:
-        raise UsageError(
-            f"{url}: options after a '?' are not read. Leave them out, and give an endpoint or "
-            "a region in the environment, such as in AWS_ENDPOINT_URL."
-        )
-    if url.scheme == "hf":
-        from epistore.io.drivers.hub import Hub
-
-        return Hub()
-    if url.scheme not in BUCKETS:
-        from epistore.io.drivers.other import Other
-
-        return Other()
-    from epistore.io.drivers.buckets import S3, Gcs
-
-    return (S3 if url.scheme == "s3" else Gcs)(is_anonymous=url.login == "anonymous")
-
-
-def _with_fallback(driver: Driver, ask: Callable[[Driver], T]) -> tuple[Driver, T]:
-    """A public bucket may refuse credentials that are stale or for elsewhere, and needs none."""
-    try:
-        return driver, ask(driver)
-    except RefusedError as error:
-        if isinstance(error, MissingError) or (anonymous := driver.anonymous()) is None:
-            raise
-    return anonymous, ask(anonymous)
 
 
 def _any(name: str) -> bool:

@@ -1,23 +1,29 @@
 """What may go wrong on the way from a server: which failures to retry, and how to word the rest.
 
-A driver's own message may quote a signed URL, so it is neither repeated nor chained.
+The libraries' own retries neither go on from the last byte nor wait as long as a server asks.
+Their messages may quote a signed URL, so those are neither repeated nor chained.
 """
 
+import email.utils
+import logging
 import os
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from epistore.core.errors import EpistoreError
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.5
+MAX_PAUSE_SECONDS = 600
+TIMEOUT_SECONDS = 60
 
 _BUSY = (408, 425, 429)
-_NO_LOGIN = re.compile(r"Credential|RefreshError|TokenRetrieval|SSOToken|Unauthorized")
-_UNFIT = re.compile(r"Certificate|ParamValidation|TooManyRedirects|ProfileNotFound|OfflineMode")
+_NO_LOGIN = re.compile(r"Credential|RefreshError|TokenRetrieval|SSOToken|Unauthorized|NonRetryable")
+_UNFIT = re.compile(r"Certificate|ParamValidation|TooManyRedirects|ProfileNotFound")
 
 T = TypeVar("T")
 
@@ -34,31 +40,50 @@ class MissingError(RefusedError):
     """The server does not have it."""
 
 
+class ShortReadError(ConnectionError):
+    """An answer that lacks some of the bytes that were asked for."""
+
+
+def missing(place: object) -> MissingError:
+    return MissingError(f"{place}: no such file or folder (HTTP 404). Check the URL.")
+
+
 def changed(place: object) -> TransferError:
     return TransferError(
         f"{place}: it changed while it was being read. Run it again once nothing writes to it."
     )
 
 
-def retried(place: object, request: Callable[[], T], progress: Callable[[], int] = int) -> T:
-    """What `request` returns, in a few attempts. One that adds to `progress` does not count."""
-    failures, reached = 0, progress()
+def retried(place: object, request: Callable[[], T]) -> T:
+    """What `request` returns, in a few attempts."""
+    return next(resumed(place, lambda: [request()]))
+
+
+def resumed(place: object, request: Callable[[], Iterable[T]]) -> Iterator[T]:
+    """All that `request` yields, calling it again after each failure until some gain nothing."""
+    failures = 0
     while True:
         try:
-            return request()
+            for item in request():
+                failures = 0
+                yield item
+            return
         except EpistoreError:
             raise
-        except Exception as error:  # each driver has its own kinds
-            verdict = _judge(place, error)
+        except Exception as error:  # each library has its own kinds
+            verdict, asked = _judge(place, error), _pause_asked(error)
         if isinstance(verdict, TransferError):
             raise verdict
-        failures, reached = (failures + 1 if progress() == reached else 1), progress()
-        if failures == ATTEMPTS:
+        if asked:
+            verdict += f", with a request to wait {asked:.0f} s"
+        if (failures := failures + 1) == ATTEMPTS or asked > MAX_PAUSE_SECONDS:
             raise TransferError(
-                f"{place}: it could not be fetched in {ATTEMPTS} attempts ({verdict}). Check the "
+                f"{place}: it could not be fetched in {failures} attempts ({verdict}). Check the "
                 "address and the network, and run it again; it resumes where it stopped."
             )
-        time.sleep(FIRST_PAUSE_SECONDS * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
+        if asked > 10:
+            logging.getLogger("epistore").warning(f"{place}: {verdict}. Waiting.")
+        time.sleep(asked + FIRST_PAUSE_SECONDS * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
 
 
 def _judge(place: object, error: BaseException) -> TransferError | str:
@@ -66,10 +91,10 @@ def _judge(place: object, error: BaseException) -> TransferError | str:
     causes = list(_causes(error))
     if any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes):
         return "the answer broke off"  # to which aiohttp gives a status 400 of its own
-    status = next(filter(None, map(_status, causes)), None)
+    status = status_of(error)
     kinds = " ".join(type(cause).__name__ for cause in causes)
     if status in (404, 410) or (status is None and isinstance(error, FileNotFoundError)):
-        return MissingError(f"{place}: no such file or folder (HTTP 404). Check the URL.")
+        return missing(place)
     if status is not None and (status in _BUSY or status >= 500):
         return f"HTTP {status}"
     if status is not None or _NO_LOGIN.search(kinds):
@@ -92,14 +117,28 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _status(error: BaseException) -> int | None:
-    """The HTTP status, wherever aiohttp, botocore, huggingface_hub or gcsfs keeps it."""
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status, wherever aiohttp, botocore or gcsfs keeps it."""
+    for cause in _causes(error):
+        status = _boto_answer(cause).get("HTTPStatusCode") or getattr(cause, "status", None)
+        if isinstance(status := status or getattr(cause, "code", None), int) and status >= 300:
+            return status
+    return None
+
+
+def _pause_asked(error: BaseException) -> float:
+    """The seconds that the server asks for, by Retry-After or by the Hub's RateLimit header."""
+    for cause in _causes(error):
+        headers = getattr(cause, "headers", None) or _boto_answer(cause).get("HTTPHeaders", {})
+        if (after := headers.get("retry-after", "")).isdecimal():
+            return float(after)
+        with suppress(ValueError):
+            return max(0, email.utils.parsedate_to_datetime(after).timestamp() - time.time())
+        if spent := re.search(r"\br=0\s*;\s*t=([0-9]+)", headers.get("ratelimit", "")):
+            return float(spent[1])
+    return 0
+
+
+def _boto_answer(error: BaseException) -> dict[str, Any]:
     response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    elif isinstance(error, OSError) and str(error).startswith("Forbidden"):
-        status = 403
-    else:
-        status = getattr(response, "status_code", None) or getattr(error, "status", None)
-        status = status or getattr(error, "code", None)
-    return status if isinstance(status, int) and status >= 300 else None
+    return dict(response.get("ResponseMetadata", {})) if isinstance(response, dict) else {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from urllib.parse import quote, unquote
 
-BUCKETS = ("s3", "gs", "hf")
+_BUCKETS = ("s3", "gs", "hf")
 _WEB = ("http", "https")
 _ALIASES = {"gcs": "gs", "s3a": "s3"}
 # People paste passwords with "/", "?" or "#" in them. A colon that no port follows gives one away,
@@ -29,13 +29,13 @@ class Url:
     def parse(cls, text: str) -> "Url":
         scheme, _, rest = text.partition("://")
         scheme = _ALIASES.get(scheme.lower(), scheme.lower())
-        found = (_BUCKET_LOGIN if scheme in BUCKETS else _WEB_LOGIN).match(rest)
+        found = (_BUCKET_LOGIN if scheme in _BUCKETS else _WEB_LOGIN).match(rest)
         login = found[0] if found else ""
         rest = rest.removeprefix(login)
         if scheme in _WEB:
             rest, _, query = rest.partition("#")[0].partition("?")
         else:  # in a bucket a "?" is a wildcard, unless it starts `key=value`
-            mark = r"\?(?=[\w.-]+=)" if scheme in BUCKETS else r"\?"
+            mark = r"\?(?=[\w.-]+=)" if scheme in _BUCKETS else r"\?"
             rest, query, *_ = *re.split(mark, rest, maxsplit=1), ""
         host, _, path = rest.partition("/")
         return cls(scheme, login.removesuffix("@"), host, path, query)
@@ -64,8 +64,9 @@ class Url:
         """Another place on the same site, with the same credentials."""
         return replace(self, path=quote(name) if self.is_web else name)
 
-    def joined(self, path: str) -> "Url":
-        return replace(self, path=f"{self.path.rstrip('/')}/{path}".lstrip("/"))
+    def child(self, name: str) -> "Url":
+        below = quote(name) if self.is_web else name
+        return replace(self, path=f"{self.path.rstrip('/')}/{below}".lstrip("/"))
 
 
 class UrlPath(PurePosixPath):

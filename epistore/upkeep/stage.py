@@ -1,7 +1,7 @@
-"""Making the copy, once per node.
+"""Copying a store to a node's own disk, once however many processes ask for it.
 
-As in any write, the parts come first and the commit record last. Until then they are invisible,
-so files are written in place and a later attempt goes on from wherever they end.
+Readers see no part until the commit record names it, and that is written last. So files are
+written in place, and after an interruption each goes on from the byte where it ends.
 """
 
 import hashlib
@@ -33,18 +33,18 @@ from epistore.format.record import (
     write_record,
 )
 from epistore.io.file import File
+from epistore.io.stream import REQUEST_BYTES
 from epistore.reading.snapshot import Snapshot
-from epistore.upkeep.stage_origin import Origin
+from epistore.upkeep.stage_origin import Origin, open_unbuffered
 from epistore.upkeep.verify import damage_in
 from epistore.writing.lock import LOCK_FILE, WriterLock
 
 _STAGED = "staged"
-_STREAMS = 8
-_BLOCK_BYTES = 2**22
+_THREADS = 8
 
 
 class _Staged(Struct):
-    """The commit records that staging wrote here. Under any other, the data is somebody's own."""
+    """Digests of the records that staging wrote. A copy with any other record has been edited."""
 
     records: list[str]
 
@@ -52,10 +52,10 @@ class _Staged(Struct):
 def stage_store(source: str, root: Path, progress: Progress = unreported) -> Snapshot:
     origin = Origin(source)
     root = root.resolve()
-    if origin.folder is not None and origin.folder in root.parents:
+    if origin.root in root.parents:
         raise UsageError(f"{root}: this lies inside the store to stage. Choose another path.")
     record = replace(origin.record(), pending=None)
-    if root != origin.folder and not _is_ready(root, record):
+    if root != origin.root and not _is_ready(root, record):
         disk.make_folder(root)
         lock = WriterLock.when_free(root)
         try:
@@ -85,7 +85,7 @@ class _Copy:
             for first, part in zip(firsts, parts, strict=False)
             if repr(part.entry) not in checked or not _has_its_files(part)
         }
-        with ThreadPoolExecutor(_STREAMS) as pool:
+        with ThreadPoolExecutor(_THREADS) as pool:
             try:
                 listings = list(pool.map(self._list, wanted.values()))
                 total = self._check_room(listings)
@@ -105,18 +105,18 @@ class _Copy:
         self._commit(before)
 
     def _claim(self) -> Record:
-        """The record that is here, after making sure that only a staged copy is ever replaced."""
+        """The target's present record. A target that is neither empty nor staged is refused."""
         root = self._root
         names = {path.name for path in root.iterdir() if not path.name.endswith(".draft")}
         is_purged = _STAGED in names and names <= {_STAGED, PARTS, INGESTS, RETIRED, LOCK_FILE}
         if is_purged or names <= {LOCK_FILE}:
             before = Record()
-            self._mark(before)
+            self._save_digests(before)
             write_record(root, before)
             return before
         if _STAGED in names:
             before = read_record(root)
-            if before == self._record:  # nothing reads the mark, so a purge takes it first
+            if before == self._record:  # a purge of unused files may have taken the digests
                 return before
             with suppress(StoreError):
                 if _digest(before) in nodes.read_group(root / _STAGED, _Staged).records:
@@ -126,7 +126,7 @@ class _Copy:
             "so it is left alone. Choose another path, or remove it."
         )
 
-    def _mark(self, *records: Record) -> None:
+    def _save_digests(self, *records: Record) -> None:
         disk.make_folder(self._root / _STAGED)
         document = nodes.group_document(_Staged([_digest(record) for record in records]))
         disk.replace_file(self._root / _STAGED / nodes.METADATA, document)
@@ -148,7 +148,7 @@ class _Copy:
         return sum(sizes.values())
 
     def _fetch_part(self, part: Part, first: int, files: dict[str, File]) -> None:
-        """What fails its checksums is fetched once more from nothing, to tell who is at fault."""
+        """A part that fails its checksums is fetched afresh once, before the origin is blamed."""
         for _ in range(2):
             for path, file in files.items():
                 self._fetch_file(path, file)
@@ -167,9 +167,9 @@ class _Copy:
         copy = disk.NewFile(self._root / path, resume=True)
         try:
             if copy.size < file.size and not self._stop.is_set():
-                with file.open() as stream:
+                with open_unbuffered(file) as stream:
                     stream.seek(copy.size)
-                    while not self._stop.is_set() and (block := stream.read(_BLOCK_BYTES)):
+                    while not self._stop.is_set() and (block := stream.read(REQUEST_BYTES)):
                         copy.write(block)
                         self._copied[path] = copy.size
             self._copied[path] = copy.size
@@ -201,12 +201,12 @@ class _Copy:
             logging.getLogger("epistore").warning(
                 f"{self._root}: an older copy was replaced. `epistore clean` frees its space."
             )
-        self._mark(before, self._record)
+        self._save_digests(before, self._record)
         write_record(self._root, self._record)
 
 
 def _is_ready(root: Path, record: Record) -> bool:
-    """The files are looked at too, since scratch disks get purged file by file."""
+    """Checks the files as well as the record, since scratch disks get purged file by file."""
     with suppress(StoreError):
         nodes.check_group(root / PARTS)
         return (

@@ -1,4 +1,4 @@
-"""As much of Google Cloud Storage and of the Hugging Face Hub as their own clients need to read."""
+"""As much of Google Cloud Storage and of the Hugging Face Hub as reading needs."""
 
 import hashlib
 import json
@@ -22,10 +22,6 @@ class Gcs(Folders):
     def upload(self, folder):
         return f"gs://{self.add(folder)}"
 
-    def watch(self, request):
-        # gcsfs's info() starts a listing and does not wait for it, so that may arrive at any time.
-        return super().watch(request) if request.path.startswith("/download/") else None
-
     def answer(self, request):
         found = re.fullmatch(r"(/download)?/storage/v1/b/(\w+)/o/?(.*)", request.path)
         if not found or found[2] not in self.folders:
@@ -35,7 +31,11 @@ class Gcs(Folders):
 
         def item(name):
             status = files[name].stat()
-            return {"name": name, "size": status.st_size, "generation": str(status.st_mtime_ns)}
+            return {
+                "name": name,
+                "size": str(status.st_size),
+                "generation": str(status.st_mtime_ns),
+            }
 
         if key and key not in files:
             return MISSING
@@ -53,9 +53,10 @@ class Gcs(Folders):
 
 
 class Hub(Folders):
-    """Serves files only by commit, and by way of a redirect, as the Hub does large ones."""
+    """Serves files by way of a redirect to a signed URL, as the Hub does large ones."""
 
     sha = "5" * 40
+    signature = "sig=a%2Fb"
 
     def upload(self, folder):
         return f"hf://datasets/owner/{self.add(folder)}"
@@ -69,13 +70,17 @@ class Hub(Folders):
         root = self.folders[name]
         if verb in ("", "revision"):
             return as_json({"id": f"owner/{name}", "sha": self.sha})
-        if revision != self.sha or not (root / inner).exists():
+        is_known = revision == self.sha or (revision == "main" and verb == "resolve")
+        if not is_known or not (root / inner).exists():
             return 404, {"X-Error-Code": "EntryNotFound"}, b"{}"
         if area == "datasets":
-            return 302, {"Location": quote(path.replace("datasets", "cdn", 1)) + "?sig=a%2Fb"}, b""
+            target = quote(path.replace("datasets", "cdn", 1))
+            return 302, {"Location": f"{target}?{self.signature}"}, b""
         if area == "cdn":
-            is_signed = request.query == "sig=a%2Fb"
-            return ranged(request, (root / inner).read_bytes(), {}) if is_signed else (403, {}, b"")
+            if request.query != self.signature:
+                return 403, {}, b""
+            data = (root / inner).read_bytes()
+            return ranged(request, data, {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
         query = dict(parse_qsl(request.query))
         depth = query.get("recursive", "").lower()
         paths = sorted((root / inner).glob("**/*" if depth == "true" else "*"))

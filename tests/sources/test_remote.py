@@ -10,7 +10,8 @@ import pytest
 
 import epistore
 from epistore import EpistoreError
-from epistore.io.remote import remote_files, shown
+from epistore.io.remote import remote_files
+from epistore.io.url import shown
 from tests.expected import assert_holds, files_of
 from tests.sources.builders import lerobot, rlds
 from tests.stores import npz_source

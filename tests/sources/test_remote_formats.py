@@ -49,8 +49,8 @@ def test_a_folder_and_its_archives_give_what_they_do_on_disk(sample, tmp_path, r
 
 def test_a_failure_at_any_request_is_neither_damage_nor_skipped(sample, path, web, monkeypatch):
     """Small pages that are not kept bring a request into every corner of the parsers."""
-    monkeypatch.setattr("epistore.io.stream.PAGE_BYTES", 2**12)
-    monkeypatch.setattr("epistore.io.stream._CACHE_BYTES", 2**15)
+    monkeypatch.setattr("epistore.io.pages.PAGE_BYTES", 2**12)
+    monkeypatch.setattr("epistore.io.pages.CACHE_BYTES", 2**15)
     root, episodes = sample
     assert_holds(epistore.ingest(web.upload(root / "set"), path, workers=1), episodes)
     reads = len([request for request in web.requests if is_read(request)])

@@ -14,8 +14,8 @@ import epistore
 from epistore.ingesting.plan import make_plan
 from epistore.ingesting.settings import Settings
 from epistore.io.listing import Listing
+from epistore.io.pages import PAGE_BYTES
 from epistore.io.remote import remote_files
-from epistore.io.stream import PAGE_BYTES
 from epistore.io.transfer import ATTEMPTS, TransferError
 from tests.expected import Expected, assert_holds
 from tests.servers import Web

@@ -1,86 +1,91 @@
 """Repositories on the Hugging Face Hub.
 
-Files are listed at one commit and read from it over plain HTTP, so a push in the meantime changes
-nothing, and workers make no calls to the Hub's API, which is rationed.
+Files are listed at one commit and read from it, so a push in the meantime changes nothing.
+huggingface_hub gives only the endpoint and the token: its own listings have no timeout, and
+after a failure they keep the pages so far as if those were all.
 """
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote, unquote
 
 from epistore.core.errors import UsageError
 from epistore.core.extras import require
-from epistore.io.drivers.driver import Chunks, Driver, Remote, Wanted
-from epistore.io.drivers.web import request
-from epistore.io.transfer import changed, retried
+from epistore.io.drivers.http import range_header, read_json, request
+from epistore.io.path import Answer, Driver, RemotePath
+from epistore.io.transfer import missing
 from epistore.io.url import Url
+
+_PLACE = re.compile(
+    r"(?!buckets/)(?:(?P<kind>datasets|spaces|models)/)?+(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/?(?P<path>.*?)/*"
+)
 
 
 class Hub(Driver):
-    def stat(self, url: Url) -> Remote | None:
-        def stat() -> Remote | None:
-            commit, path = _pinned(url)
-            info = _system(url).info(commit.path(path))
-            return commit.file(url, info) if info["type"] == "file" else None
+    def __init__(self) -> None:
+        self._commits: dict[tuple[str, str], str] = {}
+        """By repository and revision, the commit that the first listing found."""
 
-        return retried(url, stat)
+    @contextmanager
+    def get(self, path: RemotePath, start: int, stop: int | None) -> Iterator[Answer]:
+        repository, revision, inner = _split(path.url)
+        commit = self._commits.get((repository, revision))
+        endpoint, headers = _account(path.url)
+        address = f"{endpoint}/{repository.removeprefix('models/')}/resolve/{commit or revision}"
+        headers["Range"] = range_header(start, stop)
+        with request(f"{address}/{quote(inner)}", headers, path.version) as (answer, _):
+            # At a commit nothing changes, and a download's ETag is not the version in a listing.
+            yield answer._replace(version=path.version) if commit and path.version else answer
 
-    def walk(self, folder: Url, wanted: Wanted) -> list[Remote]:
-        def walk() -> list[Remote]:
-            commit, path = _pinned(folder)
-            prefix = commit.path(path) + "/"
-            found = _system(folder).find(commit.path(path), detail=True)
-            infos = {k.removeprefix(prefix): found[k] for k in found if k.startswith(prefix)}
-            return [commit.file(folder.joined(n), info) for n, info in infos.items() if wanted(n)]
+    def stat(self, url: Url) -> RemotePath | None:
+        if not (inner := _split(url)[2]):
+            return None
+        for entry in self._tree(url, inner.rpartition("/")[0], recursive=False):
+            if entry["path"] == inner:
+                is_file = entry["type"] == "file"
+                return RemotePath(self, url, entry["size"], entry["oid"]) if is_file else None
+        raise missing(url)
 
-        return retried(folder, walk)
+    def walk(self, folder: Url, wanted: Callable[[str], bool]) -> list[RemotePath]:
+        inner = _split(folder)[2]
+        return [
+            RemotePath(self, folder.child(name), entry["size"], entry["oid"])
+            for entry in self._tree(folder, inner, recursive=True)
+            if entry["type"] == "file" and wanted(name := entry["path"].removeprefix(f"{inner}/"))
+        ]
 
-    def get(self, file: Remote, start: int, stop: int) -> Chunks:
-        assert isinstance(file, _HubFile)
-        login = require("huggingface_hub.utils", "hf", file.url).build_hf_headers
-        headers = login(token=_system(file.url).token)
-        with request(Url.parse(file.download), f"{start}-{stop - 1}", headers) as answer:
-            if answer.size not in (None, file.size):
-                raise changed(file.url)
-            yield from answer.between(start, stop)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
-class _HubFile(Remote):
-    download: str
-
-
-@dataclass(frozen=True)
-class _Commit:
-    kind: str
-    repository: str
-    sha: str
-
-    def path(self, inner: str) -> str:
-        prefix = "" if self.kind == "model" else f"{self.kind}s/"
-        return f"{prefix}{self.repository}@{self.sha}/{inner}".rstrip("/")
-
-    def file(self, url: Url, info: dict[str, Any]) -> Remote:
-        download = require("huggingface_hub", "hf", url).hf_hub_url(
-            self.repository,
-            info["name"].removeprefix(self.path("") + "/"),
-            repo_type=self.kind,
-            revision=self.sha,
-            endpoint=_system(url).endpoint,
-        )
-        return _HubFile(Hub(), url, info["size"], info["blob_id"], download=download)
+    def _tree(self, url: Url, folder: str, recursive: bool) -> list[Any]:
+        repository, revision, _ = _split(url)
+        if self._commits and (repository, revision) not in self._commits:
+            raise missing(url)  # a file's neighbours do not lie in another repository
+        endpoint, headers = _account(url)
+        api = f"{endpoint}/api/{repository}"
+        if not self._commits:
+            found, _ = read_json(url, f"{api}/revision/{revision}?expand=sha", headers)
+            self._commits[repository, revision] = found["sha"]
+        address = f"{api}/tree/{self._commits[repository, revision]}/{quote(folder, safe='')}"
+        address, entries = f"{address.rstrip('/')}?recursive={recursive}", []
+        while address:
+            page, address = read_json(url, address, headers)
+            entries += page
+        return entries
 
 
-def _system(url: Url) -> Any:
-    token = url.login.rpartition(":")[2]
-    return require("huggingface_hub", "hf", url).HfFileSystem(**({"token": token} if token else {}))
-
-
-def _pinned(url: Url) -> tuple[_Commit, str]:
-    """The commit that a URL's branch is at now, and the path within it."""
-    system = _system(url)
-    place = system.resolve_path(f"{url.host}/{url.path}".rstrip("/"))
-    if not hasattr(place, "repo_id"):
+def _split(url: Url) -> tuple[str, str, str]:
+    """The repository (`datasets/OWNER/NAME`), the escaped revision, and the path within it."""
+    if not (found := _PLACE.fullmatch(f"{url.host}/{url.path}")):
         raise UsageError(f"{url}: only repositories are read. Write hf://datasets/OWNER/NAME.")
-    api = require("huggingface_hub", "hf", url).HfApi(endpoint=system.endpoint, token=system.token)
-    info = api.repo_info(place.repo_id, revision=place.revision, repo_type=place.repo_type)
-    return _Commit(place.repo_type, place.repo_id, info.sha), place.path_in_repo
+    revision = quote(unquote(found["revision"] or "main"), safe="")
+    return f"{found['kind'] or 'models'}/{found['repository']}", revision, found["path"]
+
+
+def _account(url: Url) -> tuple[str, dict[str, str]]:
+    """The endpoint, and the headers that log in to it."""
+    hub, token = require("huggingface_hub", "hf", url), url.login.rpartition(":")[2]
+    if hub.constants.HF_HUB_OFFLINE:
+        raise UsageError(f"{url}: HF_HUB_OFFLINE is set. Unset it, or name a copy on disk.")
+    system = hub.HfFileSystem(**({"token": token} if token else {}))
+    return system.endpoint, hub.utils.build_hf_headers(token=system.token)
