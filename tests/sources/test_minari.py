@@ -6,6 +6,7 @@ import h5py
 import minari
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
@@ -205,3 +206,26 @@ def test_jpeg_frames_of_equal_size_in_a_plain_array(tmp_path, path):
 def test_the_made_samples_frame_for_frame(samples, path, storage):
     data = samples / "made" / "minari" / f"{storage}-v0" / "data"
     assert_holds(epistore.ingest(data, path), as_minari_reads(data))
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "parquet"])
+@pytest.mark.parametrize("damage", ["missing", "misshapen"])
+def test_dropped_arrays_may_be_in_any_state(tmp_path, path, storage, damage):
+    data = record(tmp_path / "set", storage)
+    expected = as_minari_reads(data)[1].fields
+    names = ["rewards", "actions", "truncations"]
+    if storage == "hdf5":
+        with h5py.File(data / "main_data.hdf5", "r+") as file:
+            for name in ["rewards", "actions/move", "truncations", "observations/front"]:
+                del file["episode_1"][name]
+                if damage == "misshapen":
+                    file["episode_1"][name] = np.zeros((9, 2))
+    else:
+        part = next((data / "1").glob("*.parquet"))
+        table = pq.read_table(part).drop_columns(names)
+        for name in names if damage == "misshapen" else []:
+            table = table.append_column(name, pa.array([[None, 1.0]] * len(table)))
+        pq.write_table(table, part)
+    store = epistore.ingest(data, path, drop=["rewards", "actions", "truncated", "frames/front"])
+    for name in ("terminated", "observations/dials", "frames/grey"):
+        assert_same(store.read(1)[name], expected[name])

@@ -290,3 +290,15 @@ def test_tiny_frames_with_channels_first(folder, path, size):
 def test_lengths_as_a_column(folder, path, episodes):
     (folder / "seq_lengths.pkl").write_bytes(pickle.dumps(np.array(LENGTHS)[:, None]))
     assert_has(epistore.ingest(folder, path), episodes)
+
+
+@pytest.mark.parametrize("damage", ["missing", "junk", "short"])
+def test_dropped_files_may_be_in_any_state(folder, path, episodes, damage):
+    for name in ("abs_actions.pth", "obses/episode_000.pth"):
+        (folder / name).unlink()
+        if damage == "junk":
+            (folder / name).write_bytes(b"junk")
+        if damage == "short":
+            save(np.zeros(2), folder / name)
+    store = epistore.ingest(folder, path, drop=["actions", "frames"])
+    assert_has(store, [{"states": episode["states"]} for episode in episodes])

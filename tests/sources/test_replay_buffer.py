@@ -241,3 +241,35 @@ def test_a_meta_array_without_its_chunk_can_be_skipped(root, path, caplog):
         epistore.ingest(root, path)
     assert len(epistore.ingest(root, path, skip_bad=True)) == len(ENDS)
     assert "meta/success is left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda array: (array / ".zarray").unlink(),
+        lambda array: (array / ".zarray").write_text("{"),
+        lambda array: edit_header(array, dtype=[["x", "<f4"]]),
+        lambda array: edit_header(array, compressor={"id": "zstd", "strength": 9}),
+        lambda array: [chunk.write_bytes(b"junk") for chunk in array.glob("1*")],
+        lambda array: [chunk.unlink() for chunk in array.glob("1*")],
+    ],
+)
+def test_dropped_arrays_may_be_in_any_state(root, path, damage):
+    images = np.full((STEPS, 8, 8, 3), 7, np.float32)
+    data = {"img": images, "state": ACTIONS[:3], "timestamp": np.arange(STEPS) / 10}
+    write_buffer(root, {"action": ACTIONS, **data})
+    episodes = cut({"actions": ACTIONS})
+    for number, episode in enumerate(episodes):
+        frames = numbered_frames(len(episode.fields["actions"]))
+        episode.fields["frames/top"] = write_video(root.parent / f"videos/{number}/top.mp4", frames)
+    for key in data:
+        damage(root / "data" / key)
+    drop = ["frames/img", "observations/state", "timestamp"]
+    assert_holds(epistore.ingest(root, path, drop=drop), episodes)
+
+
+def test_skipping_is_not_advised_where_the_episodes_cannot_be_found(root, path):
+    write_buffer(root, {"action": ACTIONS})
+    (root / "meta/episode_ends/0").write_bytes(b"x")
+    with pytest.raises(SourceError, match=r"cut off or corrupt.*Fetch it again\.$"):
+        epistore.ingest(root, path, skip_bad=True)

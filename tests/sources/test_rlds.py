@@ -10,6 +10,8 @@ import pytest
 
 import epistore
 from epistore.core.errors import SourceError, UsageError
+from epistore.io.file import File
+from epistore.sources.containers.tfrecord import read_records
 from tests.expected import assert_holds, assert_same
 from tests.sources.builders import rlds
 from tests.sources.builders.rlds import tfds_features, write_dataset, write_records
@@ -150,7 +152,7 @@ def test_case_and_byte_order_marks_change_nothing(folder, path, expected):
 
 
 def test_a_large_shard_is_read_in_pieces(folder, path, expected, monkeypatch, small_tasks):
-    monkeypatch.setattr("epistore.sources.formats.rlds.shards._PIECE_BYTES", 3000)
+    monkeypatch.setattr("epistore.sources.formats.rlds.format._PIECE_BYTES", 3000)
     assert_holds(epistore.ingest(folder, path, limit=2, workers=1), expected[:2])
     assert_holds(epistore.ingest(folder, path, append=True, workers=1), expected)
 
@@ -314,3 +316,22 @@ def test_the_public_set_without_episodes_is_refused(samples, path):
 
 def test_a_lone_shard_is_recognised_under_any_name(folder, tmp_path, path):
     assert len(epistore.ingest(shutil.copy(shards(folder)[0], tmp_path / "download"), path)) == 3
+
+
+@pytest.mark.parametrize("damage", ["missing", "longer", "of another type"])
+@pytest.mark.parametrize("name", ["is_first", "language_instruction", "discount"])
+def test_a_dropped_key_may_be_in_any_state(tmp_path, path, name, damage):
+    import tensorflow as tf
+
+    flags = {"is_last": [False, True], "is_terminal": [False, False]}
+    steps = {"reward": [1.0, 2.0], "language_instruction": ["go", "go"], "discount": [1.0, 1.0]}
+    ingest_steps(tmp_path, flags | steps)
+    [file] = shards(tmp_path / "one")
+    [record] = read_records(File.on_disk(file))
+    example = tf.train.Example.FromString(record.payload)
+    features = example.features.feature
+    del features[f"steps/{name}"]
+    if damage != "missing":
+        features[f"steps/{name}"].int64_list.value.extend([7] * (3 if damage == "longer" else 2))
+    write_records(file, [example.SerializeToString()])
+    assert epistore.ingest(file.parent, path, drop=name).read(0)["rewards"].tolist() == [1, 2]

@@ -3,10 +3,9 @@
 import gzip
 import io
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import google_crc32c
 
@@ -20,7 +19,7 @@ _HEADER = struct.Struct("<8sI")  # the payload's length, and the checksum of tha
 _FOOTER = struct.Struct("<I")  # the payload's checksum
 
 
-class Record(NamedTuple):
+class TfRecord(NamedTuple):
     number: int
     """Counted from 0 at the start of the file."""
     payload: bytes | None
@@ -51,114 +50,88 @@ def is_tfrecord(file: File) -> bool:
         return False
 
 
-def read_records(file: File, start: int = 0, stop: int | None = None) -> Iterator[Record]:
+def read_records(file: File, start: int = 0, stop: int | None = None) -> Iterator[TfRecord]:
     """The records that begin within a range of bytes. Earlier ones are stepped over, not read."""
-    compression = compression_of(file)
-    with _opened(file, compression) as stream:
-        for number, length in _lengths(file, stream, compression, start, stop):
-            payload, footer = stream.read(length), stream.read(_FOOTER.size)
-            if len(footer) < _FOOTER.size:
-                raise _cut_off(file, number)
-            is_sound = _FOOTER.unpack(footer) == (masked_crc(payload),)
-            yield Record(number, payload if is_sound else None, not stream.peek(1))
+    for number, payload, footer, is_last in _framed(file, start, stop, with_payloads=True):
+        is_sound = footer == _FOOTER.pack(masked_crc(payload))
+        yield TfRecord(number, payload if is_sound else None, is_last)
 
 
 def count_records(file: File, start: int = 0, stop: int | None = None) -> int:
     """How many records `read_records` gives. One whose framing is damaged is the last of them."""
-    compression, count = compression_of(file), 0
+    count = 0
     try:
-        with _opened(file, compression) as stream:
-            for _ in _lengths(file, stream, compression, start, stop):
-                count += 1
+        for _ in _framed(file, start, stop, with_payloads=False):
+            count += 1
     except SourceError:
         return count + 1
     return count
 
 
-def _lengths(
-    file: File, stream: io.BufferedReader, compression: str | None, start: int, stop: int | None
-) -> Iterator[tuple[int, int]]:
-    """The number and length of each record in the range, with the stream at its payload."""
-    number = offset = 0
-    while (stop is None or offset < stop) and (header := stream.read(_HEADER.size)):
-        if len(header) < _HEADER.size:
-            raise _cut_off(file, number)
-        if not _is_header(header):
-            raise SourceError(
-                f"{file}, record {number}: the length at byte {offset:,} fails its checksum, so "
-                "the file is corrupt or is not a TFRecord file. Fetch it again, or take the "
-                "records before it with --skip-bad."
-            )
-        length = int.from_bytes(header[:8], "little")
-        end = offset + _HEADER.size + length + _FOOTER.size
-        if length > MAX_RECORD_BYTES:
-            raise SourceError(
-                f"{file}, record {number}: it claims {length:,} bytes, past the limit of "
-                f"{MAX_RECORD_BYTES:,}. Fetch the file again."
-            )
-        if compression:
-            check_expansion(f"{file}, record {number}", file.size, end)
-        elif end > file.size and offset >= start:
-            raise _cut_off(file, number)
-        if offset >= start:
-            yield number, length
-        stream.seek(end)
-        number, offset = number + 1, end
+def _framed(
+    file: File, start: int, stop: int | None, with_payloads: bool
+) -> Iterator[tuple[int, bytes, bytes, bool]]:
+    """The number, payload and footer of each record in the range, and whether it is the last."""
+    compression, number, offset = compression_of(file), 0, 0
+    with _opened(file, compression) as stream:
+        while (stop is None or offset < stop) and (header := stream.read(_HEADER.size)):
+            place = f"{file}, record {number}"
+            length = _length(header, place, offset)
+            end = offset + _HEADER.size + length + _FOOTER.size
+            if compression:
+                check_expansion(place, file.size, end)
+            elif end > file.size and offset >= start:
+                raise _cut_off(place)
+            payload = footer = b""
+            if compression or (with_payloads and offset >= start):
+                payload, footer = stream.read(length), stream.read(_FOOTER.size)
+                if len(footer) < _FOOTER.size:
+                    raise _cut_off(place)
+            else:
+                stream.seek(end)
+            if offset >= start:
+                yield number, payload, footer, with_payloads and not stream.peek(1)
+            number, offset = number + 1, end
+
+
+def _length(header: bytes, place: str, offset: int) -> int:
+    if len(header) < _HEADER.size:
+        raise _cut_off(place)
+    if not _is_header(header):
+        raise SourceError(
+            f"{place}: the length at byte {offset:,} fails its checksum, so the file is corrupt or "
+            "is not a TFRecord file. Fetch it again, or take the records before it with --skip-bad."
+        )
+    if (length := int.from_bytes(header[:8], "little")) > MAX_RECORD_BYTES:
+        raise SourceError(
+            f"{place}: it claims {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,}. "
+            "Fetch the file again."
+        )
+    return length
 
 
 @contextmanager
-def _opened(file: File, compression: Compression | None) -> Iterator[io.BufferedReader]:
+def _opened(file: File, compression: Compression | None) -> Iterator[Any]:
     with file.open() as stream:
-        if compression == "gzip":
-            yield cast(io.BufferedReader, gzip.GzipFile(fileobj=stream))
-        elif compression == "zlib":
-            yield io.BufferedReader(_Inflated(stream))
-        else:
-            yield cast(io.BufferedReader, stream)
+        if compression != "zlib":
+            yield gzip.GzipFile(fileobj=stream) if compression else stream
+            return
+        import pyarrow as pa
 
-
-class _Inflated(io.RawIOBase):
-    """A zlib stream as a file that seeks forwards. The standard library has this only for gzip."""
-
-    def __init__(self, packed: IO[bytes]) -> None:
-        self._packed = packed
-        self._inflater = zlib.decompressobj()
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        while self._position < offset and self.read(min(offset - self._position, 2**20)):
-            pass
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = b""
-        while not data and not self._inflater.eof:
-            packed = self._inflater.unconsumed_tail or self._packed.read(2**16)
-            data = self._inflater.decompress(packed, len(buffer))
-            if not (data or packed):
-                raise EOFError("the zlib stream is cut off")
-        if not data and (self._inflater.unused_data or self._packed.read(1)):
-            raise zlib.error("there are bytes after the end of the zlib stream")
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        # The standard library has no zlib stream, and Arrow's "gzip" reads both. The buffer is
+        # tiny so that reading ahead into damage does not cost the records before it.
+        try:
+            yield io.BufferedReader(pa.CompressedInputStream(stream, "gzip"), _HEADER.size)
+        except OSError as error:
+            raise OSError(f"the zlib stream is cut off or corrupt: {error}") from error
 
 
 def _is_header(data: bytes) -> bool:
     return len(data) == _HEADER.size and _HEADER.unpack(data)[1] == masked_crc(data[:8])
 
 
-def _cut_off(file: File, number: int) -> SourceError:
+def _cut_off(place: str) -> SourceError:
     return SourceError(
-        f"{file}, record {number}: the file is cut off within this record. Fetch it again, or "
-        "take the records before it with --skip-bad."
+        f"{place}: the file is cut off within this record. Fetch it again, or take the "
+        "records before it with --skip-bad."
     )

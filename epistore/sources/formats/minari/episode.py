@@ -6,50 +6,67 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.fields import in_group
 from epistore.core.rows import Array, to_array
 from epistore.sources.containers.hdf5 import Column
 from epistore.sources.conventions.hdf5_series import Series, as_attrs, below
 from epistore.sources.conventions.step_table import Note, as_flags
-from epistore.sources.formats.minari.metadata import Metadata
+from epistore.sources.formats.minari.metadata import FLAGS, PER_ACTION, Metadata
 from epistore.sources.source import Request, SourceEpisode
 
-_FLAGS = {"terminations": "terminated", "truncations": "truncated"}
-PER_ACTION = ("actions", "rewards", *_FLAGS)
+_REQUIRED = (*PER_ACTION, "observations")
 
 
 def make_episode(
     place: str,
-    columns: Mapping[str, Column | Array],
+    arrays: Mapping[str, Column | Array],
     attrs: Mapping[str, Any],
     metadata: Metadata,
     request: Request,
 ) -> SourceEpisode:
-    """`columns` are by path: T rows for those in `PER_ACTION`, T + 1 for observations."""
-    groups = {path.split("/")[0] for path in columns}
-    if missing := [key for key in ("observations", *PER_ACTION) if key not in groups]:
-        raise SourceError(f"{place}: {missing[0]} is missing. Go on without it with --skip-bad.")
-    length = columns["rewards"].shape[0]
-    episode = SourceEpisode(place, {})
-    others = {}
-    for path in dict.fromkeys([*filter(columns.__contains__, metadata.shapes), *columns]):
-        group, column = path.split("/")[0], columns[path]
-        extra_rows = column.shape[0] - length if _holds_steps(column) else None
-        if group in ("observations", *PER_ACTION):
-            if extra_rows != (group == "observations"):
+    """`arrays` are by path: T rows for those in `PER_ACTION`, T + 1 for observations."""
+
+    def is_kept(path: str) -> bool:
+        return request.wants(metadata.expected_name(path))
+
+    groups = {path.split("/")[0] for path in arrays}
+    for group in (group for group in _REQUIRED if group not in groups):
+        if any(
+            map(is_kept, [path for path in metadata.spaces if in_group(path, group)] or [group])
+        ):
+            raise SourceError(f"{place}: {group} is missing. Go on without it with --skip-bad.")
+    # A dropped array may be wrong, so it gives the number of steps only if no other does.
+    lengths = {
+        path: array.shape[0] - (group == "observations")
+        for group in _REQUIRED
+        for path, array in arrays.items()
+        if in_group(path, group) and array.shape
+    }
+    length = lengths.get(next(filter(is_kept, lengths), ""), next(iter(lengths.values()), 0))
+    episode, others = SourceEpisode(place, {}), {}
+    for path in dict.fromkeys([*filter(arrays.__contains__, metadata.spaces), *arrays]):
+        group, array = path.split("/")[0], arrays[path]
+        extra_rows = array.shape[0] - length if _holds_steps(array) else None
+        if group not in _REQUIRED and extra_rows not in (0, 1):
+            others[path] = array
+            continue
+        try:
+            if group in _REQUIRED and extra_rows != (group == "observations"):
                 raise SourceError(
-                    f"{place}: {path} has the shape {column.shape}, which does not fit {length} "
+                    f"{place}: {path} has the shape {array.shape}, which does not fit {length} "
                     "rewards. Go on without the episode with --skip-bad."
                 )
-        elif extra_rows not in (0, 1):
-            others[path] = column
+            series = _series(path, array, metadata, request.note)
+        except SourceError:
+            if is_kept(path):
+                raise
             continue
-        series = _series(path, column, metadata, request.note)
         if not request.wants(series.name):
             continue
-        if path in _FLAGS:
-            episode.fields[series.name] = as_flags(column[:], f"{place}, {path}")
+        if path in FLAGS:
+            episode.fields[series.name] = as_flags(array[:], f"{place}, {path}")
         elif series.is_encoded and group == "actions":
-            episode.fields[series.name] = _decoded(series, metadata.shapes[path], place)
+            episode.fields[series.name] = _decoded(series, metadata.spaces[path].shape, place)
         else:
             episode.fields[series.name] = series.rows(0, length)
         if extra_rows:
@@ -63,12 +80,12 @@ def _holds_steps(column: Column | Array) -> bool:
 
 
 def _series(path: str, column: Column | Array, metadata: Metadata, note: Note) -> Series:
-    # The flag `jpeg_encoding` is younger than JPEG frames, so the stored shape has to tell.
-    declared = metadata.shapes.get(path, ())
+    # Minari wrote JPEG frames before it had the flag `jpeg_encoding`, so the shapes decide.
+    declared = metadata.spaces[path].shape if path in metadata.spaces else ()
     is_bytes = column.dtype in (np.dtype(object), np.dtype(np.uint8))
     is_encoded = is_bytes and len(declared) >= 2 and len(column.shape) <= 2
     if path.split("/")[0] in PER_ACTION:
-        return Series(_FLAGS.get(path, path), column, is_encoded=is_encoded)
+        return Series(FLAGS.get(path, path), column, is_encoded=is_encoded)
     if (name := below(path, "observations")) is None:
         return Series.own(path, column, note)
     if is_encoded:
@@ -77,7 +94,7 @@ def _series(path: str, column: Column | Array, metadata: Metadata, note: Note) -
 
 
 def _decoded(series: Series, shape: tuple[int, ...], place: str) -> Array:
-    """An action that Minari took for an image. It is no camera, so it gets its own shape back."""
+    """An action that Minari saved as JPEG because it is shaped like an image."""
     try:
         return to_array(series.rows(0, series.column.shape[0])).reshape(-1, *shape)
     except EpisodeError as error:

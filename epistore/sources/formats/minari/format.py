@@ -22,7 +22,7 @@ from epistore.sources.source import Format, Request, SourceEpisode, Unit
 _METADATA = "metadata.json"
 _HDF5 = "main_data.hdf5"
 _PART = re.compile(r"part-[0-9]+\.(arrow|parquet)")
-# Image spaces spell out their bounds, so the keys that tell can come megabytes in.
+# Image spaces spell out their bounds, so the keys that identify Minari can come megabytes in.
 _METADATA_HEAD_BYTES = 2**24
 
 
@@ -97,9 +97,10 @@ def _plan_dataset(
     if is_whole:
         _check_count(folder, len(episodes), metadata, request)
     return [
-        _Table(
+        _ArrowEpisode(
             name=str(parts[0]),
             files=(*parts, *filter(None, [listing.find(episode / _METADATA)])),
+            metadata_files=(described,),
             size=sum(part.size for part in parts),
             episodes=1,
             metadata=metadata,
@@ -116,9 +117,10 @@ def _plan_hdf5(described: File | None, request: Request, root: Group) -> list[Un
     _check_count(root.file, len(names), metadata, request)
     episode_bytes = root.file.size // max(1, len(names))
     return [
-        _Groups(
+        _Hdf5Episodes(
             name=f"{root.file}, from {run[0]}",
             files=(root.file,),
+            metadata_files=(described,) if described else (),
             size=episode_bytes * len(run),
             episodes=len(run),
             names=run,
@@ -138,7 +140,7 @@ def _check_count(place: object, found: int, metadata: Metadata, request: Request
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Groups(Unit):
+class _Hdf5Episodes(Unit):
     names: tuple[str, ...]
     metadata: Metadata
 
@@ -158,19 +160,20 @@ class _Groups(Unit):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Table(Unit):
+class _ArrowEpisode(Unit):
     metadata: Metadata
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        from epistore.sources.formats.minari.tables import read_columns
+        from epistore.sources.formats.minari.arrow_episode import read_arrays
 
         parts = [file for file in self.files if file.name != _METADATA]
         attrs = read_json(self.files[-1]) if len(parts) < len(self.files) else {}
-        columns = read_columns(parts, self.metadata, request)
-        episode = make_episode(self.name, columns, attrs, self.metadata, request)
-        if attrs.get("total_steps") not in (None, len(columns["rewards"])):
+        arrays = read_arrays(parts, self.metadata, request)
+        episode = make_episode(self.name, arrays, attrs, self.metadata, request)
+        steps = next(map(len, episode.fields.values()), None)
+        if steps is not None and attrs.get("total_steps") not in (None, steps):
             raise SourceError(
-                f"{self.name}: it has {len(columns['rewards'])} steps, but its {_METADATA} counts "
+                f"{self.name}: it has {steps} steps, but its {_METADATA} counts "
                 f"{attrs['total_steps']}. Fetch it again, or go on without it with --skip-bad."
             )
         yield episode

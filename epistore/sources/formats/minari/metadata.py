@@ -7,31 +7,37 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import SourceError
+from epistore.core.fields import Field
 from epistore.sources.containers.json_lines import parse_json
+from epistore.sources.conventions.observations import classify
 
 _SPACES = {"observation_space": "observations", "action_space": "actions"}
+# The files decide the dtypes. The declared one only tells pictures from other values.
+_UINT8, _OTHER = np.dtype(np.uint8), np.dtype(np.float64)
+FLAGS = {"terminations": "terminated", "truncations": "truncated"}
+PER_ACTION = ("rewards", *FLAGS, "actions")
 
 
 @dataclass(frozen=True)
 class Metadata:
     episodes: int | None
-    shapes: dict[str, tuple[int, ...]]
-    """One step's shape by path, such as `observations/pair/0`, in the spaces' order. Optional."""
+    spaces: dict[str, Field]
+    """What a step holds by path, such as `observations/pair/0`, in order. May be empty."""
     attrs: dict[str, Any]
 
     @classmethod
     def parse(cls, values: Any, place: object) -> "Metadata":
         try:
-            shapes: dict[str, tuple[int, ...]] = {}
+            spaces: dict[str, Field] = {}
             for key, path in _SPACES.items():
                 if (space := _embedded(values, key, place)) is not None:
-                    shapes.update(_shapes(space, path))
+                    spaces.update(_fields(space, path))
             environment = _embedded(values, "env_spec", place) or {}
             attrs = {"dataset_id": values.get("dataset_id"), "env_id": environment.get("id")}
             count = values.get("total_episodes")
             return cls(
                 None if count is None else int(count),
-                shapes,
+                spaces,
                 {name: value for name, value in attrs.items() if value is not None},
             )
         except SourceError:
@@ -41,6 +47,13 @@ class Metadata:
                 f"{place}: not Minari's metadata ({type(error).__name__}: {error}). Fetch it again."
             ) from error
 
+    def expected_name(self, path: str) -> str:
+        """The field that the array at a path is declared to be, known without reading it."""
+        group, _, name = path.partition("/")
+        if group != "observations":
+            return FLAGS.get(path, path)
+        return classify(name, self.spaces.get(path, Field(_OTHER)), lambda line: None).name
+
 
 def _embedded(values: Mapping[str, Any], key: str, place: object) -> Any:
     """Spaces and the environment are JSON text inside the JSON."""
@@ -48,19 +61,22 @@ def _embedded(values: Mapping[str, Any], key: str, place: object) -> Any:
     return parse_json(value.encode(), f"{place}, {key}") if isinstance(value, str) else value
 
 
-def _shapes(space: Mapping[str, Any], path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _fields(space: Mapping[str, Any], path: str) -> Iterator[tuple[str, Field]]:
     match space["type"]:
         case "Dict":
             for key, subspace in space["subspaces"].items():
-                yield from _shapes(subspace, f"{path}/{key}")
+                yield from _fields(subspace, f"{path}/{key}")
         case "Tuple":
             for index, subspace in enumerate(space["subspaces"]):
-                yield from _shapes(subspace, f"{path}/{index}")
+                yield from _fields(subspace, f"{path}/{index}")
         case "Box":
-            yield path, tuple(space["shape"])
+            yield (
+                path,
+                Field(_UINT8 if space.get("dtype") == "uint8" else _OTHER, tuple(space["shape"])),
+            )
         case "MultiDiscrete":
-            yield path, np.shape(space["nvec"])
+            yield path, Field(_OTHER, np.shape(space["nvec"]))
         case "MultiBinary":
-            yield path, tuple(np.ravel(space["n"]).tolist())
+            yield path, Field(_OTHER, tuple(np.ravel(space["n"]).tolist()))
         case "Discrete" | "Text":
-            yield path, ()
+            yield path, Field(_OTHER)

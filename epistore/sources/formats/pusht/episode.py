@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,39 +10,40 @@ import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.core.fields import Field
-from epistore.core.rows import Array, LazyRows, Rows, sliced_rows
+from epistore.core.rows import Array, Rows, sliced_rows
 from epistore.io.file import File
 from epistore.sources.containers.pth import load_tensor
 from epistore.sources.containers.video import Video
 from epistore.sources.conventions.observations import Layout, Observation, image_layout
+from epistore.sources.conventions.pixels import uint8_rows
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 CAMERA = "frames/obses"
 _SKIP = "Fetch it again, or leave the episode out with --skip-bad."
 
 # Every episode of a folder takes its rows from the same few files.
-load_table = lru_cache(maxsize=8)(load_tensor)
+load_padded = lru_cache(maxsize=8)(load_tensor)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Episode(Unit):
+class EpisodeUnit(Unit):
     index: int
     length: int
-    tables: dict[str, File | None]
+    tensors: dict[str, File | None]
     """By field: a tensor of (episodes, longest, ...), or None if the field is dropped."""
-    frames: File | str | None
-    """The path as text if the file is missing, and None if the camera is dropped."""
+    frames: File | str
+    """The path as text if the file is missing."""
     to_uint8: bool
     attrs: dict[str, Any]
 
-    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+    def read(self, request: Request) -> Iterator[SourceEpisode]:
         fields: dict[str, Rows] = {
-            name: np.array(load_table(file)[self.index, : self.length])
-            for name, file in self.tables.items()
+            name: np.array(load_padded(file)[self.index, : self.length])
+            for name, file in self.tensors.items()
             if request.wants(name) and file is not None
         }
         with ExitStack() as stack:
-            if self.length and request.wants(CAMERA) and self.frames is not None:
+            if self.length and request.wants(CAMERA):
                 fields = {CAMERA: self._frames(self.frames, stack, request), **fields}
             yield SourceEpisode(self.name, fields, self.attrs)
 
@@ -62,10 +63,16 @@ class Episode(Unit):
         layout = _layout(frames)
         if layout == "CHW":
             request.note(f"{CAMERA} is channels first in the source; its channels are moved last")
+        rows = sliced_rows(frames, 0, self.length)
         if self.to_uint8 and frames.dtype != np.uint8:
             request.note(f"{CAMERA} is {frames.dtype} that holds 0..255; it is stored as uint8")
-            return Observation(CAMERA, layout).rows(_uint8_rows(file, frames[: self.length]))
-        rows = frames[: self.length] if layout == "HWC" else sliced_rows(frames, 0, self.length)
+            rows = uint8_rows(
+                rows,
+                f"{file}: its frames are not whole numbers in 0..255, as the first episode's "
+                "are. Keep every episode's frames as they are with -o uint8=false.",
+            )
+        elif layout == "HWC":
+            return frames[: self.length]
         return Observation(CAMERA, layout).rows(rows)
 
 
@@ -84,25 +91,3 @@ def _layout(frames: Array) -> Layout | None:
     if len(shape) == 3 and shape[0] == 3 != shape[2]:
         return "CHW"
     return image_layout(CAMERA, shape)
-
-
-def as_uint8(pixels: Array) -> Array | None:
-    """The same values as uint8, if all of them are whole numbers in 0..255."""
-    with np.errstate(invalid="ignore"):
-        converted = pixels.astype(np.uint8, copy=False)
-    return converted if np.array_equal(converted, pixels) else None
-
-
-def _uint8_rows(file: File, frames: Array) -> LazyRows:
-    rows = sliced_rows(frames, 0, len(frames))
-
-    def convert(block: Array) -> Array:
-        if (converted := as_uint8(block)) is None:
-            raise SourceError(
-                f"{file}: its frames are not whole numbers in 0..255, as the first episode's "
-                "are. Keep every episode's frames as they are with -o uint8=false."
-            )
-        return converted
-
-    field = replace(rows.field, dtype=np.dtype(np.uint8))
-    return LazyRows(len(rows), field, lambda: map(convert, rows.blocks()))

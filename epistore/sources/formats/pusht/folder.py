@@ -16,13 +16,8 @@ from epistore.io.listing import Listing
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.containers.pth import load_pth
 from epistore.sources.containers.video import Video
-from epistore.sources.formats.pusht.episode import (
-    CAMERA,
-    Episode,
-    as_uint8,
-    load_frames,
-    load_table,
-)
+from epistore.sources.conventions.pixels import as_uint8
+from epistore.sources.formats.pusht.episode import CAMERA, EpisodeUnit, load_frames, load_padded
 from epistore.sources.source import Format, Request, Unit
 
 _STATES = "states.pth"
@@ -59,7 +54,7 @@ class PushT(Format):
         folders = {
             folder
             for folder in {file.path.parent for file in listing if file.name in _MAIN}
-            # One such name may be chance. Two are a dataset, whatever else is missing.
+            # One such name may be a coincidence. Two make it a dataset, even a partial one.
             if sum(any(listing.find(folder / name) for name in sign) for sign in _SIGNS) >= 2
         }
         return [file for file in listing if _belongs(file, folders)] if folders else []
@@ -94,27 +89,35 @@ class _Folder:
         self._files = {str(file.path.relative_to(path)).lower(): file for file in own}
         self._taken: dict[str, File] = {}
 
-    def episodes(self, options: PushT) -> Iterator[Episode]:
+    def episodes(self, options: PushT) -> Iterator[EpisodeUnit]:
         actions = self._actions(options.relative)
-        lengths = self._lengths(actions)
-        tables, attrs = self._tables(actions, lengths)
+        lengths_file = self._take(_LENGTHS[0]) or self._take(_LENGTHS[1])
+        tensors = {"actions": actions if self._request.wants("actions") else None}
+        for name in (_STATES, *_EXTRAS):
+            field, file = name.removesuffix(".pth"), self._take(name)
+            if file or name == _STATES:
+                tensors[field] = file if self._request.wants(field) else None
+        if self._request.wants("states") and not tensors["states"]:
+            raise self._missing(_STATES, ", or go without it with --drop states")
+        lengths = self._lengths(lengths_file, next(filter(None, tensors.values()), actions))
+        attrs = self._split_off_attrs(tensors, lengths)
         shared = tuple(self._taken.values())
         frames = self._frames(len(lengths))
         frame_bytes, is_whole = _sample(frames, lengths)
-        row_bytes = sum(load_table(file)[:1, :1].nbytes for file in filter(None, tables.values()))
+        row_bytes = sum(load_padded(file)[:1, :1].nbytes for file in filter(None, tensors.values()))
         if unread := [name for name in self._files if name not in self._taken]:
             self._request.note(f"not read, in {self.path}: {some_of(unread)}")
-        for index, (length, file) in enumerate(zip(lengths, frames, strict=True)):
-            yield Episode(
+        for index, (length, own) in enumerate(zip(lengths, frames, strict=True)):
+            yield EpisodeUnit(
                 name=f"{self.path}, episode {index}",
-                files=(*shared, file) if isinstance(file, File) else shared,
+                files=(*shared, own) if isinstance(own, File) else shared,
                 size=length * (frame_bytes + row_bytes),
                 episodes=1,
                 splits=_splits(self.path),
                 index=index,
                 length=length,
-                tables=tables,
-                frames=file,
+                tensors=tensors,
+                frames=own,
                 to_uint8=options.uint8 and is_whole,
                 attrs={name: values[index] for name, values in attrs.items()},
             )
@@ -127,7 +130,7 @@ class _Folder:
     def _missing(self, name: str, other_way: str = "") -> SourceError:
         return SourceError(f"{self.path / name}: the file is missing. Fetch it{other_way}.")
 
-    def _actions(self, relative: bool) -> File:
+    def _actions(self, relative: bool) -> File | None:
         """One form is never derived from the other: the formula is not published."""
         wanted, other = (_RELATIVE, _ABSOLUTE) if relative else (_ABSOLUTE, _RELATIVE)
         option = f"-o relative={str(not relative).lower()}"
@@ -135,6 +138,8 @@ class _Folder:
             if self._take(other):
                 self._request.note(f"actions are {wanted}; {option} takes {other} instead")
             return file
+        if not self._request.wants("actions"):
+            return self._take(_ACTIONS)
         if other in self._files:
             raise self._missing(wanted, f", or take {other} with {option}")
         if (file := self._take(_ACTIONS)) is None:
@@ -143,16 +148,16 @@ class _Folder:
             raise UsageError(f"{self.path}: it has only {_ACTIONS}. Leave out -o relative=true.")
         return file
 
-    def _lengths(self, actions: File) -> list[int]:
-        shape = load_table(actions).shape
-        if len(shape) < 2:
-            raise SourceError(
-                f"{actions}: its shape is {list(shape)}. Save it as (episodes, steps, ...)."
-            )
-        file = self._take(_LENGTHS[0]) or self._take(_LENGTHS[1])
+    def _lengths(self, file: File | None, padded: File | None) -> list[int]:
+        """From their own file, or else from the shape of a tensor of steps."""
         if file is None:
-            if actions.name != _ACTIONS:  # PushT is padded, and padding must not pass for steps
+            # PushT, which has these two files, is padded, and padding must not pass for steps.
+            if padded is None or self._files.keys() & {_ABSOLUTE, _RELATIVE}:
                 raise self._missing(_LENGTHS[0])
+            if len(shape := load_padded(padded).shape) < 2:
+                raise SourceError(
+                    f"{padded}: its shape is {list(shape)}. Save it as (episodes, steps, ...)."
+                )
             self._request.note("there is no seq_lengths file, so every episode has the full length")
             return [shape[1]] * shape[0]
         values = _list_in(file)
@@ -163,37 +168,26 @@ class _Folder:
                 return lengths
         raise SourceError(f"{file}: not a list of lengths. Save one whole number per episode.")
 
-    def _tables(
-        self, actions: File, lengths: list[int]
-    ) -> tuple[dict[str, File | None], dict[str, list[Any]]]:
-        """The files that have a row per step, and the values that there is one of per episode."""
-        tables: dict[str, File | None] = {"actions": actions}
-        attrs = {}
-        longest = max(lengths, default=0)
-        for name in (_STATES, *_EXTRAS):
-            field, file = name.removesuffix(".pth"), self._take(name)
-            if file is None and name != _STATES:
-                continue
-            if not self._request.wants(field):
-                tables[field] = None
-            elif file is None:
-                raise self._missing(name, f", or go without it with --drop {field}")
-            elif name in _LOCATIONS and load_table(file).shape[1:2] < (longest,):
+    def _split_off_attrs(
+        self, tensors: dict[str, File | None], lengths: list[int]
+    ) -> dict[str, list[Any]]:
+        """Take out the tensors that have one value per episode, and check the others' shapes."""
+        attrs, longest = {}, max(lengths, default=0)
+        for field, file in [(field, file) for field, file in tensors.items() if file]:
+            shape = load_padded(file).shape
+            if file.name in _LOCATIONS and shape[1:2] < (longest,):
                 attrs[field] = self._one_each(file, lengths)
-            else:
-                tables[field] = file
-        for file in filter(None, tables.values()):
-            shape = load_table(file).shape
-            if len(shape) < 2 or shape[0] != len(lengths) or shape[1] < longest:
+                del tensors[field]
+            elif len(shape) < 2 or shape[0] != len(lengths) or shape[1] < longest:
                 raise SourceError(
                     f"{file}: its shape is {list(shape)}, but there are {len(lengths)} episodes "
                     f"of up to {longest} steps. Take all of the folder's files from one dataset."
                 )
-            if shape[1] > longest:
+            elif shape[1] > longest:
                 self._request.note(f"{file.name}: rows past the longest episode are cut off")
-        if file := self._take(_SHAPES):
-            attrs["shape"] = self._one_each(file, lengths)
-        return tables, attrs
+        if shapes := self._take(_SHAPES):
+            attrs["shape"] = self._one_each(shapes, lengths)
+        return attrs
 
     def _one_each(self, file: File, lengths: list[int]) -> list[Any]:
         values = _list_in(file)
@@ -204,15 +198,16 @@ class _Folder:
             )
         return values
 
-    def _frames(self, count: int) -> list[File | str | None]:
+    def _frames(self, count: int) -> list[File | str]:
+        """Each episode's file, or only its name if it is missing or the camera is dropped."""
         for pattern in _FRAMES:
             names = [pattern.format(index) for index in range(count)]
             if not self._files.keys().isdisjoint(names):
                 files = [self._take(name) or str(self.path / name) for name in names]
-                return [file if self._request.wants(CAMERA) else None for file in files]
+                return files if self._request.wants(CAMERA) else [*names]
         if count and self._request.wants(CAMERA):
             raise self._missing(_FRAMES[0].format(0), ", or go without frames with --drop frames")
-        return [None] * count
+        return [""] * count
 
 
 def _list_in(file: File) -> list[Any]:
@@ -223,7 +218,7 @@ def _list_in(file: File) -> list[Any]:
     return list(value)
 
 
-def _sample(files: list[File | str | None], lengths: list[int]) -> tuple[int, bool]:
+def _sample(files: list[File | str], lengths: list[int]) -> tuple[int, bool]:
     """The size of a frame in the first sound episode, and whether its pixels fit uint8."""
     for file, length in zip(files, lengths, strict=True):
         if isinstance(file, File) and length:

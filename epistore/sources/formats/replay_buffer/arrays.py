@@ -8,7 +8,8 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
@@ -23,8 +24,9 @@ from epistore.io.limits import MAX_RECORD_BYTES, check_expansion
 from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.containers.json_lines import read_json
 
+ENDS = "episode_ends"
 _PLAIN_CODECS = frozenset(
-    {"blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma"}
+    {"zstd", "lz4", "zlib", "gzip", "bz2", "lzma"}
     | {"delta", "shuffle", "fixedscaleoffset", "quantize", "bitround", "packbits", "vlen-utf8"}
     | {"crc32", "adler32", "fletcher32"}
 )
@@ -75,6 +77,10 @@ class ZarrArray:
     def files(self) -> list[File]:
         return [self.header, *(file for row in self.chunks.values() for file in row.values())]
 
+    @property
+    def _or_skip(self) -> str:
+        return "" if self.header.path.parent.name == ENDS else ", or go on with --skip-bad"
+
     def only_rows(self, start: int, stop: int) -> "ZarrArray":
         """The array without the chunks that these rows do not need, so that it pickles small."""
         numbers = range(start // self.chunk_shape[0], -(-stop // self.chunk_shape[0]))
@@ -105,9 +111,6 @@ class ZarrArray:
             target[...] = self._chunk(number, index)[tuple(map(slice, target.shape))]
         return values
 
-    def check_codecs(self) -> None:
-        self._codecs()
-
     def _chunk(self, number: int, index: tuple[int, ...]) -> Array:
         size = math.prod(self.chunk_shape) * self.dtype.itemsize
         self._check_size(size)
@@ -115,21 +118,17 @@ class ZarrArray:
         if file is None:
             return self._absent((number, *index))
         check_expansion(file, file.size, size)
-        codecs, data = self._codecs(), file.read()
+        decoders = self.decoders()
+        data: Any = file.read()
         try:
-            for codec in codecs:
-                if codec.codec_id == "blosc":
-                    _check_blosc_length(data)
-                data = codec.decode(data)
-            if self.dtype.hasobject:
-                values = np.asarray(data)
-            else:
-                values = np.frombuffer(_as_buffer(data), self.dtype)
+            for decode in decoders:
+                data = decode(data)
+            data = np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data
+            values = np.asarray(data) if self.dtype.hasobject else np.frombuffer(data, self.dtype)
             return values.reshape(self.chunk_shape, order=self.metadata.order)
         except Exception as error:  # each codec has its own kinds
             raise SourceError(
-                f"{file}: the chunk is cut off or corrupt ({error}). Fetch it again, or leave its "
-                "episodes out with --skip-bad."
+                f"{file}: the chunk is cut off or corrupt ({error}). Fetch it again{self._or_skip}."
             ) from error
 
     def _absent(self, index: tuple[int, ...]) -> Array:
@@ -138,22 +137,25 @@ class ZarrArray:
             return np.full(self.chunk_shape, fill, self.dtype)
         name = (self.metadata.dimension_separator or ".").join(map(str, index))
         raise SourceError(
-            f"{self}: the chunk {name} is missing. Copy the buffer again, or take the whole "
-            "episodes with --skip-bad. If its writer left out chunks that hold only the fill "
-            "value, as zarr 3 does, pass -o fill_missing=true."
+            f"{self}: the chunk {name} is missing. Copy the buffer again{self._or_skip}. If its "
+            "writer left out chunks that hold only the fill value, as zarr 3 does, pass "
+            "-o fill_missing=true."
         )
 
-    def _codecs(self) -> list[Any]:
-        """In the order of decoding."""
+    def decoders(self) -> list[Callable[[Any], Any]]:
+        """The functions that decode a chunk, in order. An unusable codec is an error."""
         configurations = [*(self.metadata.filters or ()), self.metadata.compressor]
-        return [self._codec(each) for each in reversed(configurations) if each is not None]
+        return [self._decoder(each) for each in reversed(configurations) if each is not None]
 
-    def _codec(self, configuration: dict[str, Any]) -> Any:
+    def _decoder(self, configuration: dict[str, Any]) -> Any:
         import numcodecs
 
         name = str(configuration.get("id"))
+        if name == "blosc":
+            return _decode_blosc
         if name in _PLAIN_CODECS:
-            return numcodecs.get_codec(configuration)
+            with suppress(TypeError, ValueError):  # settings that this version does not know
+                return numcodecs.get_codec(configuration).decode
         if image := _IMAGE_CODEC.fullmatch(name):
             try:
                 import imagecodecs
@@ -162,7 +164,7 @@ class ZarrArray:
                     f"{self}: the codec {name} needs a package that is not installed. "
                     "Run `pip install 'epistore[imagecodecs]'`, or --drop the field."
                 ) from None
-            return _ImageFile(name, getattr(imagecodecs, f"{image[1]}_decode"))
+            return getattr(imagecodecs, f"{image[1]}_decode")  # the settings are the encoder's
         raise SourceError(
             f"{self}: the codec {name!r} is unknown or could run code, so it is not used. "
             "Save the array with Blosc, or --drop the field."
@@ -176,41 +178,31 @@ class ZarrArray:
             )
 
 
-@dataclass(frozen=True)
-class _ImageFile:
-    """Each chunk is an image file. The codec's settings only matter to the encoder."""
-
-    codec_id: str
-    decode: Any
-
-
 def arrays_in(
     group: PurePosixPath, files: Iterable[File], fills_absent: bool
-) -> dict[str, ZarrArray]:
-    """The arrays at any depth below a group, by their path within it."""
+) -> dict[str, ZarrArray | SourceError]:
+    """The arrays at any depth below a group, by their path. One may be an error, to be raised
+    only if that array is needed."""
     names = {file: file.path.relative_to(group) for file in files}
     headers = {name.parent: file for file, name in names.items() if file.name == ".zarray"}
     chunks: dict[PurePosixPath, dict[int, dict[tuple[int, ...], File]]] = defaultdict(dict)
-    for file, key, index in _chunk_files(names, headers):
-        chunks[key].setdefault(index[0], {})[index[1:]] = file
-    return {
-        str(key): ZarrArray(header, _read_metadata(header), chunks[key], fills_absent)
-        for key, header in headers.items()
-    }
-
-
-def _chunk_files(
-    names: dict[File, PurePosixPath], headers: dict[PurePosixPath, File]
-) -> Iterator[tuple[File, PurePosixPath, tuple[int, ...]]]:
+    arrays: dict[str, ZarrArray | SourceError] = {}
     for file, name in names.items():
         key = next((folder for folder in name.parents if folder in headers), None)
         if key is None and _CHUNK_NAME.fullmatch(file.name):
-            raise SourceError(
+            arrays[re.sub(f"/{_CHUNK_NAME.pattern}$", "", str(name))] = SourceError(
                 f"{file}: this is a chunk, but its array's .zarray file is missing. "
                 "Copy the buffer again, with its hidden files."
             )
-        if key is not None and _CHUNK_NAME.fullmatch(index := str(name.relative_to(key))):
-            yield file, key, tuple(map(int, re.split("[./]", index)))
+        elif key is not None and _CHUNK_NAME.fullmatch(index := str(name.relative_to(key))):
+            row, *others = map(int, re.split("[./]", index))
+            chunks[key].setdefault(row, {})[tuple(others)] = file
+    for key, header in headers.items():
+        try:
+            arrays[str(key)] = ZarrArray(header, _read_metadata(header), chunks[key], fills_absent)
+        except SourceError as error:
+            arrays[str(key)] = error
+    return arrays
 
 
 def _read_metadata(header: File) -> _Metadata:
@@ -226,12 +218,11 @@ def _read_metadata(header: File) -> _Metadata:
     return metadata
 
 
-def _check_blosc_length(data: bytes) -> None:
-    """Blosc goes by the length in its header, and reads past the end of a shorter buffer."""
+def _decode_blosc(data: bytes) -> Any:
+    """Blosc goes by the length in its header, and would read past the end of a shorter buffer."""
+    from numcodecs import blosc
+
     claimed = int.from_bytes(data[12:_BLOSC_HEADER_BYTES], "little")
     if len(data) < max(claimed, _BLOSC_HEADER_BYTES):
         raise ValueError(f"it has {len(data):,} of its {claimed:,} bytes")
-
-
-def _as_buffer(data: Any) -> Any:
-    return np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data
+    return blosc.decompress(data)

@@ -1,8 +1,9 @@
 """Finding replay buffers, and reading them in runs of episodes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,19 +14,19 @@ from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.json_lines import read_json
+from epistore.sources.containers.video import Video
 from epistore.sources.conventions.step_table import squeezed
-from epistore.sources.formats.replay_buffer.arrays import ZarrArray, arrays_in
-from epistore.sources.formats.replay_buffer.columns import Column, columns_of
+from epistore.sources.formats.replay_buffer.arrays import ENDS, ZarrArray, arrays_in
+from epistore.sources.formats.replay_buffer.fields import ArrayField, wanted_fields
 from epistore.sources.formats.replay_buffer.videos import (
-    Camera,
     cameras_in,
     frames_of,
     is_episode_video,
+    open_video,
     videos_folder,
 )
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
-_ENDS = "episode_ends"
 # A chunk that two runs share is decoded for both, so a run spans several of the largest.
 _CHUNKS_PER_RUN = 8
 _MIN_RUN_BYTES = 2**25
@@ -60,7 +61,7 @@ class ReplayBuffer(Format):
         return [unit for root in roots for unit in self._runs(root, listing, request)]
 
     def _runs(self, root: PurePosixPath, listing: Listing, request: Request) -> Iterator[Unit]:
-        if listing.find(root / "meta" / _ENDS / "zarr.json"):
+        if listing.find(root / "meta" / ENDS / "zarr.json"):
             raise SourceError(
                 f"{root}: it is a Zarr v3 group, and replay buffers are read as v2, which "
                 "Diffusion Policy writes. Save it with zarr_format=2."
@@ -69,45 +70,46 @@ class ReplayBuffer(Format):
             arrays_in(root / group, listing.below(root / group), self.fill_missing)
             for group in ("meta", "data")
         )
-        if _ENDS not in meta or not data:
+        if ENDS not in meta or not data:
             raise SourceError(
-                f"{root}: a replay buffer needs meta/{_ENDS} and arrays in data, as Zarr v2 "
+                f"{root}: a replay buffer needs meta/{ENDS} and arrays in data, as Zarr v2 "
                 "writes them. Copy the buffer again, with its hidden files."
             )
-        ends = meta.pop(_ENDS)
+        if isinstance(ends := meta.pop(ENDS), SourceError):
+            raise ends
         bounds = _bounds(ends)
-        columns = columns_of(data, int(bounds[-1]), request)
-        cameras = _cameras(root, listing, data, request)
-        columns = [column for column in columns if request.wants(column.name)]
-        cameras = [camera for camera in cameras if request.wants(camera.name)]
+        fields = wanted_fields(data, int(bounds[-1]), request)
+        cameras = _cameras(root, listing, data, len(bounds) - 1, request)
         clock = data.get("timestamp") if cameras else None
         attrs = _episode_attrs(meta, len(bounds) - 1, request)
         if (notes := listing.find(root / ".zattrs")) is not None and read_json(notes):
             request.note("the attributes in the buffer's .zattrs are left out")
-        step_bytes = sum(column.step_bytes for column in columns) + sum(map(_frame_bytes, cameras))
-        chunk_bytes = max((c.step_bytes * c.array.chunk_shape[0] for c in columns), default=0)
+        step_bytes = sum(f.step_bytes for f in fields) + sum(map(_frame_bytes, cameras.values()))
+        chunk_bytes = max((f.step_bytes * f.array.chunk_shape[0] for f in fields), default=0)
         run_steps = max(_MIN_RUN_BYTES, _CHUNKS_PER_RUN * chunk_bytes) // max(1, step_bytes)
-        shared = [file for array in (ends, *meta.values()) for file in array.files]
-        for numbers in _runs_of(bounds, run_steps):
-            start, stop = int(bounds[numbers.start]), int(bounds[numbers.stop])
-            own_columns = [column.only_rows(start, stop) for column in columns]
-            own_cameras = [camera.only_episodes(numbers) for camera in cameras]
+        shared = [f for a in (ends, *meta.values()) if isinstance(a, ZarrArray) for f in a.files]
+        for first, last in _runs_of(bounds, run_steps):
+            start, stop = int(bounds[first]), int(bounds[last])
+            own_fields = [replace(f, array=f.array.only_rows(start, stop)) for f in fields]
+            videos = {name: files[first:last] for name, files in cameras.items()}
+            own_clock = clock.only_rows(start, stop) if isinstance(clock, ZarrArray) else None
             yield _Run(
-                name=f"{root}, episodes from {numbers.start}",
+                name=f"{root}, episodes from {first}",
                 files=(
                     *shared,
-                    *(file for column in own_columns for file in column.array.files),
-                    *(file for camera in own_cameras for file in camera.files.values()),
+                    *(file for field in own_fields for file in field.array.files),
+                    *(f for files in videos.values() for f in files if isinstance(f, File)),
                 ),
+                metadata_files=tuple(own_clock.files) if own_clock else (),
                 size=(stop - start) * step_bytes,
-                episodes=len(numbers),
-                buffer=str(ends).removesuffix(f"/meta/{_ENDS}"),
-                first=numbers.start,
-                bounds=bounds[numbers.start : numbers.stop + 1].tolist(),
-                columns=own_columns,
-                cameras=own_cameras,
-                clock=clock and clock.only_rows(start, stop),
-                attrs=attrs[numbers.start : numbers.stop],
+                episodes=last - first,
+                buffer=str(ends).removesuffix(f"/meta/{ENDS}"),
+                first=first,
+                bounds=bounds[first : last + 1].tolist(),
+                fields=own_fields,
+                videos=videos,
+                clock=own_clock,
+                attrs=attrs[first:last],
             )
 
 
@@ -116,36 +118,39 @@ class _Run(Unit):
     buffer: str
     first: int
     bounds: list[int]
-    columns: list[Column]
-    cameras: list[Camera]
+    fields: list[ArrayField]
+    videos: dict[str, list[File | str]]
     clock: ZarrArray | None
     attrs: list[dict[str, Any]]
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        opened = [(column, column.array.open()) for column in self.columns]
-        clock = None if self.clock is None else self.clock.open()
-        for at, attrs in enumerate(self.attrs):
-            number, (start, stop) = self.first + at, self.bounds[at : at + 2]
-            with ExitStack() as videos:
+        opened = [(field, field.array.open()) for field in self.fields]
+        clock = np.empty(0) if self.clock is None else self.clock.open()
+
+        def timestamps() -> Array:
+            return squeezed(clock[start:stop])
+
+        for at, (start, stop) in enumerate(pairwise(self.bounds)):
+            with ExitStack() as stack:
                 try:
-                    fields = {c.name: c.rows(array, start, stop) for c, array in opened}
-                    timestamps = None if clock is None else squeezed(clock[start:stop])
-                    for camera in self.cameras:
-                        video = videos.enter_context(closing(camera.video(number)))
-                        fields[camera.name] = frames_of(video, stop - start, timestamps, request)
+                    fields = {f.name: f.rows(array, start, stop) for f, array in opened}
+                    for name, files in self.videos.items():
+                        video = stack.enter_context(closing(open_video(files[at])))
+                        fields[name] = frames_of(video, stop - start, timestamps, request)
                 except SourceError as error:
                     yield error
                 else:
-                    yield SourceEpisode(f"{self.buffer}, episode {number}", fields, dict(attrs))
+                    place = f"{self.buffer}, episode {self.first + at}"
+                    yield SourceEpisode(place, fields, dict(self.attrs[at]))
 
 
 def _roots(named: Listing, listing: Listing) -> list[PurePosixPath]:
     roots = []
     for file in named:
         folder = file.path.parent
-        if folder.name == _ENDS and folder.parent.name == "meta":
+        if folder.name == ENDS and folder.parent.name == "meta":
             roots.append(folder.parent.parent)
-        elif file.name == ".zgroup" and listing.find(folder / "meta" / _ENDS / ".zarray"):
+        elif file.name == ".zgroup" and listing.find(folder / "meta" / ENDS / ".zarray"):
             roots.append(folder)
     return list(dict.fromkeys(roots))
 
@@ -163,22 +168,24 @@ def _bounds(array: ZarrArray) -> Array:
     return bounds
 
 
-def _runs_of(bounds: Array, steps: int) -> Iterator[range]:
-    """The episode numbers, in runs of at least that many steps."""
+def _runs_of(bounds: Array, steps: int) -> Iterator[tuple[int, int]]:
+    """The first and one past the last episode of each run of at least that many steps."""
     first, episodes = 0, len(bounds) - 1
     while first < episodes:
         stop = min(max(first + 1, int(np.searchsorted(bounds, bounds[first] + steps))), episodes)
-        yield range(first, stop)
+        yield first, stop
         first = stop
 
 
 def _episode_attrs(
-    meta: Mapping[str, ZarrArray], episodes: int, request: Request
+    meta: Mapping[str, ZarrArray | SourceError], episodes: int, request: Request
 ) -> list[dict[str, Any]]:
     attrs: list[dict[str, Any]] = [{} for _ in range(episodes)]
     for key, array in meta.items():
+        if isinstance(array, SourceError):
+            raise array
         try:
-            array.check_codecs()
+            array.decoders()
         except SourceError:
             request.note(f"meta/{key} is left out: its codec is unknown or could run code")
             continue
@@ -198,20 +205,17 @@ def _episode_attrs(
 
 
 def _cameras(
-    root: PurePosixPath, listing: Listing, data: Mapping[str, ZarrArray], request: Request
-) -> list[Camera]:
-    if (folder := videos_folder(root)) is None:
-        return []
-    cameras = []
-    for camera in cameras_in(folder, listing.below(folder)):
-        if camera.name.removeprefix("frames/") in data:
-            request.note(f"{camera.name} is in the buffer itself, so its videos are not read")
-        else:
-            cameras.append(camera)
-    return cameras
+    root: PurePosixPath, listing: Listing, arrays: Collection[str], episodes: int, request: Request
+) -> dict[str, list[File | str]]:
+    folder = videos_folder(root)
+    cameras = cameras_in(folder, listing.below(folder), episodes) if folder else {}
+    for name in [name for name in cameras if name.removeprefix("frames/") in arrays]:
+        request.note(f"{name} is in the buffer itself, so its videos are not read")
+        del cameras[name]
+    return {name: files for name, files in cameras.items() if request.wants(name)}
 
 
-def _frame_bytes(camera: Camera) -> int:
-    with suppress(SourceError):  # a damaged video is reported with its episode
-        return camera.video(min(camera.files)).field.step_bytes
+def _frame_bytes(videos: list[File | str]) -> int:
+    with suppress(SourceError, StopIteration):  # a damaged video is reported with its episode
+        return Video(next(f for f in videos if isinstance(f, File)), stop=0).field.step_bytes
     return 0

@@ -1,8 +1,7 @@
 """The cameras of a real robot, which lie beside its buffer as `videos/<episode>/<camera>.mp4`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -12,28 +11,6 @@ from epistore.core.rows import Array, LazyRows
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
 from epistore.sources.source import Request
-
-
-@dataclass(frozen=True)
-class Camera:
-    name: str
-    """The field."""
-    missing: str
-    """The place of an episode's video, with {} for the episode."""
-    files: dict[int, File]
-
-    def only_episodes(self, numbers: range) -> "Camera":
-        return Camera(
-            self.name, self.missing, {n: self.files[n] for n in numbers if n in self.files}
-        )
-
-    def video(self, episode: int) -> Video:
-        if episode not in self.files:
-            raise SourceError(
-                f"{self.missing.replace('{}', str(episode))}: the video is missing. Fetch it, or "
-                "take the episodes that are whole with --skip-bad."
-            )
-        return Video(self.files[episode])
 
 
 def videos_folder(root: PurePosixPath) -> PurePosixPath | None:
@@ -46,23 +23,40 @@ def is_episode_video(file: File, folder: PurePosixPath | None) -> bool:
     return file.suffix == ".mp4" and episode.parent == folder and episode.name.isdecimal()
 
 
-def cameras_in(folder: PurePosixPath, files: Iterable[File]) -> list[Camera]:
+def cameras_in(
+    folder: PurePosixPath, files: Iterable[File], episodes: int
+) -> dict[str, list[File | str]]:
+    """By field, each episode's video, or the path that it would have if it is missing."""
     found: dict[str, dict[int, File]] = defaultdict(dict)
     for file in files:
         if is_episode_video(file, folder):
             found[file.path.stem][int(file.path.parent.name)] = file
-    return [
+    return {
         # Diffusion Policy calls the camera of 0.mp4 "camera_0".
-        Camera(f"frames/{'camera_' * stem.isdecimal()}{stem}", f"{folder}/{{}}/{stem}.mp4", videos)
+        f"frames/{'camera_' * stem.isdecimal()}{stem}": [
+            videos.get(number) or f"{folder}/{number}/{stem}.mp4" for number in range(episodes)
+        ]
         for stem, videos in found.items()
-    ]
+    }
 
 
-def frames_of(video: Video, length: int, timestamps: Array | None, request: Request) -> LazyRows:
-    """One frame per step. A camera records faster than the robot acts, from the first step on."""
+def open_video(file: File | str) -> Video:
+    if isinstance(file, str):
+        raise SourceError(
+            f"{file}: the video is missing. Fetch it, or take the episodes that are whole with "
+            "--skip-bad."
+        )
+    return Video(file)
+
+
+def frames_of(video: Video, length: int, clock: Callable[[], Array], request: Request) -> LazyRows:
+    """One frame per step. A camera may record faster than the robot acts, from the first step on.
+
+    `clock` gives the steps' timestamps. They are read only for such a camera.
+    """
     if len(video) <= length:
         return video.rows(range(length))
-    if timestamps is None or timestamps.ndim != 1 or not (np.diff(timestamps) > 0).all():
+    if (timestamps := clock()).shape != (length,) or not (np.diff(timestamps) > 0).all():
         raise SourceError(
             f"{video.file}: it has {len(video)} frames for {length} steps, and the buffer has no "
             "rising `timestamp` to match them by. Add one, or --drop the camera."

@@ -1,5 +1,5 @@
-"""RLDS datasets as TFDS writes them: TFRecord shards that hold one whole episode per record."""
+"""RLDS datasets as TFDS writes them: TFRecord files that hold one whole episode per record."""
 
-from epistore.sources.formats.rlds.shards import Rlds
+from epistore.sources.formats.rlds.format import Rlds
 
 __all__ = ["Rlds"]

@@ -1,7 +1,7 @@
 """From one record to an episode under the store's names."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -132,10 +132,8 @@ class EpisodeDecoder:
     def _task(self, example: Example, steps: int) -> str:
         """The first instruction that is not empty. Its field keeps any that follow."""
         for leaf in self._instructions:
-            if leaf.values_key in example:
-                with _naming(leaf):
-                    sentences = to_array(step_rows(leaf, example, steps))
-                for sentence in filter(None, sentences):
+            with suppress(EpisodeError):  # already raised for the field, unless that is dropped
+                for sentence in filter(None, to_array(step_rows(leaf, example, steps))):
                     return str(sentence)
         return ""
 

@@ -8,22 +8,22 @@ import numpy as np
 
 from epistore.core.errors import EpisodeError, some_of
 from epistore.core.images import is_image
-from epistore.core.rows import Array
+from epistore.core.rows import Array, decode_text
 from epistore.sources.formats.rlds.example import Example
 from epistore.sources.formats.rlds.features import STEPS, UNKNOWN, Leaf
 
 _FLAGS = ("steps/is_first", "steps/is_last", "steps/is_terminal")
 _RAGGED = re.compile(r"/ragged_(flat_values|row_lengths_[0-9]+)$")
-_CONTROL_CHARACTERS = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+# Control characters, and the surrogates that stand for bytes that are not UTF-8.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1f\udc80-\udcff]")
 # Language Table spells its sentence as UTF-8 bytes, one per integer and filled up with zeros.
 _SPELT = "steps/observation/instruction", (512,)
 
 
 def step_count(example: Example) -> int:
-    """A record holds no shapes. Only the flags are sure to have one value per step."""
-    for key in _FLAGS:
-        if key in example:
-            return len(example[key])
+    """A record holds no shapes, but its flags have one value per step. Two outvote a wrong one."""
+    if lengths := [len(example[key]) for key in _FLAGS if key in example]:
+        return max(lengths, key=lengths.count)
     if any(key.startswith(STEPS) for key in example):
         raise EpisodeError(f"the record has no {_FLAGS[0]}, which RLDS needs to count the steps.")
     raise EpisodeError(
@@ -73,7 +73,7 @@ def _dtype(values: Array) -> str:
 
 
 def _refined(leaf: Leaf, samples: Sequence[Example], note: Callable[[str], None]) -> Leaf:
-    """Strings and integers say little of what they hold. It is settled once for all episodes."""
+    """Decide, once for all episodes, whether strings or integers hold text, images or neither."""
     is_spelt = (leaf.key, leaf.shape) == _SPELT and leaf.encoding == "none"
     if len(leaf.lengths) != 1 or not (is_spelt or (leaf.dtype, leaf.shape) == ("string", ())):
         return leaf
@@ -87,14 +87,9 @@ def _refined(leaf: Leaf, samples: Sequence[Example], note: Callable[[str], None]
     if strings and is_image(strings[0]):
         return replace(leaf, dtype="uint8", shape=(UNKNOWN,) * 3, encoding="image", inferred=True)
     # A declared string is text even if it is not UTF-8: the store keeps such bytes as they are.
-    if leaf.inferred and not all(map(_is_text, strings)):
+    if leaf.inferred and any(_NOT_TEXT.search(decode_text(string)) for string in strings):
         return replace(leaf, dtype="binary")
     return leaf
-
-
-def _is_text(string: bytes) -> bool:
-    is_utf8 = string.decode(errors="ignore").encode() == string
-    return is_utf8 and not _CONTROL_CHARACTERS.search(string)
 
 
 def _note_guesses(leaves: Sequence[Leaf], note: Callable[[str], None]) -> None:

@@ -1,7 +1,6 @@
-"""Which files are shards, and of which split: from `dataset_info.json`, or from their names."""
+"""Which files hold the data, and of which split: from `dataset_info.json`, or their names."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -34,21 +33,23 @@ class Info(msgspec.Struct, rename="camel"):
 
 
 @dataclass(frozen=True)
-class Shard:
+class DataFile:
+    """A TFRecord file of a dataset. TFDS calls it a shard, and so do the messages."""
+
     file: File
     split: str | None = None
     total: int | None = None
-    """How many shards the whole split has."""
+    """How many files the whole split has."""
     episodes: int | None = None
     """How many `dataset_info.json` promises."""
 
 
-def is_shard_name(file: File) -> bool:
+def is_data_name(file: File) -> bool:
     return _TFRECORD.search(file.name) is not None
 
 
 def other_container(file: File) -> str | None:
-    """The file format of a TFDS shard that is not a TFRecord file."""
+    """The file format of a TFDS data file that is not a TFRecord file."""
     found = _OTHER_CONTAINER.search(file.name)
     return found and found[1]
 
@@ -62,26 +63,23 @@ def read_info(file: File) -> Info:
         ) from None
 
 
-def templated_shard(file: File, folder: PurePosixPath, info: Info) -> Shard | None:
-    """The shard that a file is, if its path follows one of the splits' templates."""
+def by_template(file: File, folder: PurePosixPath, info: Info) -> DataFile | None:
+    """What is known of a file whose path follows one of the splits' templates."""
     for split in info.splits:
         if found := _pattern(info, split).fullmatch(str(file.path.relative_to(folder))):
-            lengths, episodes = split.shard_lengths, None
-            with suppress(IndexError):
-                episodes = lengths[int(found.groupdict().get("index", 0))]
+            lengths, index = split.shard_lengths, int(found.groupdict().get("index", 0))
             total = int(found.groupdict().get("total", len(lengths)))
-            return Shard(
-                file, split.name, total or None, episodes if total == len(lengths) else None
-            )
+            episodes = lengths[index] if index < total == len(lengths) else None
+            return DataFile(file, split.name, total or None, episodes)
     return None
 
 
-def named_shard(file: File) -> Shard:
+def by_name(file: File) -> DataFile:
     """As much as TFDS's default name tells."""
     if found := _DEFAULT_NAME.fullmatch(file.path.name):
         split = found["split"].lower() if file.path.name.isupper() else found["split"]
-        return Shard(file, split, int(found["total"] or 0) or None)
-    return Shard(file)
+        return DataFile(file, split, int(found["total"] or 0) or None)
+    return DataFile(file)
 
 
 def _pattern(info: Info, split: _Split) -> re.Pattern[str]:

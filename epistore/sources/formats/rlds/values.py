@@ -12,7 +12,15 @@ import numpy as np
 from epistore.core.errors import EpisodeError
 from epistore.core.fields import Field, dtype_named
 from epistore.core.images import decode_image
-from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, LazyRows, Rows, object_rows
+from epistore.core.rows import (
+    BLOCK_BYTES,
+    Array,
+    EncodedImages,
+    LazyRows,
+    Rows,
+    decode_text,
+    object_rows,
+)
 from epistore.io.limits import expansion_limit
 from epistore.sources.formats.rlds.example import Example
 from epistore.sources.formats.rlds.features import UNKNOWN, Leaf
@@ -57,7 +65,7 @@ def _holds_arrays(leaf: Leaf) -> bool:
 
 
 def _clip(leaf: Leaf, items: Array) -> Array:
-    """One step's sequence of values that share a shape, though it is not declared."""
+    """One step's sequence as one array. Its values must share a shape, though none is declared."""
     if len({item.shape for item in items}) > 1:
         raise EpisodeError("the images of one step differ in size.")
     empty = np.empty([0, *(max(0, size) for size in leaf.shape)], dtype_named(leaf.dtype))
@@ -104,9 +112,10 @@ def _listed(leaf: Leaf, values: Array, count: int) -> Array:
             f"{len(values):,} values are not {count:,} of the shape {[*leaf.shape]}."
         )
     if leaf.encoding == "characters":
-        return _sentences(_cast(values, np.dtype(np.uint8)).reshape(count, *shape))
+        codes = _cast(values, np.dtype(np.uint8)).reshape(count, *shape)
+        return object_rows([decode_text(row.tobytes().replace(b"\0", b"")) for row in codes])
     if leaf.dtype == "string":
-        values = object_rows([_text(string) for string in values])
+        values = object_rows([decode_text(string) for string in values])
     elif leaf.is_numeric:
         values = _cast(values, dtype_named(leaf.dtype))
     stacked = values.reshape(count, *shape)
@@ -123,14 +132,6 @@ def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
     if not np.array_equal(cast, values):
         raise EpisodeError(f"it holds integers that are not {dtype}.")
     return cast
-
-
-def _sentences(codes: Array) -> Array:
-    return object_rows([_text(row.tobytes().replace(b"\0", b"")) for row in codes])
-
-
-def _text(string: bytes) -> str:
-    return string.decode(errors="surrogateescape")
 
 
 def _unpacked(leaf: Leaf, strings: Array, shapes: list[Any]) -> Array:
@@ -161,6 +162,7 @@ def _resolved(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
 
 
 def _inflated(strings: Array) -> Iterator[bytes]:
+    """`zlib.decompress` has no limit on its output, so a small record could fill the memory."""
     room = expansion_limit(sum(map(len, strings)))
     for string in strings:
         inflater = zlib.decompressobj()
@@ -233,11 +235,8 @@ def _list(example: Example, key: str, kind: type | None = None, count: int | Non
     values = example[key]
     if kind is not None and values.dtype != kind:
         if len(values):
-            found, wanted = (
-                "bytes" if each == np.dtype(object) else each
-                for each in (values.dtype, np.dtype(kind))
-            )
-            raise EpisodeError(f"the record holds {found} values, not {wanted}.")
+            kinds = f"{values.dtype} values, not {np.dtype(kind)}".replace("object", "bytes")
+            raise EpisodeError(f"the record holds {kinds}.")
         values = np.empty(0, kind)  # an empty list need not say what it is a list of
     if count is not None and len(values) != count:
         raise EpisodeError(f"the record holds {len(values):,} values, not {count:,}.")

@@ -1,4 +1,4 @@
-"""Finding a dataset's shards, and reading them in pieces."""
+"""Finding a dataset's TFRecord files, and reading them in pieces."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,14 +21,14 @@ from epistore.sources.formats.rlds.episode import EpisodeDecoder
 from epistore.sources.formats.rlds.example import Example
 from epistore.sources.formats.rlds.features import STEPS, Leaf, read_features
 from epistore.sources.formats.rlds.inference import complete, step_count
-from epistore.sources.formats.rlds.names import Info, Shard
+from epistore.sources.formats.rlds.names import DataFile, Info
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 _FEATURES, _INFO = "features.json", "dataset_info.json"
 _TFDS_WORDS = (b"tensorflow_datasets", b"featuresDict")
 
 _PIECE_BYTES = 2**25
-# There is no index, so each piece steps over the records before it. That must stay cheap.
+# There is no index, so each piece steps over the records before it. Few pieces keep that cheap.
 _MAX_PIECES = 16
 _SAMPLE_EPISODES = 4
 _SAMPLE_BYTES = 2**25
@@ -39,7 +39,7 @@ class Rlds(Format):
     name: ClassVar[str] = "rlds"
 
     shards: int | None = None
-    """Take only the first so many shards of each split."""
+    """Take only the first so many files (TFDS's shards) of each split."""
 
     def __post_init__(self) -> None:
         if self.shards is not None and self.shards < 1:
@@ -54,7 +54,7 @@ class Rlds(Format):
         return [
             file
             for file in listing
-            if names.is_shard_name(file)
+            if names.is_data_name(file)
             or names.other_container(file)
             or (file.name in (_FEATURES, _INFO) and file.path.parent in homes)
         ]
@@ -68,10 +68,10 @@ class Rlds(Format):
         for file in files:
             homes.setdefault(_home(file, listing), []).append(file)
         found = [_Dataset(home, own, listing) for home, own in homes.items()]
-        datasets = [dataset for dataset in found if dataset.shards]
+        datasets = [dataset for dataset in found if dataset.data_files]
         if not datasets:
-            raise found[0].no_shards()
-        if empty := [dataset.home for dataset in found if not dataset.shards]:
+            raise found[0].no_data()
+        if empty := [dataset.home for dataset in found if not dataset.data_files]:
             request.note(
                 f"these datasets have no TFRecord shards and are left out: {some_of(empty)}"
             )
@@ -82,7 +82,7 @@ class Rlds(Format):
 
 def _holds_episodes(file: File) -> bool:
     """TensorBoard's logs, for one, are TFRecords too."""
-    return is_tfrecord(file) and next(_samples([Shard(file)]), None) is not None
+    return is_tfrecord(file) and next(_samples([DataFile(file)]), None) is not None
 
 
 def _is_tfds_folder(folder: PurePosixPath, listing: Listing) -> bool:
@@ -91,7 +91,7 @@ def _is_tfds_folder(folder: PurePosixPath, listing: Listing) -> bool:
 
 
 def _home(file: File, listing: Listing) -> PurePosixPath:
-    """The folder of a shard's JSON files. A path template may put the shard one level down."""
+    """The folder of a dataset's JSON files. A path template may put the data one level down."""
     folder = file.path.parent
     is_below = not listing.find(folder / _FEATURES) and _is_tfds_folder(folder.parent, listing)
     return folder.parent if is_below else folder
@@ -101,23 +101,23 @@ class _Dataset:
     def __init__(self, home: PurePosixPath, files: list[File], listing: Listing) -> None:
         self.home = home
         self._features = listing.find(home / _FEATURES)
-        info_file = listing.find(home / _INFO)
-        self._info = names.read_info(info_file) if info_file else Info()
+        self._info_file = listing.find(home / _INFO)
+        self._info = names.read_info(self._info_file) if self._info_file else Info()
         named = [file for file in files if file.name not in (_FEATURES, _INFO)]
         # A JSON file that is named alone stands for the dataset.
         candidates = named or [f for f in listing.below(home) if _home(f, listing) == home]
-        shards = (self._shard(file, bool(named)) for file in candidates)
-        self.shards = list(filter(None, shards))
+        data_files = (self._data_file(file, bool(named)) for file in candidates)
+        self.data_files = list(filter(None, data_files))
         containers = filter(None, map(names.other_container, candidates))
         self._container = next(containers, self._info.file_format)
 
-    def _shard(self, file: File, is_named: bool) -> Shard | None:
+    def _data_file(self, file: File, is_named: bool) -> DataFile | None:
         if names.other_container(file):
             return None
-        shard = names.templated_shard(file, self.home, self._info)
-        return shard or (names.named_shard(file) if is_named or names.is_shard_name(file) else None)
+        data = names.by_template(file, self.home, self._info)
+        return data or (names.by_name(file) if is_named or names.is_data_name(file) else None)
 
-    def no_shards(self) -> SourceError:
+    def no_data(self) -> SourceError:
         if self._container == "tfrecord":
             return SourceError(f"{self.home}: it has no TFRecord shards. Fetch at least one.")
         return SourceError(
@@ -126,11 +126,11 @@ class _Dataset:
         )
 
     def units(self, limit: int | None, request: Request) -> Iterator["_Piece"]:
-        shards = self._chosen(limit, request)
-        wanted = [shard for shard in shards if request.split in (None, shard.split)]
+        data_files = self._chosen(limit, request)
+        wanted = [data for data in data_files if request.split in (None, data.split)]
         leaves = tuple(self._leaves(wanted, request))
-        for shard in shards:
-            file = shard.file
+        for data in data_files:
+            file = data.file
             size = max(_PIECE_BYTES, -(-file.size // _MAX_PIECES))
             # From a server, stepping over a record would cost as much as reading it.
             is_seekable = file.size > size and file.is_on_disk and not compression_of(file)
@@ -139,20 +139,21 @@ class _Dataset:
                 yield _Piece(
                     name=f"{file}, from byte {start}" if start else str(file),
                     files=(file, self._features) if self._features else (file,),
+                    metadata_files=(self._info_file,) if self._info_file else (),
                     size=(stop or file.size) - start,
-                    splits=(shard.split,) if shard.split else (),
-                    shard=shard,
+                    splits=(data.split,) if data.split else (),
+                    data=data,
                     leaves=leaves,
                     start=start,
                     stop=stop,
                 )
 
-    def _chosen(self, limit: int | None, request: Request) -> list[Shard]:
-        splits: dict[str | None, list[Shard]] = {}
-        for shard in self.shards:
-            splits.setdefault(shard.split, []).append(shard)
+    def _chosen(self, limit: int | None, request: Request) -> list[DataFile]:
+        splits: dict[str | None, list[DataFile]] = {}
+        for data in self.data_files:
+            splits.setdefault(data.split, []).append(data)
         totals = {split.name: len(split.shard_lengths) for split in self._info.splits}
-        totals |= {shard.split: shard.total for shard in self.shards if shard.split and shard.total}
+        totals |= {data.split: data.total for data in self.data_files if data.split and data.total}
         for split, total in totals.items():
             taken = len(splits.get(split, [])[:limit])
             if taken < total and request.split in (None, split):
@@ -161,10 +162,10 @@ class _Dataset:
                 request.note(
                     f"split {split!r}: {taken:,} files for {total:,} shards; some may be copies"
                 )
-        chosen = {shard for shards in splits.values() for shard in shards[:limit]}
-        return [shard for shard in self.shards if shard in chosen]
+        chosen = {data for data_files in splits.values() for data in data_files[:limit]}
+        return [data for data in self.data_files if data in chosen]
 
-    def _leaves(self, shards: list[Shard], request: Request) -> list[Leaf]:
+    def _leaves(self, data_files: list[DataFile], request: Request) -> list[Leaf]:
         declared = read_features(self._features) if self._features else []
         if declared and not any(leaf.is_per_step for leaf in declared):
             raise SourceError(
@@ -172,15 +173,17 @@ class _Dataset:
                 f"only {some_of(leaf.key for leaf in declared)}. Read other TFRecords yourself, "
                 "and pass the episodes to epistore.ingest."
             )
-        return complete(declared, list(islice(_samples(shards), _SAMPLE_EPISODES)), request.note)
+        return complete(
+            declared, list(islice(_samples(data_files), _SAMPLE_EPISODES)), request.note
+        )
 
 
-def _samples(shards: list[Shard]) -> Iterator[Example]:
-    """The first sound episodes that have steps. Damage is reported when its shard is read."""
+def _samples(data_files: list[DataFile]) -> Iterator[Example]:
+    """The first sound episodes that have steps. Damage is reported when its file is read."""
     size = 0
-    for shard in shards:
+    for data in data_files:
         with suppress(SourceError, EpisodeError):
-            for record in read_records(shard.file):
+            for record in read_records(data.file):
                 if record.payload and step_count(example := Example(record.payload)):
                     yield example
                     if (size := size + len(record.payload)) > _SAMPLE_BYTES:
@@ -189,18 +192,18 @@ def _samples(shards: list[Shard]) -> Iterator[Example]:
 
 @dataclass(frozen=True, kw_only=True)
 class _Piece(Unit):
-    """The records of a shard that begin within a range of bytes."""
+    """The records of a file that begin within a range of bytes."""
 
-    shard: Shard
+    data: DataFile
     leaves: tuple[Leaf, ...]
     start: int
     stop: int | None
 
     def count(self, request: Request) -> int:
-        return count_records(self.shard.file, self.start, self.stop)
+        return count_records(self.data.file, self.start, self.stop)
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        file, promised = self.shard.file, self.shard.episodes
+        file, promised = self.data.file, self.data.episodes
         if promised and not file.size:
             raise SourceError(
                 f"{file}: it is empty, and {_INFO} gives it {promised} episodes. Fetch it again, "

@@ -1,19 +1,19 @@
 """Which field each array of a replay buffer becomes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.core.fields import Field
-from epistore.core.rows import Array, LazyRows, Rows, sliced_rows
+from epistore.core.rows import Rows, sliced_rows
 from epistore.sources.containers.chunked import ChunkedArray, rows_between
 from epistore.sources.conventions.observations import Observation, classify, image_layout
+from epistore.sources.conventions.pixels import as_uint8, uint8_rows
 from epistore.sources.conventions.step_table import as_flags, squeezed
 from epistore.sources.formats.replay_buffer.arrays import ZarrArray
 from epistore.sources.source import Request
@@ -28,7 +28,7 @@ _CHECKING_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Column:
+class ArrayField:
     array: ZarrArray
     target: Observation
     narrows: bool = False
@@ -42,9 +42,6 @@ class Column:
     def step_bytes(self) -> int:
         return self.array.step_bytes // (self.array.dtype.itemsize if self.narrows else 1)
 
-    def only_rows(self, start: int, stop: int) -> "Column":
-        return replace(self, array=self.array.only_rows(start, stop))
-
     def rows(self, opened: ChunkedArray, start: int, stop: int) -> Rows:
         if self.name == "rewards":
             return squeezed(opened[start:stop])
@@ -52,50 +49,60 @@ class Column:
             return as_flags(opened[start:stop], str(self.array))
         if not self.narrows:
             return self.target.rows(rows_between(opened, start, stop))
-
-        def read() -> Iterator[Array]:
-            return (block.astype(np.uint8) for block in sliced_rows(opened, start, stop).blocks())
-
-        field = Field(np.dtype(np.uint8), opened.shape[1:])
-        return self.target.rows(LazyRows(stop - start, field, read))
+        changed = f"{self.array}: it changed during the ingest. Run the ingest again."
+        return self.target.rows(uint8_rows(sliced_rows(opened, start, stop), changed))
 
 
-def columns_of(arrays: Mapping[str, ZarrArray], steps: int, request: Request) -> list[Column]:
-    """A column for each array, with the wanted ones checked."""
-    columns: dict[str, Column] = {}
+def wanted_fields(
+    arrays: Mapping[str, ZarrArray | SourceError], steps: int, request: Request
+) -> list[ArrayField]:
+    """The fields that are kept, checked against the number of steps."""
+    fields: dict[str, ArrayField] = {}
     for key, array in arrays.items():
-        column = _column(key, array, steps, request)
-        if column.name in columns:
-            request.note(f"{key} is stored as extra/{key}, because {column.name} is taken")
-            column = Column(array, Observation(f"extra/{key}"))
-        if request.wants(column.name):
-            _check(column, steps, request)
-        columns[column.name] = column
-    return list(columns.values())
+        if isinstance(array, SourceError):
+            # Without its header, only the name can tell a camera.
+            is_camera = image_layout(key, (8, 8)) is not None
+            name = f"{'frames' if is_camera else 'observations'}/{_OBSERVATION_PREFIX.sub('', key)}"
+            if request.wants(name := _unobserved_name(key) or name.removesuffix("/")):
+                raise SourceError(f"{array} Or pass --drop {name}.") from array
+            continue
+        field = _field(key, array, steps, request)
+        if field.name in fields:
+            request.note(f"{key} is stored as extra/{key}, because {field.name} is taken")
+            field = ArrayField(array, Observation(f"extra/{key}"))
+        if request.wants(field.name):
+            _check(field, steps, request)
+        fields[field.name] = field
+    return [field for field in fields.values() if request.wants(field.name)]
 
 
-def _check(column: Column, steps: int, request: Request) -> None:
-    array = column.array
-    array.check_codecs()
+def _check(field: ArrayField, steps: int, request: Request) -> None:
+    array = field.array
+    array.decoders()
     if array.shape[0] < steps:
         raise SourceError(
             f"{array}: it has {array.shape[0]:,} rows, but the episodes end at row {steps:,}. "
-            f"Fetch the buffer again, or pass --drop {column.name}."
+            f"Fetch the buffer again, or pass --drop {field.name}."
         )
     if array.shape[0] > steps:
         request.note("rows after the last episode's end are left out: a recording broke off")
-    if column.narrows:
+    if field.narrows:
         request.note(
-            f"{column.name} is {array.dtype.name} holding only whole numbers from 0 to 255, "
+            f"{field.name} is {array.dtype.name} holding only whole numbers from 0 to 255, "
             "so it is stored as uint8"
         )
 
 
-def _column(key: str, array: ZarrArray, steps: int, request: Request) -> Column:
+def _unobserved_name(key: str) -> str | None:
+    """The field of an array that is not an observation."""
     if action := _ACTION.fullmatch(key):
-        return Column(array, Observation("actions" + (action[1] or "")))
-    if _NOT_OBSERVED.fullmatch(key):
-        return Column(array, Observation("rewards" if key == "reward" else key))
+        return "actions" + (action[1] or "")
+    return {"reward": "rewards"}.get(key, key) if _NOT_OBSERVED.fullmatch(key) else None
+
+
+def _field(key: str, array: ZarrArray, steps: int, request: Request) -> ArrayField:
+    if name := _unobserved_name(key):
+        return ArrayField(array, Observation(name))
     name, shape = _OBSERVATION_PREFIX.sub("", key), array.shape[1:]
     as_it_is = Field(array.dtype, shape)
     if array.dtype.kind == "f" and len(shape) == 3 and image_layout(name, shape):
@@ -103,8 +110,8 @@ def _column(key: str, array: ZarrArray, steps: int, request: Request) -> Column:
         is_depth = classify(name, as_it_is, lambda line: None).layout is not None
         if not is_depth and _holds_pixels(array, steps, camera.name, request):
             camera = classify(name, Field(np.dtype(np.uint8), shape), request.note)
-            return Column(array, camera, narrows=True)
-    return Column(array, classify(name, as_it_is, request.note))
+            return ArrayField(array, camera, narrows=True)
+    return ArrayField(array, classify(name, as_it_is, request.note))
 
 
 def _holds_pixels(array: ZarrArray, steps: int, camera: str, request: Request) -> bool:
@@ -117,14 +124,13 @@ def _holds_pixels(array: ZarrArray, steps: int, camera: str, request: Request) -
         return True
     if array.fills_absent and array.metadata.fill_value not in (None, *range(256)):
         return False
-    remaining = iter(numbers[1:])
     with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
-        while batch := list(islice(remaining, _CHECKING_THREADS)):
-            for value in pool.map(peak, batch):
-                if value is None:
-                    return False
-                brightest = max(brightest, value)
-    return brightest > 1  # only zeros and ones: a picture on the scale from 0 to 1
+        for value in pool.map(peak, numbers[1:]):
+            if value is None:
+                pool.shutdown(cancel_futures=True)
+                return False
+            brightest = max(brightest, value)
+    return brightest > 1  # with only zeros and ones, it is a picture on the scale from 0 to 1
 
 
 def _brightest(array: ZarrArray, steps: int, number: int) -> int | None:
@@ -135,9 +141,7 @@ def _brightest(array: ZarrArray, steps: int, number: int) -> int | None:
         return 0  # it fails again when its episodes are read, where they can be skipped
     brightest = 0
     for block in sliced_rows(values, 0, len(values)).blocks():
-        with np.errstate(invalid="ignore"):
-            pixels = block.astype(np.uint8)
-        if not np.array_equal(pixels, block):
+        if (pixels := as_uint8(block)) is None:
             return None
         brightest = max(brightest, int(pixels.max()))
     return brightest
