@@ -14,6 +14,7 @@ from epistore.core.errors import EpisodeError
 from epistore.core.fields import Field, check_names, dtype_named, is_frames, is_storable
 from epistore.core.rows import (
     Array,
+    Encoded,
     EncodedImages,
     LazyRows,
     Rows,
@@ -107,7 +108,7 @@ class NamingField:
 
 def as_rows(name: str, value: Any) -> Rows:
     """A caller's array, tensor or list as rows of a storable type."""
-    if isinstance(value, LazyRows | EncodedImages):
+    if isinstance(value, LazyRows | Encoded):
         return value
     if type(value) is np.ndarray and value.ndim and is_storable(value.dtype):
         return value
@@ -124,7 +125,7 @@ def as_rows(name: str, value: Any) -> Rows:
 
 def as_final(name: str, value: Any, field: Field) -> Rows:
     """One step's value as rows of length one."""
-    if isinstance(value, LazyRows | EncodedImages):
+    if isinstance(value, LazyRows | Encoded):
         return value
     if isinstance(value, str | bytes) or field.kind != "array":
         return as_rows(name, object_rows([value]))

@@ -1,5 +1,6 @@
 """The steps of one field of one episode, in memory or produced on demand."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from epistore.core.errors import EpisodeError
 from epistore.core.fields import BYTES, TEXT, Field
-from epistore.core.images import decode_image, jpeg_shape
+from epistore.core.images import clean_jpeg_shape, decode_image, is_jpeg, jpeg_shape
 
 Array: TypeAlias = NDArray[Any]
 
@@ -45,7 +46,39 @@ class LazyRows:
             raise EpisodeError(f"expected {self.length} steps and found {done}.")
 
 
-class EncodedImages:
+class Encoded(ABC):
+    """Frames that come encoded, and may be stored as they are. They can be read many times."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def field(self) -> Field: ...
+
+    @property
+    @abstractmethod
+    def codec(self) -> str | None:
+        """The name of the store's codec that they are in, if it has one."""
+
+    @abstractmethod
+    def pieces(self) -> Iterable[bytes] | None:
+        """What a column of that codec holds for them, or None if they are not fit to be kept."""
+
+    @abstractmethod
+    def frames(self) -> Iterator[Array]:
+        """Each frame decoded, at whatever size it has."""
+
+    @abstractmethod
+    def head(self, steps: int) -> "Encoded":
+        """The first steps."""
+
+    def blocks(self) -> Iterator[Array]:
+        blocks = (frame[None] for frame in self.frames())
+        return LazyRows(len(self), self.field, lambda: blocks).blocks()
+
+
+class EncodedImages(Encoded):
     """One image file per step. Clean JPEGs are stored as they are, without a full decode."""
 
     def __init__(self, files: Sequence[bytes], channels: int | None = None) -> None:
@@ -73,12 +106,22 @@ class EncodedImages:
         except EpisodeError as error:
             raise EpisodeError(f"step {step}: {error}.") from error
 
-    def blocks(self) -> Iterator[Array]:
-        frames = (self.decode(step)[None] for step in range(len(self)))
-        return LazyRows(len(self), self.field, lambda: frames).blocks()
+    @property
+    def codec(self) -> str | None:
+        return "jpeg" if is_jpeg(self.files[0]) else None
+
+    def pieces(self) -> Iterable[bytes] | None:
+        is_clean = all(clean_jpeg_shape(file) == self.field.shape for file in self.files)
+        return self.files if is_clean else None
+
+    def frames(self) -> Iterator[Array]:
+        return map(self.decode, range(len(self)))
+
+    def head(self, steps: int) -> Encoded:
+        return EncodedImages(self.files[:steps], self.channels)
 
 
-Rows: TypeAlias = Array | LazyRows | EncodedImages
+Rows: TypeAlias = Array | LazyRows | Encoded
 
 
 def sliced_rows(array: Any, start: int, stop: int) -> LazyRows:
@@ -138,6 +181,8 @@ def to_array(rows: Rows) -> Array:
 
 def identical(left: Any, right: Any) -> bool:
     """Whether two arrays or cells are equal in type and in every bit, so that NaN equals NaN."""
+    if isinstance(left, Encoded) or isinstance(right, Encoded):
+        return left is right
     if isinstance(left, str | bytes):
         return isinstance(right, str | bytes) and left == right
     left, right = np.asarray(left), np.asarray(right)

@@ -2,12 +2,13 @@
 
 import errno
 import fcntl
+import io
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from epistore.core.errors import StoreError
 from epistore.core.rows import Array
@@ -24,53 +25,56 @@ class NewFile:
 
     def __init__(self, path: Path, resume: bool = False) -> None:
         self.path = path
-        self._buffer = bytearray()
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_NOFOLLOW if resume else os.O_EXCL)
         with _reporting(path):
-            self._fd = os.open(path, flags, 0o666)
-            self.size = self._sent_to_disk = os.fstat(self._fd).st_size if resume else 0
+            self._raw = _RawFile(path, os.open(path, flags, 0o666))
+            self.size = os.fstat(self._raw.fd).st_size if resume else 0
+        self._buffered = io.BufferedWriter(self._raw, _BUFFER_BYTES)
 
     def write(self, data: Bytes) -> None:
-        self.size += len(data)
-        if len(self._buffer) + len(data) > _BUFFER_BYTES:
-            self._flush()
-        if len(data) > _BUFFER_BYTES // 4:
-            self._flush()
-            self._write_through(data)
-        else:
-            self._buffer += data if isinstance(data, bytes) else data.data
+        self.size += self._buffered.write(data if isinstance(data, bytes) else data.data)
 
     def truncate(self, size: int) -> None:
-        self._flush()
+        self._buffered.flush()
         with _reporting(self.path):
-            os.ftruncate(self._fd, size)
+            os.ftruncate(self._raw.fd, size)
         self.size = size
 
     def finish(self) -> None:
-        self._flush()
-        fd, self._fd = self._fd, -1
         with _reporting(self.path):
-            os.close(fd)
+            self._buffered.close()
 
     def abandon(self) -> None:
-        if self._fd >= 0:
-            fd, self._fd = self._fd, -1
-            os.close(fd)
+        self._raw.close()  # so that what is still buffered is never written
 
-    def _flush(self) -> None:
-        if self._buffer:
-            self._write_through(bytes(self._buffer))
-            self._buffer.clear()
 
-    def _write_through(self, data: Bytes) -> None:
-        with _reporting(self.path):
-            while len(data):
-                data = data[os.write(self._fd, data if isinstance(data, bytes) else data.data) :]
-            if self.size - self._sent_to_disk >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+class _RawFile(io.RawIOBase):
+    """Not `io.FileIO`, whose writes the tests could not fail one by one."""
+
+    def __init__(self, path: Path, fd: int) -> None:
+        self.fd, self._path, self._pid, self._unsent = fd, path, os.getpid(), 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if os.getpid() != self._pid:  # a forked child flushes its copy of the buffer as it exits
+            return len(data)
+        with _reporting(self._path):
+            count = os.write(self.fd, data)
+            self._unsent += count
+            if self._unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
                 # On pages this fresh, the advice only starts their writing. The disk then works
                 # while we decode, and not all at once in the final sync.
-                os.posix_fadvise(self._fd, self._sent_to_disk, 0, os.POSIX_FADV_DONTNEED)
-                self._sent_to_disk = self.size
+                start = max(0, os.fstat(self.fd).st_size - self._unsent)
+                os.posix_fadvise(self.fd, start, 0, os.POSIX_FADV_DONTNEED)
+                self._unsent = 0
+        return count
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            os.close(self.fd)
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -139,9 +143,7 @@ def sync(path: Path, barrier: bool = False) -> None:
         fd = os.open(path, os.O_RDONLY)
         try:
             os.fsync(fd)
-            if barrier and hasattr(
-                fcntl, "F_FULLFSYNC"
-            ):  # macOS's fsync stops at the drive's cache
+            if barrier and hasattr(fcntl, "F_FULLFSYNC"):  # macOS's fsync stops at the disk's cache
                 fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts have no such call

@@ -17,8 +17,6 @@ from epistore.format.codecs import RAW, Codec
 from epistore.io.storage import ReadablePath
 
 METADATA = "zarr.json"
-FILE_NAMES = (METADATA, "0")
-"""Any other file in a store is a stray: an array's one shard is `c/0/.../0`."""
 DAMAGE_REMEDY = " Restore it from a copy, or ingest to a new path; `epistore verify` lists all."
 
 T = TypeVar("T")

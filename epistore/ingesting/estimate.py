@@ -10,7 +10,7 @@ import numpy as np
 
 from epistore.core.errors import SourceError, StoreError
 from epistore.core.fields import Field
-from epistore.core.rows import EncodedImages, Rows, blocks_of
+from epistore.core.rows import Encoded, Rows, blocks_of
 from epistore.ingesting.plan import Plan, Span, count_episodes
 from epistore.ingesting.task import EpisodeReader
 from epistore.sources.source import Request
@@ -81,8 +81,8 @@ def _count(span: Span, request: Request) -> int:
 
 def _bytes_per_step(name: str, rows: Rows) -> Counter[str]:
     sample: Rows
-    if isinstance(rows, EncodedImages):
-        sample = EncodedImages(rows.files[:4], rows.channels)
+    if isinstance(rows, Encoded):
+        sample = rows.head(4)
     else:
         block = next(blocks_of(rows))
         sample = np.array(block[: max(1, _SAMPLE_BYTES * len(block) // max(1, block.nbytes))])

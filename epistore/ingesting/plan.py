@@ -6,23 +6,31 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from epistore.core.errors import EpistoreError, SourceError, UsageError, some_of, suggest
+from epistore.core.errors import (
+    EpisodeError,
+    EpistoreError,
+    SourceError,
+    UsageError,
+    some_of,
+    suggest,
+)
 from epistore.format.receipt import Receipt
 from epistore.ingesting.ray_source import is_ray_dataset, units_of_dataset
 from epistore.ingesting.settings import Settings, parse_shard
-from epistore.ingesting.shaping import Shaper, TransformError
+from epistore.ingesting.shaping import Shaper
+from epistore.ingesting.transforming import TransformError
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources import registry
 from epistore.sources.iterable import IterableUnit
-from epistore.sources.source import Request, Unit
+from epistore.sources.source import Request, SourceEpisode, Unit
 
 Location = str | os.PathLike[str]
 Source = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
@@ -126,6 +134,7 @@ def make_plan(
         settings = dataclasses.replace(settings, format=None)  # it cannot be recognised again
     else:
         settings, units = _units_of_source(source, settings, scratch, request)
+    _find_dropped(units, shaper, settings, request)
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
     plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
     return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
@@ -163,6 +172,27 @@ def blaming(place: str) -> Iterator[None]:
             f"{place}: cannot be read ({type(error).__name__}: {error}). "
             "The file is damaged, or laid out in a way that epistore does not know."
         ) from error
+
+
+def _find_dropped(units: list[Unit], shaper: Shaper, settings: Settings, request: Request) -> None:
+    """Read until each pattern of `drop` has met a field, so a misspelt one fails before any work.
+
+    Most often the first episode settles it. An iterable is read once, so it is checked at its end.
+    """
+    request, has_episodes = dataclasses.replace(request, note=lambda line: None), False
+    for unit in units:
+        if not unit.is_foreign or not shaper.unmatched(settings.drop):
+            return
+        with suppress(SourceError, EpisodeError), blaming(unit.name):  # the ingest reports these
+            for episode in unit.read(request):
+                if isinstance(episode, SourceEpisode):
+                    has_episodes = True
+                    for name in episode.fields:
+                        shaper.wants(name)
+                if not shaper.unmatched(settings.drop):
+                    return
+    if has_episodes:
+        shaper.check_dropped()
 
 
 def _units_of_source(

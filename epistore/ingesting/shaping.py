@@ -1,12 +1,8 @@
 """From an episode as its source has it to the episode that the user asked for."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from copy import deepcopy
-from typing import Any
 
-import numpy as np
-
-from epistore.core.episode import Episode, NamingField, ValidEpisode, as_final, flatten, validate
+from epistore.core.episode import Episode, NamingField, ValidEpisode, as_final, validate
 from epistore.core.errors import EpisodeError, UsageError, suggest
 from epistore.core.fields import (
     RESERVED,
@@ -22,16 +18,16 @@ from epistore.core.fields import (
 from epistore.core.images import resize_frame
 from epistore.core.rows import (
     Array,
-    EncodedImages,
+    Encoded,
     LazyRows,
     Rows,
     blocks_of,
     field_of,
-    identical,
-    to_array,
 )
-from epistore.ingesting.settings import Settings, Transform
+from epistore.ingesting.settings import Settings
+from epistore.ingesting.transforming import transformed
 from epistore.sources.source import SourceEpisode
+from epistore.writing.encoding import touches_nothing
 
 
 class Shaper:
@@ -54,7 +50,8 @@ class Shaper:
 
     def shape(self, source: SourceEpisode, splits: tuple[str, ...]) -> ValidEpisode | None:
         """The episode to store, or None if there is none."""
-        if source.fields and not any(map(len, source.fields.values())):
+        kept = [rows for name, rows in source.fields.items() if self.wants(name)]
+        if kept and not any(map(len, kept)):
             self._note("episodes without steps are left out")
             return None
         names = self._stored_names(tuple(source.fields))
@@ -64,7 +61,9 @@ class Shaper:
             if self.wants(stray):
                 raise EpisodeError(f"final has {stray!r}, which is not a field of the episode.")
         if (size := self._settings.resize) is not None:
-            for name in [name for name in fields if is_frames(without_next(name))]:
+            if not (cameras := [name for name in fields if is_frames(without_next(name))]):
+                self._note(touches_nothing("resize"))
+            for name in cameras:
                 with NamingField(name):
                     if name in final:
                         last = as_final(name, final[name], field_of(fields[name]))
@@ -75,17 +74,22 @@ class Shaper:
         attrs = {"source": source.place, **source.attrs, **({"splits": splits} if splits else {})}
         if self._settings.transform is None:
             return validate(fields, attrs, final)
-        return self._transformed(self._settings.transform, Episode(fields, attrs, final))
+        return transformed(
+            self._settings.transform,
+            Episode(fields, attrs, final),
+            self._settings.codec,
+            self._note,
+        )
 
     def _stored_names(self, offered: tuple[str, ...]) -> dict[str, str]:
         if offered not in self._names:
             renamed = {name: self._renamed(name) for name in offered if self.wants(name)}
             self._check_patterns(renamed)
-            mended = _mend(renamed)
-            for old, new in mended.items():
+            stored = _as_folder_names(renamed)
+            for old, new in stored.items():
                 if new != renamed[old]:
                     self._note(f"{renamed[old]!r} cannot be a field's name; it is stored as {new}")
-            self._names[offered] = mended
+            self._names[offered] = stored
         return self._names[offered]
 
     def _renamed(self, name: str) -> str:
@@ -97,68 +101,28 @@ class Shaper:
             )
         return rename[old] + name[len(old) :]
 
+    def unmatched(self, patterns: Iterable[str]) -> list[str]:
+        """Those that select none of the fields that were offered so far."""
+        return [p for p in patterns if not any(_selects(p, name) for name in self.offered)]
+
+    def check_dropped(self) -> None:
+        """For the end of the source, since a field to drop may be in some episodes only."""
+        self._check_matched("drop", self._settings.drop)
+
+    def _check_matched(self, option: str, patterns: Iterable[str]) -> None:
+        for pattern in self.unmatched(patterns):
+            hint = suggest(pattern, self.offered)
+            raise UsageError(f"{option} {pattern!r} matches no field. {hint}")
+
     def _check_patterns(self, renamed: Mapping[str, str]) -> None:
         """A misspelt pattern must not pass for one that did its job."""
-        for option, patterns in (("keep", self._settings.keep), ("drop", self._settings.drop)):
-            for pattern in patterns:
-                if not any(_selects(pattern, name) for name in self.offered):
-                    hint = suggest(pattern, self.offered)
-                    raise UsageError(f"{option} {pattern!r} matches no field. {hint}")
+        self._check_matched("keep", self._settings.keep)
         for old in self._settings.rename:
             if not any(in_group(name, old) for name in renamed):
                 raise UsageError(f"rename {old!r} matches no kept field. {suggest(old, renamed)}")
         if len(set(renamed.values())) < len(renamed):
             twice = max(renamed.values(), key=list(renamed.values()).count)
             raise UsageError(f"rename gives two fields the name {twice!r}. Choose another.")
-
-    def _transformed(self, transform: Transform, episode: Episode) -> ValidEpisode | None:
-        for name, rows in episode.items():
-            with NamingField(name):
-                episode[name] = np.array(to_array(rows))  # the transform may write to it
-        for name, value in episode.final.items():
-            episode.final[name] = to_array(as_final(name, value, field_of(episode[name]))).copy()[0]
-        successors = _successors(episode, episode.final)
-        before = deepcopy({name: (episode[name], after) for name, after in successors.items()})
-        try:
-            result = transform(episode)
-        except Exception as error:
-            raise TransformError(error) from None
-        if result is None:
-            self._note("the transform dropped episodes")
-            return None
-        carrier = result if isinstance(result, Episode) else episode
-        fields = flatten(result)
-        final = {k: v for k, v in flatten(carrier.final).items() if k in fields or k not in before}
-        for name, after in _successors(fields, final).items():
-            steps, was = before.get(name, (fields[name], None))
-            if identical(fields[name], steps) or not identical(after, was):
-                continue
-            # Kept, it would be served as the successor of steps that it no longer follows.
-            if final.pop(name, None) is None:
-                raise UsageError(
-                    f"the transform changed {name} but not next/{name}. Change both, or remove "
-                    "the second."
-                )
-            self._note(
-                f"the transform changed {name} but not episode.final[{name!r}], "
-                "so that final observation is dropped"
-            )
-        return validate(fields, carrier.attrs, final)
-
-
-def _successors(fields: Mapping[str, Any], final: Mapping[str, Any]) -> dict[str, Any]:
-    """For each field that has one, its final observation or its `next/<field>`."""
-    nexts = {
-        without_next(name): rows for name, rows in fields.items() if without_next(name) != name
-    }
-    return {name: after for name, after in {**nexts, **final}.items() if name in fields}
-
-
-class TransformError(Exception):
-    """Carries the user's own exception past the handlers that blame the source."""
-
-    def __init__(self, original: Exception) -> None:
-        self.original = original
 
 
 def _selects(pattern: str, name: str) -> bool:
@@ -169,21 +133,21 @@ def _unreserved(name: str) -> str:
     return f"extra/{name}" if name.split("/")[0].lower() in RESERVED else name
 
 
-def _mend(names: Mapping[str, str]) -> dict[str, str]:
-    """Names that can all be folders of one part."""
-    mended = {old: escape_name(_unreserved(new)) for old, new in names.items()}
-    both = names_that_are_groups(list(mended.values()))
+def _as_folder_names(names: Mapping[str, str]) -> dict[str, str]:
+    """The names, changed where needed so that all can be folders of one part."""
+    stored = {old: escape_name(_unreserved(new)) for old, new in names.items()}
+    both = names_that_are_groups(list(stored.values()))
     spellings: dict[str, str] = {}
     taken: set[str] = set()
-    for old, name in mended.items():
+    for old, name in stored.items():
         name = f"{name}/value" if name in both else name
         while name in taken or (twin := _case_twin(name, spellings)):
             clash = name if name in taken else twin
             name = f"{clash}%2B{name[len(clash) :]}"
         spellings.update({folder.casefold(): folder for folder in (*groups_of(name), name)})
         taken.add(name)
-        mended[old] = name
-    return mended
+        stored[old] = name
+    return stored
 
 
 def _case_twin(name: str, spellings: Mapping[str, str]) -> str:
@@ -198,8 +162,8 @@ def _resized(rows: Rows, size: tuple[int, int]) -> Rows:
         return rows
 
     def read() -> Iterator[Array]:
-        if isinstance(rows, EncodedImages):  # these may each have a size of their own
-            frames: Iterable[Array] = map(rows.decode, range(len(rows)))
+        if isinstance(rows, Encoded):  # these may each have a size of their own
+            frames: Iterable[Array] = rows.frames()
         else:
             frames = (frame for block in blocks_of(rows) for frame in block)
         return (resize_frame(frame, size)[None] for frame in frames)

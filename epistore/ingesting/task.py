@@ -11,10 +11,10 @@ from epistore.core.errors import EpisodeError, SourceError
 from epistore.core.fields import Field, check_same_fields
 from epistore.format.record import TaskResult, to_entries
 from epistore.ingesting.plan import Plan, Span, blaming
-from epistore.ingesting.shaping import Shaper, TransformError
+from epistore.ingesting.shaping import Shaper
+from epistore.ingesting.transforming import TransformError
 from epistore.sources.source import Request, SourceEpisode
-from epistore.writing.encoding import Encoder
-from epistore.writing.parts import PartSequence
+from epistore.writing.pipeline import OtherFieldsError, Pipeline
 
 Tick = Callable[[int, int], None]
 """Takes the share of a task's size and the number of its episodes that are done."""
@@ -53,6 +53,8 @@ class EpisodeReader:
                 raise failure.original from None
             if episode is not None:
                 yield item.place, episode
+        if not span.unit.is_foreign and self._shaper.offered:
+            self._shaper.check_dropped()
 
     @contextmanager
     def guard(self, span: Span, place: str) -> Iterator[None]:
@@ -62,6 +64,9 @@ class EpisodeReader:
                 yield
         except SourceError as error:
             self._fail(error)
+        except OtherFieldsError as error:
+            # Never skipped: if the first episode is the odd one, all the others would be.
+            raise EpisodeError(f"{place}: {error}") from None
         except EpisodeError as error:
             self._fail(EpisodeError(f"{place}: {error}"))
 
@@ -103,32 +108,32 @@ class Task:
     def run(self, tick: Tick) -> TaskResult:
         """`tick` is called before each write, so it can stop the task by raising."""
         reader = EpisodeReader(self.plan, self.skip_bad)
-        encoder = Encoder(self.plan.settings.codec, reader.note)
-        parts = PartSequence(self.root, self.owner)
-        fields, first = self.fields, ""
-        size_done = episodes_done = 0
-        failed_units = []
+        codec = self.plan.settings.codec
+        pipeline = Pipeline(self.root, self.owner, codec, self.fields, reader.note)
+        first, size_done, failed_units = "", 0, []
         try:
             for span in self.plan.spans:
-                episodes_before, skipped_before = episodes_done, len(reader.skipped)
+                episodes_before, skipped_before = pipeline.episodes, len(reader.skipped)
                 for count, (place, episode) in enumerate(reader.read(span)):
                     share = count / span.unit.episodes if span.unit.episodes else 0
-                    tick(size_done + int(span.unit.size * share), episodes_done)
-                    # Never skipped: if the first episode is the odd one, all others would be.
-                    check_fits(place, episode.fields, fields)
+                    tick(size_done + int(span.unit.size * share), pipeline.episodes)
                     with reader.guard(span, place):
-                        parts.add(encoder.encode(episode))
-                        fields, first = fields or episode.fields, first or place
-                        episodes_done += 1
-                if episodes_done == episodes_before and len(reader.skipped) > skipped_before:
+                        pipeline.add(episode)
+                        first = first or place
+                if pipeline.episodes == episodes_before and len(reader.skipped) > skipped_before:
                     failed_units.append(span.unit.name)
                 size_done += span.unit.size
-                tick(size_done, episodes_done)
-            entries = to_entries(fields) if first else ()
-            notes, skipped = tuple(reader.notes), tuple(reader.skipped)
-            return TaskResult(first, entries, parts.finish(), notes, skipped, tuple(failed_units))
+                tick(size_done, pipeline.episodes)
+            return TaskResult(
+                first=first,
+                fields=to_entries(pipeline.fields) if first else (),
+                parts=pipeline.parts.finish(),
+                notes=tuple(reader.notes),
+                skipped=tuple(reader.skipped),
+                failed_units=tuple(failed_units),
+            )
         finally:
-            parts.abandon()
+            pipeline.parts.abandon()
 
 
 def check_fits(place: str, found: dict[str, Field], expected: dict[str, Field]) -> None:

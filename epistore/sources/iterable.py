@@ -18,7 +18,7 @@ class IterableUnit(Unit):
         for number, item in enumerate(self.items):
             place = f"episode {number}"
             try:
-                episode = _as_episode(place, item)
+                episode = _as_episode(place, item, request)
             except EpisodeError as error:
                 yield SourceError(f"{place}: {error}")
                 continue
@@ -31,7 +31,7 @@ class IterableUnit(Unit):
         return self.episodes
 
 
-def _as_episode(place: str, item: Mapping[str, Any]) -> SourceEpisode:
+def _as_episode(place: str, item: Mapping[str, Any], request: Request) -> SourceEpisode:
     if not isinstance(item, Mapping):
         raise EpisodeError(f"expected a dict of fields, got a {type(item).__name__}.")
     given = dict(item)
@@ -39,7 +39,8 @@ def _as_episode(place: str, item: Mapping[str, Any]) -> SourceEpisode:
     for key in ("attrs", "final"):
         if isinstance(given.get(key), Mapping):
             own[key] = given.pop(key)
-    fields = {name: as_rows(name, value) for name, value in flatten(given).items()}
-    masks = as_masks(fields.pop("masks")) if "masks" in fields else None
+    values = flatten(given)
+    masks = as_masks(as_rows("masks", values.pop("masks"))) if "masks" in values else None
+    fields = {name: as_rows(name, value) for name, value in values.items() if request.wants(name)}
     final = flatten(own.get("final", {}))
     return SourceEpisode(place, fields, dict(own.get("attrs", {})), final, masks)

@@ -26,6 +26,7 @@ def write_field(
         cause = f"already has the field {name!r}" if record.parts else "has no episodes"
         raise UsageError(f"{transaction.root}: the store {cause}. Choose another name or store.")
     check_names([*fields, name])
+    encoder.note_if_unused([name])
     added: dict[str, Field] = {}
     entries, numbered = [], enumerate(episodes)
     for entry in record.parts:

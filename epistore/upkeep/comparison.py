@@ -14,7 +14,7 @@ from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpistoreError, UsageError, some_of
 from epistore.core.fields import is_frames, without_next
 from epistore.core.progress import Progress, unreported
-from epistore.core.rows import Array, Rows, blocks_of, field_of, identical
+from epistore.core.rows import Array, Encoded, LazyRows, Rows, blocks_of, field_of, identical
 from epistore.format.array_file import fits_jpeg
 from epistore.format.codecs import JPEG
 from epistore.format.part import MASKS
@@ -118,27 +118,40 @@ def _differing(store: View, index: int, episode: ValidEpisode, codec: str) -> It
         if name != MASKS and store.fields.get(name) != episode.fields[name]:
             yield name
             continue
-        start = 0
-        for block in _as_stored(name, rows, codec):
-            steps = range(start, start := start + len(block))
-            if not identical(store.read(index, steps, [name])[name], block):
-                yield name
-                break
+        forms = _stored_forms(name, rows, codec)
+        if not any(_holds(store, index, name, blocks) for blocks in forms):
+            yield name
     final = store.final(index)
     for name in sorted(final.keys() | episode.final.keys()):
         last = episode.final.get(name) if name in final else None
-        if last is None or not identical(final[name], next(_as_stored(name, last, codec))[0]):
+        forms = _stored_forms(name, last, codec) if last is not None else iter(())
+        if not any(identical(final[name], next(blocks)[0]) for blocks in forms):
             yield f"final/{name}"
     if _comparable(store.attrs(index)) != _comparable(json.loads(episode.attrs_json)):
         yield "attrs"
 
 
-def _as_stored(name: str, rows: Rows, codec: str) -> Iterator[Array]:
-    """The source's values, after the one codec that changes them."""
+def _holds(store: View, index: int, name: str, blocks: Iterator[Array]) -> bool:
+    start = 0
+    for block in blocks:
+        steps = range(start, start := start + len(block))
+        if not identical(store.read(index, steps, [name])[name], block):
+            return False
+    return True
+
+
+def _stored_forms(name: str, rows: Rows, codec: str) -> Iterator[Iterator[Array]]:
+    """The values that an ingest may have stored for these rows. Only JPEG changes them."""
     if codec != JPEG.name or not is_frames(without_next(name)) or not fits_jpeg(field_of(rows)):
-        yield from blocks_of(rows)
+        yield blocks_of(rows)
         return
-    encoded = Encoder(codec, lambda note: None).encode_rows(name, rows)
+    yield _through_jpeg(name, rows)
+    if isinstance(rows, Encoded):  # the first release encoded JPEG files again after a transform
+        yield _through_jpeg(name, LazyRows(len(rows), rows.field, rows.blocks))
+
+
+def _through_jpeg(name: str, rows: Rows) -> Iterator[Array]:
+    encoded = Encoder(JPEG.name, lambda note: None).encode_rows(name, rows)
     for piece in encoded.pieces:
         frame = np.empty((1, *encoded.field.shape), np.uint8)
         JPEG.decode_into(piece, frame)

@@ -1,18 +1,18 @@
 """Choosing a codec for each field of an episode, and producing the bytes to store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import TypeGuard
 
 import numpy as np
 
 from epistore.core.episode import NamingField, ValidEpisode
 from epistore.core.errors import UsageError, suggest
 from epistore.core.fields import FLAG, TEXT, Field, is_frames, without_next
-from epistore.core.images import clean_jpeg_shape, is_jpeg
-from epistore.core.rows import Array, EncodedImages, Rows, as_bytes, blocks_of, field_of, to_array
+from epistore.core.rows import Array, Encoded, Rows, as_bytes, blocks_of, field_of, to_array
 from epistore.format.array_file import fits_jpeg
 from epistore.format.cells import encode_cell
-from epistore.format.codecs import CODECS, JPEG, LZ4, RAW, ZSTD, Codec
+from epistore.format.codecs import CODECS, LZ4, RAW, ZSTD, Codec
 from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRows
 
 CODEC_CHOICES = ("auto", *CODECS)
@@ -28,6 +28,18 @@ _MIN_COMPRESSED_BYTES = 4096
 def check_codec(codec: str) -> None:
     if codec not in CODEC_CHOICES:
         raise UsageError(f"there is no codec {codec!r}. {suggest(str(codec), CODEC_CHOICES)}")
+
+
+def is_kept(rows: object, codec: str) -> TypeGuard[Encoded]:
+    """Whether these rows come encoded in a way that this choice of codec stores as it is."""
+    return isinstance(rows, Encoded) and rows.codec is not None and codec in ("auto", rows.codec)
+
+
+def touches_nothing(option: str) -> str:
+    return (
+        f"{option} changed nothing: it applies to frames, and no field is named frames/<camera>. "
+        "Give images such a name, as with --rename pixels=frames/top"
+    )
 
 
 class Encoder:
@@ -57,8 +69,12 @@ class Encoder:
             return EncodedRows(field, RAW, map(encode_cell, to_array(rows)))
         if not is_frames(without_next(name)):
             return EncodedRows(field, RAW, map(as_bytes, blocks_of(rows)))
-        if isinstance(rows, EncodedImages) and self._keeps_files(name, rows):
-            return EncodedRows(field, JPEG, rows.files)
+        if is_kept(rows, self._codec):
+            if (pieces := rows.pieces()) is not None:
+                return EncodedRows(field, CODECS[str(rows.codec)], pieces)
+            self._note(
+                f"{name}: some JPEG files are irregular; their episodes are stored as pixels"
+            )
         blocks = blocks_of(rows)
         if name not in self._chosen:
             with NamingField(name):
@@ -69,13 +85,9 @@ class Encoder:
             return EncodedRows(field, RAW, map(as_bytes, blocks))
         return EncodedRows(field, codec, map(codec.encode, chain.from_iterable(blocks)))
 
-    def _keeps_files(self, name: str, images: EncodedImages) -> bool:
-        if self._codec not in ("auto", "jpeg") or not is_jpeg(images.files[0]):
-            return False
-        if all(clean_jpeg_shape(file) == images.field.shape for file in images.files):
-            return True
-        self._note(f"{name}: some JPEG files are irregular; their episodes are stored as pixels")
-        return False
+    def note_if_unused(self, names: Iterable[str]) -> None:
+        if self._codec not in ("auto", "raw") and not any(map(is_frames, map(without_next, names))):
+            self._note(touches_nothing(f"the codec {self._codec}"))
 
     def _choose(self, name: str, field: Field, sample: list[Array]) -> Codec:
         if self._codec == "jpeg" and not fits_jpeg(field):

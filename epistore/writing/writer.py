@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,11 +12,10 @@ from msgspec.structs import replace
 
 from epistore.core.episode import Episode, validate
 from epistore.core.errors import EpisodeError, StoreError, UsageError
-from epistore.core.fields import check_same_fields
 from epistore.core.progress import log_note
 from epistore.format.record import to_entries, to_fields
-from epistore.writing.encoding import Encoder
-from epistore.writing.parts import PartSequence
+from epistore.writing.encoding import check_codec
+from epistore.writing.pipeline import Pipeline
 from epistore.writing.transaction import Transaction
 
 
@@ -30,8 +30,7 @@ class Writer:
         self, path: str | os.PathLike[str], codec: str = "auto", append: bool = False
     ) -> None:
         self._turn = threading.RLock()
-        self._notes: set[str] = set()
-        self._encoder = Encoder(codec, self._note)
+        check_codec(codec)
         self._transaction = Transaction(Path(path), create=True)
         try:
             self._transaction.require_idle()
@@ -45,9 +44,10 @@ class Writer:
             self._transaction.close()
             raise
         record = self._transaction.record
-        self._fields = to_fields(record.fields) if record.parts else {}
-        self._episodes = sum(part.episodes for part in record.parts)
-        self._parts = PartSequence(self._transaction.root, self._transaction.owner)
+        fields = to_fields(record.fields) if record.parts else {}
+        self._episodes_before = sum(part.episodes for part in record.parts)
+        root, owner = self._transaction.root, self._transaction.owner
+        self._pipeline = Pipeline(root, owner, codec, fields, note=cache(log_note))  # each once
 
     def add(
         self,
@@ -65,23 +65,21 @@ class Writer:
             final = episode.final if final is None else final
         with self._in_turn():
             try:
-                valid = validate(episode, attrs, final)
-                check_same_fields(valid.fields, self._fields or valid.fields)
-                self._parts.add(self._encoder.encode(valid))
+                self._pipeline.add(validate(episode, attrs, final))
             except EpisodeError as error:
-                place = f"{self._transaction.root}, episode {self._episodes}"
-                raise EpisodeError(f"{place}: {error}") from error
-            self._fields = self._fields or valid.fields
-            self._episodes += 1
+                number = self._episodes_before + self._pipeline.episodes
+                raise EpisodeError(
+                    f"{self._transaction.root}, episode {number}: {error}"
+                ) from error
 
     def commit(self) -> None:
         """Make all episodes added so far durable, and visible to whoever opens the store next."""
         with self._in_turn():
             try:
                 record = self._transaction.record
-                parts = self._parts.finish()
+                parts = self._pipeline.parts.finish()
                 if parts or not record.complete:
-                    fields, parts = to_entries(self._fields), record.parts + parts
+                    fields, parts = to_entries(self._pipeline.fields), record.parts + parts
                     self._transaction.commit(
                         replace(record, complete=True, fields=fields, parts=parts, pending=None)
                     )
@@ -108,7 +106,7 @@ class Writer:
     def _abandon(self) -> None:
         if self._transaction.is_open:
             with self._turn:
-                self._parts.abandon()
+                self._pipeline.parts.abandon()
                 self._transaction.close()
 
     @contextmanager
@@ -124,8 +122,3 @@ class Writer:
                 f"{self._transaction.root}: this Writer is closed, or belongs to another process. "
                 "Open a new one with append=True."
             )
-
-    def _note(self, line: str) -> None:
-        if line not in self._notes:
-            self._notes.add(line)
-            log_note(line)
