@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import pickle
 import shutil
@@ -6,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import google_crc32c
 import numpy as np
 import pytest
 import zarr
@@ -199,3 +201,33 @@ def test_files_of_any_name_are_carried_and_hidden_ones_are_not(request, server, 
     assert_is_copy(epistore.stage(source, path), shared)
     assert [path.joinpath(*part, name).read_text() for name in own] == own
     assert not any(path.joinpath(*part, name).exists() for name in clutter)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_root_attributes_and_later_keys_of_the_record_are_carried(web, shared, path, is_remote):
+    group = zarr.open_group(shared.path)
+    record = {key: value for key, value in group.attrs["epistore"].items() if key != "crc32c"}
+    text = json.dumps(record := record | {"later": 1}, sort_keys=True, separators=(",", ":"))
+    group.attrs.update(
+        licence="CC0", epistore=record | {"crc32c": google_crc32c.value(text.encode())}
+    )
+    assert_is_copy(
+        epistore.stage(web.upload(shared.path) if is_remote else shared.path, path), shared
+    )
+    assert dict(zarr.open_group(path).attrs) == dict(group.attrs)
+
+
+def test_a_source_that_grows_during_the_copy_gives_the_snapshot_of_the_start(web, shared, path):
+    url, expected = web.upload(shared.path), contents(shared)
+    zarr.open_group(shared.path).attrs["licence"] = "CC0"
+
+    def append(request):
+        if len(web.requests) > 1 and request.path == web.requests[0].path:
+            with epistore.Writer(shared.path, append=True) as writer:
+                writer.add(episode(9, 5, size=64))
+
+    web.fault = append
+    epistore.stage(url, path)
+    assert len(epistore.open(shared.path)) == 5
+    assert_holds(epistore.open(path), expected)
+    assert zarr.open_group(path).attrs["licence"] == "CC0"

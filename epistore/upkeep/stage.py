@@ -27,6 +27,7 @@ from epistore.format.record import (
     PARTS,
     RETIRED,
     Record,
+    parse_record,
     read_record,
     retire_record,
     to_fields,
@@ -202,7 +203,15 @@ class _Copy:
                 f"{self._root}: an older copy was replaced. `epistore clean` frees its space."
             )
         self._save_digests(before, self._record)
-        write_record(self._root, self._record)
+        # The origin's own document has the user's attributes, and keys of later releases. Its
+        # record is of no use if the origin has a write under way, or has changed meanwhile.
+        own, copied = nodes.read_document(self._root), nodes.read_document(self._origin.root)
+        is_same = parse_record(self._origin.root, nodes.attributes_of(copied)) == self._record
+        attributes = own["attributes"] | copied["attributes"]
+        attributes["epistore"] = nodes.attributes_of(copied if is_same else own)
+        disk.replace_file(self._root / nodes.METADATA, nodes.group_with(attributes))
+        if not is_same:
+            write_record(self._root, self._record)
 
 
 def _is_ready(root: Path, record: Record) -> bool:

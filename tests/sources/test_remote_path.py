@@ -188,10 +188,12 @@ def test_a_login_does_not_follow_a_redirect_to_another_site(web, source):
 
 def test_the_hub_is_asked_once_for_each_file(hub, tmp_path, path, monkeypatch):
     monkeypatch.setattr("tests.sources.stand_ins.PAGE", 1000)
+    monkeypatch.setattr("epistore.io.pages.PAGE_BYTES", 2**8)  # so that a file takes many ranges
     expected = lerobot.build(tmp_path / "robot")
     assert_holds(epistore.ingest(hub.upload(tmp_path / "robot"), path, workers=1), expected)
     resolved = [request.path for request in hub.requests if request.path.startswith("/datasets/")]
     assert len(resolved) == len(set(resolved))
+    assert len(resolved) < sum(request.path.startswith("/cdn/") for request in hub.requests)
     assert sum(request.path.startswith("/api/") for request in hub.requests) == 2
 
 
