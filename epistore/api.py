@@ -1,4 +1,4 @@
-"""The functions that take a store's path. They join writing to reading."""
+"""The public functions that open, make and change a store."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -80,11 +80,8 @@ def ingest(
         transform=transform,
     )
     root, mode = store_path(path), mode_of(append, overwrite)
-    listener, runner = LISTENER.get(), Executor(executor, workers)
-    summary = run_ingest(source, root, settings, mode, runner, skip_bad, listener.progress)
-    listener.headline(summary.headline)
-    for line in (*summary.notes, *(f"skipped: {line}" for line in summary.skipped)):
-        listener.note(line)
+    progress = LISTENER.get().progress
+    run_ingest(source, root, settings, mode, Executor(executor, workers), skip_bad, progress)
     return open(path)
 
 

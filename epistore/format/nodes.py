@@ -93,7 +93,7 @@ def ensure_group(folder: Path) -> None:
 
 def array_document(field: Field, rows: int, chunk_rows: int, codec: Codec) -> dict[str, Any]:
     edges = [max(1, edge) for edge in field.shape]  # Zarr has no empty chunks, only empty arrays
-    shard_rows = max(1, -(-rows // chunk_rows)) * chunk_rows
+    file_rows = max(1, -(-rows // chunk_rows)) * chunk_rows
     sharding = {
         "chunk_shape": [chunk_rows, *edges],
         "codecs": codec.zarr_codecs(field.dtype.itemsize),
@@ -106,7 +106,7 @@ def array_document(field: Field, rows: int, chunk_rows: int, codec: Codec) -> di
         "node_type": "array",
         "shape": [rows, *field.shape],
         "data_type": "uint16" if is_tagged else field.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [shard_rows, *edges]}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [file_rows, *edges]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "fill_value": {"b": False, "c": [0, 0]}.get(field.dtype.kind, 0),
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],

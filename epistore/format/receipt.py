@@ -19,7 +19,7 @@ class Receipt(Struct, frozen=True):
     tasks: tuple[int, ...]
     """How many units each task took."""
     whole: str = ""
-    """For a shard, a digest of the ingest that it is a slice of."""
+    """For a shard, a digest of the ingest of the whole source."""
     metadata: dict[str, tuple[int, int]] = {}
     """The size and stamp of each of the units' metadata files. The first release lists none."""
     failed: dict[str, tuple[str, ...]] = {}

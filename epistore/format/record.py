@@ -126,7 +126,7 @@ class Record(Struct, frozen=True, kw_only=True):
 
 
 def looks_like_url(path: str | os.PathLike[str]) -> bool:
-    """One slash is enough, since a Path has folded the two."""
+    """One slash is enough, since a Path turns "s3://" into "s3:/"."""
     return bool(re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)))
 
 
@@ -147,7 +147,7 @@ def store_path(path: str | os.PathLike[str]) -> Path:
 
 
 def is_store(root: Path) -> bool:
-    """Whether a folder is a store, be it a damaged one."""
+    """Whether a folder is a store, even a damaged one."""
     if any(root.glob(f"{PARTS}/*/episode/checksums")):
         return True
     try:
@@ -183,7 +183,7 @@ def parse_record(root: ReadablePath, attributes: Any) -> Record:
 
 
 def read_whole_record(root: Path) -> Record:
-    """An unfinished store must not pass for a short dataset."""
+    """Refuses an unfinished store, which would be mistaken for a short dataset."""
     record = read_record(root)
     if not record.complete:
         episodes = sum(part.episodes for part in record.parts)
@@ -214,7 +214,7 @@ def write_record(root: Path, record: Record) -> Record:
 
 
 def retire_record(root: Path, record: Record) -> None:
-    """Keep an outgoing record for readers whose workers have yet to start."""
+    """Keep a record that is being replaced: a reader's workers may yet open that snapshot."""
     nodes.ensure_group(root / RETIRED)
     folder = root / RETIRED / record.lineage
     disk.make_folder(folder)

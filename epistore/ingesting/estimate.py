@@ -19,7 +19,8 @@ from epistore.writing.encoding import CODEC_CHOICES, Encoder
 _SAMPLE_SPANS = 16
 _SAMPLE_EPISODES = 256
 _SAMPLE_BYTES = 2**22
-# Sources that expand more than this are the ones that "auto" compresses again.
+# With room for this many times the source, nothing is estimated. A source that grows more when it
+# is decoded compresses well, so "auto" shrinks it again.
 _WORST_EXPANSION = 30
 _MARGIN = 1.2
 

@@ -1,23 +1,21 @@
 """An ingest from plan to commit: new, resumed, appended or overwriting.
 
 Each finished task is noted in the record's `pending` entry, and that is all that resuming needs.
-The store's content changes in one last commit. Only a new store, which nobody can open by
-accident until it is complete, also lists its parts as they come.
+The store's content changes in one last commit. A new store also lists its parts as they come,
+which is safe because it opens only with `partial=True` until it is complete.
 """
 
 import hashlib
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
 from epistore.core.errors import SourceError, StoreError, UsageError, counted, some_of
-from epistore.core.progress import Progress, unreported
+from epistore.core.progress import LISTENER, Progress, unreported
 from epistore.format import nodes
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
 from epistore.format.record import PendingIngest, Record, TaskResult, to_fields
@@ -31,15 +29,9 @@ from epistore.writing.transaction import Transaction
 
 Mode = Literal["new", "append", "overwrite"]
 
-# Rewriting the record after every task would be quadratic. It gets a tenth of the time at most.
+# Rewriting the record after every task would take quadratic time. So commits are spaced to take
+# a tenth of the ingest's time at most.
 _WORK_PER_COMMIT = 10
-
-
-@dataclass(frozen=True)
-class Summary:
-    headline: str
-    notes: list[str]
-    skipped: Sequence[str] = ()
 
 
 def mode_of(append: bool, overwrite: bool) -> Mode:
@@ -56,7 +48,8 @@ def run_ingest(
     executor: Executor,
     skip_bad: bool,
     progress: Progress = unreported,
-) -> Summary:
+) -> None:
+    """The summary goes to the current `LISTENER`."""
     with (
         tempfile.TemporaryDirectory(prefix="epistore-") as scratch,
         Transaction(root, create=True) as transaction,
@@ -79,13 +72,14 @@ def run_ingest(
             if mode == "new":
                 _require_done(transaction, plan, earlier)
             headline = f"Already done: {root} holds this source, so there is nothing to do."
-            return Summary(headline, plan.notes[planning_notes:])
+            _say_summary(headline, plan.notes[planning_notes:])
+            return
         ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
-        return ingest.run(executor, skip_bad, Path(scratch), progress)
+        ingest.run(executor, skip_bad, Path(scratch), progress)
 
 
 def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) -> None:
-    """Without append or overwrite, a store may only be asked for what it already holds."""
+    """Raise unless the store already holds exactly this ingest."""
     cause = "the store exists"
     if earlier and plan.is_repeatable:
         receipt = plan.receipt()
@@ -123,7 +117,7 @@ class _Ingest:
             transaction.owner = hashlib.sha256(identity).hexdigest()[:16]
         self._saved, self._next_save = len(self._done), 0.0
 
-    def run(self, executor: Executor, skip_bad: bool, scratch: Path, show: Progress) -> Summary:
+    def run(self, executor: Executor, skip_bad: bool, scratch: Path, show: Progress) -> None:
         root, owner = self._transaction.root, self._transaction.owner
         fields = to_fields(self._base.fields) if self._mode == "append" else {}
         every = [Task(root, owner, plan, skip_bad, fields) for plan in self._plan.tasks()]
@@ -138,10 +132,10 @@ class _Ingest:
 
         def report(size: int, episodes: int) -> None:
             show(size / total, episodes)
-            self._save_when_due()  # a finished task must not wait for the next to finish
+            self._save_when_due()  # or a finished task would stay unsaved until the next ends
 
         self._collect(executor.run(tasks, report, scratch))
-        return self._finish()
+        self._finish()
 
     def _can_resume(self, may_restart: bool) -> bool:
         pending, root = self._transaction.record.pending, self._transaction.root
@@ -213,7 +207,7 @@ class _Ingest:
             number += 1
         return replace(record, fields=fields, parts=tuple(parts))
 
-    def _finish(self) -> Summary:
+    def _finish(self) -> None:
         results = [result for _, result in sorted(self._done.items())]
         parts = [part for result in results for part in result.parts]
         notes = [*self._plan.notes, *(note for result in results for note in result.notes)]
@@ -243,4 +237,10 @@ class _Ingest:
             f"{self._plan.settings.format or 'an iterable'} in "
             f"{time.monotonic() - self._start:.1f} s."
         )
-        return Summary(headline, list(dict.fromkeys(notes)), skipped)
+        _say_summary(headline, [*dict.fromkeys(notes), *(f"skipped: {line}" for line in skipped)])
+
+
+def _say_summary(headline: str, notes: list[str]) -> None:
+    LISTENER.get().headline(headline)
+    for line in notes:
+        LISTENER.get().note(line)

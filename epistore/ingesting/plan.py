@@ -41,6 +41,8 @@ _TASKS_WANTED = 16
 MIN_TASK_BYTES = 2**25
 _MAX_TASK_BYTES = 2**30
 
+_EPISODES_TO_FIND_DROPPED = 200
+
 
 @dataclass(frozen=True)
 class Span:
@@ -58,7 +60,7 @@ class Plan:
     spans: list[Span]
     notes: list[str]
     offered: tuple[str, ...]
-    """The fields that planning asked about. A unit never mentions those that were dropped."""
+    """The names of fields that planning met. Reading may never meet those that are dropped."""
     whole: str = ""
     """For a shard, a digest of the plan that it was cut from."""
 
@@ -107,13 +109,13 @@ class Plan:
         for span, size, end in zip(self.spans, sizes, accumulate(sizes), strict=True):
             first, last = (Fraction(edge - end + size, size) for edge in (low, high))
             if first < 1 and last > 0:
-                # Counting may mean reading, which is worth it only for a unit that outweighs a job.
+                # Counting may mean reading the unit, so only one larger than a shard is counted.
                 spans += _share_of(span, first, last, request if size > high - low else None)
         settings = dataclasses.replace(self.settings, shard=shard)
         return dataclasses.replace(self, settings=settings, spans=spans, whole=self._digest())
 
     def _digest(self) -> str:
-        """Without folders and times, since each job may see its own copy of the source."""
+        """Of the settings and files. Folders and times are left out: jobs may read own copies."""
         files = [[(file.name, file.size) for file in span.unit.files] for span in self.spans]
         return hashlib.sha256(repr((self.settings.to_json(), files)).encode()).hexdigest()[:16]
 
@@ -134,7 +136,7 @@ def make_plan(
         settings = dataclasses.replace(settings, format=None)  # it cannot be recognised again
     else:
         settings, units = _units_of_source(source, settings, scratch, request)
-    _find_dropped(units, shaper, settings, request)
+    _find_dropped(units, shaper, request)
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
     plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
     return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
@@ -151,7 +153,7 @@ def count_episodes(unit: Unit, request: Request) -> int:
     except SourceError:
         if not request.skip_bad or not unit.is_foreign:
             raise
-        return 1  # reading it will list it as skipped
+        return 1  # so that the ingest reads the unit, and lists it as skipped
 
 
 @contextmanager
@@ -174,25 +176,29 @@ def blaming(place: str) -> Iterator[None]:
         ) from error
 
 
-def _find_dropped(units: list[Unit], shaper: Shaper, settings: Settings, request: Request) -> None:
+def _find_dropped(units: list[Unit], shaper: Shaper, request: Request) -> None:
     """Read until each pattern of `drop` has met a field, so a misspelt one fails before any work.
 
     Most often the first episode settles it. An iterable is read once, so it is checked at its end.
     """
-    request, has_episodes = dataclasses.replace(request, note=lambda line: None), False
+    if not shaper.unmatched_drops() or not all(unit.is_foreign for unit in units):
+        return
+    count = 0
+    for count, names in enumerate(_field_names(units, request), 1):
+        for name in names:
+            shaper.wants(name)
+        if count == _EPISODES_TO_FIND_DROPPED or not shaper.unmatched_drops():
+            break
+    if count:
+        shaper.check_dropped(has_seen_all=count < _EPISODES_TO_FIND_DROPPED)
+
+
+def _field_names(units: list[Unit], request: Request) -> Iterator[list[str]]:
+    """Of each episode that can be read. Errors and notes are left to the ingest itself."""
     for unit in units:
-        if not unit.is_foreign or not shaper.unmatched(settings.drop):
-            return
-        with suppress(SourceError, EpisodeError), blaming(unit.name):  # the ingest reports these
-            for episode in unit.read(request):
-                if isinstance(episode, SourceEpisode):
-                    has_episodes = True
-                    for name in episode.fields:
-                        shaper.wants(name)
-                if not shaper.unmatched(settings.drop):
-                    return
-    if has_episodes:
-        shaper.check_dropped()
+        with suppress(SourceError, EpisodeError), blaming(unit.name):
+            items = unit.read(dataclasses.replace(request, note=lambda line: None))
+            yield from (list(item.fields) for item in items if isinstance(item, SourceEpisode))
 
 
 def _units_of_source(
@@ -255,9 +261,9 @@ def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iter
 
 
 def _share_of(span: Span, low: Fraction, high: Fraction, request: Request | None) -> list[Span]:
-    """The episodes whose middles lie between two shares of a span.
+    """The episodes of a span from the fraction `low` to `high`, each placed by its middle.
 
-    Without a count of its episodes, or a request to count them with, the span is not cut.
+    If their number is unknown and there is no request to count them with, it is all or none.
     """
     count = span.stop or span.unit.episodes
     if count is None and request is not None:

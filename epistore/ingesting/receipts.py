@@ -1,4 +1,4 @@
-"""Holding a planned ingest against the receipts of earlier ones."""
+"""Comparing a planned ingest with the receipts of earlier ones."""
 
 import dataclasses
 import math
@@ -40,7 +40,7 @@ def differences(before: Receipt, now: Receipt) -> str:
 
 
 def with_failed(receipt: Receipt, plan: Plan, failed: set[str]) -> Receipt:
-    """The receipt, saying which units gave nothing: once they are mended, append takes them."""
+    """The receipt, saying which units gave nothing: once they are whole, append takes them."""
     units = [span.unit for span in plan.spans]
     read = {str(file) for unit in units if unit.name not in failed for file in unit.files}
     unread = {
@@ -59,7 +59,7 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
     """The plan for an append: only the episodes that no earlier ingest took."""
     now = plan.receipt()
     receipts = [
-        replace(_without_mended(r, plan, now), settings=_settings_of(r, now.settings))
+        replace(_without_repaired(r, plan, now), settings=_settings_of(r, now.settings))
         for r in receipts
     ]
     stamps = {name: stamp for receipt in receipts for name, stamp in receipt.files.items()}
@@ -117,20 +117,20 @@ def _settings_of(receipt: Receipt, now: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _without_mended(receipt: Receipt, plan: Plan, now: Receipt) -> Receipt:
+def _without_repaired(receipt: Receipt, plan: Plan, now: Receipt) -> Receipt:
     """As if it had never met the failed units whose files have changed since."""
     units = {span.unit.name: span.unit.files for span in plan.spans} if receipt.failed else {}
-    mended = {
+    repaired = {
         unit: files
         for unit, files in receipt.failed.items()
         for name in (*files, *map(str, units.get(unit, ())))
         if name in now.files and now.files[name] != receipt.files.get(name)
     }
-    unread = set[str]().union(*mended.values())
+    unread = set[str]().union(*repaired.values())
     return replace(
         receipt,
         files={name: stamp for name, stamp in receipt.files.items() if name not in unread},
-        units={name: episodes for name, episodes in receipt.units.items() if name not in mended},
+        units={name: episodes for name, episodes in receipt.units.items() if name not in repaired},
     )
 
 

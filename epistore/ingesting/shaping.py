@@ -1,6 +1,7 @@
 """From an episode as its source has it to the episode that the user asked for."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import get_close_matches
 
 from epistore.core.episode import Episode, NamingField, ValidEpisode, as_final, validate
 from epistore.core.errors import EpisodeError, UsageError, suggest
@@ -37,6 +38,7 @@ class Shaper:
         self._settings = settings
         self._note = note
         self.offered: dict[str, bool] = {}
+        """Each name that the source has had so far, and whether that field is kept."""
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
 
     def wants(self, name: str) -> bool:
@@ -101,22 +103,25 @@ class Shaper:
             )
         return rename[old] + name[len(old) :]
 
-    def unmatched(self, patterns: Iterable[str]) -> list[str]:
+    def unmatched_drops(self) -> list[str]:
+        return self._unmatched(self._settings.drop)
+
+    def check_dropped(self, has_seen_all: bool = True) -> None:
+        """Not a check of each episode, since a field to drop may be in some episodes only."""
+        for pattern in self.unmatched_drops():
+            if has_seen_all or get_close_matches(pattern, self.offered):
+                hint = suggest(pattern, self.offered)
+                raise UsageError(f"drop {pattern!r} matches no field. {hint}")
+            self._note(f"drop {pattern!r} matches no field of the first episodes")
+
+    def _unmatched(self, patterns: Iterable[str]) -> list[str]:
         """Those that select none of the fields that were offered so far."""
         return [p for p in patterns if not any(_selects(p, name) for name in self.offered)]
 
-    def check_dropped(self) -> None:
-        """For the end of the source, since a field to drop may be in some episodes only."""
-        self._check_matched("drop", self._settings.drop)
-
-    def _check_matched(self, option: str, patterns: Iterable[str]) -> None:
-        for pattern in self.unmatched(patterns):
-            hint = suggest(pattern, self.offered)
-            raise UsageError(f"{option} {pattern!r} matches no field. {hint}")
-
     def _check_patterns(self, renamed: Mapping[str, str]) -> None:
-        """A misspelt pattern must not pass for one that did its job."""
-        self._check_matched("keep", self._settings.keep)
+        """Refuse a pattern that matches nothing, since it is most likely misspelt."""
+        for pattern in self._unmatched(self._settings.keep):
+            raise UsageError(f"keep {pattern!r} matches no field. {suggest(pattern, self.offered)}")
         for old in self._settings.rename:
             if not any(in_group(name, old) for name in renamed):
                 raise UsageError(f"rename {old!r} matches no kept field. {suggest(old, renamed)}")

@@ -17,10 +17,11 @@ from epistore.sources.source import Request, SourceEpisode
 from epistore.writing.pipeline import OtherFieldsError, Pipeline
 
 Tick = Callable[[int, int], None]
-"""Takes the share of a task's size and the number of its episodes that are done."""
+"""Takes how many of a task's bytes and episodes are done."""
 Report = Callable[[int, int], None]
-"""Takes the size and the number of episodes that all tasks together have done."""
+"""Takes how many bytes and episodes all tasks together have done."""
 Results = Generator[tuple[int, TaskResult], None, None]
+"""Each task's number and result, in the order that they finish."""
 
 
 class EpisodeReader:
@@ -58,7 +59,7 @@ class EpisodeReader:
 
     @contextmanager
     def guard(self, span: Span, place: str) -> Iterator[None]:
-        """Make whatever is wrong with an episode name its place, or skip the rest of the block."""
+        """Add the episode's place to an error in the block. `skip_bad` lists it and goes on."""
         try:
             with _blaming_files(span, place):
                 yield

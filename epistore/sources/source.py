@@ -16,8 +16,8 @@ class Request:
     """What a format may know of the ingest that it serves."""
 
     wants: Callable[[str], bool] = lambda name: True
-    """Whether a field is kept. Unwanted ones are dropped later anyway: ask to save work, or to
-    forgive damage in them."""
+    """Whether a field is kept. Unwanted ones are dropped later anyway: ask in order to skip reading
+    them, and so that damage in them cannot fail the ingest."""
     note: Callable[[str], None] = lambda line: None
     """Adds a line to the summary, for whatever is dropped, renamed or decided. Equal lines are
     shown once, so leave the episode out of the wording."""
@@ -30,7 +30,7 @@ class Request:
 
 @dataclass
 class SourceEpisode:
-    """An episode under the store's field names. Reserved and unsafe names are mended later."""
+    """An episode under the store's field names. Reserved and unsafe names are changed later."""
 
     place: str
     """The file and the place in it, for messages and for `attrs["source"]`."""

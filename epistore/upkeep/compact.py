@@ -56,7 +56,7 @@ def _kept(transaction: Transaction, drop: set[int]) -> Iterator[tuple[Part, list
 
 
 def _joins_with(part: Part, kept: list[int]) -> object:
-    """Equal for neighbours that are worth joining and can be, without re-encoding."""
+    """A key that is equal for parts to join: small or trimmed ones with the same codecs."""
     columns = [part.column(name) for name in part.fields]
     if sum(c.size for c in columns) >= SMALL_PART_BYTES and len(kept) == part.entry.episodes:
         return part

@@ -1,4 +1,4 @@
-"""Holding a store against its source, value for value."""
+"""Comparing a store with its source, value for value."""
 
 import dataclasses
 import json
@@ -50,7 +50,7 @@ def find_differences(
                 index = stored.popleft() if stored else len(store)
             with reader.guard(span, place):
                 if index >= len(store):
-                    for rows in episode.rows.values():  # a bad one was rightly left out
+                    for rows in episode.rows.values():  # raises if it was left out for being bad
                         deque(blocks_of(rows), maxlen=0)
                     problems.append(f"{place}: this episode is not in the store.")
                 elif names := list(_differing(store, index, episode, plan.settings.codec)):
@@ -103,7 +103,7 @@ def _unsharded(receipt: Receipt) -> str:
 
 
 def _only(shards: list[Any], plan: Plan) -> Plan:
-    """The slices of a plan that were taken: a merged store holds many."""
+    """The plan cut down to these shards. A merged store holds several."""
     if None in shards:
         return plan
     spans = [span for shard in shards for span in plan.sliced(shard, skip_bad=True).spans]

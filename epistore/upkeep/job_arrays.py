@@ -40,7 +40,7 @@ def in_source_order(stores: Sequence[Opened], need_all: bool) -> list[Opened]:
 
 
 def check_shards_come_once(stores: Sequence[Opened]) -> None:
-    """Those within merged stores too, or a merge that is run again would double its episodes."""
+    """Refuse a shard that two stores hold, or a repeated merge would double its episodes."""
     holders: dict[bytes, Path] = {}
     for root, record in stores:
         receipts = (read_receipt(root, name) for name in record.ingests)

@@ -68,7 +68,7 @@ def _taken(part: Part, transaction: Transaction) -> PartEntry:
 
 
 def _taken_receipts(source: Path, record: Record, transaction: Transaction) -> list[str]:
-    """So that a later append still knows which sources the store holds."""
+    """Copy the receipts, so that a later append still knows which sources the store holds."""
     names = {name: new_name() for name in record.ingests}
     for old, new in names.items():
         write_receipt(transaction.root, new, read_receipt(source, old))

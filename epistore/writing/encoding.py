@@ -18,8 +18,9 @@ from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRow
 CODEC_CHOICES = ("auto", *CODECS)
 
 _SAMPLE_FRAMES = 8
-# Decoding is slower than copying, so it must buy a lot. lz4 is tried first. zstd is slow on
-# camera images, which it shrinks up to sixfold, and fast on the rendered ones that shrink more.
+# How much a codec must shrink frames for "auto" to choose it, since decoding is slower than
+# copying. zstd is slow on camera images, which it shrinks up to sixfold, and fast on rendered
+# ones, which shrink more.
 _WORTHWHILE_RATIOS = ((LZ4, 6.0), (ZSTD, 12.0))
 # Below a page, the call to the decoder costs many times the copy.
 _MIN_COMPRESSED_BYTES = 4096

@@ -91,6 +91,6 @@ def _lock(fd: int) -> None:
     except PermissionError:  # POSIX allows either code for a lock that is taken
         raise OSError(errno.EAGAIN, "locked") from None
     except OSError as error:
-        # Some cluster mounts have no locks. There the check before each commit has to do.
+        # Some cluster mounts have no locks. There, `Transaction.commit` notices a second writer.
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
             raise

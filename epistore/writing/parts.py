@@ -1,4 +1,4 @@
-"""Laying a stream of episodes into parts."""
+"""Writing a stream of encoded episodes to as many parts as it needs."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from epistore.format.part import EncodedEpisode
 from epistore.format.part_writer import PartWriter
 from epistore.format.record import PartEntry
 
-# Few enough files for a cluster's file system, small enough to copy or lose one.
+# Large enough to spare a cluster's file system many files, and small enough to copy quickly.
 PART_BYTES = 2**32
 
 

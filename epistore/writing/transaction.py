@@ -1,4 +1,4 @@
-"""The right to change a store, and the order of steps that makes a change atomic."""
+"""Changing a store atomically: take the lock, write new parts, and replace the record."""
 
 import os
 from collections.abc import Iterable
@@ -82,8 +82,8 @@ class Transaction:
         nodes.ensure_group(self.root / PARTS)
 
     def commit(self, record: Record) -> None:
-        # On NFS and Lustre a lock may hold on one node only, and anywhere it is lost if this
-        # process so much as reads the lock file, say for a backup.
+        # The lock alone is not enough. On NFS and Lustre it may hold on one node only, and
+        # anywhere it is lost if this process opens and closes the lock file, say for a backup.
         new = set(folders_of(record)).difference(folders_of(self.record))
         if self._read_stored() != self._stored or not self.has_folders(new):
             raise StoreError(
@@ -116,7 +116,7 @@ class Transaction:
         if not self.is_open:
             return
         try:
-            # An error on the way here says more than one from tidying up after it.
+            # A failure to tidy up must not hide the error that ended the transaction.
             with suppress(StoreError):
                 self.sweep(self.owner)
                 stored = self._read_stored()
@@ -147,7 +147,7 @@ _DRAFT = disk.draft_of(Path(nodes.METADATA)).name
 
 
 def _is_blank(record: Record) -> bool:
-    """Whether nothing at all would be lost with this store."""
+    """Whether the store was never finished and has no parts, so that it can be deleted."""
     return not record.complete and not folders_of(record)
 
 

@@ -90,7 +90,14 @@ def test_a_dropped_field_of_an_iterable_may_hold_anything(path, bad):
         epistore.ingest(items[:1], path, drop="bda", overwrite=True)
 
 
-def test_a_dropped_field_may_be_in_some_files_only(path, tmp_path, small_tasks):
+def test_a_dropped_field_may_be_in_some_files_only(
+    path, tmp_path, small_tasks, monkeypatch, caplog
+):
     npz_source(folder := tmp_path / "source", range(3))
     np.savez(folder / "1.npz", **dict(np.load(folder / "1.npz")), debug=np.ones(3))
     assert len(epistore.ingest(folder, path, drop="debug", workers=1)) == 3
+    monkeypatch.setattr("epistore.ingesting.plan._EPISODES_TO_FIND_DROPPED", 1)
+    assert len(epistore.ingest(folder, tmp_path / "late", drop="debug", workers=1)) == 3
+    assert "no field of the first episodes" in caplog.text
+    with pytest.raises(EpistoreError, match="Did you mean 'actions'"):
+        epistore.ingest(folder, tmp_path / "misspelt", drop="action")

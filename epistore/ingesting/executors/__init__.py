@@ -42,7 +42,7 @@ class Executor:
                     "process reads. Leave the executor out."
                 )
             return run_on_ray(tasks, report, self.workers)
-        # A transform may keep state, which other processes would keep from the caller.
+        # A transform may change the caller's variables, which it cannot do from another process.
         default = 1 if plan.settings.transform else usable_cores()
         workers = min(default if self.workers is None else self.workers, len(tasks))
         if workers > 1:

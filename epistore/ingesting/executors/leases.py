@@ -1,8 +1,8 @@
 """How a driver and its tasks on other machines keep in touch: by a small file in the store.
 
-The driver makes one for each attempt, which writes its progress into it before it writes an
-episode. An attempt that finds no file stops. Either its node has another folder under the store's
-path, or the driver has given the attempt up, perhaps without being able to tell it so.
+The driver makes one such file, a lease, for each attempt at a task. The attempt writes its progress
+into it before each episode, and stops if the file is missing. That means that its node does not
+share the store's folder, or that the driver has given the attempt up.
 """
 
 import os
@@ -41,7 +41,7 @@ class Lease:
 
 
 class Leases:
-    """The driver's side, by the number of the task."""
+    """The leases that the driver has granted, by the number of the task."""
 
     def __init__(self, root: Path, owner: str) -> None:
         self._root = root
@@ -57,7 +57,7 @@ class Leases:
         return Lease(self._root, file)
 
     def revoke(self, number: int, size: int = 0, result: TaskResult | None = None) -> None:
-        """Given a result, the task goes on counting as done."""
+        """End a task's lease. If it has a result, that stays in the progress."""
         disk.remove(self._files.pop(number))
         self._size += size
         self._episodes += sum(part.episodes for part in result.parts) if result else 0
@@ -66,7 +66,7 @@ class Leases:
         """The size and the number of episodes that all tasks together have done."""
         size, episodes = self._size, self._episodes
         for file in self._files.values():
-            with suppress(OSError, struct.error):  # a progress bar is not worth an ingest
+            with suppress(OSError, struct.error):  # a wrong progress bar must not stop the ingest
                 more = _PROGRESS.unpack(file.read_bytes())
                 size, episodes = size + more[0], episodes + more[1]
         return size, episodes

@@ -1,7 +1,7 @@
 """Running the tasks of an ingest on a Ray cluster whose nodes all mount the store.
 
 Every attempt at a task writes parts under names of its own, and only those of the attempt that
-returns are ever listed. So a retry cannot duplicate anything, and the rest is swept.
+returns are ever listed. So a retry cannot duplicate anything, and the other parts are deleted.
 """
 
 import logging
