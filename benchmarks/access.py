@@ -79,15 +79,15 @@ def read_cold(spec):
 def warm_cost(path, seconds):
     store = epistore.open(path)
     column, batches = (
-        store._snapshot.column("frames/top"),
+        store._snapshot.reader("frames/top"),
         epistore.Loader(store.windows(1), 32, workers=0).forever(),
     )
 
     def next_batch(warmth):
-        column._warmth = warmth
+        column.warmth = warmth
         next(batches)
 
-    times = _median_times([partial(next_batch, each) for each in (column._warmth, None)], seconds)
+    times = _median_times([partial(next_batch, each) for each in (column.warmth, None)], seconds)
     return times[1] / times[0]
 
 

@@ -6,13 +6,12 @@ The names below are the public interface. Every submodule is private.
 from epistore.api import add_field, clean, compact, ingest, merge, open, stage, verify
 from epistore.core.episode import Episode
 from epistore.core.errors import EpistoreError
+from epistore.loading.datasets import Windows, mix
 from epistore.loading.loader import Loader
 from epistore.loading.pixels import float_frames
 from epistore.loading.ray_data.dataset import ray_dataset
 from epistore.loading.tf_data import tf_dataset
-from epistore.sampling.mix import mix
 from epistore.sampling.normalizer import Normalizer
-from epistore.sampling.windows import Windows
 from epistore.store import Store
 from epistore.writing.writer import Writer
 

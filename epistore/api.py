@@ -7,13 +7,13 @@ from typing import Any
 
 from epistore.core.episode import Episode
 from epistore.core.errors import FaultsError, UsageError, escaped
+from epistore.core.indices import as_integers, select_fields
 from epistore.core.progress import LISTENER
 from epistore.format.record import read_record, store_path
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.ingest import mode_of, run_ingest
 from epistore.ingesting.plan import Source
 from epistore.ingesting.settings import Settings, Transform
-from epistore.reading.indices import as_integers, select_fields
 from epistore.reading.snapshot import Snapshot
 from epistore.store import Store
 from epistore.upkeep.added_field import write_field

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from epistore.inspection.description import as_html, as_text
+from epistore.loading.datasets import Transitions, Windows
 from epistore.reading.view import View
-from epistore.sampling.transitions import Transitions
 from epistore.sampling.window_spec import Offsets, Pad
-from epistore.sampling.windows import Windows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,21 +59,21 @@ class Store(View):
         `obs` is float32 (T, V, C, H, W), pixel / 255 with one V per camera, or the observations
         if there are no frames. `fields` chooses what goes into it.
         """
-        from epistore.loading import trajectory  # imports torch
+        from epistore.loading.trajectory import get_frames  # imports torch
 
-        return trajectory.get_frames(self, idx, frames, fields)
+        return get_frames(self, idx, frames, fields)
 
     def __getitem__(self, idx: int) -> "tuple[Tensor, Tensor, Tensor]":
         return self.get_frames(idx, None)
 
     def get_seq_length(self, idx: int) -> int:
-        return int(self._snapshot.lengths[self._episode(idx)])
+        return int(self._lengths[self._position(idx)])
 
     def get_all_actions(self) -> "Tensor":
         """The actions of this view's episodes, end to end."""
-        from epistore.loading import trajectory  # imports torch
+        from epistore.loading.trajectory import get_all_actions  # imports torch
 
-        return trajectory.get_all_actions(self)
+        return get_all_actions(self)
 
     def __repr__(self) -> str:
         return as_text(self)

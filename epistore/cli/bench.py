@@ -12,8 +12,8 @@ from epistore import api
 from epistore.cli.output import byte_size, say, say_table
 from epistore.core.errors import UsageError
 from epistore.core.machine import usable_cores
+from epistore.loading.datasets import Windows
 from epistore.loading.loader import Loader
-from epistore.sampling.windows import Windows
 
 
 def bench(

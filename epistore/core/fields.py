@@ -12,7 +12,9 @@ import numpy as np
 from epistore.core.errors import EpisodeError
 
 _NUMPY_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
-RESERVED = frozenset({"masks", "episode", "step", "source", "seq_lengths", "final"})
+MASKS = "masks"
+FINAL = "final"
+RESERVED = frozenset({MASKS, FINAL, "episode", "step", "source", "seq_lengths"})
 
 # What Zarr or some file system refuses within one folder name.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\*?"<>|\ud800-\udfff]|^_(?=_)|^\.|^z(?=arr\.json$)', re.I)
@@ -46,6 +48,13 @@ class Field:
     @property
     def array_dtype(self) -> np.dtype[Any]:
         return self.dtype if self.kind == "array" else np.dtype(object)
+
+    @property
+    def padding(self) -> Any:
+        """What stands for a step that is not there: zeros, or an empty text, bytes or array."""
+        if self.kind in ("text", "bytes"):
+            return "" if self.kind == "text" else b""
+        return np.zeros([max(edge, 0) for edge in self.shape], self.dtype)[()]
 
     def __str__(self) -> str:
         if self.kind in ("text", "bytes"):
@@ -89,7 +98,7 @@ def is_frames(name: str) -> bool:
 
 
 def without_next(name: str) -> str:
-    """The field that a `next/<field>` is the successor of. Any other name is left as it is."""
+    """`frames/top` for `next/frames/top`. Any other name is left as it is."""
     return name.removeprefix("next/")
 
 

@@ -1,9 +1,10 @@
 """This process and its machine."""
 
 import math
+import multiprocessing
 import os
 import threading
-import time
+from multiprocessing.connection import wait
 from pathlib import Path
 
 
@@ -19,10 +20,13 @@ def usable_cores() -> int:
 
 def exit_with_parent(parent: int) -> None:
     """End this worker process as soon as its parent is gone, whatever it is waiting for."""
+    # Under forkserver the parent is the server, which outlives the process that asked for us.
+    # That process is watched too, through the pipe that multiprocessing keeps to it.
+    pipe = getattr(multiprocessing.parent_process(), "sentinel", None)
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        while os.getppid() == parent and not wait([] if pipe is None else [pipe], timeout=0.2):
+            pass
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,22 +1,26 @@
-"""A Zarr array stored as one shard: its chunks end to end and in order, then their index."""
+"""The bytes of a Zarr array that is one file: its chunks end to end and in order, then their index.
+
+Zarr calls such a file a shard. What the bytes mean is up to the kind of column.
+"""
 
 import os
-from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import pairwise
-from pathlib import Path
+from typing import IO, Any
 
 import google_crc32c
 import numpy as np
 
 from epistore.core.fields import Field
-from epistore.core.rows import BLOCK_BYTES, Array, as_bytes
-from epistore.format import disk, nodes
+from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.format import nodes
 from epistore.format.codecs import CODECS, JPEG, RAW, Codec
 from epistore.format.disk import Bytes
+from epistore.io.mapping import Region, may_map, may_reserve
+from epistore.io.storage import ReadablePath
 
-_CHUNK_BYTES = 2**14
 _ENTRY_BYTES = 16
 _CRC_BYTES = 4
 
@@ -26,215 +30,180 @@ def crc32c(data: Bytes, before: int = 0) -> int:
     return crc
 
 
-def _shard_path(folder: Path, field: Field) -> Path:
-    return folder.joinpath("c", *"0" * (1 + len(field.shape)))
+def data_file_name(field: Field) -> str:
+    return "c" + "/0" * (1 + len(field.shape))
 
 
-class ArrayWriter:
-    """A piece is any whole number of rows if the codec is raw, and otherwise one encoded row."""
-
-    def __init__(self, folder: Path, field: Field, codec: Codec = RAW) -> None:
-        self.field = field
-        self.codec = codec
-        self._folder = folder
-        self._sizes = array("Q")
-        path = _shard_path(folder, field)
-        disk.make_folder(path.parent)
-        self._file = disk.NewFile(path)
-
-    def write(self, piece: Bytes, crc: int = 0) -> int:
-        """Append a piece, and return the checksum continued over it."""
-        self._file.write(piece)
-        if self.codec is not RAW:
-            self._sizes.append(len(piece))
-        return crc32c(piece, crc)
-
-    @property
-    def size(self) -> int:
-        return self._file.size
-
-    def truncate(self, rows: int) -> None:
-        del self._sizes[rows:]
-        self._file.truncate(rows * self.field.step_bytes if self.codec is RAW else sum(self._sizes))
-
-    def finish(self, rows: int) -> None:
-        chunk_rows = 1
-        sizes = np.array(self._sizes, np.uint64)
-        if self.codec is RAW and self.size:
-            if len(self.field.shape) < 3:  # an image is a chunk of its own, however small
-                chunk_rows = max(1, min(rows, _CHUNK_BYTES // self.field.step_bytes))
-            self._file.write(bytes(-rows % chunk_rows * self.field.step_bytes))
-            sizes = np.full(-(-rows // chunk_rows), chunk_rows * self.field.step_bytes, np.uint64)
-        if len(sizes):
-            self._file.write(_index_bytes(sizes))
-        self._file.finish()
-        if not len(sizes):
-            disk.remove(self._folder / "c")  # an array without values has no chunks
-        document = nodes.array_document(self.field, rows, chunk_rows, self.codec)
-        disk.write_file(self._folder / nodes.METADATA, nodes.encode(document))
-
-    def abandon(self) -> None:
-        self._file.abandon()
-
-
-def write_array(folder: Path, values: Array) -> None:
-    writer = ArrayWriter(folder, Field(values.dtype, values.shape[1:]))
-    try:
-        writer.write(as_bytes(values))
-        writer.finish(len(values))
-    finally:
-        writer.abandon()
-
-
-def _index_bytes(sizes: Array) -> bytes:
+def index_bytes(sizes: Array) -> bytes:
     entries = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1).astype("<u8").tobytes()
     return entries + crc32c(entries).to_bytes(_CRC_BYTES, "little")
 
 
 class ArrayFile:
-    """An array whose metadata and file size are as the commit record says they must be."""
+    """Making one checks the metadata and the file's size. It keeps no descriptor open."""
 
-    def __init__(self, folder: Path, field: Field, rows: int) -> None:
+    def __init__(self, folder: ReadablePath, field: Field, rows: int) -> None:
         self.field = field
         self.rows = rows
-        self.path = _shard_path(folder, field)
+        self.path = folder / data_file_name(field)
         self.codec, self._chunk_rows = _read_layout(folder, field, rows)
-        self.chunks = -(-rows // self._chunk_rows) if field.step_bytes else 0
+        self._chunks = -(-rows // self._chunk_rows) if field.step_bytes else 0
         self.size = 0
-        self._ends: Array | None = None
-        if self.chunks:
-            try:
-                self.size = self.path.stat().st_size
-            except OSError as error:
-                raise nodes.unreadable(self.path, error) from error
+        self.is_mapped = False
+        self._region: Region | None = None
+        # A memoryview is indexed and sliced several times as fast as an array.
+        self._mapped_bytes: memoryview | None = None
+        self._index: memoryview | None = None
+        self._sizes = np.zeros(0, np.int64)
+        if self._chunks:
+            with self._opened() as stream:
+                self.size = stream.seek(0, os.SEEK_END)
+        self._index_start = self.size - _CRC_BYTES - self._chunks * _ENTRY_BYTES
+        if self._chunks:
             self._check_size()
 
-    @property
-    def index_start(self) -> int:
-        return self.size - _CRC_BYTES - self.chunks * _ENTRY_BYTES
-
-    @contextmanager
-    def open(self) -> Iterator[int]:
-        """A descriptor of the file, whose size is checked again: a short map is a bus error."""
-        try:
-            fd = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise nodes.unreadable(self.path, error) from error
-        try:
-            if os.fstat(fd).st_size != self.size:
-                raise nodes.damaged(self.path, "the file changed size while it was in use")
-            yield fd
-        finally:
-            os.close(fd)
-
-    def check_not_cut(self) -> None:
-        """For a file that is mapped. Its being deleted does no harm, but its being cut does."""
-        try:
-            is_cut = os.stat(self.path).st_size < self.size
-        except OSError:
-            is_cut = False
-        if is_cut:
-            raise nodes.damaged(self.path, "the file was cut off while it was in use")
-
-    def read_into(self, start: int, out: Array) -> None:
-        """Fill an array with the rows from `start` on."""
-        if not out.flags.c_contiguous:
-            out[...] = self.read(start, start + len(out))
-        elif self.codec is not RAW:
-            for at, piece in enumerate(self.pieces(start, start + len(out))):
-                self.decode_into(piece, start + at, out[at])
-        elif out.size:
-            with self.open() as fd:
-                self._fill(fd, start * self.field.step_bytes, as_bytes(out))
-
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        count = (self.rows if stop is None else stop) - start
-        out = np.empty((count, *self.field.shape), self.field.dtype)
-        self.read_into(start, out)
+    def read_into(self, offset: int, out: Array) -> Array:
+        """Fill an array of bytes."""
+        if len(out):
+            with self._opened() as stream:
+                stream.seek(offset)
+                done = 0
+                while done < len(out):
+                    if not (count := stream.readinto(out[done:].data)):
+                        cause = f"the file is cut off at {offset + done:,} bytes"
+                        raise nodes.damaged(self.path, cause)
+                    done += count
         return out
 
-    def pieces(self, start: int, stop: int) -> Iterator[Bytes]:
-        """The stored bytes of some rows, as `ArrayWriter` takes them."""
-        if not self.chunks:
-            return
-        step_bytes = self.field.step_bytes
-        if self.codec is RAW:
-            stride = max(1, BLOCK_BYTES // step_bytes)
-            bounds = [row * step_bytes for row in (*range(start, stop, stride), stop)]
-        else:
-            if self._ends is None:
-                self._ends = np.concatenate([[0], np.cumsum(self.check_index()).astype(np.int64)])
-            bounds = self._ends[start : stop + 1].tolist()
-        with self.open() as fd:
-            for first, last in pairwise(bounds):
-                yield self._fill(fd, first, np.empty(last - first, np.uint8))
+    def slices(self, edges: Sequence[int]) -> Iterator[Array]:
+        """The bytes between each edge and the next. Small slices are read many at a time."""
+        first = 0
+        while first < len(edges) - 1:
+            last = max(first + 1, bisect_right(edges, edges[first] + BLOCK_BYTES, first) - 1)
+            block = self._read(edges[first], edges[last])
+            for start, stop in pairwise(edges[first : last + 1]):
+                yield block[start - edges[first] : stop - edges[first]]
+            first = last
 
-    @staticmethod
-    def checksum(piece: Bytes, crc: int) -> int:
-        return crc32c(piece, crc)
+    def chunk_range(self, start: int, stop: int) -> tuple[int, int]:
+        """Where the chunks `start:stop` lie in the file."""
+        index = self._index or self._load_index()
+        return index[2 * start], index[2 * stop - 2] + index[2 * stop - 1]
 
-    def decode_into(self, piece: Bytes, row: int, frame: Array) -> None:
-        try:
-            self.codec.decode_into(piece, frame)
-        except (ValueError, RuntimeError, KeyError) as error:
-            raise nodes.damaged(self.path, f"row {row} does not decode ({error})") from error
+    def chunk_sizes(self, start: int, stop: int) -> Array:
+        if self._index is None:
+            self._load_index()
+        return self._sizes[start:stop]
 
-    def check_index(self) -> Array:
-        """The size of each chunk, once the index is known to be intact and in order."""
-        stored = self._read_bytes(self.index_start, self.size)
-        sizes = stored[:-_CRC_BYTES].view("<u8")[1::2]
-        whole = self.codec is not RAW or (sizes == self._chunk_rows * self.field.step_bytes).all()
-        fits = sizes.max() <= self.index_start == sizes.sum()
-        if not (whole and fits and stored.tobytes() == _index_bytes(sizes)):
-            raise nodes.damaged(self.path, "the file is cut off or its chunk index is corrupt")
-        return sizes
+    def chunks_at(self, start: int, stop: int) -> memoryview:
+        """The chunks `start:stop`, end to end. If the file is mapped, they are not copied."""
+        first, last = self.chunk_range(start, stop)
+        mapped = self._mapped_bytes
+        return self._read(first, last).data if mapped is None else mapped[first:last]
+
+    def map(self) -> None:
+        """Map the whole file for `chunks_at`, if the process has room for that."""
+        if self._chunks and not self.is_mapped and may_reserve(self.size):
+            with suppress(OSError):
+                if self.place(region := Region(self.size), 0, self.size):
+                    self._region, self._mapped_bytes = region, region.bytes.data
+
+    def place(self, region: Region, offset: int, size: int) -> bool:
+        """Map the file's first bytes into a region. False if that cannot be done."""
+        if not isinstance(self.path, os.PathLike) or not may_map():
+            return False
+        with self._opened() as stream:
+            # Touching a mapped page that lies past the end of its file is a bus error.
+            if stream.seek(0, os.SEEK_END) != self.size:
+                raise nodes.damaged(self.path, "the file changed size while it was in use")
+            try:
+                region.place(offset, stream.fileno(), size)
+            except OSError:
+                return False
+        self.is_mapped = True
+        return True
+
+    def will_need(self, start: int, stop: int) -> None:
+        if self._region is not None:
+            self._region.will_need(start, stop - start)
+
+    def check_not_cut(self) -> None:
+        """A mapped file can be deleted without harm, but not cut off."""
+        if self.is_mapped:
+            with suppress(OSError):
+                if os.stat(str(self.path)).st_size < self.size:
+                    raise nodes.damaged(self.path, "the file was cut off while it was in use")
 
     def check(self) -> None:
         """Check the bytes that belong to no episode: the index and the last chunk's padding."""
-        if self.chunks:
-            self.check_index()
-            end = self.rows * self.field.step_bytes if self.codec is RAW else self.index_start
-            if self._read_bytes(end, self.index_start).any():
+        if self._chunks:
+            self._check_index(self._read(self._index_start, self.size))
+            end = self.rows * self.field.step_bytes if self.codec is RAW else self._index_start
+            if self._read(end, self._index_start).any():
                 raise nodes.damaged(self.path, "the padding after the last row is not zero")
 
+    def _load_index(self) -> memoryview:
+        """Taken from the map if there is one, since all workers share that memory."""
+        if self._region is None:
+            stored = self._read(self._index_start, self.size)
+        else:
+            stored = self._region.bytes[self._index_start :]
+        self._sizes = self._check_index(stored).view("<i8")
+        self._index = stored[:-_CRC_BYTES].data.cast("q")
+        return self._index
+
+    def _check_index(self, stored: Array) -> Array:
+        """Returns the size of each chunk."""
+        sizes = stored[:-_CRC_BYTES].view("<u8")[1::2]
+        whole = self.codec is not RAW or (sizes == self._chunk_rows * self.field.step_bytes).all()
+        fits = sizes.max() <= self._index_start == sizes.sum()
+        if not (whole and fits and stored.tobytes() == index_bytes(sizes)):
+            raise nodes.damaged(self.path, "the file is cut off or its chunk index is corrupt")
+        return sizes
+
     def _check_size(self) -> None:
-        raw_bytes = self.chunks * self._chunk_rows * self.field.step_bytes
-        if self.codec is RAW and self.index_start != raw_bytes:
-            expected = self.size - self.index_start + raw_bytes
+        raw_bytes = self._chunks * self._chunk_rows * self.field.step_bytes
+        if self.codec is RAW and self._index_start != raw_bytes:
+            expected = self.size - self._index_start + raw_bytes
             raise nodes.damaged(self.path, f"the file has {self.size:,} bytes, not {expected:,}")
-        if self.index_start <= 0:
+        if self._index_start <= 0:
             raise nodes.damaged(self.path, f"the file is cut off at {self.size:,} bytes")
 
-    def _read_bytes(self, start: int, stop: int) -> Array:
-        with self.open() as fd:
-            return self._fill(fd, start, np.empty(stop - start, np.uint8))
+    def _read(self, start: int, stop: int) -> Array:
+        return self.read_into(start, np.empty(stop - start, np.uint8))
 
-    def _fill(self, fd: int, offset: int, out: Array) -> Array:
-        done = 0
-        while done < len(out):
-            try:
-                count = os.preadv(fd, [out[done:].data], offset + done)
-            except OSError as error:
-                raise nodes.unreadable(self.path, error) from error
-            if not count:
-                raise nodes.damaged(self.path, f"the file is cut off at {offset + done:,} bytes")
-            done += count
-        return out
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        stream: IO[bytes]
+        try:
+            with self.path.open("rb", buffering=0) as stream:
+                yield stream
+        except OSError as error:
+            raise nodes.unreadable(self.path, error) from error
 
 
-def _read_layout(folder: Path, field: Field, rows: int) -> tuple[Codec, int]:
-    """The codec and rows per chunk. All else in the metadata follows from the record."""
+def _read_layout(folder: ReadablePath, field: Field, rows: int) -> tuple[Codec, int]:
+    """The codec and the rows per chunk. All else in the metadata follows from the record."""
     document = nodes.read_document(folder)
-    try:
-        chunk_rows = document["codecs"][0]["configuration"]["chunk_shape"][0]
-    except (LookupError, TypeError):
-        chunk_rows = None
-    if type(chunk_rows) is int and chunk_rows > 0:
-        for codec in CODECS.values():
-            possible = codec is RAW or (chunk_rows == 1 and (codec is not JPEG or fits_jpeg(field)))
-            if possible and document == nodes.array_document(field, rows, chunk_rows, codec):
-                return codec, chunk_rows
+    with suppress(LookupError, TypeError):
+        inner = document["codecs"][0]["configuration"]
+        names, chunk_rows = _names(inner["codecs"]), inner["chunk_shape"][0]
+        codec = next((c for c in CODECS.values() if _names(c.zarr_codecs(1)) == names), None)
+        if codec is None:
+            raise nodes.newer(folder / nodes.METADATA, f"the codec {'+'.join(names)!r}")
+        possible = codec is RAW or (chunk_rows == 1 and (codec is not JPEG or fits_jpeg(field)))
+        is_count = type(chunk_rows) is int and chunk_rows > 0
+        if (
+            possible
+            and is_count
+            and document == nodes.array_document(field, rows, chunk_rows, codec)
+        ):
+            return codec, chunk_rows
     raise nodes.damaged(folder / nodes.METADATA, f"it does not describe {rows} rows of {field}")
+
+
+def _names(zarr_codecs: list[dict[str, Any]]) -> list[str]:
+    return [codec["name"] for codec in zarr_codecs]
 
 
 def fits_jpeg(field: Field) -> bool:

@@ -1,8 +1,8 @@
 """Decoding the chunks of many frames in one call.
 
 A call per small frame costs more than the decoding, and threads then queue for the interpreter's
-lock. `pieces` hold the chunks end to end, and `sizes` tells each chunk's. On anything unusual the
-answer is False, which leaves it to the decoder of single frames to cope or to name the damage.
+lock. `pieces` hold the chunks end to end, and `sizes` is the size of each chunk. On anything
+unusual these functions return False. The frames are then decoded one by one, which names damage.
 """
 
 import struct

@@ -1,51 +1,50 @@
-"""Fields whose steps vary in size: a group of `bytes`, all steps end to end, and their `ends`."""
+"""Columns whose steps vary in size: text, bytes and ragged arrays. One step's bytes are a cell.
+
+Such a column is a group of two arrays: `bytes`, all cells end to end, and `ends`, where each ends.
+"""
 
 import math
 from array import array
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from epistore.core.errors import EpisodeError
 from epistore.core.fields import COUNT, Field
-from epistore.core.rows import Array, as_bytes, object_rows
+from epistore.core.rows import as_bytes, decode_text, object_rows
 from epistore.format import nodes
-from epistore.format.array_file import ArrayFile, ArrayWriter, crc32c, write_array
+from epistore.format.array_file import ArrayFile, crc32c
+from epistore.format.array_writer import ArrayWriter, write_array
 from epistore.format.codecs import RAW
+from epistore.format.column import Column, Run, episodes_of_rows
 from epistore.format.disk import Bytes
+from epistore.format.raw import RawColumn
+from epistore.io.storage import ReadablePath
 
 _BYTE = Field(np.dtype(np.uint8))
-_CELLS_PER_READ = 1024
+_CELLS_PER_READ = 2**16
 
 
 def encode_cell(cell: Any) -> bytes:
     if isinstance(cell, str):
         try:
-            # Sources hold strings that are UTF-8 by habit only; this keeps their bytes.
             return cell.encode("utf-8", "surrogateescape")
         except UnicodeEncodeError as error:
             raise EpisodeError(f"the text is not valid Unicode ({error}).") from error
-    if isinstance(cell, np.ndarray):
-        return np.array(cell.shape, "<i8").tobytes() + as_bytes(cell).tobytes()
+    if isinstance(cell, np.ndarray | np.generic):
+        return np.array(cell.shape, "<i8").tobytes() + as_bytes(np.asarray(cell)).tobytes()
     return bytes(cell)
 
 
-def empty_cell(field: Field) -> Any:
-    """What stands for padding."""
-    if field.kind == "ragged":
-        return np.zeros((0,) * len(field.shape), field.dtype)
-    return "" if field.kind == "text" else b""
-
-
-def _checksum(cell: Bytes, crc: int) -> int:
-    return crc32c(cell, crc32c(len(cell).to_bytes(8, "little"), crc))
+def _checksum(piece: Bytes, crc: int) -> int:
+    return crc32c(piece, crc32c(len(piece).to_bytes(8, "little"), crc))
 
 
 class CellsWriter:
-    """Writes as `ArrayWriter` does, with one encoded cell as a piece."""
+    """A piece is one encoded cell."""
 
     codec = RAW
 
@@ -77,52 +76,56 @@ class CellsWriter:
         self._bytes.abandon()
 
 
-class Cells:
-    """Reads as `ArrayFile` does."""
-
-    codec = RAW
+class CellsColumn(Column):
     checksum = staticmethod(_checksum)
 
-    def __init__(self, folder: Path, field: Field, rows: int) -> None:
-        self.field = field
-        self.rows = rows
-        self.path = folder
-        self._ends = ArrayFile(folder / "ends", COUNT, rows)
-        self._bytes = ArrayFile(folder / "bytes", _BYTE, max(0, int(self._ends.read(rows - 1)[0])))
-        self.size = self._ends.size + self._bytes.size
+    def __init__(self, folder: ReadablePath, field: Field, rows: int) -> None:
+        self._folder = folder
+        self._ends = RawColumn(ArrayFile(folder / "ends", COUNT, rows))
+        total = max(0, int(self._ends.read(rows - 1)[0]))
+        super().__init__(ArrayFile(folder / "bytes", _BYTE, total), field, rows)
+        self.size += self._ends.size
 
-    def pieces(self, start: int, stop: int) -> Iterator[bytes]:
-        for at in range(start, stop, _CELLS_PER_READ):
-            ends = self._ends.read(max(0, at - 1), min(at + _CELLS_PER_READ, stop)).tolist()
-            bounds = ends if at else [0, *ends]
-            if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > self._bytes.rows:
-                raise nodes.damaged(self._ends.path, f"the offsets from row {at} are out of order")
-            data = self._bytes.read(bounds[0], bounds[-1]).tobytes()
-            for first, last in pairwise(bounds):
-                yield data[first - bounds[0] : last - bounds[0]]
+    @classmethod
+    def read_runs(cls, runs: Sequence[Run]) -> None:
+        for column, row, length, out, place in runs:
+            decode = cast(CellsColumn, column)._decode
+            cells = [decode(bytes(cell)) for _, cell in column.pieces([row, row + length])]
+            out[place : place + length] = object_rows(cells)
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        pieces = self.pieces(start, self.rows if stop is None else stop)
-        return object_rows([self._decode(piece) for piece in pieces])
+    def byte_range(self, start: int, stop: int) -> tuple[int, int]:
+        edges = self._edges(start, stop)
+        return edges[0], edges[-1]
 
-    def read_into(self, start: int, out: Array) -> None:
-        out[:] = self.read(start, start + len(out))
+    def pieces(self, bounds: Sequence[int]) -> Iterator[tuple[int, Bytes]]:
+        starts = range(bounds[0], bounds[-1], _CELLS_PER_READ)
+        edges = (self._edges(at, min(at + _CELLS_PER_READ, bounds[-1])) for at in starts)
+        cells = chain.from_iterable(map(self.file.slices, edges))
+        return zip(episodes_of_rows(bounds), cells, strict=True)
 
     def check(self) -> None:
         self._ends.check()
-        self._bytes.check()
+        self.file.check()
+        nodes.check_group(self._folder)
 
-    def _decode(self, piece: bytes) -> Any:
-        if self.field.kind == "text":
-            return piece.decode("utf-8", "surrogateescape")
-        if self.field.kind == "bytes":
-            return piece
+    def _edges(self, start: int, stop: int) -> list[int]:
+        """Where each of these cells starts, and where the last one ends."""
+        ends: list[int] = self._ends.read(max(0, start - 1), stop).tolist()
+        edges = ends if start else [0, *ends]
+        if edges != sorted(edges) or edges[0] < 0 or edges[-1] > self.file.rows:
+            cause = f"the offsets from row {start} are out of order"
+            raise nodes.damaged(self._ends.file.path, cause)
+        return edges
+
+    def _decode(self, cell: bytes) -> Any:
+        if self.field.kind != "ragged":
+            return decode_text(cell) if self.field.kind == "text" else cell
         rank = len(self.field.shape)
         try:
-            shape = np.frombuffer(piece, "<i8", rank).tolist()
-            values = np.frombuffer(piece, np.uint8, offset=8 * rank).copy().view(self.field.dtype)
+            shape = np.frombuffer(cell, "<i8", rank).tolist()
+            values = np.frombuffer(cell, np.uint8, offset=8 * rank).copy().view(self.field.dtype)
             if min(shape, default=0) < 0 or math.prod(shape) != len(values):
                 raise ValueError(f"{len(values)} values for the shape {shape}")
             return values.reshape(shape)
         except ValueError as error:
-            raise nodes.damaged(self.path, f"a step does not decode ({error})") from error
+            raise nodes.damaged(self._folder, f"a step does not decode ({error})") from error

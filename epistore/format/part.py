@@ -11,20 +11,22 @@ import numpy as np
 from msgspec import Struct
 
 from epistore.core.fields import COUNT, FLAG, TEXT, Field, in_group
+from epistore.core.fields import FINAL as FINAL
+from epistore.core.fields import MASKS as MASKS
 from epistore.core.rows import Array, as_bytes
 from epistore.format import nodes
-from epistore.format.array_file import ArrayFile, crc32c
-from epistore.format.cells import Cells
+from epistore.format.array_file import crc32c
 from epistore.format.codecs import Codec
+from epistore.format.column import Column
 from epistore.format.disk import Bytes
+from epistore.format.kinds import open_column
 from epistore.format.record import PartEntry
+from epistore.io.storage import ReadablePath
 
 # These lie under reserved names, so that no field can collide with them.
 SEQ_LENGTHS = "seq_lengths"
-MASKS = "masks"
 ATTRS = "episode/attrs"
 CHECKSUMS = "episode/checksums"
-FINAL = "final"
 FINAL_MASKS = "final/masks"
 
 
@@ -67,17 +69,15 @@ class Part:
         self.root = root
         self.entry = entry
         self.fields = fields
-        self._columns: dict[str, ArrayFile | Cells] = {}
+        self._columns: dict[str, Column] = {}
         self._checksums: dict[str, dict[str, Array]] = {}
 
-    def column(self, name: str) -> ArrayFile | Cells:
+    def column(self, name: str) -> Column:
         if name not in self._columns:
             folder = self.root / self.folder_of(name) / name
             field = self._field_of(name)
             rows = self.entry.steps if is_per_step(name) else self.entry.episodes
-            self._columns[name] = (ArrayFile if field.kind == "array" else Cells)(
-                folder, field, rows
-            )
+            self._columns.setdefault(name, open_column(folder, field, rows))
         return self._columns[name]
 
     @property
@@ -92,7 +92,7 @@ class Part:
         lengths = column.read()
         steps = self.entry.steps
         if lengths.min() < 1 or lengths.max() > steps or lengths.sum() != steps:
-            raise nodes.damaged(column.path, f"the lengths do not add up to {steps} steps")
+            raise nodes.damaged(column.file.path, f"the lengths do not add up to {steps} steps")
         return np.concatenate([[0], np.cumsum(lengths)])
 
     @cached_property
@@ -103,28 +103,37 @@ class Part:
         names = [column.removeprefix(f"{FINAL}/") for column in self._final_columns]
         return dict(zip(names, self.column(FINAL_MASKS).read().T, strict=True))
 
+    def episode_bounds(self, name: str) -> Array:
+        """`bounds` within a column, which may have one row per episode."""
+        return self.bounds if is_per_step(name) else self._numbers
+
+    @cached_property
+    def _numbers(self) -> Array:
+        return np.arange(self.entry.episodes + 1)
+
     def attrs(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
         column = self.column(ATTRS)
-        for episode, text in enumerate(column.pieces(start, stop), start):
+        for episode, text in enumerate(column.read(start, stop), start):
             try:
-                attrs = json.loads(bytes(text))
+                attrs = json.loads(text)
             except (ValueError, RecursionError):
                 attrs = None
             if not isinstance(attrs, dict):
-                raise nodes.damaged(column.path, f"row {episode} is not a JSON object")
+                raise nodes.damaged(column.file.path, f"row {episode} is not a JSON object")
             yield attrs
 
     def checked_pieces(self, name: str, episode: int) -> Iterator[Bytes]:
         """The stored bytes of one episode, then an error if they are not as they were written."""
         column = self.column(name)
         expected = self.checksums(name)[episode]
-        rows = self.bounds[episode : episode + 2] if is_per_step(name) else (episode, episode + 1)
         crc = 0
-        for piece in column.pieces(int(rows[0]), int(rows[1])):
+        for _, piece in column.pieces(self.episode_bounds(name)[episode : episode + 2].tolist()):
             crc = column.checksum(piece, crc)
             yield piece
         if crc != expected:
-            raise nodes.damaged(column.path, f"episode {episode} of this part fails its checksum")
+            raise nodes.damaged(
+                column.file.path, f"episode {episode} of this part fails its checksum"
+            )
 
     def encoded(self, episode: int) -> EncodedEpisode:
         """An episode as it is stored, to be written to another part."""
@@ -154,14 +163,14 @@ class Part:
             raise nodes.damaged(self.root / folder / nodes.METADATA, f"it does not list {name!r}")
         return self._checksums[folder][name]
 
-    def _read_checksums(self, folder: Path) -> dict[str, Array]:
+    def _read_checksums(self, folder: ReadablePath) -> dict[str, Array]:
         header = nodes.read_group(folder, PartHeader)
         field = Field(np.dtype(np.uint32), (len(header.columns),))
-        shard = ArrayFile(folder / CHECKSUMS, field, self.entry.episodes)
-        table = shard.read()
-        shard.check()
+        column = open_column(folder / CHECKSUMS, field, self.entry.episodes)
+        table = column.read()
+        column.check()
         if crc32c(as_bytes(table)) != header.crc32c:
-            raise nodes.damaged(shard.path, "the table of checksums fails its own checksum")
+            raise nodes.damaged(column.file.path, "the table of checksums fails its own checksum")
         return dict(zip(header.columns, table.T, strict=True))
 
     @cached_property

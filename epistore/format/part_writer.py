@@ -1,4 +1,4 @@
-"""Writing a part. It is nobody's business until the commit record lists it."""
+"""Writing a part. No reader looks at it until the commit record lists it."""
 
 from array import array
 from contextlib import suppress
@@ -11,9 +11,11 @@ from epistore.core.errors import StoreError
 from epistore.core.fields import groups_of
 from epistore.core.rows import Array, as_bytes
 from epistore.format import disk, nodes
-from epistore.format.array_file import ArrayWriter, crc32c, write_array
-from epistore.format.cells import CellsWriter, empty_cell, encode_cell
-from epistore.format.disk import Bytes
+from epistore.format.array_file import crc32c
+from epistore.format.array_writer import write_array
+from epistore.format.cells import encode_cell
+from epistore.format.column import ColumnWriter
+from epistore.format.kinds import start_column
 from epistore.format.part import (
     CHECKSUMS,
     FINAL_MASKS,
@@ -31,7 +33,7 @@ class PartWriter:
     def __init__(self, root: Path, owner: str) -> None:
         self.path = new_part_path(owner)
         self._folder = root / self.path
-        self._columns: dict[str, ArrayWriter | CellsWriter] = {}
+        self._columns: dict[str, ColumnWriter] = {}
         self._checksums: dict[str, array[int]] = {}
         self._has_final: dict[str, array[int]] = {}
         self._lengths = array("q")
@@ -100,11 +102,7 @@ class PartWriter:
             disk.remove(self._folder)
 
     def _start_column(self, name: str, rows: EncodedRows) -> None:
-        folder = self._folder / name
-        if rows.field.kind == "array":
-            self._columns[name] = ArrayWriter(folder, rows.field, rows.codec)
-        else:
-            self._columns[name] = CellsWriter(folder, rows.field)
+        self._columns[name] = start_column(self._folder / name, rows.field, rows.codec)
         self._checksums[name] = array("I")
         if final_columns([name]):
             self._has_final[name] = array("B")
@@ -112,13 +110,10 @@ class PartWriter:
 
     def _write_no_final(self, name: str, episodes: int) -> None:
         column = self._columns[name]
-        filler: Bytes
-        if column.field.kind == "array":
-            filler = column.codec.encode(np.zeros(column.field.shape, column.field.dtype))
-        else:
-            filler = encode_cell(empty_cell(column.field))
+        encode = column.codec.encode if column.field.kind == "array" else encode_cell
+        padding = encode(column.field.padding)
         for _ in range(episodes):
-            self._checksums[name].append(column.write(filler))
+            self._checksums[name].append(column.write(padding))
             self._has_final[name].append(False)
 
     def _write_per_episode(self, name: str, values: Array) -> None:

@@ -12,7 +12,7 @@ from matplotlib.typing import ColorType
 
 from epistore.core.rows import Array
 from epistore.inspection.roles import is_floats
-from epistore.reading.view import View
+from epistore.reading.view import View, episodes_of
 
 # About one per pixel: a longer episode is drawn as the least and greatest value of each bin.
 _MAX_BINS = 1200
@@ -68,7 +68,7 @@ def _binned(view: View, episode: int, name: str, dimension_stride: int) -> _Bins
     low, high = np.full((2, count, dimensions), np.nan)
     non_finite, masked = np.zeros((2, count), bool)
     done = 0
-    for _, block, valid in view.select([episode])._scan(name):
+    for _, block, valid in episodes_of(view.select([episode])).scan(name):
         bins = np.arange(done, done := done + len(block)) // width
         values = block.reshape(len(block), -1).astype(np.float64)
         finite = np.isfinite(values)

@@ -6,7 +6,7 @@ from typing import Any
 from epistore.core.fields import Field
 from epistore.format.part import FINAL
 from epistore.inspection.wording import printable
-from epistore.reading.view import View
+from epistore.reading.view import View, episodes_of
 
 _FIELDS_IN_TEXT = 20
 _FIELDS_IN_HTML = 200
@@ -14,7 +14,7 @@ _FIELDS_IN_HTML = 200
 
 def describe(store: View) -> dict[str, Any]:
     """The sizes are the whole store's, and take a look at each file of each part."""
-    snapshot = store._snapshot
+    snapshot = episodes_of(store).snapshot
     fields = {name: _describe_stored(store, name) for name in store.fields}
     return {
         "path": str(store.path),
@@ -62,7 +62,7 @@ def as_html(view: View) -> str:
 
 
 def _size(view: View) -> str:
-    total, steps = len(view._snapshot.lengths), int(view.seq_lengths.sum())
+    total, steps = len(episodes_of(view).snapshot.lengths), int(view.seq_lengths.sum())
     episodes = f"{total:,}" if len(view) == total else f"{len(view):,} of {total:,}"
     return f"{episodes} episode{'s' * (total != 1)}, {steps:,} step{'s' * (steps != 1)}"
 
@@ -75,7 +75,7 @@ def _rows(view: View, limit: int) -> list[tuple[str, str]]:
 
 
 def _describe_stored(store: View, name: str) -> dict[str, Any]:
-    parts = store._snapshot.parts
+    parts = episodes_of(store).snapshot.parts
     columns = [part.column(name) for part in parts]
     finals = [part.column(f"{FINAL}/{name}") for part in parts if name in part.has_final]
     return describe_field(store.fields[name], bool(finals)) | {

@@ -15,7 +15,7 @@ from epistore.inspection.cameras import SAMPLE_FRAMES, steps_to_check
 from epistore.inspection.description import describe
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, is_leak, min_length
 from epistore.inspection.survey import Survey
-from epistore.reading.view import View
+from epistore.reading.view import View, episodes_of
 
 # What is read by default of each field, and again to confirm duplicates.
 BUDGET_BYTES = 2**30
@@ -27,7 +27,7 @@ _EPISODE_COST = 2**18
 @np.errstate(all="ignore")
 def inspect_store(store: View, everything: bool, progress: Progress) -> dict[str, Any]:
     survey = Survey(store.fields)
-    for attrs in store._all_attrs():
+    for attrs in episodes_of(store).all_attrs():
         survey.add_attrs(attrs)
     budget = math.inf if everything else BUDGET_BYTES
     lengths, order = store.seq_lengths, shuffled(len(store), 0)
@@ -53,7 +53,7 @@ def inspect_store(store: View, everything: bool, progress: Progress) -> dict[str
         done = (len(names) + count / len(confirmed)) / (len(names) + 1)
         progress(done, int(done * len(store)))
     unconfirmed = sum(map(len, suspects.groups)) - len(confirmed)
-    masked = sum(part.masked for part in store._snapshot.record.parts)
+    masked = sum(part.masked for part in episodes_of(store).snapshot.record.parts)
     return survey.report(describe(store) | {"notes": []}, lengths, masked, unconfirmed)
 
 
@@ -64,16 +64,15 @@ def _affordable(costs: Array, budget: float) -> int:
 
 def _check_values(store: View, survey: Survey, name: str, sample: Array) -> Iterator[int]:
     """Yields how many episodes of the sample are done, as `_check_camera` does."""
-    for positions, values, valid in store._at(sample)._scan(name):
+    episodes = episodes_of(store)
+    for positions, values, valid in episodes.only(sample).scan(name):
         survey.add_steps(name, sample[positions], values, valid)
         yield int(positions[-1])
     if name in survey.finals:
-        snapshot = store._snapshot
-        ended = sample[snapshot.has_final(name)[sample]]
-        for episodes in _in_blocks(ended, store.fields[name].step_bytes):
-            parts = snapshot.part_of[episodes]
-            rows = (episodes - snapshot.first_episodes[parts])[:, None]
-            survey.finals[name].add(episodes, snapshot.take(f"{FINAL}/{name}", parts, rows)[:, 0])
+        ended = sample[episodes.has_final(name)[sample]]
+        for some in _in_blocks(ended, store.fields[name].step_bytes):
+            finals = episodes.take(f"{FINAL}/{name}", episodes.final_slots(some))
+            survey.finals[name].add(some, finals[:, 0])
 
 
 def _check_camera(
@@ -101,7 +100,8 @@ class _Suspects:
     def __init__(self, store: View, everything: bool) -> None:
         self._store = store
         self._names = identifying_fields(store.fields)
-        parts = store._snapshot.parts
+        self._snapshot = episodes_of(store).snapshot
+        parts = self._snapshot.parts
         # A checksum is of the stored bytes, so it says nothing across codecs.
         summed = [n for n in self._names if len({p.column(n).codec.name for p in parts}) == 1]
         # Where the checksums of all frames agree, a sample of them rules out chance.
@@ -127,17 +127,16 @@ class _Suspects:
             steps = steps_to_check(np.ones_like(masks), name not in self._sampled)
             for block in _read(self._store, episode, name, steps):
                 fingerprint.add(name, block)
-        part, number = self._store._snapshot.locate(episode)
+        part, number = self._snapshot.locate(episode)
         for name in self._sampled:
             fingerprint.add(name, part.checksums(name)[number : number + 1])
         return fingerprint.digest()
 
     def _agreeing(self, names: Sequence[str]) -> list[list[int]]:
         lengths = self._store.seq_lengths
-        keys = lengths.astype(np.uint64)
+        keys: Array = lengths.astype(np.uint64)
         for name in names:
-            checksums = [part.checksums(name) for part in self._store._snapshot.parts]
-            keys = scramble(keys, 0) ^ np.concatenate(checksums)
+            keys = scramble(keys, 0) ^ self._snapshot.checksums(name)
         _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
         episodes = np.flatnonzero((counts[inverse] > 1) & (lengths >= min_length(self._names)))
         episodes = episodes[np.argsort(keys[episodes], kind="stable")]

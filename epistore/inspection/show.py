@@ -9,11 +9,11 @@ import numpy as np
 
 from epistore.core.errors import UsageError, some_of
 from epistore.core.fields import in_group, is_frames
+from epistore.core.indices import select_fields
 from epistore.core.progress import Progress
 from epistore.inspection.film import MAX_FRAMES, write_film
 from epistore.inspection.filmstrip import draw_filmstrips
 from epistore.inspection.roles import is_camera, is_floats, is_identifier, is_numbers
-from epistore.reading.indices import select_fields
 from epistore.reading.view import View
 
 _STILLS = (".png", ".jpg", ".jpeg")

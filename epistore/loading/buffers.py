@@ -14,16 +14,9 @@ import numpy as np
 
 from epistore.core.rows import Array
 
-Empty = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
-"""Gives an uninitialised array for a key of the batch."""
-
 # Smaller arrays are cheap to allocate, and callers tend to keep them.
 MIN_REUSED_BYTES = 2**16
 _CACHE_LINE = 128
-
-
-def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return np.empty(shape, dtype)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -46,12 +39,15 @@ def lease(memory: Array, size: int) -> Array:
 class BufferPool:
     """Safe across threads and forks without a lock: a deque's pop and append are atomic."""
 
-    def __init__(self, spares: int, allocate: Callable[[int], Array] = aligned_bytes) -> None:
+    def __init__(self, spares: int, new_memory: Callable[[int], Array] = aligned_bytes) -> None:
         self._spares = spares
-        self._allocate = allocate
+        self._new_memory = new_memory
         self._free: dict[str, deque[Array]] = {}
 
-    def empty(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, (self._spares,)
+
+    def allocate(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = reusable_bytes(shape, dtype)
         if not size:
             return np.empty(shape, dtype)
@@ -59,9 +55,9 @@ class BufferPool:
         try:
             memory = free.pop()
         except IndexError:
-            memory = self._allocate(size)
+            memory = self._new_memory(size)
         if len(memory) < size:
-            memory = self._allocate(size)
+            memory = self._new_memory(size)
         lent = lease(memory, size)
         weakref.finalize(lent, free.append, memory).atexit = False
         return lent.view(dtype).reshape(shape)

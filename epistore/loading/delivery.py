@@ -3,20 +3,19 @@
 from typing import Any
 
 from epistore.loading.buffers import BufferPool
-from epistore.loading.items import Batch
+from epistore.sampling.sampler import Batch
 
 
 class Delivery:
-    """Hands over the NumPy arrays themselves. `send` runs on a loader's thread, if it has any."""
-
-    is_remote = False
+    """This one hands over the NumPy arrays themselves. `devices` has the others."""
 
     def __init__(self, spares: int) -> None:
         self.buffers = BufferPool(spares)
 
     def send(self, batch: Batch) -> dict[str, Any]:
+        """The first half, on the thread that gathered the batch."""
         return batch
 
     def receive(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """For a remote batch the last step, on the caller's thread."""
+        """The second half, on the caller's thread."""
         return batch

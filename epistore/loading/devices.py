@@ -1,5 +1,7 @@
 """Deliveries of torch tensors, on the CPU and on accelerators."""
 
+import logging
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,63 +10,83 @@ from epistore.core.errors import UsageError
 from epistore.core.rows import Array
 from epistore.loading.buffers import BufferPool
 from epistore.loading.delivery import Delivery
-from epistore.loading.items import Batch
 from epistore.loading.tensors import to_tensors
+from epistore.sampling.sampler import Batch
+
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def delivery_to(device: Any, spares: int) -> Delivery:
+def check_device(device: Any) -> torch.device:
     try:
-        device = torch.device("cpu" if device is None else device)
+        parsed = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"{device!r} is not a device: {error}") from error
-    if device.type != "cuda":
-        return TensorDelivery(device, spares)
-    if not torch.cuda.is_available():
-        raise UsageError(f"device={str(device)!r}, but torch finds no GPU. Leave `device` out.")
-    # The current device is per thread, so it is settled here and not on a loader's thread.
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return CudaDelivery(torch.device("cuda", index), spares)
+    if parsed.type == "cuda" and not torch.cuda.is_available():
+        raise UsageError(f"device={str(parsed)!r}, but torch finds no GPU. Leave `device` out.")
+    return parsed
+
+
+def current_device(device: Any) -> torch.device:
+    """A bare "cuda" means the current GPU, which is per thread: call this on the caller's."""
+    parsed = check_device(device)
+    if parsed.type == "cuda" and parsed.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return parsed
+
+
+def delivery_to(device: torch.device, spares: int) -> Delivery:
+    return (CudaDelivery if device.type == "cuda" else TensorDelivery)(device, spares)
+
+
+def move(key: str, value: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if device.type == "mps" and value.dtype in _ON_MPS:
+        _note_narrowed(key, value.dtype)
+        value = value.to(_ON_MPS[value.dtype])
+    return value.to(device, non_blocking=non_blocking)
+
+
+@cache
+def _note_narrowed(key: str, dtype: torch.dtype) -> None:
+    note = "%r is %s, which an mps device lacks, so it is served as %s"
+    logging.getLogger("epistore").warning(note, key, dtype, _ON_MPS[dtype])
 
 
 class TensorDelivery(Delivery):
     def __init__(self, device: torch.device, spares: int) -> None:
         super().__init__(spares)
-        self.device = device
-        self.is_remote = device.type != "cpu"
+        self._device = device
 
     def send(self, batch: Batch) -> dict[str, Any]:
         return to_tensors(batch)
 
     def receive(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return self._moved(batch, non_blocking=False)
-
-    def _moved(self, batch: dict[str, Any], non_blocking: bool) -> dict[str, Any]:
-        return {
-            key: self._move(value, non_blocking) if isinstance(value, torch.Tensor) else value
-            for key, value in batch.items()
-        }
-
-    def _move(self, tensor: torch.Tensor, non_blocking: bool) -> torch.Tensor:
-        return tensor.to(self.device, non_blocking=non_blocking)
+        if self._device.type == "cpu":
+            return batch
+        return {key: move(key, value, self._device) for key, value in batch.items()}
 
 
-class CudaDelivery(TensorDelivery):
+class CudaDelivery(Delivery):
     """Gathers into pinned buffers and copies them on a side stream, ahead of the consumer.
 
     The caller never sees a pinned buffer, so no copy of its own can race with their reuse.
+
+    A new thread's current GPU is number 0, and even leaving a stream's context would open a CUDA
+    context there, of some 500 MB for each rank. So all CUDA calls are made inside `cuda.device`.
     """
 
     def __init__(self, device: torch.device, spares: int) -> None:
-        super().__init__(device, spares)
-        self.is_remote = True
         self.buffers = BufferPool(spares, self._pinned)
+        self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def send(self, batch: Batch) -> dict[str, Any]:
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             try:
-                return self._moved(to_tensors(batch), non_blocking=True)
+                tensors = to_tensors(batch).items()
+                return {key: move(key, v, self._device, non_blocking=True) for key, v in tensors}
             finally:
                 # `batch` keeps its buffers out of the pool until the copies have left them.
                 copied.record(self._stream)
@@ -72,12 +94,12 @@ class CudaDelivery(TensorDelivery):
 
     def receive(self, batch: dict[str, Any]) -> dict[str, Any]:
         # The memory belongs to the side stream, which must not reuse it under the caller's kernels.
-        stream = torch.cuda.current_stream(self.device)
+        stream = torch.cuda.current_stream(self._device)
         for value in batch.values():
             if isinstance(value, torch.Tensor):
                 value.record_stream(stream)
         return batch
 
     def _pinned(self, size: int) -> Array:
-        with torch.cuda.device(self.device):  # else this thread would wake GPU 0
+        with torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()

@@ -1,59 +1,51 @@
-"""Single windows that remember the batch they were cut from."""
+"""Cutting a batch into the single samples that a DataLoader wants, without losing the batch."""
 
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from epistore.core.rows import Array
-
-Batch = dict[str, Array]
+from epistore.sampling.sampler import Batch
 
 
 class Item(dict[str, Any]):
     """A plain dict to its user. The type lets the default collate hand the batch on whole."""
 
-    __slots__ = ("_cut_from", "_values")
+    __slots__ = ("batch", "original")
 
-    _cut_from: list[Batch]
-    _values: tuple[Any, ...]
+    batch: list[Batch]
+    """The batch that it was cut from, in a list that all of that batch's items share."""
+    original: tuple[Any, ...]
+    """Its values as they were cut, and then its position."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-def cut(batch: Batch) -> list[Item]:
-    keys, cut_from = tuple(batch), [batch]
-    items = []
+def to_items(batch: Batch) -> list[dict[str, Any]]:
+    keys, shared = tuple(batch), [batch]
+    items: list[dict[str, Any]] = []
     for position, values in enumerate(zip(*batch.values(), strict=True)):
         item = Item(zip(keys, values, strict=True))
-        item._cut_from, item._values = cut_from, (*values, position)
+        item.batch, item.original = shared, (*values, position)
         items.append(item)
     return items
 
 
-def uncut(items: Sequence[Any]) -> Batch | None:
-    """The batch that these are all the items of, in order and as they were cut; else None.
+def whole_batch(items: Sequence[Any]) -> Batch | None:
+    """The batch that these were cut from, if they are all of it, in order and unchanged.
 
     A batch is given out once, so that two collations never share their memory.
     """
-    cut_from: list[Batch] = getattr(items[0], "_cut_from", [])
-    if not cut_from or len(items) != len(next(iter(cut_from[0].values()))):
+    shared: list[Batch] = getattr(items[0], "batch", [])
+    if not shared or len(items) != len(next(iter(shared[0].values()))):
         return None
-    keys = tuple(cut_from[0])
+    keys = tuple(shared[0])
     for position, item in enumerate(items):
         if not (
-            getattr(item, "_cut_from", None) is cut_from
-            and item._values[-1] == position
+            getattr(item, "batch", None) is shared
+            and item.original[-1] == position
             and tuple(item) == keys
-            and all(map(operator.is_, item.values(), item._values))
+            and all(map(operator.is_, item.values(), item.original))
         ):
             return None
-    return cut_from.pop()
-
-
-def blank(batch: Batch) -> Batch:
-    """Make windows into filler, for a rank that has none left but must take a step."""
-    for key, values in batch.items():
-        nothing = "" if values.dtype.hasobject else 0
-        values[...] = -1 if key in ("episode", "step", "source") else nothing
-    return batch
+    return shared.pop()

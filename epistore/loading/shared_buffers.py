@@ -1,8 +1,8 @@
 """Batches that travel from a DataLoader worker to its parent without a copy.
 
-A worker keeps a few slots of shared memory per key and gathers straight into them. The parent
-maps each slot once. A slot is used again when the worker holds no array of it and the parent has
-cleared its first byte, which it does when its own last tensor or view of the batch is gone.
+A worker keeps a few buffers of shared memory per key and gathers straight into them. The parent
+maps each buffer once. A buffer is used again when the worker holds no array of it and the parent
+has cleared its first byte, which it does when its own last tensor or view of the batch is gone.
 
 The memory has no name, so it vanishes with the last process that maps it, however that ends, and
 on Linux the size of /dev/shm does not limit it.
@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -22,16 +23,17 @@ import numpy as np
 
 from epistore.core.machine import exit_with_parent
 from epistore.core.rows import Array
+from epistore.io.mapping import PAGE, Region
 from epistore.loading.buffers import lease, reusable_bytes
-from epistore.reading.mapping import PAGE, Region
 
 # Beyond this the caller is keeping batches, and gets plain copies.
-MAX_SLOTS_PER_KEY = 12
+MAX_BUFFERS_PER_KEY = 12
 
+# A buffer's first byte. One that is kept stays with the parent for good.
 _FREE, _SENT, _KEPT = range(3)
 
 
-class Slot:
+class SharedBuffer:
     def __init__(self, pool: "WorkerPool", size: int) -> None:
         self.size = size
         self._pool = pool
@@ -51,7 +53,7 @@ class Slot:
 
     @property
     def is_free(self) -> bool:
-        # In this order: the queue's thread marks the slot as sent while it still holds the array.
+        # In this order: the queue's thread marks the buffer as sent while it still holds the array.
         return self._lent() is None and not self.is_away
 
     def lend(self, size: int) -> Array:
@@ -72,30 +74,32 @@ class Slot:
 class WorkerPool:
     def __init__(self) -> None:
         self.name = secrets.token_hex(8)
-        # Never written to and never closed: the parent reads its end to learn of our death.
+        # Nothing is ever written to this pipe. It closes when we die, which tells the parent.
         self.lifeline, self._pulse = os.pipe()
-        self._slots: dict[str, list[Slot]] = {}
-        self.slot_at: dict[int, Slot] = {}
+        self._buffers: dict[str, list[SharedBuffer]] = {}
+        self.buffer_at: dict[int, SharedBuffer] = {}
 
-    def empty(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def allocate(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         if size := reusable_bytes(shape, dtype):
-            slots = self._slots.setdefault(key, [])
-            for kept in [slot for slot in slots if slot.is_kept]:
-                slots.remove(kept)
-                del self.slot_at[kept.address]
-            slot = next((slot for slot in slots if slot.size >= size and slot.is_free), None)
-            if slot is None and len(slots) < MAX_SLOTS_PER_KEY:
+            buffers = self._buffers.setdefault(key, [])
+            for kept in [buffer for buffer in buffers if buffer.is_kept]:
+                buffers.remove(kept)
+                del self.buffer_at[kept.address]
+            buffer = next(
+                (buffer for buffer in buffers if buffer.size >= size and buffer.is_free), None
+            )
+            if buffer is None and len(buffers) < MAX_BUFFERS_PER_KEY:
                 with suppress(OSError):  # no shared memory to be had: plain copies still work
-                    slot = Slot(self, size)
-                    slots.append(slot)
-                    self.slot_at[slot.address] = slot
-            if slot is not None:
-                return slot.lend(size).view(dtype).reshape(shape)
+                    buffer = SharedBuffer(self, size)
+                    buffers.append(buffer)
+                    self.buffer_at[buffer.address] = buffer
+            if buffer is not None:
+                return buffer.lend(size).view(dtype).reshape(shape)
         return np.empty(shape, dtype)
 
 
 class Parcel:
-    """Pickles in the worker as a slot's name, and unpickles in the parent as its bytes."""
+    """Pickles in the worker as a buffer's name, and unpickles in the parent as its bytes."""
 
     def __init__(self, *arguments: Any) -> None:
         self._arguments = arguments
@@ -104,9 +108,11 @@ class Parcel:
         return _receive, self._arguments
 
 
-# Of this process as a worker; the slots of its workers, by pool and name; those that it holds.
+# In a worker: its pool, once it has one.
 _own_pool: list[WorkerPool] = []
+# In the parent: every buffer that it has mapped, by the name of its pool and then its own.
 _mapped: dict[str, dict[str, Array]] = {}
+# In the parent: the buffers whose batch the caller still holds.
 _held: dict[str, Array] = {}
 
 
@@ -115,7 +121,7 @@ def worker_pool() -> WorkerPool:
         _own_pool.append(WorkerPool())
         _watch_forks()
         # Small arrays travel through the queue's pipe. If the parent is killed while that is
-        # full, the worker would wait on it for ever, and keep its slots.
+        # full, the worker would wait on it for ever, and keep its buffers.
         exit_with_parent(os.getppid())
     return _own_pool[0]
 
@@ -164,17 +170,13 @@ def _forget_when_dead(pool: str, lifeline: int) -> None:
     _mapped.pop(pool, None)
 
 
-_is_watching_forks: list[bool] = []
-
-
+@cache
 def _watch_forks() -> None:
-    if not _is_watching_forks:
-        _is_watching_forks.append(True)
-        os.register_at_fork(before=_keep_held, after_in_child=_forget_inherited)
+    os.register_at_fork(before=_keep_held, after_in_child=_forget_inherited)
 
 
 def _keep_held() -> None:
-    """A child may go on reading a batch after we let go of it, so its slot is never used again."""
+    """A child may go on reading a batch after we let go of it, so its buffer is not reused."""
     for memory in list(_held.values()):
         memory[0] = _KEPT
 

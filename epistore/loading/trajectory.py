@@ -6,12 +6,11 @@ import numpy as np
 import torch
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import Field, in_group, is_frames
+from epistore.core.fields import MASKS, Field, in_group, is_frames
+from epistore.core.indices import select_fields
 from epistore.core.rows import Array
-from epistore.format.part import MASKS
 from epistore.loading.tensors import to_tensor
-from epistore.reading.indices import select_fields
-from epistore.reading.view import View
+from epistore.reading.view import View, episodes_of
 
 
 def get_frames(
@@ -31,7 +30,9 @@ def get_all_actions(view: View) -> torch.Tensor:
     arrays = []
     for name in _numeric(view.fields, "actions"):
         none = np.empty((0, *view.fields[name].shape), view.fields[name].dtype)
-        arrays.append(np.concatenate([none, *(values for _, values, _ in view._scan(name))]))
+        arrays.append(
+            np.concatenate([none, *(values for _, values, _ in episodes_of(view).scan(name))])
+        )
     return _joined(arrays, int(view.seq_lengths.sum()))
 
 

@@ -1,5 +1,7 @@
 """A store as one commit left it, and where each of its episodes lies."""
 
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from epistore.core.errors import StoreError
-from epistore.core.fields import FLAG
+from epistore.core.fields import FINAL, FLAG, MASKS
 from epistore.core.rows import Array
 from epistore.format import nodes
-from epistore.format.part import FINAL, MASKS, Part
-from epistore.format.record import RETIRED, Record, read_record, read_whole_record, to_fields
-from epistore.reading.column import Column
+from epistore.format.part import Part
+from epistore.format.record import (
+    RETIRED,
+    PartEntry,
+    Record,
+    read_record,
+    read_whole_record,
+    to_fields,
+)
+from epistore.reading.field_reader import FieldReader
 
 
 class Snapshot:
@@ -27,27 +36,20 @@ class Snapshot:
         self.first_episodes: Array = np.cumsum(counts) - counts
         """Per part. The arrays below are per episode."""
         self.part_of: Array = np.repeat(np.arange(len(counts)), counts)
-        self.first_rows: Array = _joined([edges[:-1] for edges in bounds])
-        self.lengths: Array = _joined([np.diff(edges) for edges in bounds])
-        self._columns: dict[str, Column] = {}
+        self.first_rows: Array = _end_to_end([edges[:-1] for edges in bounds], np.int64)
+        self.lengths: Array = _end_to_end([np.diff(edges) for edges in bounds], np.int64)
+        self._readers: dict[str, FieldReader] = {}
 
     @classmethod
     def open(cls, root: Path, partial: bool = False) -> "Snapshot":
         return cls(root.resolve(), read_record(root) if partial else read_whole_record(root))
 
-    def column(self, name: str) -> Column:
-        if name not in self._columns:
+    def reader(self, name: str) -> FieldReader:
+        """Of a field, of "masks" or of "final/<field>"."""
+        if name not in self._readers:
             field = FLAG if name == MASKS else self.fields[name.removeprefix(f"{FINAL}/")]
-            self._columns.setdefault(name, Column(name, field, self.parts))
-        return self._columns[name]
-
-    def take(self, name: str, parts: Array, rows: Array, real: Array | None = None) -> Array:
-        """`Column.gather` into a new array."""
-        column = self.column(name)
-        column.open(parts)  # damaged metadata must not get as far as an allocation
-        out = np.empty(rows.shape + column.field.array_shape, column.field.array_dtype)
-        column.gather(parts, rows, real, out)
-        return out
+            self._readers.setdefault(name, FieldReader(name, field, self.parts))
+        return self._readers[name]
 
     def locate(self, episode: int) -> tuple[Part, int]:
         """An episode's part, and its number within that part."""
@@ -57,13 +59,18 @@ class Snapshot:
     def has_final(self, name: str) -> Array:
         """Which episodes have a final observation of a field."""
         flags = [p.has_final.get(name, np.zeros(p.entry.episodes, bool)) for p in self.parts]
-        return _joined(flags).astype(bool)
+        return _end_to_end(flags, bool)
+
+    def checksums(self, name: str) -> Array:
+        """The checksum of each episode's stored bytes in a field."""
+        return _end_to_end([part.checksums(name) for part in self.parts], np.uint32)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (str(self.root), self.record.lineage, len(self.parts))
+        parts = self.record.parts
+        return _reopen, (str(self.root), self.record.lineage, len(parts), _digest(parts))
 
 
-def _reopen(path: str, lineage: str, parts: int) -> Snapshot:
+def _reopen(path: str, lineage: str, parts: int, digest: bytes) -> Snapshot:
     """The very same snapshot in another process, whatever was committed since."""
     root = Path(path)
     if not parts:  # an empty record is not retired, since it names nothing worth keeping
@@ -71,12 +78,18 @@ def _reopen(path: str, lineage: str, parts: int) -> Snapshot:
     record = read_record(root)
     if record.lineage != lineage and (root / RETIRED / lineage / nodes.METADATA).exists():
         record = read_record(root / RETIRED / lineage)
-    if record.lineage != lineage or len(record.parts) < parts:
+    # The lineage is not enough: two copies of a store keep it while each grows in its own way.
+    if record.lineage != lineage or _digest(record.parts[:parts]) != digest:
         raise StoreError(
             f"{root}: the store was replaced and cleaned since it was opened. Open it again."
         )
     return Snapshot(root, replace(record, parts=record.parts[:parts]))
 
 
-def _joined(arrays: list[Array]) -> Array:
-    return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)
+def _digest(parts: Sequence[PartEntry]) -> bytes:
+    names = " ".join(folder for part in parts for folder in part.folders)
+    return hashlib.sha256(names.encode()).digest()[:8]
+
+
+def _end_to_end(arrays: list[Array], dtype: type) -> Array:
+    return np.concatenate(arrays) if arrays else np.zeros(0, dtype)

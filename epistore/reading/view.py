@@ -1,4 +1,4 @@
-"""Some episodes of a snapshot, in some order: reading them, and choosing among them."""
+"""The public methods that read episodes and choose among them."""
 
 import heapq
 import math
@@ -11,38 +11,30 @@ from typing import Any, Self
 import numpy as np
 
 from epistore.core.errors import UsageError, suggest
-from epistore.core.fields import Field, is_frames
+from epistore.core.fields import MASKS, Field, is_frames
 from epistore.core.hashing import shuffled
+from epistore.core.indices import as_integers, as_positions, require_scalar, select_fields
 from epistore.core.rows import Array
-from epistore.format.part import FINAL, MASKS
-from epistore.reading.indices import (
-    as_integers,
-    as_positions,
-    pack_indices,
-    select_fields,
-    unpack_indices,
-)
+from epistore.core.slots import Slots
+from epistore.core.stats import statistics
+from epistore.reading.episodes import Attrs, StoredEpisodes
 from epistore.reading.snapshot import Snapshot
-from epistore.reading.stats import statistics
-
-Attrs = dict[str, Any]
-
-_SCAN_BYTES = 2**22
 
 
 class View:
     """The part of `Store` that needs only NumPy."""
 
-    def __init__(self, snapshot: Snapshot, episodes: Array | None = None) -> None:
-        self._snapshot = snapshot
-        self._episodes = np.arange(len(snapshot.lengths)) if episodes is None else episodes
-        self._lengths: Array = snapshot.lengths[self._episodes]
+    def __init__(self, episodes: Snapshot | StoredEpisodes) -> None:
+        self._stored = StoredEpisodes(episodes) if isinstance(episodes, Snapshot) else episodes
+        self._snapshot = self._stored.snapshot
+        self._lengths = self._stored.lengths
+        self._episodes, self._all_attrs = self._stored.indices, self._stored.all_attrs
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return len(self._stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), self._snapshot, pack_indices(self._episodes))
+        return type(self), (self._stored,)
 
     @property
     def path(self) -> Path:
@@ -61,26 +53,20 @@ class View:
     @cached_property
     def returns(self) -> Array:
         """The sum of each episode's rewards over its valid steps."""
-        name = self._scalar_field("rewards")
+        require_scalar("rewards", self.fields)
         returns = np.zeros(len(self))
-        for episodes, rewards, valid in self._scan(name):
+        for episodes, rewards, valid in self._stored.scan("rewards"):
             values = np.where(valid, rewards.reshape(-1).astype(np.float64), 0)
             returns[episodes[0] : episodes[-1] + 1] += np.bincount(episodes - episodes[0], values)
         return _read_only(returns)
 
     def attrs(self, idx: int) -> Attrs:
         """What is known about the episode as a whole, such as `task`, `splits` and `source`."""
-        part, number = self._snapshot.locate(self._episode(idx))
-        return next(part.attrs(number, number + 1))
+        return self._stored.attrs(self._position(idx))
 
     def final(self, idx: int) -> dict[str, Any]:
         """The observations after the episode's last action. Empty if there are none."""
-        part, number = self._snapshot.locate(self._episode(idx))
-        return {
-            name: part.column(f"{FINAL}/{name}").read(number, number + 1)[0]
-            for name, present in part.has_final.items()
-            if present[number]
-        }
+        return self._stored.final(self._position(idx))
 
     def read(
         self,
@@ -93,18 +79,17 @@ class View:
         A step outside 0..T-1 is padding: zeros, with a false mask. So -1 is the step before the
         first, not the last.
         """
-        episode = self._episode(idx)
-        length = int(self._snapshot.lengths[episode])
+        position = self._position(idx)
+        length = int(self._lengths[position])
         if frames is None or isinstance(frames, slice):
             frames = range(length)[frames or slice(None)]
         steps = as_integers(frames, "frames")
         if steps.ndim != 1:
             raise UsageError("frames must be a flat sequence of step numbers, such as [0, 1].")
         names = self.fields if fields is None else select_fields(fields, [*self.fields, MASKS])
-        inside = ((steps >= 0) & (steps < length))[None]
-        parts = self._snapshot.part_of[episode : episode + 1]
-        rows = steps[None] + self._snapshot.first_rows[episode]
-        return {name: self._snapshot.take(name, parts, rows, inside)[0] for name in (*names, MASKS)}
+        parts, first_rows = self._stored.locations(slice(position, position + 1))
+        slots = Slots(parts, (first_rows + steps)[None], ((steps >= 0) & (steps < length))[None])
+        return {name: self._stored.take(name, slots)[0] for name in (*names, MASKS)}
 
     def select(self, which: Any = None, /, *, split: str | None = None, **attrs: Any) -> Self:
         """A view of some episodes.
@@ -116,7 +101,8 @@ class View:
         if split is not None:
             view = view._in_split(split)
         for key, wanted in attrs.items():
-            view = view._at(np.flatnonzero([value == wanted for value in view._attr_values(key)]))
+            values = view._stored.attr_values(key)
+            view = view._at(np.flatnonzero([value == wanted for value in values]))
         return view
 
     def split(self, val: float | int = 0.05, seed: int = 0) -> tuple[Self, Self]:
@@ -162,26 +148,32 @@ class View:
             raise UsageError("there are no statistics of a view without episodes.")
         shape = spec.shape[-1:] if is_frames(names[0]) else spec.shape
         dimensions = math.prod(shape)
+        per_step = math.prod(spec.shape) // dimensions
 
-        def blocks() -> Iterator[Array]:
-            return (v[valid].reshape(-1, dimensions) for _, v, valid in self._scan(names[0]))
+        def blocks(chosen: slice) -> Iterator[Array]:
+            is_partial = per_step == 1 and chosen != slice(0, dimensions)
+            for _, values, valid in self._stored.scan(names[0], chosen if is_partial else None):
+                yield (
+                    values[valid]
+                    if is_partial
+                    else values[valid].reshape(-1, dimensions)[:, chosen]
+                )
 
-        rows = int(self._lengths.sum()) * math.prod(spec.shape) // dimensions
-        stats = statistics(blocks, rows, dimensions, spec.dtype)
+        stats = statistics(blocks, int(self._lengths.sum()) * per_step, dimensions, spec.dtype)
         return {name: values.reshape(shape) for name, values in stats.items()}
 
-    def _episode(self, idx: int) -> int:
+    def _position(self, idx: int) -> int:
         position = as_positions(idx, len(self), "episode")
         if position.ndim:
             raise UsageError("one episode is read at a time. For several, use select or windows.")
-        return int(self._episodes[position])
+        return int(position)
 
     def _at(self, positions: Array) -> Self:
-        return type(self)(self._snapshot, self._episodes[positions])
+        return type(self)(self._stored.only(positions))
 
     def _positions(self, which: Any) -> Array:
         if callable(which):
-            return np.flatnonzero([bool(which(attrs)) for attrs in self._all_attrs()])
+            return np.flatnonzero([bool(which(attrs)) for attrs in self._stored.all_attrs()])
         if isinstance(which, slice):
             return np.arange(len(self))[which]
         if hasattr(which, "__getitem__") and (flags := np.asarray(which)).dtype == bool:
@@ -192,7 +184,8 @@ class View:
 
     def _in_split(self, split: str) -> Self:
         splits = [
-            names if isinstance(names, list) else [names] for names in self._attr_values("splits")
+            names if isinstance(names, list) else [names]
+            for names in self._stored.attr_values("splits")
         ]
         positions = np.flatnonzero([split in names for names in splits])
         if splits and not len(positions):
@@ -200,49 +193,14 @@ class View:
             raise UsageError(f"there is no split {split!r}. {suggest(str(split), known)}")
         return self._at(positions)
 
-    def _attr_values(self, key: str) -> list[Any]:
-        """None where an episode lacks the key. If all do, it is taken for a misspelling."""
-        values: list[Any] = []
-        keys: set[str] = set()
-        for attrs in self._all_attrs():
-            values.append(attrs.get(key))
-            keys.update(attrs)
-        if values and key not in keys:
-            raise UsageError(f"no episode has {key!r} in its attrs. {suggest(key, sorted(keys))}")
-        return values
 
-    def _all_attrs(self) -> Iterator[Attrs]:
-        """Runs of neighbouring episodes are read together."""
-        parts = self._snapshot.part_of[self._episodes]
-        breaks = np.flatnonzero((np.diff(self._episodes) != 1) | (np.diff(parts) != 0)) + 1
-        for run in np.split(self._episodes, breaks) if len(self) else ():
-            part, number = self._snapshot.locate(int(run[0]))
-            yield from part.attrs(number, number + len(run))
-
-    def _scalar_field(self, name: str) -> str:
-        found = select_fields(name, self.fields)
-        if found != [name] or self.fields[name].shape not in ((), (1,)):
-            raise UsageError(f"this needs one number per step in {name!r}, and the store has more.")
-        return name
-
-    def _scan(self, name: str) -> Iterator[tuple[Array, Array, Array]]:
-        """Every step of a field in blocks: its episode's index, its value and its mask."""
-        ends = np.cumsum(self._lengths)
-        total = int(ends[-1]) if len(self) else 0
-        stride = max(1, _SCAN_BYTES // max(32, self.fields[name].step_bytes))
-        for start in range(0, total, stride):
-            steps = np.arange(start, min(start + stride, total))
-            positions = np.searchsorted(ends, steps, side="right")
-            episodes = self._episodes[positions]
-            steps -= ends[positions] - self._lengths[positions]
-            rows = (self._snapshot.first_rows[episodes] + steps)[:, None]
-            parts = self._snapshot.part_of[episodes]
-            values, valid = (self._snapshot.take(n, parts, rows)[:, 0] for n in (name, MASKS))
-            yield positions, values, valid
-
-
-def _restore(kind: type[View], snapshot: Snapshot, episodes: bytes) -> View:
-    return kind(snapshot, unpack_indices(episodes))
+def episodes_of(view: View) -> StoredEpisodes:
+    """What the package itself reads a store by. As a method it would be public for ever."""
+    if not isinstance(view, View):
+        raise UsageError(
+            f"expected a store, not a {type(view).__name__}. Call epistore.open first."
+        )
+    return view._stored
 
 
 def _read_only(array: Array) -> Array:

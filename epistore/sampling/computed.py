@@ -1,85 +1,102 @@
-"""Fields that windows can serve although no store holds them, and attrs as keys of a batch."""
+"""Values that windows can serve although no store holds them, and attrs as keys of a batch."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from epistore.core.fields import COUNT, Field
 from epistore.core.rows import Array, object_rows
-from epistore.format.part import MASKS
-from epistore.reading.snapshot import Snapshot
-from epistore.reading.view import View
-from epistore.sampling.samples import rows_of
+from epistore.core.slots import Read, Slots, Values, all_or
+from epistore.sampling.episodes import Episodes
 
 TIMESTEPS = "timesteps"
 RETURNS_TO_GO = "returns_to_go"
 
 
-class RowNumbers:
-    """Gathers as a `Column` does, but yields each step's number in the store, counted from 1."""
+class StepNumbers:
+    """Numbers the steps of some episodes from 1, so that they can index a table. Padding is 0."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._first = np.cumsum([1, *(part.entry.steps for part in snapshot.parts)])
+    field = COUNT
 
-    def gather(
-        self, parts: Array, rows: Array, real: Array | None, out: Array, at: Array | None = None
-    ) -> None:
-        numbers = rows + self._first[parts][:, None]
-        out[rows_of(at)] = self._look_up(numbers if real is None else numbers * real)
+    def __init__(self, episodes: Episodes) -> None:
+        parts, first_rows = episodes.locations(slice(None))
+        self._rows_per_part = int((first_rows + episodes.lengths).max(initial=1))
+        self._starts, distinct = np.unique(parts * self._rows_per_part + first_rows, True)
+        self.episodes = episodes.only(distinct)
+        """In the order of their numbers. One that a view repeats is here once."""
+        self._first_numbers = 1 + np.cumsum(self.episodes.lengths) - self.episodes.lengths
 
-    def _look_up(self, numbers: Array) -> Array:
+    def gather(self, *reads: Read) -> None:
+        for slots, out, at in reads:
+            values = self._values(*self._episodes_and_steps(slots))
+            out[all_or(at)] = values if slots.real is None else np.where(slots.real, values, 0)
+
+    def _episodes_and_steps(self, slots: Slots) -> tuple[Array, Array]:
+        rows = slots.rows + slots.parts[:, None] * self._rows_per_part
+        episodes = self._starts.searchsorted(rows[:, :1], side="right") - 1
+        return episodes, rows - self._starts[episodes]
+
+    def _values(self, episodes: Array, steps: Array) -> Array:
+        numbers: Array = self._first_numbers[episodes] + steps
         return numbers
 
 
-class ComputedColumn(RowNumbers):
-    """Holds one value for each step of the store in memory."""
+class Timesteps(StepNumbers):
+    def _values(self, episodes: Array, steps: Array) -> Array:
+        return steps
 
-    def __init__(self, name: str, snapshot: Snapshot) -> None:
-        super().__init__(snapshot)
-        dtype = computed_fields(snapshot)[name].dtype
-        if name == TIMESTEPS:  # widened again in each batch
-            dtype = np.min_scalar_type(snapshot.lengths.max(initial=0))
-        episodes = _timesteps(snapshot) if name == TIMESTEPS else _returns_to_go(snapshot)
-        self.values = np.concatenate([[0], *episodes], dtype=dtype, casting="unsafe")
 
-    def _look_up(self, numbers: Array) -> Array:
-        values: Array = self.values[numbers]
+class ReturnsToGo(StepNumbers):
+    """Holds one number for each step in memory."""
+
+    def __init__(self, episodes: Episodes) -> None:
+        super().__init__(episodes)
+        self.field = computed_fields(episodes.fields)[RETURNS_TO_GO]
+        blocks = [
+            np.where(valid, r.reshape(-1), 0) for _, r, valid in self.episodes.scan("rewards")
+        ]
+        rewards = np.concatenate([[0], *blocks], dtype=np.float64, casting="unsafe")
+        # Summed per episode: a running sum over the store would carry a NaN into the others.
+        sums = [np.cumsum(each[::-1])[::-1] for each in np.split(rewards, self._first_numbers)]
+        self._table = np.concatenate(sums, dtype=self.field.dtype)
+
+    def _values(self, episodes: Array, steps: Array) -> Array:
+        values: Array = self._table[super()._values(episodes, steps)]
         return values
 
 
-def computed_fields(snapshot: Snapshot) -> dict[str, Field]:
+def computed_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
     """A stored field of the same name goes first."""
     fields = {TIMESTEPS: COUNT}
-    if (sums := summed_rewards(snapshot)) is not None:
+    if (sums := summed_rewards(stored)) is not None:
         fields[RETURNS_TO_GO] = sums
-    return {name: field for name, field in fields.items() if name not in snapshot.fields}
+    return {name: field for name, field in fields.items() if name not in stored}
 
 
-def summed_rewards(snapshot: Snapshot) -> Field | None:
+def values_of(episodes: Episodes, name: str) -> Values:
+    """A stored or a computed field."""
+    if name in episodes.fields:
+        return episodes.values(name)
+    return Timesteps(episodes) if name == TIMESTEPS else ReturnsToGo(episodes)
+
+
+def summed_rewards(stored: Mapping[str, Field]) -> Field | None:
     """The type of a sum of rewards, if the store has one reward per step."""
-    rewards = snapshot.fields.get("rewards")
+    rewards = stored.get("rewards")
     if rewards is None or rewards.kind != "array" or rewards.shape not in ((), (1,)):
         return None
     return Field(np.dtype(np.float64 if rewards.dtype == np.float64 else np.float32))
 
 
-def attr_values(view: View, key: str) -> Array:
-    """An attr of every episode: as numbers if it is numbers, else as objects."""
-    values = view._attr_values(key)
+def attr_array(values: list[Any]) -> Array:
+    """An attr of every episode: as numbers if a NumPy dtype holds them exactly, else as objects."""
     if values and all(type(value) in (bool, int, float) for value in values):
-        return np.array(values)
+        # Left to itself, NumPy rounds a mix of small and very large integers to floats.
+        is_unsigned = all(type(value) is not float and 0 <= value < 2**64 for value in values)
+        numbers = np.array(values, np.uint64 if is_unsigned and max(values) >= 2**63 else None)
+        if all(a == b or a != a for a, b in zip(values, numbers.tolist(), strict=True)):
+            return numbers
     if all(value is None or isinstance(value, str) for value in values):
         values = [value or "" for value in values]
     return object_rows(values)
-
-
-def _timesteps(snapshot: Snapshot) -> list[Array]:
-    return [np.arange(length) for length in snapshot.lengths.tolist()]
-
-
-def _returns_to_go(snapshot: Snapshot) -> list[Array]:
-    """Summed per episode: a running sum over the store would carry a NaN into the others."""
-    episodes = []
-    for part in snapshot.parts:
-        rewards = part.column("rewards").read().reshape(-1).astype(np.float64)
-        rewards[~part.column(MASKS).read()] = 0
-        episodes += [np.cumsum(r[::-1])[::-1] for r in np.split(rewards, part.bounds[1:-1])]
-    return episodes

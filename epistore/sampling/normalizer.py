@@ -4,19 +4,27 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
-from epistore.core.fields import without_next
+from epistore.core.fields import Field, is_bfloat16, without_next
+from epistore.core.indices import select_fields
 from epistore.core.rows import Array
-from epistore.reading.indices import select_fields
-from epistore.reading.view import View
 
 # The statistics that each method maps to -1 and 1.
 _RANGES = {"minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _METHODS = ("zscore", *_RANGES)
+# A range above this is never taken for the rounding of float32 values that were stored wider.
+_MAX_ROUNDING = 1e-4
+
+
+class HasStatistics(Protocol):
+    @property
+    def fields(self) -> Mapping[str, Field]: ...
+
+    def stats(self, field: str) -> dict[str, Array]: ...
 
 
 class Normalizer:
@@ -36,11 +44,11 @@ class Normalizer:
             self._fields[name] = center, scale
 
     @classmethod
-    def fit(cls, store: View, methods: Mapping[str, str]) -> Self:
+    def fit(cls, store: HasStatistics, methods: Mapping[str, str]) -> Self:
         """From a store or view, and for each field or glob "zscore", "minmax" or "quantile".
 
-        The last two map the range, or the 1st and 99th percentile, to -1 and 1. A constant
-        dimension is only shifted.
+        The last two map the range, or the 1st and 99th percentile, to -1 and 1. A dimension
+        that is constant, or varies only by rounding, is shifted and not scaled.
         """
         fields = {}
         for pattern, method in methods.items():
@@ -52,7 +60,8 @@ class Normalizer:
                 center, scale = (low + high) / 2, (high - low) / 2
                 if method == "zscore":
                     center, scale = stats["mean"], stats["std"]
-                fields[name] = {"center": center, "scale": np.where(low == high, 1, scale)}
+                is_constant = high - low <= _rounding(stats, store.fields[name].dtype)
+                fields[name] = {"center": center, "scale": np.where(is_constant, 1, scale)}
         return cls(fields)
 
     @classmethod
@@ -109,3 +118,14 @@ class Normalizer:
         if key not in self._tensors:
             self._tensors[key] = values.new_tensor(center), values.new_tensor(scale)
         return values, *self._tensors[key]
+
+
+def _rounding(stats: Mapping[str, Array], dtype: np.dtype[Any]) -> Array | float:
+    """How far a still joint may jitter. Scaled by that, its real moves would be millions."""
+    if dtype.kind in "biu":
+        return 0
+    largest = np.maximum(abs(stats["min"]), abs(stats["max"]))
+    as_float32 = np.minimum(4 * np.finfo(np.float32).eps * largest, _MAX_ROUNDING)
+    last_digit = (2**-7 if is_bfloat16(dtype) else np.finfo(dtype).eps) * abs(stats["q50"])
+    rounding: Array = np.maximum(as_float32, 2 * last_digit)
+    return rounding

@@ -1,6 +1,11 @@
-"""The order of an epoch, computed a block at a time so that it needs no memory per window."""
+"""Which sample comes at each position of an epoch, computed so as to need no memory per sample.
 
+Saved loader states depend on these orders, so none of them may ever change.
+"""
+
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -11,8 +16,26 @@ _BLOCK = 2**14
 _ROUNDS = 6
 
 
+class Order(Protocol):
+    def indices(self, epoch: int, start: int, stop: int) -> Array:
+        """The samples at the positions `start:stop` of an epoch."""
+
+
+class Unshuffled:
+    def indices(self, epoch: int, start: int, stop: int) -> Array:
+        return np.arange(start, stop)
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    count: int
+    seed: int
+
+    def indices(self, epoch: int, start: int, stop: int) -> Array:
+        return epoch_order(self.count, self.seed, epoch, start, stop)
+
+
 def epoch_order(count: int, seed: int, epoch: int, start: int, stop: int) -> Array:
-    """The windows at positions `start:stop` of a shuffled epoch."""
     numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
     blocks = [_block(count, seed, epoch, number) for number in numbers]
     joined = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)

@@ -6,40 +6,38 @@ from functools import cached_property
 import numpy as np
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, FLAG, Field, in_group, is_frames
+from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, Field, in_group, is_frames
+from epistore.core.indices import require_scalar, select_fields
 from epistore.core.rows import Array
-from epistore.format.part import FINAL, MASKS
-from epistore.loading.items import Batch
-from epistore.reading.indices import select_fields
-from epistore.reading.view import View
-from epistore.sampling.anchors import Anchors, Places
+from epistore.core.slots import Read, Slots, Values, all_or, positions_in, take
+from epistore.sampling import identity
+from epistore.sampling.anchors import Anchors
 from epistore.sampling.computed import summed_rewards
-from epistore.sampling.samples import Samples, rows_of
+from epistore.sampling.episodes import Episodes
+from epistore.sampling.sampler import Batch, Draw, Sampler
+from epistore.sampling.transition_rows import TransitionRows
 
 
-class Transitions(Samples):
-    """See `Store.transitions`."""
-
+class TransitionSampler(Sampler):
     def __init__(
-        self, store: View, n_step: int, gamma: float, fields: str | Iterable[str] | None
+        self, episodes: Episodes, n_step: int, gamma: float, fields: str | Iterable[str] | None
     ) -> None:
         if not isinstance(n_step, int | np.integer) or n_step < 1 or not 0 <= gamma <= 1:
             raise UsageError(f"n_step counts from 1 and gamma is 0 to 1, not {n_step} and {gamma}.")
-        self._view = store
+        self.episodes = episodes
+        self.n_step = int(n_step)
         self._gamma = float(gamma)
-        self._offsets = np.arange(n_step)
-        stored = store.fields
+        stored = episodes.fields
         if fields is None:
             names = [name for name, field in stored.items() if field.kind == "array"]
             observed = [name for name in names if is_frames(name) or in_group(name, "observations")]
         else:
             observed = select_fields(fields, stored)
-        self._actions = [name for name in stored if in_group(name, "actions")]
-        self._observed = [n for n in observed if n not in (*self._actions, "rewards", "discount")]
-        self._rewards = summed_rewards(store._snapshot)
+        self.actions = [name for name in stored if in_group(name, "actions")]
+        self.observed = [n for n in observed if n not in (*self.actions, "rewards", "discount")]
         for name in {"rewards", "terminated", "truncated"}.intersection(stored):
-            store._scalar_field(name)
-        for name in self._observed:
+            require_scalar(name, stored)
+        for name in self.observed:
             if stored.get(f"next/{name}", stored[name]) != stored[name]:
                 raise UsageError(
                     f"next/{name} is {stored[f'next/{name}']} but {name} is {stored[name]}. "
@@ -49,97 +47,82 @@ class Transitions(Samples):
         def served(name: str) -> Field:
             return Field(stored[name].array_dtype, stored[name].array_shape)
 
-        layout = {name: served(name) for name in (*self._observed, *self._actions)}
-        layout |= {f"next/{name}": served(name) for name in self._observed}
-        layout |= {} if self._rewards is None else {"rewards": self._rewards}
+        layout = {name: served(name) for name in (*self.observed, *self.actions)}
+        layout |= {f"next/{name}": served(name) for name in self.observed}
+        rewards = summed_rewards(stored)
+        layout |= {} if rewards is None else {"rewards": rewards}
         layout["discount"] = Field(np.dtype(np.float32))
         masks = {f"{MASKS}/{name}": FLAG for name in layout}
-        self._layout = layout | masks | {"episode": COUNT, "step": COUNT}
+        self.layout = layout | masks | {"episode": COUNT, "step": COUNT}
 
     def __len__(self) -> int:
-        return self._anchors.count
+        return self.anchors.count
 
-    def _fill(self, indices: Array, out: Batch, at: Array | None = None) -> None:
-        snapshot, target = self._view._snapshot, rows_of(at)
-        places = self._anchors.locate(indices)
-        steps = places.step[:, None] + self._offsets
-        rows = steps + places.first_row[:, None]
-        taken = steps < places.length[:, None]
-        terminated, truncated = (
-            self._flags(n, places, rows, taken) for n in ("terminated", "truncated")
-        )
-        # Flags may be set before the last row, where a recording went on past them.
-        taken[:, 1:] &= ~np.logical_or.accumulate(terminated | truncated, axis=1)[:, :-1]
-        terminated, truncated = np.logical_or.reduce(
-            [terminated & taken, truncated & taken], axis=2
-        )
-        count = taken.sum(axis=1)
-        valid = self._valid(places, rows, taken)
-        all_valid = (valid == taken).all(axis=1)
-        for name in (*self._observed, *self._actions):
-            snapshot.column(name).gather(places.part, rows[:, :1], None, out[name][:, None], at)
+    def rows(self, indices: Array) -> TransitionRows:
+        return TransitionRows(self.episodes, self.anchors.locate(indices), self.n_step)
+
+    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
+        rows, target = self.rows(draw.indices), all_or(at)
+        valid, spanned = rows.valid(rows.spanned), rows.spanned
+        for name in self.actions:
+            self.values[name].gather(Read(rows.first, out[name][:, None], at))
+        for name in self.observed:
+            self._fill_observation(name, rows, out, at)
+            out[f"{MASKS}/next/{name}"][target] = self.has_next(name, rows)
+        for name in (*self.observed, *self.actions):
             out[f"{MASKS}/{name}"][target] = valid[:, 0]
-        for name in self._observed:
-            real = self._fill_next(name, places, count, truncated, out[f"next/{name}"][:, None], at)
-            out[f"{MASKS}/next/{name}"][target] = real
-        if self._rewards is not None:
-            rewards = snapshot.take("rewards", places.part, rows, valid).reshape(taken.shape)
-            out["rewards"][target] = (rewards * self._gamma**self._offsets).sum(axis=1)
+        all_valid = valid[:, 0] if spanned.real is None else (valid == spanned.real).all(axis=1)
+        if "rewards" in self.layout:
+            counted = Slots(spanned.parts, spanned.rows, valid)
+            rewards = take(self.episodes.values("rewards"), counted).reshape(valid.shape)
+            if self.n_step > 1:
+                rewards = (rewards * self._gamma ** np.arange(self.n_step)).sum(axis=1)
+            out["rewards"][target] = rewards.reshape(-1)
             out[f"{MASKS}/rewards"][target] = all_valid
-        out["discount"][target] = np.where(terminated, 0, self._gamma**count)
+        out["discount"][target] = np.where(rows.terminated, 0, self._gamma**rows.count)
         out[f"{MASKS}/discount"][target] = all_valid
-        out["episode"][target] = places.position
-        out["step"][target] = places.step
+        out["episode"][target] = rows.places.episode
+        out["step"][target] = rows.places.step
 
-    def _fill_next(
-        self,
-        name: str,
-        places: Places,
-        count: Array,
-        truncated: Array,
-        following: Array,
-        at: Array | None,
-    ) -> Array:
-        """Write the observation `count` steps on, and return where it is real."""
-        snapshot = self._view._snapshot
-        rows = (places.first_row + places.step + count)[:, None]
-        if f"next/{name}" in snapshot.fields:
+    def has_next(self, name: str, rows: TransitionRows) -> Array:
+        """Which transitions have a real next observation in a field."""
+        if f"next/{name}" in self.values:
+            return rows.valid(rows.last())[:, 0]
+        has_next: Array = rows.valid(rows.following)[:, 0] | self._ends_in_final(name, rows)
+        return has_next
+
+    def _fill_observation(
+        self, name: str, rows: TransitionRows, out: Batch, at: Array | None
+    ) -> None:
+        now, following = Read(rows.first, out[name][:, None], at), out[f"next/{name}"][:, None]
+        if f"next/{name}" in self.values:
             # Stored because it is not always the next row: the episode spans a reset.
-            snapshot.column(f"next/{name}").gather(places.part, rows - 1, None, following, at)
-            return self._valid(places, rows - 1, np.ones(rows.shape, bool))[:, 0]
-        is_last = places.step + count == places.length
-        inside = ~(is_last | truncated)[:, None]  # after a time limit comes a reset
-        snapshot.column(name).gather(places.part, rows, inside, following, at)
-        episodes = self._view._episodes[places.position]
-        is_final = is_last & self._has_final[name][episodes]
-        if is_final.any():
-            parts = places.part[is_final]
-            numbers = (episodes[is_final] - snapshot.first_episodes[parts])[:, None]
-            where = np.flatnonzero(is_final) if at is None else at[is_final]
-            snapshot.column(f"{FINAL}/{name}").gather(parts, numbers, None, following, where)
-        real: Array = self._valid(places, rows, inside)[:, 0] | is_final
-        return real
+            self.values[name].gather(now)
+            self.values[f"next/{name}"].gather(Read(rows.last(), following, at))
+            return
+        self.values[name].gather(now, Read(rows.following, following, at))
+        if len(ending := np.flatnonzero(self._ends_in_final(name, rows))):
+            slots = self.episodes.final_slots(rows.places.episode[ending])
+            read = Read(slots, following, positions_in(at, ending))
+            self.episodes.values(f"{FINAL}/{name}").gather(read)
 
-    def _flags(self, name: str, places: Places, rows: Array, inside: Array) -> Array:
-        snapshot = self._view._snapshot
-        if name not in snapshot.fields:
-            return np.zeros(rows.shape, bool)
-        return snapshot.take(name, places.part, rows, inside).reshape(rows.shape).astype(bool)
+    def _ends_in_final(self, name: str, rows: TransitionRows) -> Array:
+        ends: Array = rows.is_last & self._has_final[name][rows.places.episode]
+        return ends
 
-    def _valid(self, places: Places, rows: Array, inside: Array) -> Array:
-        snapshot = self._view._snapshot
-        if not snapshot.has_masked_steps:
-            return inside
-        return snapshot.take(MASKS, places.part, rows, inside)
-
-    def _identity(self) -> bytes:
-        spec = list(self._layout), len(self._offsets), self._gamma
-        return repr(spec).encode() + self._anchors.identity(self._layout)
+    def identity(self) -> bytes:
+        data = identity.of_data(self.episodes, self.anchors, self.layout)
+        return identity.of_transitions(self.layout, self.n_step, self._gamma) + data
 
     @cached_property
-    def _anchors(self) -> Anchors:
-        return Anchors(self._view, slice(None))
+    def anchors(self) -> Anchors:
+        return Anchors(self.episodes, slice(None))
+
+    @cached_property
+    def values(self) -> dict[str, Values]:
+        names = (*self.observed, *self.actions, *(f"next/{name}" for name in self.observed))
+        return {name: self.episodes.values(name) for name in names if name in self.episodes.fields}
 
     @cached_property
     def _has_final(self) -> dict[str, Array]:
-        return {name: self._view._snapshot.has_final(name) for name in self._observed}
+        return {name: self.episodes.has_final(name) for name in self.observed}

@@ -9,8 +9,8 @@ import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, Field, is_bfloat16
+from epistore.core.indices import as_integers, select_fields
 from epistore.core.rows import Array
-from epistore.reading.indices import as_integers, select_fields
 
 Offsets = int | Iterable[Any]
 Pad = str | float
@@ -69,7 +69,8 @@ def _by_field(
 
 
 def _field_window(name: str, field: Field, offsets: Offsets, pad: Pad | None) -> FieldWindow:
-    steps = as_integers(offsets, f"the offsets of {name!r}")
+    # A copy, since the caller may go on to change its own array.
+    steps = as_integers(offsets, f"the offsets of {name!r}").copy()
     if steps.ndim == 0:
         steps = np.arange(int(steps))
     if not steps.size:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,7 @@ from epistore.core.errors import StoreError, some_of
 from epistore.core.fields import groups_of
 from epistore.core.progress import Progress, unreported
 from epistore.format import nodes
-from epistore.format.array_file import ArrayFile
-from epistore.format.cells import Cells
-from epistore.format.codecs import RAW
-from epistore.format.disk import Bytes
-from epistore.format.part import ATTRS, CHECKSUMS, MASKS, SEQ_LENGTHS, Part, is_per_step
+from epistore.format.part import ATTRS, CHECKSUMS, MASKS, SEQ_LENGTHS, Part
 from epistore.format.receipt import read_receipt
 from epistore.format.record import PARTS, read_whole_record, to_fields
 
@@ -47,7 +42,7 @@ def damage_in(part: Part, first: int) -> list[str]:
         with _checking(f"{name} of {episodes}", problems):
             if failing := [first + number for number in _failing_episodes(part, name)]:
                 noun = "episode" if len(failing) == 1 else "episodes"
-                line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).path}"
+                line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).file.path}"
                 problems.append(f"{line}: the bytes are not those that were written.")
             _check_structure(part, name)
     return problems
@@ -64,40 +59,17 @@ def _checking(what: str, problems: list[str]) -> Iterator[None]:
 def _check_structure(part: Part, name: str) -> None:
     column = part.column(name)
     column.check()
-    folder = part.root / part.folder_of(name)
-    own = [name] if isinstance(column, Cells) else []
-    for group in (*groups_of(CHECKSUMS), *groups_of(name), *own):
-        nodes.check_group(folder / group)
+    for group in (*groups_of(CHECKSUMS), *groups_of(name)):
+        nodes.check_group(part.root / part.folder_of(name) / group)
     if name == MASKS and column.rows - np.count_nonzero(column.read()) != part.entry.masked:
-        raise nodes.damaged(column.path, "the commit record counts other masked steps")
+        raise nodes.damaged(column.file.path, "the commit record counts other masked steps")
 
 
-def _failing_episodes(part: Part, name: str) -> Iterator[int]:
+def _failing_episodes(part: Part, name: str) -> list[int]:
     """One pass over the column, however short its episodes are."""
-    column = part.column(name)
-    counts = np.diff(part.bounds).tolist() if is_per_step(name) else [1] * column.rows
-    pieces: Iterator[Bytes] = column.pieces(0, column.rows)
-    if isinstance(column, ArrayFile) and column.codec is RAW:
-        episodes = _cut(pieces, [count * column.field.step_bytes for count in counts])
-    else:
-        episodes = (islice(pieces, count) for count in counts)
-    for number, (episode, expected) in enumerate(zip(episodes, part.checksums(name), strict=True)):
-        crc = 0
-        for piece in episode:
-            crc = column.checksum(piece, crc)
-        if crc != expected:
-            yield number
-
-
-def _cut(blocks: Iterator[Bytes], sizes: list[int]) -> Iterator[Iterator[Bytes]]:
-    rest: Bytes = b""
-
-    def take(size: int) -> Iterator[Bytes]:
-        nonlocal rest
-        while size:
-            rest = rest if len(rest) else next(blocks)
-            piece, rest = rest[:size], rest[size:]
-            size -= len(piece)
-            yield piece
-
-    return map(take, sizes)
+    column, expected = part.column(name), part.checksums(name)
+    found = [0] * len(expected)
+    for episode, piece in column.pieces(part.episode_bounds(name).tolist()):
+        found[episode] = column.checksum(piece, found[episode])
+    failing: list[int] = np.flatnonzero(expected != found).tolist()
+    return failing

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import epistore
-from epistore.format.array_file import ArrayFile
 from epistore.format.codecs import CODECS
+from epistore.format.frames import FramesColumn
 from tests.expected import assert_same
 from tests.stores import episode, make_store, shard_of, write
 
@@ -40,7 +40,7 @@ def edge_windows(episodes, offsets):
 @pytest.mark.parametrize("size", [16, 96, 224])
 def test_a_batch_needs_no_call_per_frame(path, codec, size, monkeypatch):
     store, episodes = make_store(path, [8, 9, 8], codec, per_part=1, size=size)
-    monkeypatch.delattr(ArrayFile, "decode_into")
+    monkeypatch.delattr(FramesColumn, "decode_row")
     batch = store.windows(8, pad=None)[[3, 0, 2]]["frames/top"]
     assert_same(batch, np.stack([episodes[number]["frames/top"][-8:] for number in (2, 0, 1)]))
 

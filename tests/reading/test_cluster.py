@@ -12,7 +12,7 @@ import pytest
 
 import epistore
 from tests.expected import Expected, assert_holds, files_of
-from tests.stores import make_store, python
+from tests.stores import make_store, python, write
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -64,7 +64,7 @@ def many_parts(tmp_path_factory):
 READ_ALL = """if True:
     import resource, sys, numpy as np, epistore
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-    epistore.reading.mapping.map_limit = lambda: int(sys.argv[2])
+    epistore.io.mapping.map_limit = lambda: int(sys.argv[2])
     batch = (windows := epistore.open(sys.argv[1]).windows(1))[:]
     assert (batch["wide"][:, 0, -1] == np.arange(600) // 2).all()
     assert (batch["frames/top"][:, 0, -1, -1, -1] == np.arange(600) // 2 % 256).all()
@@ -106,3 +106,27 @@ def test_an_episode_larger_than_memory_is_written_and_read(tmp_path):
     """
     assert python(script, tmp_path).splitlines() == ["[9 5]"] * 2
     shutil.rmtree(tmp_path)
+
+
+@linux
+def test_many_small_parts_are_shared_between_workers_and_not_copied(path, monkeypatch):
+    monkeypatch.setattr("epistore.reading.raw_rows._MAX_COPIED_BYTES", 100_000)
+    store = write(path, [{"x": np.full((300, 48), n, "f4")} for n in range(3)], per_part=1)
+    assert store.windows(1)[[0, 300, 899]]["x"][:, 0, 0].tolist() == [0, 1, 2]
+    assert Path("/proc/self/maps").read_text().count(str(path)) == 3
+
+
+@linux
+@pytest.mark.parametrize("codec", ["raw", "zstd"])
+def test_mappings_leave_room_under_a_limit_on_address_space(tmp_path, codec):
+    frames = np.random.default_rng(0).integers(256, size=(100, 128, 128, 3), dtype="u1")
+    write(tmp_path / "one", [{"frames/top": frames}], codec)
+    epistore.merge([tmp_path / "one"] * 40, tmp_path / "all")  # 196 MB, by hard links
+    script = """if True:
+        import resource, sys, numpy as np, epistore
+        windows = epistore.open(sys.argv[1]).windows(1)
+        used = int(open("/proc/self/statm").read().split()[0]) * 4096
+        resource.setrlimit(resource.RLIMIT_AS, (used + 210 * 2**20,) * 2)
+        print(int(windows[range(7, 4000, 100)]["frames/top"].sum()), len(np.ones(2**26, "u1")))
+    """
+    assert python(script, tmp_path / "all").split() == [str(40 * frames[7].sum()), str(2**26)]

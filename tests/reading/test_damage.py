@@ -130,3 +130,14 @@ def test_text_offsets_cannot_reach_other_bytes(path):
     ends.write_bytes(np.array([2**40, -5, 6]).tobytes() + ends.read_bytes()[24:])
     with pytest.raises(EpistoreError, match="offsets"):
         epistore.open(path).read(0)
+
+
+def test_an_unknown_codec_is_newer_and_not_damage(path):
+    make_store(path, [2], "zstd")
+    metadata = path / record_of(path)["parts"][0]["path"] / "frames/top/zarr.json"
+    metadata.write_text(metadata.read_text().replace('"zstd"', '"hologram"'))
+    store = epistore.open(path)
+    with pytest.raises(EpistoreError, match="hologram.*Upgrade") as caught:
+        store.read(0)
+    assert "damaged" not in str(caught.value)
+    assert store.read(0, fields="rewards")["rewards"].tolist() == [1, 2]

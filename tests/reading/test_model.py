@@ -69,8 +69,10 @@ def test_a_store_equals_its_model(codec, access, episodes, per_part, data):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("epistore.format.disk.sync"),
-        mock.patch("epistore.reading.table.MIN_MAPPED_BYTES", 2**30 if access == "copied" else 0),
-        mock.patch("epistore.reading.mapping.map_limit", return_value=map_limit),
+        mock.patch(
+            "epistore.reading.raw_rows.MIN_MAPPED_BYTES", 2**30 if access == "copied" else 0
+        ),
+        mock.patch("epistore.io.mapping.map_limit", return_value=map_limit),
     ):
         store = write(Path(folder, "s"), written, codec, per_part)
         assert_holds(store, episodes)

@@ -17,8 +17,8 @@ def reference(values):
 @pytest.fixture(params=["in memory", "in passes"])
 def _memory(request, monkeypatch):
     if request.param == "in passes":
-        monkeypatch.setattr("epistore.reading.stats.MAX_VALUES_IN_MEMORY", 0)
-        monkeypatch.setattr("epistore.reading.view._SCAN_BYTES", 1000)
+        monkeypatch.setattr("epistore.core.stats.MAX_VALUES_IN_MEMORY", 0)
+        monkeypatch.setattr("epistore.reading.episodes._SCAN_BYTES", 1000)
 
 
 @pytest.mark.usefixtures("_memory")
@@ -88,3 +88,26 @@ def test_a_normalizer_refuses_what_it_would_get_wrong(path):
         normalize.invert({"action": np.zeros(2)})
     with pytest.raises(epistore.EpistoreError, match="Did you mean 'zscore'"):
         epistore.Normalizer.fit(store, {"actions": "z-score"})
+
+
+@pytest.mark.usefixtures("_memory")
+@pytest.mark.parametrize("map_limit", [0, 9999])
+def test_wide_rows_are_taken_in_groups_of_dimensions(path, monkeypatch, map_limit):
+    monkeypatch.setattr("epistore.core.stats._MIN_GROUP_VALUES", 0)
+    monkeypatch.setattr("epistore.io.mapping.map_limit", lambda: map_limit)
+    values = np.random.default_rng(0).random((70, 2, 150), np.float32)
+    found = write(path, [{"x": values}]).stats("x")
+    for name, expected in reference(values).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("method", ["quantile", "minmax", "zscore"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_joint_that_only_jitters_is_not_scaled_up(path, method, dtype):
+    jitter = np.tile(np.float32([1.5, np.nextafter(np.float32(1.5), np.float32(2))]), 500)
+    actions = np.stack([jitter, np.linspace(0, 1e-6, 1000)], axis=1).astype(dtype)
+    actions[:5, 0] = 1.0 if method == "quantile" else 1.5
+    normalize = epistore.Normalizer.fit(write(path, [{"actions": actions}]), {"actions": method})
+    moved, small = normalize({"actions": np.array([1.0, 1e-6])})["actions"]
+    assert moved == pytest.approx(-0.5, abs=1e-6)
+    assert 1 <= round(small, 5) < 2  # small values that really vary are scaled

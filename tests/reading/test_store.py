@@ -1,10 +1,11 @@
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
 import epistore
-from epistore.format.array_file import ArrayFile
+from epistore.format.frames import FramesColumn
 from tests.expected import Expected, assert_same
 from tests.stores import episode, make_store, python, write
 
@@ -61,8 +62,8 @@ def test_cameras_of_unequal_size_point_to_fields(path):
 
 def test_only_the_frames_asked_for_are_decoded_and_each_once(path, monkeypatch):
     store, _ = make_store(path, [120], "zstd")
-    rows, decode = [], ArrayFile.decode_into
-    monkeypatch.setattr(ArrayFile, "decode_into", lambda *a: (rows.append(a[2]), decode(*a)))
+    rows, decode = [], FramesColumn.decode_row
+    monkeypatch.setattr(FramesColumn, "decode_row", lambda *a: (rows.append(a[1]), decode(*a)))
     store.get_frames(0, [7, 90, 7, -3])
     assert rows == [7, 90]
     store.windows({"frames/top": [0], "actions": 100})[5]
@@ -181,3 +182,32 @@ def test_reading_needs_neither_torch_nor_tensorflow(path):
         print({"torch", "tensorflow", "zarr"} & sys.modules.keys())
     """
     assert python(script, path).split() == ["11", "set()"]
+
+
+@pytest.mark.parametrize(
+    "values", [[2**63 + 12345, 2**62 + 1], [2**63 + 1, -1], [2**70 + 1, 3], [2**62 + 1, 0.5]]
+)
+def test_large_numbers_in_attrs_are_served_exactly(path, values):
+    store = write(path, [Expected({"x": [0]}, attrs={"seed": value}) for value in values])
+    assert store.windows(1, attrs="seed")[:]["seed"].tolist() == values
+
+
+def test_windows_keep_their_offsets_when_the_callers_array_changes(path):
+    offsets = np.arange(3)
+    windows = write(path, [{"x": np.arange(9)}]).windows(offsets)
+    offsets += 4
+    assert windows[0]["x"].tolist() == [0, 1, 2]
+
+
+def test_a_worker_refuses_another_descendant_of_its_store(path, tmp_path):
+    make_store(tmp_path / "base", [2])
+
+    def publish(number):
+        shutil.rmtree(path, ignore_errors=True)
+        shutil.copytree(tmp_path / "base", path)
+        return epistore.ingest([episode(number, 2)], path, append=True)
+
+    sent = pickle.dumps(publish(1))
+    publish(2)
+    with pytest.raises(epistore.EpistoreError, match="replaced"):
+        pickle.loads(sent)

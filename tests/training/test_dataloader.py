@@ -10,13 +10,16 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import wrapt
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 import epistore
-from epistore.loading.shared_buffers import MAX_SLOTS_PER_KEY
-from tests.expected import assert_same
+from epistore.loading.shared_buffers import MAX_BUFFERS_PER_KEY
+from tests.expected import Expected, assert_same
 from tests.processes import eventually, has_ended
-from tests.stores import episode, make_store
+from tests.stores import episode, make_store, write
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:.*pin_memory", "ignore:.*fork:DeprecationWarning"
@@ -124,7 +127,7 @@ def test_shared_buffers_are_reused_capped_and_freed(windows):
     assert len({b["frames/top"].data_ptr() for b in DataLoader(windows, 4, num_workers=1)}) <= 6
     for _ in range(3):
         held = list(DataLoader(windows, 4, num_workers=1))
-        assert eventually(lambda: shared_buffers() == MAX_SLOTS_PER_KEY)
+        assert eventually(lambda: shared_buffers() == MAX_BUFFERS_PER_KEY)
         assert check(held) == sum(LENGTHS)
     del held
     next(iter(DataLoader(windows, 4, num_workers=2)))
@@ -133,7 +136,7 @@ def test_shared_buffers_are_reused_capped_and_freed(windows):
 
 def test_forking_beside_a_held_batch_does_not_use_up_the_shared_buffers(windows):
     loader = DataLoader(windows, 26, num_workers=1, persistent_workers=True)
-    for _ in range(2 * MAX_SLOTS_PER_KEY):
+    for _ in range(2 * MAX_BUFFERS_PER_KEY):
         for batch in loader:
             check([batch])
         if not (pid := os.fork()):  # as the workers of a validation loader do
@@ -159,7 +162,7 @@ def test_a_workers_exception_releases_its_buffer(windows):
         except ValueError:
             failures += 1
         assert shared_buffers() <= 6
-    assert failures > MAX_SLOTS_PER_KEY
+    assert failures > MAX_BUFFERS_PER_KEY
 
 
 def replaces(items):
@@ -246,10 +249,51 @@ class Forwarding:
         return {"rewards": self.windows[index]["rewards"] * 2}
 
 
+class ForwardingThroughAHelper(Forwarding):
+    def __getattr__(self, name):
+        return self.forward(name)
+
+    def forward(self, name):
+        return getattr(self.windows, name)
+
+
+class ForwardingInC(wrapt.ObjectProxy):
+    def __getitem__(self, index):
+        return {"rewards": self.__wrapped__[index]["rewards"] * 2}
+
+
 def test_no_shortcut_skips_a_subclass_or_a_forwarding_wrapper(store):
-    loaders = [DataLoader(each, 3) for each in (Doubled(store, 1), Forwarding(store.windows(1)))]
+    wrappers = [w(store.windows(1)) for w in (Forwarding, ForwardingThroughAHelper, ForwardingInC)]
+    subsets = [Subset(wrapper, range(5)) for wrapper in wrappers]
+    loaders = [DataLoader(each, 3) for each in (Doubled(store, 1), *wrappers, *subsets)]
     for loader in (*loaders, epistore.Loader(Doubled(store, 1), 3, shuffle=False)):
         assert next(iter(loader))["rewards"].tolist() == [[2], [4], [6]]
+
+
+def test_a_subclass_may_serve_text(path):
+    store = write(path, [Expected(episode(0, 2) | {"words": ["a", "bb"]}, attrs={"task": "push"})])
+    windows = Doubled(store, 1, ["rewards", "words"], attrs="task")
+    batch = next(iter(epistore.Loader(windows, 2, shuffle=False)))
+    assert (batch["task"], batch["words"]) == (["push"] * 2, [["a"], ["bb"]])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tree_map_reaches_the_values_of_items_and_batches(windows, workers):
+    def on_items(items):
+        return default_collate(tree_map_only(np.ndarray, np.zeros_like, items))
+
+    def on_batch(items):
+        return tree_map_only(torch.Tensor, torch.zeros_like, default_collate(items))
+
+    for collate in (on_items, on_batch):
+        batch = next(iter(DataLoader(windows, 2, num_workers=workers, collate_fn=collate)))
+        assert not batch["rewards"].any()
+
+
+def test_batches_are_the_same_if_torch_loses_its_collate_hook(windows, monkeypatch):
+    windows[0]
+    monkeypatch.delitem(default_collate_fn_map, type(windows[0]))
+    assert check(DataLoader(windows, 4, num_workers=1)) == 104
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -281,7 +325,8 @@ def test_a_system_without_memfd_shares_through_a_nameless_file(windows, monkeypa
 RUN = """
 import sys, epistore
 from torch.utils.data import DataLoader
-for batch in DataLoader(epistore.open(sys.argv[1]).windows(40), 16, num_workers=2):
+windows, method = epistore.open(sys.argv[1]).windows(40), (sys.argv[2:] or [None])[0]
+for batch in DataLoader(windows, 16, num_workers=2, multiprocessing_context=method):
     print(len(batch["frames/top"]), flush=True)
     sys.stdin.readline()
 """
@@ -301,11 +346,12 @@ def test_a_tiny_dev_shm_is_no_bus_error(store):
 
 
 @linux
-def test_shared_memory_has_no_name_and_so_ends_with_a_killed_job(store):
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_shared_memory_has_no_name_and_so_ends_with_a_killed_job(store, method):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with psutil.Popen([sys.executable, "-c", RUN, store.path], **pipes) as job:
+    with psutil.Popen([sys.executable, "-c", RUN, store.path, method], **pipes) as job:
         job.stdout.readline()
-        workers = job.children()
+        workers = job.children(recursive=True)
         shared = [m.path for m in job.memory_maps() if "epistore-batch" in m.path]
         job.kill()
     assert shared

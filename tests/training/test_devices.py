@@ -1,17 +1,14 @@
 """The GPU path: on a GPU where there is one, and against a stand-in for CUDA everywhere."""
 
-import contextlib
-import threading
-
 import numpy as np
 import pytest
 import torch
 
 import epistore
 from epistore import Loader
-from epistore.loading import devices
 from tests.expected import Expected
 from tests.stores import episode, write
+from tests.training.cuda_stand_in import CudaStandIn
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
@@ -73,49 +70,57 @@ def test_a_slow_consumer_on_its_own_stream_sees_whole_batches(store):
 
 
 def test_a_pinned_buffer_is_not_reused_before_its_copy_has_finished(store, monkeypatch):
-    """The stand-in copies as late as CUDA may: only when its event is waited for."""
-    queued, pinned, recorded = threading.local(), [], []
-
-    class Event:
-        def __init__(self, blocking):
-            queued.copies = []
-
-        def record(self, stream):
-            self.copies = queued.copies
-
-        def synchronize(self):
-            for target, address, size in self.copies:
-                memory = next((p for p in pinned if p.ctypes.data == address), None)
-                if memory is not None:
-                    target.view(-1).view(torch.uint8).copy_(torch.from_numpy(memory[:size]))
-
-    class Delayed(devices.CudaDelivery):
-        def _pinned(self, size):
-            pinned.append(memory := np.empty(size, np.uint8))
-            return memory
-
-        def _move(self, tensor, non_blocking):
-            if not any(p.ctypes.data == tensor.data_ptr() for p in pinned):
-                return tensor.clone()  # pageable memory is staged at once
-            queued.copies.append(
-                (target := torch.zeros_like(tensor), tensor.data_ptr(), tensor.nbytes)
-            )
-            return target
-
     windows = store.windows(8)
     expected = list(Loader(windows, 2))
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: "side")
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "main")
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: recorded.append(stream))
-    monkeypatch.setattr(
-        devices, "delivery_to", lambda d, spares: Delayed(torch.device("cpu"), spares)
-    )
+    gpus = CudaStandIn(monkeypatch)
     found = list(Loader(windows, 2, device="cuda", workers=3))
     assert_equal_batches(found, expected, "cpu")
-    assert 0 < len(pinned) <= 5
-    assert recorded == ["main"] * len(found) * len(found[0])
+    assert 0 < len(gpus.pinned) <= 5
+    assert gpus.recorded == ["main"] * len(found) * len(found[0])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("device", ["cuda", "cuda:3"])
+def test_a_rank_touches_no_gpu_but_its_own(store, monkeypatch, device, workers):
+    gpus = CudaStandIn(monkeypatch)
+    loader = Loader(store.windows(8), 2, device=device, workers=workers)
+    if device == "cuda":
+        torch.cuda.set_device(3)  # as a trainer does, after the loader was made
+    assert len(list(loader)) == 27
+    assert gpus.contexts == {3}
+
+
+def test_only_a_views_own_episodes_are_kept_on_the_device(store, monkeypatch):
+    gpus = CudaStandIn(monkeypatch)
+    windows = store.select([1, 1]).windows(2, ["frames", "timesteps"])
+    expected = list(Loader(windows, 4))
+    assert_equal_batches(list(Loader(windows, 4, device="cuda", resident=True)), expected, "cpu")
+    assert max(gpus.uploads) == (1 + 2) * 48 * 48 * 3  # padding, and the episode's two frames
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8", "f2", "c8"])
+def test_any_dtype_can_be_resident(path, device, dtype):
+    store = write(path, [{"observations": np.arange(-4, 5).astype(dtype)}])
+    for samples in (store.windows(2), store.transitions()):
+        found = next(iter(Loader(samples, 9, shuffle=False, device=device, resident=True)))
+        assert found["observations"].tolist() == samples[:]["observations"].tolist()
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_device_without_float64_gets_float32_and_a_note(path, monkeypatch, caplog, resident):
+    def to(tensor, target, real=torch.Tensor.to, **options):
+        if isinstance(target, torch.dtype):
+            return real(tensor, target)
+        assert tensor.dtype != torch.float64, "MPS has no float64"
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    name = f"wide_{resident}"
+    windows = write(path, [{name: np.arange(4) / 2}]).windows(1)
+    batch = next(iter(Loader(windows, 4, shuffle=False, device="mps", resident=resident)))
+    assert torch.equal(batch[name][:, 0], torch.arange(4) / 2)
+    assert f"'{name}' is torch.float64" in caplog.text
 
 
 def test_other_devices_get_their_batches_and_a_missing_gpu_is_named(store):
@@ -124,8 +129,9 @@ def test_other_devices_get_their_batches_and_a_missing_gpu_is_named(store):
     )
     assert batch.is_meta
     if not torch.cuda.is_available():
-        with pytest.raises(epistore.EpistoreError, match="no GPU"):
-            Loader(store.windows(2), 4, device="cuda")
+        for resident in (False, True):
+            with pytest.raises(epistore.EpistoreError, match="no GPU"):
+                Loader(store.windows(2), 4, device="cuda", resident=resident)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import subprocess
+import sys
 import threading
 import tracemalloc
 from itertools import islice
@@ -56,7 +58,7 @@ def test_batches_are_the_windows_and_stay_the_callers(path, workers):
 
 
 def test_buffers_are_used_again(path, monkeypatch):
-    monkeypatch.setattr("epistore.loading.loader._MAX_GROUP_SIZE", 1)
+    monkeypatch.setattr("epistore.loading.pipeline._MAX_GROUP_SIZE", 1)
     store, _ = make_store(path, [200], "raw", size=48)
     assert len({b["frames/top"].data_ptr() for b in Loader(store.windows(4), 4, workers=2)}) <= 5
 
@@ -222,3 +224,43 @@ def test_100_million_windows_need_no_memory_per_window(path):
     assert len(windows) == 10**8
     assert batch["episode"].max() > 90_000
     assert peak < 200 * len(store)
+
+
+def test_set_epoch_chooses_the_order_and_keeps_a_state_of_that_epoch(counting):
+    reference, loader = Loader(counting(20), 4), Loader(counting(20), 4)
+    epochs = [steps(reference) for _ in range(4)]
+    batches = iter(loader)
+    loader.sampler.set_epoch(2)  # after the iterator was made, as Lightning does
+    assert steps(islice(batches, 2)) == epochs[2][:8]
+    state = loader.state_dict()
+    loader.set_epoch(2)
+    assert [steps(loader), steps(loader)] == epochs[2:]
+    for epoch, expected in ((2, epochs[2][8:]), (3, epochs[3])):
+        loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        assert steps(loader) == expected
+    with pytest.raises(epistore.EpistoreError, match="epoch"):
+        loader.set_epoch(-1)
+
+
+def test_a_transform_that_seeds_a_global_generator_is_repeatable(counting):
+    def augment(batch, seed):
+        assert threading.current_thread() is threading.main_thread()
+        torch.manual_seed(seed)
+        return float(torch.rand(1))
+
+    alone, threaded = (list(Loader(counting(99), 2, transform=augment, workers=k)) for k in (0, 3))
+    assert alone == threaded
+
+
+def test_an_abandoned_loop_ends_quietly_with_its_process(path):
+    script = """if True:
+        import sys, epistore
+        windows = epistore.open(sys.argv[1]).windows(1)
+        batches = epistore.Loader(windows, 2, workers=2, numpy=True).forever()
+        sys.kept = batches  # so that it outlives the modules that it uses
+        next(batches)
+    """
+    make_store(path, [99])
+    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -91,3 +91,10 @@ def test_over_many_epochs_of_a_loader_no_window_is_favoured(tmp_path):
         step for _ in range(10) for b in loader for step in b["step"][b["source"] == 0].tolist()
     ]
     assert np.bincount(steps).tolist() == [15] * 10
+
+
+def test_the_remedy_fits_the_difference(tmp_path):
+    a, b = (write(tmp_path / t, [{"x": np.ones(3, t)}]).windows(1) for t in ("f4", "f8"))
+    with pytest.raises(epistore.EpistoreError, match="one dtype") as caught:
+        epistore.mix({"a": a, "b": b})
+    assert "resize" not in str(caught.value)

@@ -1,1 +1,1 @@
-"""The Ray Data rim."""
+"""Stores and their windows as a `ray.data.Dataset`."""

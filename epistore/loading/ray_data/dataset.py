@@ -8,17 +8,16 @@ import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.extras import require
-from epistore.core.fields import Field
+from epistore.core.fields import FINAL, MASKS
 from epistore.core.rows import object_rows
-from epistore.format.part import FINAL, MASKS
-from epistore.loading.buffers import fresh
+from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
 from epistore.loading.ray_data.blocks import Blocks, bytes_of
 from epistore.loading.ray_data.rllib_rows import RllibRows, holds_transitions
-from epistore.reading.view import View
-from epistore.sampling.samples import Samples
+from epistore.reading.view import View, episodes_of
+from epistore.sampling.sampler import Draw, Sampler
 
 
-def ray_dataset(source: View | Samples) -> Any:
+def ray_dataset(source: View | Dataset) -> Any:
     """A lazy `ray.data.Dataset` with a row for each episode of a store, or for each window.
 
     Transitions come under RLlib's column names, less those that it could not use rightly. Read
@@ -30,27 +29,30 @@ def ray_dataset(source: View | Samples) -> Any:
     return read_blocks(blocks_of(source))
 
 
-def blocks_of(source: View | Samples) -> Blocks:
+def blocks_of(source: View | Dataset) -> Blocks:
     if isinstance(source, View):
-        finals = [name for name in source.fields if source._snapshot.has_final(name).any()]
+        finals = [
+            name for name in source.fields if episodes_of(source).snapshot.has_final(name).any()
+        ]
         sizes = (source.seq_lengths + 1) * bytes_of(source.fields.values())
         return Blocks.by_size(partial(_episodes, source, finals), sizes)
-    if not isinstance(source, Samples):
+    if not isinstance(source, Dataset):
         raise UsageError(
             "ray_dataset takes a store, or its windows, transitions or mix, "
             f"not a {type(source).__name__}."
         )
-    if source._is_customised:
+    if has_own_getitem(source):
         raise UsageError("a subclass's `__getitem__` would be skipped. Use the dataset's `map`.")
-    row_bytes = bytes_of(source._layout.values())
-    if holds_transitions(source):
-        rows = RllibRows(source)
+    sampler = sampler_of(source)
+    row_bytes = bytes_of(sampler.layout.values())
+    if holds_transitions(sampler):
+        rows = RllibRows(sampler)
         return Blocks.even(rows.gather, len(source), row_bytes, rows.left_out())
-    return Blocks.even(partial(_windows, source), len(source), row_bytes)
+    return Blocks.even(partial(_windows, sampler), len(source), row_bytes)
 
 
-def _windows(windows: Samples, start: int, stop: int) -> dict[str, Any]:
-    return windows._gather(np.arange(start, stop), fresh)  # Arrow keeps these without a copy
+def _windows(windows: Sampler, start: int, stop: int) -> dict[str, Any]:
+    return windows.gather(Draw(np.arange(start, stop)))  # fresh arrays, since Arrow keeps them
 
 
 def _episodes(store: View, finals: list[str], start: int, stop: int) -> dict[str, Any]:
@@ -58,15 +60,9 @@ def _episodes(store: View, finals: list[str], start: int, stop: int) -> dict[str
     episodes, lasts = [store.read(i) for i in indices], [store.final(i) for i in indices]
     columns: dict[str, Any] = {key: object_rows([e[key] for e in episodes]) for key in episodes[0]}
     for name in finals:
-        blank = _blank(store.fields[name])
+        blank = store.fields[name].padding
         columns[f"{FINAL}/{name}"] = object_rows([last.get(name, blank) for last in lasts])
         columns[f"{MASKS}/{FINAL}/{name}"] = np.array([name in last for last in lasts])
     # As text, since a column has one type and the attrs of two episodes need not.
     columns["attrs"] = object_rows([json.dumps(store.attrs(i)) for i in indices])
     return columns | {"episode": np.array(indices)}
-
-
-def _blank(field: Field) -> Any:
-    if field.kind in ("text", "bytes"):
-        return "" if field.kind == "text" else b""
-    return np.zeros(np.maximum(field.shape, 0).astype(int), field.dtype)[()]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,33 @@ Blocks = Callable[[], Iterator[Array]]
 QUANTILES = {"min": 0.0, "q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99, "max": 1.0}
 
 MAX_VALUES_IN_MEMORY = 2**24
-_DIMENSIONS_PER_PASS = 1024
+# Wide rows are taken a group of dimensions at a time, so that a value costs the same at any width.
+_MIN_GROUP_DIMENSIONS = 128
+_MIN_GROUP_VALUES = 2**19
+# From here on, counting values of one byte is faster than sorting them.
+_MIN_COUNTED_ROWS = 4096
 
 
 def statistics(
-    blocks: Blocks, rows: int, dimensions: int, dtype: np.dtype[Any]
+    blocks: Callable[[slice], Iterator[Array]], rows: int, dimensions: int, dtype: np.dtype[Any]
 ) -> dict[str, Array]:
-    """`rows` is an upper bound. A dimension without any value is NaN throughout."""
+    """`blocks` starts a pass over some dimensions, and `rows` is an upper bound of its length.
+
+    A dimension without any value is NaN throughout.
+    """
+    width, groups = max(_MIN_GROUP_DIMENSIONS, _MIN_GROUP_VALUES // max(1, rows)), []
+    for start in range(0, dimensions, width):
+        stop = min(start + width, dimensions)
+        groups.append(_of_group(partial(blocks, slice(start, stop)), rows, stop - start, dtype))
+    return {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
+
+
+def _of_group(blocks: Blocks, rows: int, dimensions: int, dtype: np.dtype[Any]) -> dict[str, Array]:
+    is_sorted_faster = dtype.itemsize > 1 or rows < _MIN_COUNTED_ROWS
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)
         count, mean, squares = _moments(blocks, dimensions)
-        if count.any() and rows * dimensions <= MAX_VALUES_IN_MEMORY and dtype.itemsize > 1:
+        if count.any() and rows * dimensions <= MAX_VALUES_IN_MEMORY and is_sorted_faster:
             values = np.concatenate([_by_dimension(block) for block in blocks()], axis=1)
             values.sort(axis=1)  # NaN goes last
             quantiles = _quantiles(count, lambda ranks: np.take_along_axis(values, ranks, axis=1))
@@ -69,22 +86,17 @@ def _quantiles(count: Array, at_ranks: Callable[[Array], Array]) -> dict[str, Ar
 def _select(blocks: Blocks, ranks: Array, dtype: np.dtype[Any]) -> Array:
     """The value at each rank of each dimension, found a byte per pass from the top byte down."""
     dtype = dtype if dtype.kind in "iu" or dtype == np.float64 else _comparable(dtype)
-    found = []
-    for first in range(0, len(ranks), _DIMENSIONS_PER_PASS):
-        chosen = slice(first, first + _DIMENSIONS_PER_PASS)
-        remaining = ranks[chosen].copy()
-        prefixes = np.zeros(remaining.shape, f"u{dtype.itemsize}")
-        for byte in reversed(range(dtype.itemsize)):
-            counts = np.zeros((*remaining.shape, 256), np.int64)
-            for block in blocks():
-                keys = _sort_keys(np.array(block[:, chosen].T, dtype, order="C"))
-                _count_next_byte(keys, prefixes, byte, counts)
-            below = np.cumsum(counts, axis=2) - counts
-            digits = (below <= remaining[..., None]).sum(axis=2) - 1
-            remaining -= np.take_along_axis(below, digits[..., None], axis=2)[..., 0]
-            prefixes |= digits.astype(prefixes.dtype) << 8 * byte
-        found.append(_values_of(prefixes, dtype))
-    return np.concatenate(found)
+    remaining, prefixes = ranks.copy(), np.zeros(ranks.shape, f"u{dtype.itemsize}")
+    for byte in reversed(range(dtype.itemsize)):
+        counts = np.zeros((*remaining.shape, 256), np.int64)
+        for block in blocks():
+            keys = _sort_keys(np.array(block.T, dtype, order="C"))
+            _count_next_byte(keys, prefixes, byte, counts)
+        below = np.cumsum(counts, axis=2) - counts
+        digits = (below <= remaining[..., None]).sum(axis=2) - 1
+        remaining -= np.take_along_axis(below, digits[..., None], axis=2)[..., 0]
+        prefixes |= digits.astype(prefixes.dtype) << 8 * byte
+    return _values_of(prefixes, dtype)
 
 
 def _comparable(dtype: np.dtype[Any]) -> np.dtype[Any]:

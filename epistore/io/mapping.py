@@ -6,7 +6,10 @@ Python's own maps each keep a descriptor (before 3.13) and cannot be placed, so 
 import ctypes
 import mmap
 import os
+import resource
+import sys
 import weakref
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -18,9 +21,11 @@ PAGE = mmap.PAGESIZE
 
 _MAP_FIXED = 0x10  # the same on Linux and macOS
 _DEFAULT_MAP_LIMIT = 65530
+# The kernel cuts longer advice off at the device's read-ahead size, which is at least this.
+_ADVICE_BYTES = 2**17
 
-# How many mappings all living regions hold.
-_total = [0]
+# What all living regions hold together.
+_in_use: Counter[str] = Counter()
 
 
 class Region:
@@ -31,9 +36,9 @@ class Region:
         reserved = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=self._access)
         self.bytes: Array = np.frombuffer(reserved, np.uint8)
         self._address: int = self.bytes.ctypes.data
-        self._maps = [1]
-        _total[0] += 1
-        weakref.finalize(reserved, _forget, self._maps)
+        self._share = Counter(maps=1, bytes=size)
+        _in_use.update(self._share)
+        weakref.finalize(reserved, _in_use.subtract, self._share)
 
     def place(self, offset: int, fd: int, size: int) -> None:
         """Map the first bytes of a file at an offset that is a multiple of the page size."""
@@ -43,19 +48,29 @@ class Region:
         flags = mmap.MAP_SHARED | _MAP_FIXED
         if _libc().mmap(address, size, self._access, flags, fd, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._maps[0] += 1
-        _total[0] += 1
+        self._share["maps"] += 1
+        _in_use["maps"] += 1
 
     def will_need(self, offset: int, size: int) -> None:
         """Ask the kernel to start reading a range, without waiting for it."""
-        start = offset - offset % PAGE
-        _libc().madvise(self._address + start, offset + size - start, mmap.MADV_WILLNEED)
+        for start in range(offset - offset % PAGE, offset + size, _ADVICE_BYTES):
+            length = min(_ADVICE_BYTES, offset + size - start)
+            _libc().madvise(self._address + start, length, mmap.MADV_WILLNEED)
 
 
 def may_map() -> bool:
     """Whether there is room for another file under the kernel's limit on mappings."""
     # A placed file and the gap after it count as two, and the rest of the process needs some.
-    return _total[0] < map_limit() // 3
+    return _in_use["maps"] < map_limit() // 3
+
+
+def may_reserve(size: int) -> bool:
+    """Whether a new region leaves room under `ulimit -v`. Half stays for batches and the model."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY or sys.platform != "linux":
+        return True
+    free = limit - int(Path("/proc/self/statm").read_text().split()[0]) * PAGE
+    return _in_use["bytes"] + size <= free - size
 
 
 @cache
@@ -64,10 +79,6 @@ def map_limit() -> int:
         return int(Path("/proc/sys/vm/max_map_count").read_text())
     except (OSError, ValueError):
         return _DEFAULT_MAP_LIMIT
-
-
-def _forget(maps: list[int]) -> None:
-    _total[0] -= maps[0]
 
 
 @cache

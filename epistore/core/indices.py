@@ -1,13 +1,12 @@
-"""Turning what a caller passes as indices or field names into what is known to exist."""
+"""Checking the indices and field names that a caller passes."""
 
-import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import OutOfRangeError, UnknownFieldError, UsageError, suggest
-from epistore.core.fields import matches
+from epistore.core.fields import Field, matches
 from epistore.core.rows import Array
 
 
@@ -52,12 +51,6 @@ def select_fields(patterns: str | Iterable[str], names: Collection[str]) -> list
     return list(selected)
 
 
-def pack_indices(indices: Array) -> bytes:
-    """Small for a pickle: a run costs next to nothing, and a sorted subset bits per index."""
-    planes = np.diff(indices, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
-    return zlib.compress(planes.tobytes())
-
-
-def unpack_indices(packed: bytes) -> Array:
-    planes = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1)
-    return np.cumsum(np.ascontiguousarray(planes.T).view("<i8").reshape(-1))
+def require_scalar(name: str, fields: Mapping[str, Field]) -> None:
+    if select_fields(name, fields) != [name] or fields[name].shape not in ((), (1,)):
+        raise UsageError(f"this needs one number per step in {name!r}, and the store has more.")

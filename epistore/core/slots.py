@@ -1,0 +1,79 @@
+"""How a batch asks for values: which rows it wants, and where they are to go."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+
+
+class Slots:
+    """The rows that each sample wants. Slot k of sample b is row `rows[b, k]` of part `parts[b]`.
+
+    A slot that is not `real` is padding, and reads as zeros. If `real` is None, all slots are real.
+    Real rows must exist: nothing checks that later.
+    """
+
+    def __init__(self, parts: Array, rows: Array, real: Array | None = None) -> None:
+        self.parts = parts
+        self.real = real
+        self._rows = rows
+
+    @property
+    def rows(self) -> Array:
+        return self._rows
+
+    def only(self, samples: Array) -> "Slots":
+        real = None if self.real is None else self.real[samples]
+        return Slots(self.parts[samples], self.rows[samples], real)
+
+    def consecutive(self) -> "Consecutive | None":
+        """The same slots in a form that is faster to copy, if they have one."""
+        return None
+
+
+class Consecutive(NamedTuple):
+    """Each sample wants consecutive rows from `first_rows` on, except for a few that are padded."""
+
+    first_rows: Array
+    exceptions: Array
+    exception_slots: Slots
+
+
+class Read(NamedTuple):
+    """Sample b of `slots` goes to `out[b]`, or with `at` to `out[at[b]]`."""
+
+    slots: Slots
+    out: Array
+    at: Array | None = None
+
+    def only(self, samples: Array) -> "Read":
+        return Read(self.slots.only(samples), self.out, positions_in(self.at, samples))
+
+
+class Values(Protocol):
+    """The values of one field, be they stored, computed or held in a buffer."""
+
+    @property
+    def field(self) -> Field: ...
+
+    def gather(self, *reads: Read) -> None:
+        """Carry out reads. Those that are given together decode a row that they share once."""
+
+
+def take(values: Values, slots: Slots) -> Array:
+    """Gather into a new array."""
+    out = np.empty(slots.rows.shape + values.field.array_shape, values.field.array_dtype)
+    values.gather(Read(slots, out))
+    return out
+
+
+def positions_in(at: Array | None, samples: Array) -> Array:
+    """Where some of the samples of a read go."""
+    return samples if at is None else at[samples]
+
+
+def all_or(at: Array | None) -> Array | slice:
+    """An index of all the positions that a read writes to."""
+    return slice(None) if at is None else at

@@ -1,0 +1,97 @@
+"""A column is one field of one part. This is what every kind of column offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+from epistore.format.array_file import ArrayFile, crc32c
+from epistore.format.codecs import Codec
+from epistore.format.disk import Bytes
+
+
+class Run(NamedTuple):
+    """Consecutive rows of a column, which go to `out[place : place + length]`."""
+
+    column: "Column"
+    row: int
+    length: int
+    out: Array
+    """Contiguous, with one entry per row."""
+    place: int
+
+
+class Column(ABC):
+    plain_file: ArrayFile | None = None
+    """The file, if it starts with all rows as a plain array, which a reader may map and index."""
+
+    def __init__(self, file: ArrayFile, field: Field, rows: int) -> None:
+        self.file = file
+        self.field = field
+        self.rows = rows
+        self.codec = file.codec
+        self.size = file.size
+        """Its bytes on disk."""
+
+    @classmethod
+    @abstractmethod
+    def read_runs(cls, runs: Sequence[Run]) -> None:
+        """Read runs from columns of this kind.
+
+        All runs of a batch come in one call, in the batch's order, so that a kind can share work
+        between them. No row is asked for twice.
+        """
+
+    @abstractmethod
+    def byte_range(self, start: int, stop: int) -> tuple[int, int]:
+        """Which bytes of `file` are needed to read the rows `start:stop`."""
+
+    @abstractmethod
+    def pieces(self, bounds: Sequence[int]) -> Iterator[tuple[int, Bytes]]:
+        """The stored bytes of consecutive episodes, as a `ColumnWriter` takes them.
+
+        `bounds` holds each episode's first row, and the end of the last. Each piece comes with the
+        number of its episode, counted from 0 within `bounds`.
+        """
+
+    @staticmethod
+    def checksum(piece: Bytes, crc: int) -> int:
+        """An episode's checksum, continued over one more piece."""
+        return crc32c(piece, crc)
+
+    def check(self) -> None:
+        """Raise if the bytes that belong to no episode, such as an index, are damaged."""
+        self.file.check()
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        count = (self.rows if stop is None else stop) - start
+        out = np.empty((count, *self.field.array_shape), self.field.array_dtype)
+        self.read_runs([Run(self, start, count, out, 0)])
+        return out
+
+
+class ColumnWriter(Protocol):
+    @property
+    def field(self) -> Field: ...
+
+    @property
+    def codec(self) -> Codec: ...
+
+    def write(self, piece: Bytes, crc: int = 0) -> int:
+        """Append a piece, and return the episode's checksum continued over it."""
+
+    def truncate(self, rows: int) -> None:
+        """Take back all but the first rows."""
+
+    def finish(self, rows: int) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+def episodes_of_rows(bounds: Sequence[int]) -> list[int]:
+    """For a column with one piece per row, the episode of each piece."""
+    episodes: list[int] = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds)).tolist()
+    return episodes

@@ -1,0 +1,144 @@
+"""Windows, transitions and mixes as a user holds them: map-style datasets that need no torch."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FrameType
+from typing import Any, Literal
+
+import numpy as np
+
+from epistore.core.errors import UsageError
+from epistore.core.indices import as_positions
+from epistore.loading.buffers import BufferPool
+from epistore.loading.items import Item, to_items
+from epistore.reading.view import View, episodes_of
+from epistore.sampling.computed import computed_fields
+from epistore.sampling.mix import MixSampler
+from epistore.sampling.sampler import Allocate, Draw, Sampler
+from epistore.sampling.transitions import TransitionSampler
+from epistore.sampling.window_spec import Offsets, Pad, resolve
+from epistore.sampling.windows import WindowSampler
+
+
+class Dataset:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._buffers = BufferPool(spares=2)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        """One sample, or for an array of indices a batch, as NumPy arrays."""
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        indices = as_positions(index, len(self), "window")
+        if indices.ndim == 0:
+            _enable_collate()
+            batch = self._sampler.gather(Draw(indices[None]))
+            return Item({key: values[0] for key, values in batch.items()})
+        batch = self._sampler.gather(Draw(indices.reshape(-1)), self._buffers.allocate)
+        return {key: v.reshape(indices.shape + v.shape[1:]) for key, v in batch.items()}
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
+        """How a DataLoader asks for a batch."""
+        if _is_forwarded(self, sys._getframe(1)):
+            raise AttributeError("__getitems__ is not forwarded through wrappers")
+        return self._items
+
+    def __repr__(self) -> str:
+        layout = self._sampler.layout
+        keys = (f"{key}: {field}" for key, field in layout.items() if not key.startswith("masks/"))
+        return f"<{type(self).__name__}: {len(self):,} of {{{', '.join(keys)}}}>"
+
+    def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        if has_own_getitem(self) or np.ndim(indices) != 1:
+            return [self[index] for index in indices]
+        draw = Draw(as_positions(indices, len(self), "window"))
+        return to_items(self._sampler.gather(draw, _enable_collate() or self._buffers.allocate))
+
+
+class Windows(Dataset):
+    """One window per anchor step, ordered by episode and then by step. See `Store.windows`."""
+
+    def __init__(
+        self,
+        store: View,
+        offsets: Offsets | Mapping[str, Offsets],
+        fields: str | Iterable[str] | None = None,
+        pad: Pad | Mapping[str, Pad] | None = "zeros",
+        anchors: slice = slice(None),
+        align: Literal["left", "right"] = "left",
+        attrs: str | Iterable[str] = (),
+    ) -> None:
+        episodes = episodes_of(store)
+        windows = resolve(episodes.fields, computed_fields(episodes.fields), offsets, fields, pad)
+        keys = [attrs] if isinstance(attrs, str) else attrs
+        super().__init__(WindowSampler(episodes, windows, anchors, pad is not None, align, keys))
+
+
+class Transitions(Dataset):
+    """One transition per step. See `Store.transitions`."""
+
+    def __init__(
+        self, store: View, n_step: int, gamma: float, fields: str | Iterable[str] | None
+    ) -> None:
+        super().__init__(TransitionSampler(episodes_of(store), n_step, gamma, fields))
+
+
+class Mix(Dataset):
+    """The windows or transitions of several stores. See `mix`."""
+
+
+def mix(sources: Mapping[str, Dataset], weights: Mapping[str, float] | None = None) -> Mix:
+    """Windows or transitions of several stores, in the proportions of `weights`.
+
+    An epoch is the shortest one that holds every window of every source, so smaller sources
+    repeat. Without weights each window comes once. `"source"` is the index of a window's source.
+    An absent camera is zeros with a false mask. Narrower actions are padded with zeros, and
+    `"masks/dims/actions"` then tells which dimensions are real.
+    """
+    if not isinstance(sources, Mapping) or not sources:
+        raise UsageError('mix takes a dict of windows, such as {"a": store.windows(16)}.')
+    for name, source in sources.items():
+        if not isinstance(source, Windows | Transitions) or has_own_getitem(source):
+            raise UsageError(f"the source {name!r} is not plain windows or transitions.")
+    return Mix(MixSampler({name: sampler_of(each) for name, each in sources.items()}, weights))
+
+
+def sampler_of(dataset: Dataset) -> Sampler:
+    """What the package itself reads a dataset by. As an attribute it would be public for ever."""
+    return dataset._sampler
+
+
+def has_own_getitem(dataset: Dataset) -> bool:
+    """Whether it is of a user's subclass that changes its samples, which no shortcut may skip."""
+    return type(dataset).__getitem__ is not Dataset.__getitem__
+
+
+def _is_forwarded(dataset: Dataset, caller: FrameType | None) -> bool:
+    """Whether a wrapper that forwards unknown attributes is asking for one of ours.
+
+    It would hand out `__getitems__` in its own name, and the DataLoader would then skip the
+    wrapper's `__getitem__` without a word. Only the call stack tells the two apart.
+    """
+    is_direct = True
+    while caller is not None:
+        if caller.f_code.co_name in ("__getattr__", "__getattribute__"):
+            return True
+        if caller.f_globals.get("__name__", "").startswith("torch.utils.data"):
+            # A wrapper that is written in C leaves no frame, but torch knows whom it asked.
+            asked = getattr(caller.f_locals.get("self"), "dataset", dataset)
+            return is_direct and asked is not dataset
+        caller, is_direct = caller.f_back, False
+    return False
+
+
+def _enable_collate() -> Allocate | None:
+    """If torch is in use, teach it to collate items. In a worker, returns its shared buffers."""
+    if "torch" not in sys.modules:
+        return None
+    from epistore.loading.collate import worker_buffers
+
+    return worker_buffers()

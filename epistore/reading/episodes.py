@@ -1,0 +1,120 @@
+"""Some episodes of a snapshot, in some order: all that the rest of the package reads them by."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import UsageError, suggest
+from epistore.core.fields import FINAL, MASKS
+from epistore.core.rows import Array
+from epistore.core.slots import Slots, Values, take
+from epistore.reading.snapshot import Snapshot
+
+Attrs = dict[str, Any]
+
+_SCAN_BYTES = 2**22
+
+
+class StoredEpisodes:
+    """An episode is named by its position here. `indices` holds the store's own numbers."""
+
+    def __init__(self, snapshot: Snapshot, indices: Array | None = None) -> None:
+        self.snapshot = snapshot
+        self.indices = np.arange(len(snapshot.lengths)) if indices is None else indices
+        self.lengths: Array = snapshot.lengths[self.indices]
+        self.fields = snapshot.fields
+        self.has_masked_steps = snapshot.has_masked_steps
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Small: consecutive indices cost next to nothing, and a sorted subset bits per index."""
+        planes = np.diff(self.indices, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
+        return _restore, (self.snapshot, zlib.compress(planes.tobytes()))
+
+    def only(self, positions: Array) -> "StoredEpisodes":
+        return StoredEpisodes(self.snapshot, self.indices[positions])
+
+    def values(self, name: str) -> Values:
+        return self.snapshot.reader(name)
+
+    def locations(self, positions: Array | slice) -> tuple[Array, Array]:
+        indices = self.indices[positions]
+        return self.snapshot.part_of[indices], self.snapshot.first_rows[indices]
+
+    def final_slots(self, positions: Array) -> Slots:
+        indices = self.indices[positions]
+        parts = self.snapshot.part_of[indices]
+        return Slots(parts, (indices - self.snapshot.first_episodes[parts])[:, None])
+
+    def has_final(self, name: str) -> Array:
+        flags: Array = self.snapshot.has_final(name)[self.indices]
+        return flags
+
+    def checksums(self, name: str) -> Array:
+        checksums: Array = self.snapshot.checksums(name)[self.indices]
+        return checksums
+
+    def take(self, name: str, slots: Slots) -> Array:
+        reader = self.snapshot.reader(name)
+        reader.open(slots.parts)  # damaged metadata must not get as far as an allocation
+        return take(reader, slots)
+
+    def final(self, position: int) -> dict[str, Any]:
+        part, number = self.snapshot.locate(int(self.indices[position]))
+        slots = self.final_slots(np.array([position]))
+        names = [name for name, present in part.has_final.items() if present[number]]
+        return {name: self.take(f"{FINAL}/{name}", slots)[0, 0] for name in names}
+
+    def attrs(self, position: int) -> Attrs:
+        part, number = self.snapshot.locate(int(self.indices[position]))
+        return next(part.attrs(number, number + 1))
+
+    def all_attrs(self) -> Iterator[Attrs]:
+        """Neighbouring episodes are read together."""
+        parts = self.snapshot.part_of[self.indices]
+        breaks = np.flatnonzero((np.diff(self.indices) != 1) | (np.diff(parts) != 0)) + 1
+        for run in np.split(self.indices, breaks) if len(self) else ():
+            part, number = self.snapshot.locate(int(run[0]))
+            yield from part.attrs(number, number + len(run))
+
+    def attr_values(self, key: str) -> list[Any]:
+        """None where an episode lacks the key. If all do, it is taken for a misspelling."""
+        values: list[Any] = []
+        keys: set[str] = set()
+        for attrs in self.all_attrs():
+            values.append(attrs.get(key))
+            keys.update(attrs)
+        if values and key not in keys:
+            raise UsageError(f"no episode has {key!r} in its attrs. {suggest(key, sorted(keys))}")
+        return values
+
+    def scan(self, name: str, dimensions: slice | None = None) -> Iterator[tuple[Array, ...]]:
+        """Every step of a field, in blocks of: its episode's position, its value and its mask.
+
+        With `dimensions`, each value is flattened and only those are read.
+        """
+        field, ends = self.fields[name], np.cumsum(self.lengths)
+        width = len(range(math.prod(field.shape))[dimensions or slice(None)])
+        stride = max(1, _SCAN_BYTES // max(32, width * field.dtype.itemsize))
+        for start in range(0, int(self.lengths.sum()), stride):
+            steps = np.arange(start, min(start + stride, ends[-1]))
+            positions = np.searchsorted(ends, steps, side="right")
+            parts, first_rows = self.locations(positions)
+            steps -= ends[positions] - self.lengths[positions]
+            slots = Slots(parts, (first_rows + steps)[:, None])
+            if dimensions is None:
+                values = self.take(name, slots)
+            else:
+                values = self.snapshot.reader(name).dimensions(slots, dimensions)
+            yield positions, values[:, 0], self.take(MASKS, slots)[:, 0]
+
+
+def _restore(snapshot: Snapshot, packed: bytes) -> StoredEpisodes:
+    planes = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1)
+    indices = np.cumsum(np.ascontiguousarray(planes.T).view("<i8").reshape(-1))
+    return StoredEpisodes(snapshot, indices)

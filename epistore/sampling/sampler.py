@@ -1,0 +1,63 @@
+"""What windows, transitions and mixes have in common: they turn indices into a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+
+Batch = dict[str, Array]
+Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
+"""Gives an uninitialised array for a key of the batch."""
+
+
+class Draw(NamedTuple):
+    """Some samples, as an order drew them. Plain indexing counts as epoch 0 with seed 0."""
+
+    indices: Array
+    epochs: Array | int = 0
+    """One for each sample, or one for all."""
+    seed: int = 0
+
+    def only(self, chosen: Array) -> "Draw":
+        epochs = self.epochs if isinstance(self.epochs, int) else self.epochs[chosen]
+        return Draw(self.indices[chosen], epochs, self.seed)
+
+
+def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.empty(shape, dtype)
+
+
+class Sampler(ABC):
+    layout: dict[str, Field]
+    """The dtype and shape of each key of one sample."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
+        """Write sample b of the draw to row b of each array of `out`, or to row `at[b]`."""
+
+    @abstractmethod
+    def identity(self) -> bytes:
+        """Equal for the same samples of the same data, wherever the store lies. See `identity`."""
+
+    def gather(self, draw: Draw, allocate: Allocate = fresh) -> Batch:
+        count = len(draw.indices)
+        out = {key: allocate(key, (count, *f.shape), f.dtype) for key, f in self.layout.items()}
+        if count:
+            self.fill(draw, out)
+        return out
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Whatever is cached is left out, and derived again from the store."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }

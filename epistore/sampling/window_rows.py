@@ -1,0 +1,90 @@
+"""Which rows the windows of a batch hold, and which of their slots are padding."""
+
+import numpy as np
+
+from epistore.core.rows import Array
+from epistore.core.slots import Consecutive, Slots, positions_in
+from epistore.sampling.anchors import Places
+
+
+class Pattern:
+    """The offsets of a window from its anchor."""
+
+    def __init__(self, offsets: Array, align_right: bool) -> None:
+        self.offsets = offsets
+        self.align_right = align_right
+        self.low, self.high = int(offsets.min()), int(offsets.max())
+        self.is_consecutive = len(offsets) > 1 and bool((np.diff(offsets) == 1).all())
+
+
+class WindowRows:
+    """A pattern laid over the anchors of a batch.
+
+    Few windows reach past their episode, so only those are looked at slot by slot.
+    """
+
+    def __init__(self, places: Places, pattern: Pattern) -> None:
+        self.parts = places.part
+        self._pattern = pattern
+        self._anchor_rows = places.first_row + places.step
+        self._rows: Array | None = None
+        self.inside = np.ones((len(places.step), len(pattern.offsets)), bool)
+        """Which slots lie within their episode."""
+        reaches_out = (places.step < -pattern.low) | (places.length - places.step <= pattern.high)
+        (self._padded,) = reaches_out.nonzero()
+        self.has_padding = bool(len(self._padded))
+        self._padded_rows, self._padded_inside = self._padded[:, None], self.inside[:0]
+        if self.has_padding:
+            self._pad(places)
+
+    def slots(self, edge: bool) -> Slots:
+        """Padding reads as zeros, or with `edge` as the nearest step of the episode."""
+        return _WindowSlots(self, self.has_padding and not edge)
+
+    def rows(self) -> Array:
+        if self._rows is None:
+            self._rows = self._anchor_rows[:, None] + self._pattern.offsets
+            if self.has_padding:
+                self._rows[self._padded] = self._padded_rows
+        return self._rows
+
+    def consecutive(self, is_zero_padded: bool) -> Consecutive | None:
+        if not self._pattern.is_consecutive:
+            return None
+        real = self._padded_inside if is_zero_padded else None
+        padded = Slots(self.parts[self._padded], self._padded_rows, real)
+        return Consecutive(self._anchor_rows + self._pattern.offsets[0], self._padded, padded)
+
+    def padding(self, at: Array | None) -> tuple[Array, Array]:
+        """An index of the padded slots in the batch that is being filled."""
+        windows, slots = np.nonzero(~self._padded_inside)
+        return positions_in(at, self._padded[windows]), slots
+
+    def _pad(self, places: Places) -> None:
+        steps = places.step[self._padded, None] + self._pattern.offsets
+        length = places.length[self._padded, None]
+        inside = (steps >= 0) & (steps < length)
+        if self._pattern.align_right:
+            order = np.argsort(inside, axis=1, kind="stable")
+            steps, inside = (np.take_along_axis(a, order, axis=1) for a in (steps, inside))
+            first_real = np.take_along_axis(steps, inside.argmax(axis=1)[:, None], axis=1)
+            steps = np.where(inside, steps, first_real)
+        nearest = np.minimum(np.maximum(steps, 0), length - 1)
+        self._padded_rows = nearest + places.first_row[self._padded, None]
+        self.inside[self._padded] = self._padded_inside = inside
+
+
+class _WindowSlots(Slots):
+    """Spells out the row of each slot only on request: narrow fields do not need it."""
+
+    def __init__(self, windows: WindowRows, is_zero_padded: bool) -> None:
+        self.parts = windows.parts
+        self.real = windows.inside if is_zero_padded else None
+        self._windows = windows
+
+    @property
+    def rows(self) -> Array:
+        return self._windows.rows()
+
+    def consecutive(self) -> Consecutive | None:
+        return self._windows.consecutive(self.real is not None)
