@@ -229,3 +229,18 @@ def test_dropped_arrays_may_be_in_any_state(tmp_path, path, storage, damage):
     store = epistore.ingest(data, path, drop=["rewards", "actions", "truncated", "frames/front"])
     for name in ("terminated", "observations/dials", "frames/grey"):
         assert_same(store.read(1)[name], expected[name])
+
+
+def test_the_pages_of_a_dropped_column_are_not_read(tmp_path, path):
+    data = record(tmp_path / "set", "parquet")
+    expected = as_minari_reads(data)[1].fields
+    part = next((data / "1").glob("*.parquet"))
+    content = bytearray(part.read_bytes())
+    for chunk in pq.read_metadata(part).row_group(0).to_dict()["columns"]:
+        if chunk["path_in_schema"].startswith(("observations.front", "rewards")):
+            content[chunk["data_page_offset"] : chunk["data_page_offset"] + 8] = b"\xff" * 8
+    part.write_bytes(content)
+    with pytest.raises(SourceError, match="corrupt"):
+        epistore.ingest(data, path)
+    store = epistore.ingest(data, path, drop=["rewards", "frames/front"])
+    assert_same(store.read(1)["frames/grey"], expected["frames/grey"])

@@ -9,14 +9,14 @@ import pyarrow as pa
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.io.file import File
-from epistore.sources.containers.arrow import column_rows, read_table
+from epistore.sources.containers.arrow import column_rows, open_parquet, read_table
 from epistore.sources.formats.minari.metadata import PER_ACTION, Metadata
 from epistore.sources.source import Request
 
 
 def read_arrays(parts: Sequence[File], metadata: Metadata, request: Request) -> dict[str, Array]:
     """Every leaf by its path. Actions and rewards lose the last row, which only fills the table."""
-    table = pa.concat_tables(map(read_table, parts))
+    table = pa.concat_tables(read_table(p, _needed(p, metadata, request)) for p in parts)
     arrays = {}
     for field, column in zip(table.schema, table.columns, strict=True):
         values = column[:-1] if field.name in PER_ACTION else column
@@ -35,6 +35,23 @@ def read_arrays(parts: Sequence[File], metadata: Metadata, request: Request) -> 
     return arrays
 
 
+def _needed(part: File, metadata: Metadata, request: Request) -> list[str] | None:
+    """The columns of a Parquet file without the dropped ones, whose pages may be damaged."""
+    if part.suffix != ".parquet":
+        return None
+    with open_parquet(part) as parquet:
+        empty = pa.Table.from_batches([], parquet.schema_arrow)
+    needed = []
+    for field in empty.schema:
+        paths, dotted = (_leaves(field.name, field, empty[field.name], mark) for mark in "/.")
+        for (path, _, _), (column, _, _) in zip(paths, dotted, strict=True):
+            is_named = path in metadata.spaces or field.name in (*PER_ACTION, "infos")
+            if not is_named or request.wants(metadata.expected_name(path)):
+                needed.append(column)
+    # The infos alone do not tell the number of steps.
+    return needed if any(not column.startswith("infos") for column in needed) else None
+
+
 def _shaped(column: Any, shape: tuple[int, ...] | None, place: str) -> Array:
     rows = column_rows(column, place)
     if rows.ndim != 2 or shape is None:
@@ -47,12 +64,12 @@ def _shaped(column: Any, shape: tuple[int, ...] | None, place: str) -> Array:
     return rows.reshape(len(rows), *shape)
 
 
-def _leaves(path: str, field: Any, values: Any) -> Iterator[tuple[str, Any, Any]]:
+def _leaves(path: str, field: Any, values: Any, mark: str = "/") -> Iterator[tuple[str, Any, Any]]:
     if not pa.types.is_struct(field.type):
         yield path, field, values
         return
     for inner, child in zip(field.type, values.flatten(), strict=True):
-        yield from _leaves(f"{path}/{inner.name}", inner, child)
+        yield from _leaves(f"{path}{mark}{inner.name}", inner, child, mark)
 
 
 def _shape(field: Any) -> tuple[int, ...] | None:
