@@ -131,7 +131,7 @@ def _is_key(key: object) -> bool:
     return key is None or isinstance(key, float | np.generic)
 
 
-def bytes_from(text: object = b"", encoding: object = "latin1") -> bytes:
+def _bytes(text: object = b"", encoding: object = "latin1") -> bytes:
     if isinstance(text, str) and encoding in ("latin1", "latin-1"):
         return text.encode("latin-1")
     if not isinstance(text, bytes):
@@ -187,9 +187,9 @@ def _scalar(dtype: object, buffer: object) -> object:
 
 
 GLOBALS: dict[str, object] = {
-    "_codecs.encode": bytes_from,
-    "builtins.bytearray": bytes_from,
-    "builtins.bytes": bytes_from,
+    "_codecs.encode": _bytes,
+    "builtins.bytearray": _bytes,
+    "builtins.bytes": _bytes,
     "builtins.frozenset": _list,
     "builtins.list": _list,
     "builtins.set": _list,

@@ -1,4 +1,9 @@
-"""What `torch.save` writes, read without torch. Tensors come out as NumPy arrays."""
+"""What `torch.save` writes, read without torch. Tensors come out as NumPy arrays.
+
+`torch.load(weights_only=True)` does not do: ingesting does not require torch, versions before 2.6
+run a file's code despite that flag (CVE-2025-32434), and it compares no checksum, so a damaged
+tensor loads as wrong values.
+"""
 
 import io
 import mmap
