@@ -134,7 +134,7 @@ def _first_fault(listing: Listing, candidates: list[type[Format]]) -> str:
                 for unit in format().plan(files, listing, Request())[:1]:
                     if isinstance(first := next(unit.read(Request()), None), SourceError):
                         raise first
-        except TransferError:
+        except (TransferError, MemoryError):
             raise
         except EpistoreError as error:
             return f" Read as {format.name}, it gives: {error}"

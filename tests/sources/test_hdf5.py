@@ -1,5 +1,6 @@
 """What all HDF5 formats share: staying inside the file, damage, detection and reading ahead."""
 
+import errno
 import shutil
 import subprocess
 import sys
@@ -147,6 +148,32 @@ def test_strings_byte_orders_and_ragged_rows(tmp_path, path, caplog):
         "extra/source": "x",
     }
     assert "per step: records" in caplog.text
+
+
+def test_text_that_is_not_utf8_keeps_its_bytes(tmp_path, path):
+    latin = "café".encode("latin-1")
+    arrays = flat(4, 2) | {
+        "first": np.array([latin, b"a"] * 2),
+        "later": np.array([b"a", latin] * 2),
+    }
+    source = write(tmp_path / "a.h5", arrays, {"/": {"lab": np.bytes_(latin)}})
+    store = epistore.ingest(source, path)
+    found = store.read(1)["first"][0], store.read(1)["later"][1], store.attrs(1)["lab"]
+    assert [text.encode(errors="surrogateescape") for text in found] == [latin] * 3
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(tmp_path, path, monkeypatch, code):
+    episodes = d4rl.build(tmp_path)
+    original = h5py.File.__init__
+
+    def opened(self, name, *arguments, **options):
+        if options.get("locking") is not False:
+            raise OSError(code, f"Unable to open file (unable to lock file, errno = {code})")
+        original(self, name, *arguments, **options)
+
+    monkeypatch.setattr(h5py.File, "__init__", opened)
+    assert_holds(epistore.ingest(tmp_path, path, workers=1), episodes)
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20))), st.integers(1, 9))

@@ -40,8 +40,9 @@ def test_bare_nan_is_a_number():
     ids=range(6),
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
-    with pytest.raises(SourceError, match=f"a.jsonl, line 2: .*{cause}"):
+    with pytest.raises(SourceError, match=f"a.jsonl, line 2: .*{cause}") as caught:
         list(read_json_lines(file_with(tmp_path, b"{}\n" + line + b"\n")))
+    assert "--skip-bad" not in str(caught.value)  # this reader stops at the line
 
 
 def test_brackets_in_text_are_not_nesting():

@@ -123,6 +123,8 @@ HOSTILE = {
         b"c_codecs\nencode\n\x94X\0\0\1\0" + b"x" * 2**16 + b"\x85\x94" + b"h\0h\1R" * 10**4 + b".",
         "copies",
     ),
+    "claimed bytearray": (b"\x96" + struct.pack("<Q", 2**40) + b"ab.", "cut off"),
+    "an instance": (b"cnumpy\ndtype\n)\x81.", "misplaced"),
     "a function": (b"cnumpy\ndtype\n.", "function"),
     "state on a function": (b"cnumpy\ndtype\nN}\x86b.", "misplaced"),
 }
@@ -133,6 +135,14 @@ def test_a_hostile_pickle_is_refused(name):
     data, cause = HOSTILE[name]
     with pytest.raises(SourceError, match=cause):
         unpickle(data, "x")
+
+
+def test_a_lack_of_memory_is_not_called_damage():
+    def allocate():
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        Unpickler(b"cmine\nallocate\n)R.", "x", {"mine.allocate": allocate}).load()
 
 
 def test_a_huge_memo_index_costs_nothing():

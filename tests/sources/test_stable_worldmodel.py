@@ -12,7 +12,26 @@ def test_a_wrapped_action_and_its_reward_are_not_served(tmp_path, path):
     arrays, episodes = recorded()
     for key in ("action", "reward"):
         arrays[key] = np.nan_to_num(arrays[key], nan=7)
+    arrays["step_idx"] += 1  # the recorder that wraps the action leaves the reset out
+    for episode in episodes:
+        episode.fields["step_idx"] += 1
+        episode.final["step_idx"] += 1
     assert_holds(epistore.ingest(write(tmp_path / "a.h5", arrays), path), episodes)
+
+
+@pytest.mark.parametrize("flag_row", [-1, -2])
+def test_rewards_that_are_on_their_actions_row_stay_there(tmp_path, path, caplog, flag_row):
+    arrays, episodes = recorded()
+    arrays["reward"] = np.nan_to_num(np.roll(arrays["reward"], -1))
+    arrays["terminated"] = np.roll(arrays["terminated"], flag_row + 1)
+    assert_holds(epistore.ingest(write(tmp_path / "a.h5", arrays), path), episodes)
+    assert "late_rewards=true" in caplog.text
+
+
+def test_the_option_says_that_rewards_are_late_where_the_file_does_not(tmp_path, path):
+    arrays, episodes = recorded()
+    source = write(tmp_path / "a.h5", arrays | {"reward": np.nan_to_num(arrays["reward"])})
+    assert_holds(epistore.ingest(source, path, options={"late_rewards": True}), episodes)
 
 
 def test_blosc_files_of_older_writers(tmp_path, path):

@@ -10,16 +10,18 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.core.fields import is_storable
-from epistore.core.rows import Array, object_rows
+from epistore.core.rows import Array, decode_text, object_rows
 from epistore.io.file import File
 from epistore.io.limits import MAX_NESTING, MAX_RECORD_BYTES, check_expansion
 from epistore.io.listing import natural_key
+from epistore.sources.containers.arrays import BadArray
+from epistore.sources.containers.json_lines import plain
 
 _MAX_MEMBERS = 10_000
 _READ_AHEAD_BYTES = 2**19
@@ -37,7 +39,13 @@ def open_hdf5(file: File) -> Iterator["Group"]:
 
     with file.seekable() as content:
         try:
-            handle = h5py.File(content, "r")
+            try:
+                handle = h5py.File(content, "r")
+            except OSError as error:
+                if isinstance(error, BlockingIOError) or "unable to lock" not in str(error).lower():
+                    raise
+                # Some network file systems have no locks, so no writer can hold one either.
+                handle = h5py.File(content, "r", locking=False)
         except BlockingIOError as error:
             raise SourceError(f"{file}: a program is writing to it. Close it there.") from error
         except _DAMAGE as error:
@@ -55,17 +63,17 @@ class Group:
 
     def __contains__(self, name: str) -> bool:
         with _blaming(self.place):
-            return bool(self._group.id.links.exists(name.encode()))
+            return bool(self._group.id.links.exists(_as_bytes(name)))
 
     def names(self) -> list[str]:
         """The members in natural order: `demo_2` before `demo_10`."""
         with _blaming(self.place):
-            return sorted((name.decode() for name in self._group.id), key=natural_key)
+            return sorted((decode_text(name) for name in self._group.id), key=natural_key)
 
     def attrs(self) -> dict[str, Any]:
         """The attributes as JSON values."""
         with _blaming(self.place):
-            return {name: _plain(value) for name, value in self._group.attrs.items()}
+            return {plain(name): plain(value) for name, value in self._group.attrs.items()}
 
     def group(self, name: str) -> "Group":
         member = self.member(name)
@@ -90,14 +98,14 @@ class Group:
         path = f"{self.path}/{name}" if self.path else name
         place = f"{self.file}, {path}"
         with _blaming(place):
-            link = self._group.id.links.get_info(name.encode())
+            link = self._group.id.links.get_info(_as_bytes(name))
             if link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
                 raise _leads_outside(place, "an external link")
             # One hop only, or a soft link could lead on through an external one.
             access = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
             access.set_nlinks(1)
             try:
-                found = h5py.h5o.open(self._group.id, name.encode(), lapl=access)
+                found = h5py.h5o.open(self._group.id, _as_bytes(name), lapl=access)
             except KeyError as error:
                 if link.type == h5py.h5l.TYPE_HARD:
                     raise
@@ -106,9 +114,24 @@ class Group:
                 return Group(self.file, path, h5py.Group(found))
             return Column(self.file, place, h5py.Dataset(found, readonly=True))
 
+    def array(self, name: str) -> "Column | BadArray":
+        """Like `column`, but if it cannot be opened the error waits until it is read."""
+        try:
+            return self.column(name)
+        except SourceError as error:
+            return BadArray(str(error))
+
     def columns(self, skip: tuple[str, ...] = ()) -> dict[str, "Column"]:
+        """Like `arrays`, but all of them must open."""
+        arrays = self.arrays(skip)
+        for array in arrays.values():
+            if isinstance(array, BadArray):
+                raise SourceError(array.message)
+        return cast(dict[str, Column], arrays)
+
+    def arrays(self, skip: tuple[str, ...] = ()) -> dict[str, "Column | BadArray"]:
         """Every array at any depth by its path from here, but for the members in `skip`."""
-        found: dict[str, Column] = {}
+        found: dict[str, Column | BadArray] = {}
         pending = [(self, name, name) for name in reversed(self.names()) if name not in skip]
         # Links can form a cycle, or a few groups can stand for an astronomical number of paths.
         for _ in range(_MAX_MEMBERS):
@@ -117,11 +140,14 @@ class Group:
             parent, name, path = pending.pop()
             if path.count("/") >= MAX_NESTING:
                 break
-            member = parent.member(name)
-            if isinstance(member, Column):
-                found[path] = member
-            else:
-                pending += [(member, inner, f"{path}/{inner}") for inner in member.names()[::-1]]
+            try:
+                member = parent.member(name)
+                if isinstance(member, Column):
+                    found[path] = member
+                else:
+                    pending += [(member, n, f"{path}/{n}") for n in reversed(member.names())]
+            except SourceError as error:
+                found[path] = BadArray(str(error))
         raise SourceError(
             f"{self.place}: its groups are nested over {MAX_NESTING} deep or have over "
             f"{_MAX_MEMBERS:,} members. Check the file for links that form a cycle."
@@ -131,7 +157,7 @@ class Group:
 class Column:
     """An HDF5 dataset, sliced like an array along its first axis.
 
-    Numbers come in native byte order, strings as `str` (or `bytes` if they are not text). It reads
+    Numbers come in native byte order, strings as `str` (or `bytes` if they are binary). It reads
     ahead by whole chunks, so that many short slices in a row cost one call and one decompression.
     """
 
@@ -174,7 +200,7 @@ class Column:
 
     def value(self) -> Any:
         """All of it as a JSON value."""
-        return _plain(self._read(()))
+        return plain(self._read(()))
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
@@ -235,37 +261,18 @@ class Column:
 
     def _as_cells(self, strings: Array) -> Array:
         if strings.ndim > 1 and strings.shape[1:] != (1,):
-            return object_rows([json.dumps(_plain(row)) for row in strings])
+            return object_rows([json.dumps(plain(row)) for row in strings])
         cells = strings.reshape(-1).tolist()
-        if not self._is_text:
-            return object_rows(cells)
-        try:
-            return object_rows([cell.decode() for cell in cells])
-        except UnicodeDecodeError as error:
-            raise SourceError(
-                f"{self.place}: it starts as text, but {error.object[:24]!r} is not UTF-8. "
-                "Leave the field out with --drop, or the episode with --skip-bad."
-            ) from error
+        return object_rows(cells if self._is_binary else list(map(decode_text, cells)))
 
     @cached_property
-    def _is_text(self) -> bool:
-        """Judged by the first row, so that every slice agrees."""
-        try:
-            for cell in self._read(slice(1)).flat:
-                cell.decode()
-        except UnicodeDecodeError:
-            return False
-        return True
+    def _is_binary(self) -> bool:
+        """Whether the strings are files, such as JPEGs. The first row decides for every slice."""
+        return any(b"\0" in cell and not cell.isascii() for cell in self._read(slice(1)).flat)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return value if isinstance(value, str | int | float) else str(value)
+def _as_bytes(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
 
 
 @contextmanager

@@ -10,9 +10,12 @@ import msgspec
 import numpy as np
 
 from epistore.core.errors import SourceError
+from epistore.core.rows import decode_text
 from epistore.io.file import File
 from epistore.io.limits import MAX_NESTING, MAX_RECORD_BYTES
 
+_FETCH = "Mend it, or fetch it again."
+_SKIP = "Mend it, or go on without it with --skip-bad."
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _LEVEL_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -34,7 +37,7 @@ def read_json(file: File) -> Any:
 
 def read_json_lines(file: File) -> Iterator[tuple[int, dict[str, Any]]]:
     """The number and the object of each line. To go on past a bad one, use `lines_of`."""
-    return ((line.number, parse_line(file, line)) for line in lines_of(file))
+    return ((line.number, parse_line(file, line, _FETCH)) for line in lines_of(file))
 
 
 def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
@@ -56,29 +59,26 @@ def is_cut_in_first_line(head: bytes) -> bool:
     return text.startswith(b"{") and b"\n" not in text and text.count(b"{") > text.count(b"}")
 
 
-def parse_line(file: File, line: Line) -> dict[str, Any]:
+def parse_line(file: File, line: Line, remedy: str = _SKIP) -> dict[str, Any]:
     place = f"{file}, line {line.number}"
     if line.data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
         raise SourceError(
             f"{place}: not a JSON object (it starts with {line.data[:20]!r}). Write one object on "
-            "each line, with no array around them, or go on without the line with --skip-bad."
+            f"each line, with no array around them. {remedy}"
         )
-    row: dict[str, Any] = parse_json(
-        line.data, place, "Mend it, or go on without it with --skip-bad."
-    )
+    row: dict[str, Any] = parse_json(line.data, place, remedy)
     return row
 
 
-def parse_json(data: bytes, place: object, remedy: str = "Mend it, or fetch it again.") -> Any:
+def parse_json(data: bytes, place: object, remedy: str = _FETCH) -> Any:
     """The value of JSON text, which may hold `NaN` and `Infinity` as Python writes them."""
-    data = data.removeprefix(codecs.BOM_UTF8)
     if _is_too_deep(data):
         raise SourceError(f"{place}: nested over {MAX_NESTING} levels deep. {remedy}")
     try:
         try:
-            return msgspec.json.decode(data)
+            return msgspec.json.decode(data)  # six times as fast as json on lists of floats
         except msgspec.DecodeError:
-            return json.loads(data)  # slower, but it knows NaN and UTF-16
+            return json.loads(data)  # knows NaN, a byte-order mark and UTF-16
     except json.JSONDecodeError as error:
         at = f"line {error.lineno}, " * (b"\n" in data.rstrip()) + f"column {error.colno}"
         at = "its end" if error.pos >= len(error.doc.rstrip()) else at
@@ -86,6 +86,19 @@ def parse_json(data: bytes, place: object, remedy: str = "Mend it, or fetch it a
     except (ValueError, RecursionError) as error:
         cause = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
     raise SourceError(f"{place}: not valid JSON ({cause}). {remedy}")
+
+
+def plain(value: Any) -> Any:
+    """A value in JSON's own types."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(plain(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return decode_text(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _is_too_deep(data: bytes) -> bool:

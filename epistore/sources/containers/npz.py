@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
-from typing import IO
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.core.rows import BLOCK_BYTES, Array, decode_text
 from epistore.io.file import File
 from epistore.io.limits import MAX_RECORD_BYTES, check_expansion
 from epistore.io.listing import Listing
@@ -41,7 +41,7 @@ def array_sizes(file: File) -> dict[str, int]:
 def first_key(file: File) -> str:
     """The name of the first array, which a file that is cut off still shows."""
     found = _FIRST_MEMBER.match(file.head(512))
-    return found[1].decode(errors="replace") if found else ""
+    return decode_text(found[1]) if found else ""
 
 
 def claim(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[File]:
@@ -70,32 +70,40 @@ def open_npz(file: File) -> Iterator[dict[str, "Member"]]:
             archive = stack.enter_context(zipfile.ZipFile(content))
             entries = _entries(archive)
             check_expansion(file, file.size, sum(entry.file_size for entry in entries.values()))
-            members = {
-                key: Member(f"{file}, {key}", stack.enter_context(archive.open(e)), e.file_size)
-                for key, e in entries.items()
-            }
-        yield members
+        yield {key: Member(f"{file}, {key}", archive, e, stack) for key, e in entries.items()}
 
 
 class Member:
-    """One array of an open file."""
+    """One array of an open file. If its header is bad, `error` says so, and reading it raises."""
 
-    def __init__(self, place: str, stream: IO[bytes], size: int) -> None:
+    def __init__(
+        self, place: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, stack: ExitStack
+    ) -> None:
         self.place = place
-        self._stream = stream
-        with _naming(place):
-            is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-            self.shape, self._is_fortran, self.dtype = (
-                np.lib.format.read_array_header_1_0(stream)
-                if is_first_version
-                else np.lib.format.read_array_header_2_0(stream)
-            )
-            self._offset = stream.tell()
-            self.nbytes = math.prod(self.shape) * self.dtype.itemsize
-            if not self.dtype.hasobject and self._offset + self.nbytes != size:
-                raise ValueError(f"{size:,} bytes do not hold {self.dtype}{list(self.shape)}")
+        self.error: str | None = None
+        self.shape: tuple[int, ...] = ()
+        self.dtype: np.dtype[Any] = np.dtype(np.uint8)
+        try:
+            with _naming(place):
+                self._stream = stream = stack.enter_context(archive.open(entry))
+                self.shape, self._is_fortran, self.dtype = (
+                    np.lib.format.read_array_header_1_0(stream)
+                    if np.lib.format.read_magic(stream) == (1, 0)
+                    else np.lib.format.read_array_header_2_0(stream)
+                )
+                self._offset, size = stream.tell(), entry.file_size
+                if not self.dtype.hasobject and self._offset + self.nbytes != size:
+                    raise ValueError(f"{size:,} bytes do not hold {self.dtype}{list(self.shape)}")
+        except SourceError as error:
+            self.error = str(error)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def whole(self) -> Array:
+        if self.error:
+            raise SourceError(self.error)
         if self._is_fortran:
             return self._read(0, self.shape[::-1]).T
         return self._read(0, self.shape)
@@ -120,20 +128,20 @@ class Member:
     def check(self) -> None:
         """Read to the end, to learn of damage before any row is used."""
         with _naming(self.place):
-            while self._stream.read(BLOCK_BYTES):
+            while not self.error and self._stream.read(BLOCK_BYTES):
                 pass
 
     def _read(self, at: int, shape: tuple[int, ...]) -> Array:
         if self.dtype.hasobject:
             raise SourceError(
                 f"{self.place}: it is pickled, and pickles in .npz files are never loaded. "
-                "Save it as numbers or text, or leave it out with --drop."
+                "Save it as numbers or text."
             )
         size = math.prod(shape) * self.dtype.itemsize
         if size > MAX_RECORD_BYTES:
             raise SourceError(
                 f"{self.place}: {size:,} bytes would have to be in memory at once. "
-                "Save it in C order with one row per step, or leave it out with --drop."
+                "Save it in C order with one row per step."
             )
         with _naming(self.place):
             if self._stream.tell() != self._offset + at:

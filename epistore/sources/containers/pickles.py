@@ -22,7 +22,7 @@ from epistore.sources.containers.pickled_values import GLOBALS, Blank, check_str
 
 _OBJECT_BYTES = 64  # what one opcode may allocate
 _FLOAT_RUN = re.compile(rb"(?:G.{8})++", re.DOTALL)
-_PythonUnpickler: Any = pickle._Unpickler  # noqa: SLF001
+_PythonUnpickler: Any = pickle._Unpickler
 
 
 def unpickle(data: bytes, place: object, packed_bytes: int | None = None) -> Any:
@@ -63,7 +63,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def load(self) -> Any:
         """The next pickle's value: without cycles, and safe to walk by recursion."""
-        self.memo, self.metastack = _Memo(), []
+        self.memo = _Memo()
+        self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
         self.append = self.stack.append
         read, opcode = self.read, b""
@@ -78,7 +79,9 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             raise
         except Exception as error:
             if opcode != pickle.STOP and self.position == len(self._data):
-                raise SourceError(f"{self._place}: the pickle is cut off. Fetch it again.") from None
+                raise SourceError(
+                    f"{self._place}: the pickle is cut off. Fetch it again."
+                ) from None
             if isinstance(error, SourceError):
                 raise
             cause = str(error)[:200] if isinstance(error, ValueError) else "an opcode is misplaced"

@@ -7,6 +7,7 @@ each episode the same fields and dtypes, under the store's names.
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +16,17 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.fields import TEXT, Field, in_group
 from epistore.core.rows import Array, Rows, field_of, object_rows
+from epistore.sources.containers.json_lines import plain
 from epistore.sources.conventions.observations import classify
-from epistore.sources.conventions.step_table import add_next_observations, repeats_following_row
+from epistore.sources.conventions.step_table import (
+    Note,
+    Wants,
+    add_next_observations,
+    as_flags,
+    repeats_following_row,
+    squeezed,
+    unless_dropped,
+)
 from epistore.sources.source import Request, SourceEpisode
 
 Columns = dict[str, Array]
@@ -25,7 +35,10 @@ Columns = dict[str, Array]
 OWN_ATTRS = ("source", "splits", "incomplete")
 """What an ingest says of an episode. A source's value of such a name goes under "extra/"."""
 
-_CORE = frozenset({"observations", "actions", "rewards", "terminated", "truncated"})
+FLAGS = ("terminated", "truncated")
+
+_REMEDY = "Mend it, or go on without it with --skip-bad."
+_CORE = frozenset({"observations", "actions", "rewards", *FLAGS})
 _TEXT = frozenset({str, bytes, np.str_, np.bytes_, dict})
 _CONTAINERS = (list, tuple, dict, np.ndarray)
 
@@ -35,27 +48,95 @@ def is_core(name: str) -> bool:
     return name.removeprefix("next/").partition("/")[0] in _CORE
 
 
-def columns_from(name: str, cells: Sequence[Any] | Array, place: str, is_json: bool) -> Columns:
-    """One value per step as a column, or as one for each part of a dict or tuple space."""
+def columns_from(
+    name: str, cells: Sequence[Any] | Array, place: str, is_json: bool, wants: Wants
+) -> Columns:
+    """One value per step as an array, or as one for each part of a dict or tuple space.
+
+    A field that is malformed but dropped is left out.
+    """
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufc":
         return {name: cells}
     cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
     if name != "rewards" and set(map(type, cells)) in ({str}, {np.str_}, {bytes}):
         return {name: object_rows(cells)}
     if (numbers := _numbers(cells)) is not None:
-        is_narrowed = is_json and is_core(name) and numbers.dtype == np.float64
-        return {name: _narrowed(numbers, f"{place}, {name}") if is_narrowed else numbers}
+        if not (is_json and is_core(name) and numbers.dtype == np.float64):
+            return {name: numbers}
+        with forgiving(name, cells, wants):
+            return {name: _narrowed(numbers, f"{place}, {name}")}
+        return {}
     if not is_core(name) or all(isinstance(cell, np.ndarray) for cell in cells):
         if (ragged := _ragged(cells)) is not None:
             return {name: ragged}
         if not is_core(name):
             return {name: object_rows([_json_text(cell) for cell in cells])}
-    if (parts := _parts(cells)) is None:
+    if (parts := _parts(cells)) is not None:
+        groups = (columns_from(f"{name}/{k}", v, place, is_json, wants) for k, v in parts)
+        return merged(groups, place)
+    with forgiving(name, cells, wants):
         raise SourceError(
             f"{place}: {name} is not numbers of one shape at every step (it has {_oddity(cells)}). "
-            "Mend it, or go on without it with --skip-bad."
+            + _REMEDY
         )
-    return merged((columns_from(f"{name}/{k}", v, place, is_json) for k, v in parts), place)
+    return {}
+
+
+def stacked_columns(name: str, value: Any, place: str, is_json: bool, wants: Wants) -> Columns:
+    """Like `columns_from`, for a value that may be a dict with the steps inside each entry."""
+    if isinstance(value, dict):
+        groups = (
+            stacked_columns(f"{name}/{k}", v, place, is_json, wants) for k, v in value.items()
+        )
+        return merged(groups, place)
+    if length_of(value):
+        return columns_from(name, value, place, is_json, wants)
+    with forgiving(name, (), wants):
+        raise SourceError(f"{place}: {name} has no steps. {_REMEDY}")
+    return {}
+
+
+def length_of(value: object) -> int | None:
+    """The length of a list or an array, or the one that all entries of a dict have."""
+    if isinstance(value, dict):
+        lengths = set(map(length_of, value.values()))
+        return lengths.pop() if len(lengths) == 1 else None
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return len(value)
+    return None
+
+
+def checked(
+    columns: Columns, steps: int, place: str, wants: Wants, counted: str = "steps"
+) -> Columns:
+    """The fields, all with `steps` rows, and with one reward or flag in a row."""
+    fitting = {}
+    for name, rows in columns.items():
+        if len(rows) != steps:
+            with forgiving(name, rows, wants):
+                raise SourceError(
+                    f"{place}: there are {steps} {counted}, but {name} has {len(rows)} rows. "
+                    + _REMEDY
+                )
+        elif name in FLAGS:
+            fitting[name] = as_flags(rows, f"{place}, {name}")
+        else:
+            fitting[name] = squeezed(rows) if name == "rewards" else rows
+    return fitting
+
+
+def forgiving(
+    name: str, cells: Sequence[Any] | Array, wants: Wants
+) -> AbstractContextManager[None]:
+    """`unless_dropped`, by the name that the first step suggests the field would be stored under.
+
+    The flags are never forgiven, since they say where episodes end.
+    """
+    base = name.removeprefix("next/")
+    if in_group(base, "observations") and len(cells) and isinstance(cells[0], np.ndarray):
+        field = Field(cells[0].dtype, cells[0].shape)
+        name = name.removesuffix(base) + _destination(base, field, lambda line: None)[0]
+    return nullcontext() if name in FLAGS else unless_dropped(name, wants)
 
 
 def merged(groups: Iterable[Columns], place: str) -> Columns:
@@ -65,17 +146,6 @@ def merged(groups: Iterable[Columns], place: str) -> Columns:
             raise SourceError(f"{place}: two columns would both be {twin!r}. Rename one.")
         columns.update(group)
     return columns
-
-
-def plain(value: Any) -> Any:
-    """A value in JSON's own types."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else repr(value)
 
 
 def _json_text(value: object) -> str:
@@ -104,7 +174,11 @@ class Schema:
             is_folded = base != name and base in self.repeating
             if not request.wants(stored if base == name or is_folded else f"next/{stored}"):
                 continue
-            runs = [_conformed(name, columns, field, place) for place, columns in pieces]
+            runs = []
+            with unless_dropped(stored if base == name else f"next/{stored}", request.wants):
+                runs = [_conformed(name, columns, field, place) for place, columns in pieces]
+            if not runs:
+                continue
             rows = runs[-1][-1:] if is_folded else np.concatenate(runs)
             (episode.fields if base == name else nexts)[stored] = convert(rows)
             if is_folded:
@@ -140,7 +214,7 @@ class Census:
         """Take a step at which a column is not what "next/" said at the step before."""
         self._not_repeating.add(name)
 
-    def schema(self, note: Callable[[str], None]) -> Schema:
+    def schema(self, note: Note) -> Schema:
         fields = {}
         for name, forms in self._forms.items():
             if 2 * forms.total() >= self._steps or name in _CORE:
@@ -233,7 +307,7 @@ def _widest(forms: Iterable[Field]) -> np.dtype[Any]:
     return np.result_type(*(floats | {np.dtype("f4")} if floats and floats != dtypes else dtypes))
 
 
-def _common_form(name: str, forms: Counter[Field], note: Callable[[str], None]) -> Field:
+def _common_form(name: str, forms: Counter[Field], note: Note) -> Field:
     shapes: Counter[Field] = Counter()
     for form, steps in forms.items():
         shapes[replace(form, dtype=TEXT.dtype)] += steps
@@ -254,23 +328,20 @@ def _fits(form: Field, wanted: Field) -> bool:
 
 
 def _conformed(name: str, columns: Columns, field: Field, place: str) -> Array:
-    remedy = "Mend it, --drop the field, or go on without the episode with --skip-bad."
     if name not in columns:
-        raise SourceError(f"{place}: {name} is missing, though other steps have it. {remedy}")
+        raise SourceError(f"{place}: {name} is missing, though other steps have it. {_REMEDY}")
     rows = columns[name]
     found = field_of(rows)
     if not _fits(found, field):
         if field == TEXT and not is_core(name):
             return object_rows([_json_text(cell) for cell in rows])
-        raise SourceError(f"{place}: {name} is {found}, but {field} at other steps. {remedy}")
+        raise SourceError(f"{place}: {name} is {found}, but {field} at other steps. {_REMEDY}")
     if field.kind == "ragged":
         return object_rows([cell.astype(field.dtype, copy=False) for cell in rows])
     return rows.astype(field.dtype, copy=False)
 
 
-def _destination(
-    name: str, field: Field, note: Callable[[str], None]
-) -> tuple[str, Callable[[Array], Rows]]:
+def _destination(name: str, field: Field, note: Note) -> tuple[str, Callable[[Array], Rows]]:
     if not in_group(name, "observations"):
         return name, lambda rows: rows
     observation = classify(name.partition("/")[2], field, note)

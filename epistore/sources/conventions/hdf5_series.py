@@ -1,19 +1,27 @@
-"""From the arrays of an HDF5 file to the fields and attrs of an episode."""
+"""From the named arrays of an HDF5 or npz file to the fields and attrs of an episode."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import mode
 from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import SourceError, some_of
-from epistore.core.fields import BYTES, Field, in_group
+from epistore.core.fields import BYTES, Field, in_group, is_frames
 from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows, sliced_rows
+from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Column
-from epistore.sources.conventions.observations import Layout, Observation, classify
-from epistore.sources.conventions.step_table import Note, repeats_following_row, squeezed
-from epistore.sources.source import Request
+from epistore.sources.conventions.observations import Layout, Observation, classify, names_a_camera
+from epistore.sources.conventions.step_table import (
+    Note,
+    add_next_observations,
+    advising_drop,
+    repeats_following_row,
+    squeezed,
+)
+from epistore.sources.source import Request, SourceEpisode
 
 # Attrs are parsed whenever episodes are selected by them, so they must stay small.
 _MAX_ATTR_VALUES = 1024
@@ -29,39 +37,60 @@ class Series:
     """An array of the source with one row per step, under its name in the store."""
 
     name: str
-    column: Column | Array
+    column: SourceArray
     layout: Layout | None = None
     is_encoded: bool = False
     """Whether each row is an image file, which may be followed by zeros."""
+    is_scalar: bool = False
+    """Whether it is one number per step, like the rewards, even if it is saved as (T, 1)."""
 
     @classmethod
-    def observed(cls, name: str, column: Column | Array, note: Note) -> "Series":
+    def observed(cls, name: str, array: SourceArray, note: Note) -> "Series":
         """An observation or a camera. `name` is without the source's prefix, so may be empty."""
-        if _holds_image_files(column):
-            return cls(classify(name, EncodedImages([]), note).name, column, is_encoded=True)
-        field = BYTES if column.dtype == object else Field(column.dtype, column.shape[1:])
+        if _holds_image_files(name, array):
+            return cls(classify(name, EncodedImages([]), note).name, array, is_encoded=True)
+        field = BYTES if array.dtype == object else Field(array.dtype, array.shape[1:])
         observation = classify(name, field, note)
-        return cls(observation.name, column, observation.layout)
+        return cls(observation.name, array, observation.layout)
 
     @classmethod
     def own(
-        cls, name: str, column: Column | Array, note: Note, taken: tuple[str, ...] = ()
+        cls, name: str, array: SourceArray, note: Note, taken: tuple[str, ...] = ()
     ) -> "Series":
         """An array under the source's own name, unless the format gives that to another."""
         if name.split("/")[0] not in _MADE_BY_FORMATS + taken:
-            return cls(name, column)
+            return cls(name, array)
         note(f"the file's own {name!r} is stored as extra/{name}")
-        return cls(f"extra/{name}", column)
+        return cls(f"extra/{name}", array)
+
+    @classmethod
+    def at(cls, path: str, array: SourceArray, observations: str, note: Note) -> "Series":
+        """An observation if `path` is in the group `observations`, or else under its own name."""
+        name = below(path, observations)
+        return cls.own(path, array, note) if name is None else cls.observed(name, array, note)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.column.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.column.shape
+
+    def __getitem__(self, rows: slice) -> Array:
+        try:
+            return self.column[rows]
+        except SourceError as error:
+            raise advising_drop(error, self.name) from error
 
     def rows(self, start: int, stop: int) -> Rows:
-        column = self.column
         if self.is_encoded:
-            return EncodedImages([_without_padding(row) for row in column[start:stop]])
-        if self.name == "rewards":
-            return squeezed(column[start:stop])
-        size = (stop - start) * math.prod(column.shape[1:]) * column.dtype.itemsize
-        is_small = size <= BLOCK_BYTES or column.dtype == object
-        rows = column[start:stop] if is_small else sliced_rows(column, start, stop)
+            return EncodedImages([_image_file(row) for row in self[start:stop]])
+        if self.is_scalar or self.name == "rewards":
+            return squeezed(self[start:stop])
+        size = (stop - start) * math.prod(self.shape[1:]) * self.dtype.itemsize
+        is_lazy = size > BLOCK_BYTES and self.dtype.kind not in "OSU"
+        rows = sliced_rows(self, start, stop) if is_lazy else self[start:stop]
         return Observation(self.name, self.layout).rows(rows) if self.layout else rows
 
     def step(self, at: int) -> Any:
@@ -75,22 +104,37 @@ def below(name: str, group: str) -> str | None:
     return name[len(group) + 1 :] if in_group(name, group) else None
 
 
+def wanted(series: Mapping[str, Series], request: Request) -> dict[str, Series]:
+    return {key: each for key, each in series.items() if request.wants(each.name)}
+
+
+def count_steps(candidates: Iterable[Series], request: Request) -> int:
+    """The length that most of the kept arrays have. A dropped one may have any."""
+    sound = [each for each in candidates if each.shape and not isinstance(each.column, BadArray)]
+    kept = [each for each in sound if request.wants(each.name)] or sound
+    return mode(each.shape[0] for each in kept) if kept else 0
+
+
 def split_by_length(
-    columns: Mapping[str, Column], length: int, required: Collection[str]
-) -> tuple[dict[str, Column], dict[str, Column]]:
-    """The arrays with one row per step, and the others. Those in `required` groups must have."""
-    steps, others = {}, {}
-    for name, column in columns.items():
-        if column.holds_steps and column.shape[0] == length:
-            steps[name] = column
-        elif name in required or (column.shape and any(in_group(name, g) for g in required)):
-            raise SourceError(
-                f"{column.place}: expected {length} rows of numbers or text, found "
-                f"{column.dtype}{list(column.shape)}. Record it again, or go on without it "
+    arrays: Mapping[str, Column | BadArray], length: int, required: Collection[str]
+) -> tuple[dict[str, SourceArray], dict[str, Column]]:
+    """The arrays that are fields, and the others. All in the `required` groups are fields."""
+    steps: dict[str, SourceArray] = {}
+    others = {}
+    for name, array in arrays.items():
+        if isinstance(array, BadArray):
+            steps[name] = replace(array, shape=(length,))
+        elif array.holds_steps and array.shape[0] == length:
+            steps[name] = array
+        elif name in required or (array.shape and any(in_group(name, g) for g in required)):
+            message = (
+                f"{array.place}: expected {length} rows of numbers or text, found "
+                f"{array.dtype}{list(array.shape)}. Record it again, or go on without it "
                 "with --skip-bad."
             )
+            steps[name] = BadArray(message, (length, *array.shape[1:]), array.dtype)
         else:
-            others[name] = column
+            others[name] = array
     return steps, others
 
 
@@ -110,47 +154,98 @@ def as_attrs(values: Mapping[str, Any], note: Note) -> dict[str, Any]:
     return attrs
 
 
-def with_next(
-    steps: Mapping[str, Column], prefix: str, note: Note
-) -> tuple[dict[str, Series], dict[str, Series]]:
-    """All arrays by field, and apart from them the next observations, by the field they follow.
+def cut_episode(
+    place: str,
+    series: Mapping[str, Series],
+    steps: range,
+    late: Collection[str] = (),
+    with_final: Collection[str] = (),
+) -> SourceEpisode:
+    """The episode at the rows `steps`. `late` and `with_final` hold keys of `series`.
 
-    The observations are at or below `prefix`, and the next ones at the same path after "next_".
+    The `late` arrays have a step's value in the row after it. Those `with_final` have the final
+    observation in the row after the last step.
     """
-    observed = {key: name for key in steps if (name := below(key, prefix)) is not None}
-    series, nexts = {}, {}
-    for key, column in steps.items():
-        if key in observed:
-            each = Series.observed(observed[key], column, note)
-            series[each.name] = each
-            if (after := steps.get(f"next_{key}")) is not None:
-                nexts[each.name] = Series.observed(observed[key], after, note)
-        elif key.removeprefix("next_") not in observed:
-            each = Series.own(key, column, note)
-            series[each.name] = each
-    return series, nexts
+    episode = SourceEpisode(place, {})
+    for key, each in series.items():
+        start, stop = steps.start + (key in late), steps.stop + (key in late)
+        episode.fields[each.name] = each.rows(start, stop)
+        if key in with_final:
+            episode.final[each.name] = each.step(stop)
+    return episode
 
 
-def wanted(series: Iterable[Series], request: Request) -> list[Series]:
-    return [each for each in series if request.wants(each.name)]
+class Transitions:
+    """Arrays in which every row is a step. `next_<key>` holds what followed the array `<key>`."""
+
+    def __init__(self, series: Mapping[str, Series], nexts: Mapping[str, SourceArray]) -> None:
+        self.series = series
+        self._nexts = {
+            key: replace(series[key], name=f"next/{series[key].name}", column=array)
+            for key, array in nexts.items()
+        }
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, SourceArray], observations: str, note: Note) -> "Transitions":
+        """`observations` is the path of the array, or of the group, that holds them."""
+        nexts = {
+            key: arrays[f"next_{key}"]
+            for key in arrays
+            if in_group(key, observations) and f"next_{key}" in arrays
+        }
+        rest = (key for key in arrays if not (key.startswith("next_") and key[5:] in nexts))
+        return cls({key: Series.at(key, arrays[key], observations, note) for key in rest}, nexts)
+
+    def not_repeating(
+        self, request: Request, bounds: Array | None = None, known: Collection[str] = ()
+    ) -> set[str]:
+        """The fields whose next observations are not just their following row, bar the `known`."""
+        pairs = ((self.series[key], after) for key, after in self._nexts.items())
+        return {
+            now.name
+            for now, after in pairs
+            if now.name not in known and not _repeats(now, after, bounds, request)
+        }
+
+    def cut(
+        self, place: str, steps: range, not_repeating: Collection[str], request: Request
+    ) -> SourceEpisode:
+        episode = cut_episode(place, wanted(self.series, request), steps)
+        for key, after in self._nexts.items():
+            name = self.series[key].name
+            repeats = name not in not_repeating
+            if steps and request.wants(name if repeats else after.name):
+                rows = after.rows(steps[-1 if repeats else 0], steps.stop)
+                add_next_observations(episode, {name: rows}, [name] * repeats, request.note)
+        return episode
 
 
-def repeats(now: Series, after: Series, request: Request, bounds: Array | None = None) -> bool:
-    """Whether a next observation only repeats the following row of its observation."""
-    if now.name.startswith("frames/") and not request.wants(now.name):
-        return True  # so that it is dropped along with its camera, unread
-    return repeats_following_row(now.column, after.column, bounds)
+def _repeats(now: Series, after: Series, bounds: Array | None, request: Request) -> bool:
+    if not request.wants(now.name) and (is_frames(now.name) or not request.wants(after.name)):
+        return True  # so that the two are dropped together, unread
+    try:
+        return repeats_following_row(now, after, bounds)
+    except SourceError:
+        if request.wants(now.name) and request.wants(after.name):
+            raise
+        return False  # the damage may be in the one that is dropped
 
 
-def _holds_image_files(column: Column | Array) -> bool:
-    is_padded = column.dtype == np.uint8 and len(column.shape) == 2
-    if not column.shape[0] or not (is_padded or column.dtype == object):
+def _holds_image_files(name: str, array: SourceArray) -> bool:
+    is_padded = array.dtype == np.uint8 and len(array.shape) == 2
+    is_unknown = isinstance(array, BadArray) and len(array.shape) == 1
+    if not any(array.shape[:1]) or not (is_padded or is_unknown or array.dtype == object):
         return False
-    first = column[:1][0]
+    try:
+        first = array[:1][0]
+    except SourceError:  # reading it will fail too, so this only decides which name drops it
+        return names_a_camera(name)
     if isinstance(first, str):
         return False
     return len(first) >= _SMALLEST_IMAGE_FILE and bytes(first).startswith(_IMAGE_SIGNATURES)
 
 
-def _without_padding(row: Array | bytes) -> bytes:
-    return bytes(row).rstrip(b"\0")  # neither a JPEG nor a PNG file ends in a zero
+def _image_file(row: Array | bytes | str) -> bytes:
+    """A row is text where the first image is too damaged to be told from text."""
+    data = row.encode(errors="surrogateescape") if isinstance(row, str) else bytes(row)
+    return data.rstrip(b"\0")  # neither a JPEG nor a PNG file ends in a zero

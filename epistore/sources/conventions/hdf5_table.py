@@ -9,14 +9,15 @@ import numpy as np
 
 from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import Array
+from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
 from epistore.sources.conventions.hdf5_series import as_attrs, split_by_length
 from epistore.sources.conventions.step_table import Note, as_flags
 from epistore.sources.conventions.units import UNIT_BYTES, each_episode
 from epistore.sources.source import Request, SourceEpisode, Unit
 
-Cut = Callable[[SourceEpisode, int, int], None]
-"""Fills an episode from the rows `start:stop`."""
+Cut = Callable[[str, range], SourceEpisode]
+"""Makes the episode at some rows, given its place."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +31,21 @@ class TableUnit(Unit):
 
     @classmethod
     def covering(
-        cls, root: Group, columns: Collection[Column], starts: Array, stops: Array, **options: Any
+        cls,
+        root: Group,
+        arrays: Collection[SourceArray],
+        starts: Array,
+        stops: Array,
+        **options: Any,
     ) -> list[Unit]:
         """Units for the episodes that are the rows `starts[i]:stops[i]`."""
+        columns = [array for array in arrays if isinstance(array, Column)]
         if not len(starts):
             return []
         step_bytes = sum(column.nbytes // max(1, column.shape[0]) for column in columns)
-        # Both neighbours decompress a chunk that lies across their border, so borders are few.
-        widest = max(columns, key=lambda column: column.nbytes)
-        unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * widest.stride)
+        # A chunk that lies across two units is decompressed by both, so a unit spans several.
+        stride = max(columns, key=lambda column: column.nbytes).stride if columns else 1
+        unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * stride)
         lengths = stops - starts
         borders = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // unit_rows)) + 1
         return [
@@ -59,25 +66,26 @@ class TableUnit(Unit):
             attrs = as_attrs(root.attrs(), request.note)
 
             def episode(span: tuple[int, int]) -> SourceEpisode:
-                result = SourceEpisode(f"{root.place}, rows {span[0]}:{span[1]}", {}, dict(attrs))
-                cut(result, *span)
+                result = cut(f"{root.place}, rows {span[0]}:{span[1]}", range(*span))
+                result.attrs = attrs | result.attrs
                 return result
 
             yield from each_episode(episode, self.spans)
 
 
-def table_columns(
+def table_arrays(
     root: Group, measure: str, required: Sequence[str], skip: tuple[str, ...], note: Note
-) -> dict[str, Column]:
-    """The arrays that have as many rows as the one named `measure`."""
+) -> dict[str, SourceArray]:
+    """The arrays that are fields. The one named `measure` says how many rows they have."""
     model = root.column(measure)
     if not model.shape:
         raise SourceError(f"{model.place}: it is one value, not one per step. Check --format.")
-    steps, others = split_by_length(root.columns(skip), model.shape[0], required)
+    steps, others = split_by_length(root.arrays(skip), model.shape[0], required)
     if others:
         note(f"left out, for not holding numbers or text per step: {some_of(others, 20)}")
     return steps
 
 
-def flags_of(column: Column, start: int = 0, stop: int | None = None) -> Array:
-    return as_flags(column[start:stop], column.place)
+def flags_of(array: SourceArray, rows: range) -> Array:
+    place = array.place if isinstance(array, Column) else ""  # any other fails to be read
+    return as_flags(array[rows.start : rows.stop], place)

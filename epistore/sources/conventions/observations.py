@@ -69,9 +69,13 @@ def classify(name: str, steps: Rows | Field, note: Callable[[str], None]) -> Obs
     return Observation(other)
 
 
+def names_a_camera(name: str) -> bool:
+    return bool(_PICTURE.search(name) or _DEPTH.search(name))
+
+
 def image_layout(name: str, shape: tuple[int, ...]) -> Layout | None:
     """The axis order that a step of this shape would have as an image, whatever its dtype."""
-    is_named = bool(_PICTURE.search(name) or _DEPTH.search(name))
+    is_named = names_a_camera(name)
     if len(shape) == 2:
         # A named 4x4 is a camera's pose.
         smallest = _MIN_SIDE + 1 if is_named else _MIN_UNNAMED_PLANE_SIDE
@@ -80,7 +84,7 @@ def image_layout(name: str, shape: tuple[int, ...]) -> Layout | None:
         return None
     first, middle, last = shape
     if middle == last == _MIN_SIDE and first in (1, 3, _USUAL_STACK):
-        return "CHW"  # and not a sliver of RGBA
+        return "CHW"  # a 4x4 picture, and not RGBA with very few rows
     if last in _USUAL_CHANNELS and (is_named or min(first, middle) >= _MIN_SIDE):
         return "HWC"
     if first in _USUAL_CHANNELS and min(middle, last) >= _MIN_SIDE:

@@ -1,15 +1,31 @@
 """Cutting a table of steps into episodes, and what to do with its next observations."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from epistore.core.errors import SourceError, UsageError, suggest
 from epistore.core.rows import BLOCK_BYTES, Array, Rows, blocks_of
+from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.source import SourceEpisode
 
 Note = Callable[[str], None]
+Wants = Callable[[str], bool]
+
+
+def advising_drop(error: SourceError, name: str) -> SourceError:
+    return SourceError(f"{error} Or leave the field out with --drop {name}.")
+
+
+@contextmanager
+def unless_dropped(name: str, wants: Wants) -> Iterator[None]:
+    """An error in the block is about the field `name`, so it only counts if that is kept."""
+    try:
+        yield
+    except SourceError as error:
+        if wants(name):
+            raise advising_drop(error, name) from error
 
 
 def squeezed(values: Array) -> Array:
@@ -18,7 +34,7 @@ def squeezed(values: Array) -> Array:
 
 
 def as_flags(values: Array, place: str) -> Array:
-    """A column of bools, or of 0 and 1, as (T,) bool. `place` names the file and the column."""
+    """An array of bools, or of 0 and 1, as (T,) bool. `place` names the file and the array."""
     values = squeezed(values)
     if values.ndim != 1 or values.dtype.kind not in "biuf":
         raise SourceError(
@@ -49,16 +65,20 @@ def end_keys(option: tuple[str, ...], default: tuple[str, ...]) -> tuple[str, ..
 
 
 def episode_bounds(
-    place: str, columns: Mapping[str, Any], ends: Sequence[str], max_steps: int | None, note: Note
+    place: str,
+    arrays: Mapping[str, SourceArray],
+    ends: Sequence[str],
+    max_steps: int | None,
+    note: Note,
 ) -> Array:
     """The bounds of episodes that end at a flag in any of `ends`, or after `max_steps` steps."""
     if max_steps is not None and max_steps < 1:
         raise UsageError(f"max_steps is a number of steps, so it cannot be {max_steps}.")
-    is_end = np.zeros(next(iter(columns.values())).shape[0], bool)
+    is_end = np.zeros(next(iter(arrays.values())).shape[0], bool)
     for key in ends:
-        if key not in columns:
-            raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, columns)}")
-        is_end |= as_flags(columns[key][:], f"{place}, {key}")
+        if key not in arrays:
+            raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, arrays)}")
+        is_end |= as_flags(arrays[key][:], f"{place}, {key}")
     bounds = bounds_from_ends(is_end)
     if max_steps is not None:
         for at in np.flatnonzero(np.diff(bounds) > max_steps):
@@ -78,11 +98,13 @@ def mark_incomplete(episode: SourceEpisode, note: Note) -> None:
     note("episodes that are cut off are kept, and marked in attrs['incomplete']")
 
 
-def repeats_following_row(observations: Any, nexts: Any, bounds: Array | None = None) -> bool:
+def repeats_following_row(
+    observations: SourceArray, nexts: SourceArray, bounds: Array | None = None
+) -> bool:
     """Whether `nexts[t]` is `observations[t + 1]`, bit for bit, within every episode.
 
-    The two are anything sliced like an array, and are read a block at a time. Without `bounds`
-    they are one episode. Columns of different types never repeat each other.
+    The two are read a block at a time. Without `bounds` they are one episode. Arrays of
+    different types never repeat each other.
     """
     if (observations.dtype, observations.shape) != (nexts.dtype, nexts.shape):
         return False

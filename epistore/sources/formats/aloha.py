@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.fields import in_group
 from epistore.core.rows import EncodedImages, LazyRows, Rows
-from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
+from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.hdf5 import Group, open_hdf5
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.hdf5_series import (
     Series,
     as_attrs,
     below,
+    count_steps,
     split_by_length,
     wanted,
 )
@@ -38,11 +41,13 @@ class Aloha(Hdf5Format):
         swaps = self.jpeg_order == "bgr"
         is_decoded = swaps and bool(root.attrs().get("compress"))
         size = root.file.size * (_USUAL_JPEG_RATIO if is_decoded else 1)
-        return [_Episode(name=root.place, files=(root.file,), size=size, episodes=1, swaps=swaps)]
+        return [
+            _EpisodeFile(name=root.place, files=(root.file,), size=size, episodes=1, swaps=swaps)
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Episode(Unit):
+class _EpisodeFile(Unit):
     swaps: bool
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
@@ -50,12 +55,13 @@ class _Episode(Unit):
             if "compress_len" in root:
                 # Its rows follow the recorder's list of cameras, which the file does not have.
                 request.note("compress_len is left out: a JPEG file marks its own end")
-            length = root.column("action").shape[0]
-            columns = root.columns(skip=("compress_len",))
-            required = ("observations/qpos", "observations/qvel", _CAMERAS, "action", "base_action")
-            steps, others = split_by_length(columns, length, required)
-            series = wanted((_series(*item, request.note) for item in steps.items()), request)
-            fields = {each.name: self._rows(each, length, request.note) for each in series}
+            arrays = root.arrays(skip=("compress_len",))
+            required = ("action", "observations/qpos", "observations/qvel", _CAMERAS, "base_action")
+            usual = [path for key in required for path in arrays if in_group(path, key)]
+            length = count_steps((_series(p, arrays[p], request.note) for p in usual), request)
+            steps, others = split_by_length(arrays, length, required)
+            series = wanted({k: _series(k, a, request.note) for k, a in steps.items()}, request)
+            fields = {each.name: self._rows(each, length, request.note) for each in series.values()}
             yield SourceEpisode(root.place, fields, as_attrs(root.attrs() | others, request.note))
 
     def _rows(self, series: Series, length: int, note: Note) -> Rows:
@@ -75,15 +81,15 @@ class _Episode(Unit):
         return LazyRows(length, field, lambda: (frame[..., ::-1] for frame in images.blocks()))
 
 
-def _series(key: str, column: Column, note: Note) -> Series:
+def _series(key: str, array: SourceArray, note: Note) -> Series:
     if (camera := below(key, _CAMERAS)) is not None:
         # By rank alone, or a damaged first frame would turn a camera into a vector.
-        is_encoded = len(column.shape) < 3
-        if is_encoded or (column.dtype == "uint8" and column.shape[3:] == (3,)):
-            return Series(f"frames/{camera or 'image'}", column, is_encoded=is_encoded)
-        return Series.observed(camera, column, note)
+        is_encoded = len(array.shape) < 3
+        if is_encoded or (array.dtype == "uint8" and array.shape[3:] == (3,)):
+            return Series(f"frames/{camera or 'image'}", array, is_encoded=is_encoded)
+        return Series.observed(camera, array, note)
     if (name := below(key, "observations")) is not None:
-        return Series.observed(name, column, note)
+        return Series.observed(name, array, note)
     if key == "action":
-        return Series("actions", column)
-    return Series.own(key, column, note, ("actions",))
+        return Series("actions", array)
+    return Series.own(key, array, note, ("actions",))

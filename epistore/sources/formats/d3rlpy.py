@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -10,22 +10,20 @@ from typing import ClassVar
 import numpy as np
 
 from epistore.core.errors import SourceError, UsageError, some_of
+from epistore.core.fields import in_group
 from epistore.core.rows import Array
-from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
+from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.hdf5 import Group, open_hdf5
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.hdf5_series import (
     Series,
     as_attrs,
-    below,
+    count_steps,
+    cut_episode,
     split_by_length,
     wanted,
 )
-from epistore.sources.conventions.hdf5_table import (
-    Cut,
-    TableUnit,
-    flags_of,
-    table_columns,
-)
+from epistore.sources.conventions.hdf5_table import Cut, TableUnit, flags_of, table_arrays
 from epistore.sources.conventions.step_table import Note, end_keys, episode_bounds, mark_incomplete
 from epistore.sources.conventions.units import each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -55,7 +53,7 @@ class D3rlpy(Hdf5Format):
             if self != D3rlpy():
                 raise UsageError("d3rlpy's options are for version 1 files. Leave them out.")
             return _plan_episodes(root, request)
-        columns = _flat_columns(root, request.note)
+        columns = _flat_arrays(root, request.note)
         default = ("episode_terminals" if "episode_terminals" in columns else "terminals",)
         ends = end_keys(self.ends, default)
         bounds = episode_bounds(root.place, columns, ends, self.max_steps, request.note)
@@ -77,41 +75,37 @@ class _Flat(TableUnit):
     ends: tuple[str, ...]
 
     def cutter(self, root: Group, request: Request) -> Cut:
-        columns = _flat_columns(root, request.note)
+        columns = _flat_arrays(root, request.note)
         endings = [columns[key] for key in (*_FLAGS, *self.ends) if key in columns]
         knows_limits = "episode_terminals" in columns or self.format.max_steps is not None
-        series = [
-            _series(key, column, request.note)
-            for key, column in columns.items()
-            if key not in _FLAGS
-        ]
-        kept = wanted(series, request)
-        lag = int(self.format.late_rewards)
+        values = {key: array for key, array in columns.items() if key not in _FLAGS}
+        kept = wanted(_named(values, request.note), request)
+        is_late = self.format.late_rewards
+        late = ["rewards"] if is_late else []
+        with_final = [key for key in kept if is_late and key not in ("actions", "rewards")]
 
-        def cut(episode: SourceEpisode, start: int, stop: int) -> None:
-            for each in kept:
-                shift = lag if each.name == "rewards" else 0
-                episode.fields[each.name] = each.rows(start + shift, stop - lag + shift)
-                if lag and each.name not in ("actions", "rewards"):
-                    episode.final[each.name] = each.step(stop - 1)
-            terminals = flags_of(columns["terminals"], start, stop)
+        def cut(place: str, rows: range) -> SourceEpisode:
+            steps = rows[:-1] if is_late else rows
+            episode = cut_episode(place, kept, steps, late, with_final)
+            terminals = flags_of(columns["terminals"], rows)
             if terminals[:-1].any():
                 request.note("terminals before an episode's last row are ignored, as in d3rlpy 1")
-            has_ended = stop - start == self.format.max_steps or any(
-                flags_of(flag, stop - 1, stop)[0] for flag in endings
+            has_ended = len(rows) == self.format.max_steps or any(
+                flags_of(flag, rows[-1:])[0] for flag in endings
             )
-            episode.fields["terminated"] = _on_last_step(stop - start - lag, terminals[-1])
+            episode.fields["terminated"] = _on_last_step(len(steps), terminals[-1])
             if knows_limits:
                 is_truncated = has_ended and not terminals[-1]
-                episode.fields["truncated"] = _on_last_step(stop - start - lag, is_truncated)
+                episode.fields["truncated"] = _on_last_step(len(steps), is_truncated)
             if not has_ended:
                 mark_incomplete(episode, request.note)
+            return episode
 
         return cut
 
 
-def _flat_columns(root: Group, note: Note) -> dict[str, Column]:
-    return table_columns(root, "terminals", _KEYS + _FLAGS, ("version", "discrete_action"), note)
+def _flat_arrays(root: Group, note: Note) -> dict[str, SourceArray]:
+    return table_arrays(root, "terminals", _KEYS + _FLAGS, ("version", "discrete_action"), note)
 
 
 def _plan_episodes(root: Group, request: Request) -> list[Unit]:
@@ -163,23 +157,23 @@ class _Episodes(Unit):
 def _episode(root: Group, request: Request, members: tuple[int, dict[str, str]]) -> SourceEpisode:
     number, names = members
     place = f"{root.file}, episode {number}"
-    columns = {key: root.column(name) for key, name in names.items()}
-    present = {key.split("/")[0] for key in columns}
+    columns = {key: root.array(name) for key, name in names.items() if key != "terminated"}
+    present = {key.split("/")[0] for key in names}
     if missing := [key for key in (*_KEYS, "terminated") if key not in present]:
         raise SourceError(f"{place}: {missing[0]} is missing. Go on without it with --skip-bad.")
-    terminated = bool(np.any(columns.pop("terminated").value()))
-    length = columns["rewards"].shape[0]
+    terminated = bool(np.any(root.column(names["terminated"]).value()))
+    usual = {path: columns[path] for key in _KEYS[::-1] for path in columns if in_group(path, key)}
+    length = count_steps(_named(usual, request.note).values(), request)
     steps, others = split_by_length(columns, length, _KEYS)
-    series = wanted((_series(*item, request.note) for item in steps.items()), request)
-    fields = {each.name: each.rows(0, length) for each in series}
-    fields["terminated"] = _on_last_step(length, terminated)
-    fields["truncated"] = _on_last_step(length, not terminated)
-    return SourceEpisode(place, fields, as_attrs(others, request.note))
+    episode = cut_episode(place, wanted(_named(steps, request.note), request), range(length))
+    episode.fields["terminated"] = _on_last_step(length, terminated)
+    episode.fields["truncated"] = _on_last_step(length, not terminated)
+    episode.attrs = as_attrs(others, request.note)
+    return episode
 
 
-def _series(key: str, column: Column, note: Note) -> Series:
-    name = below(key, "observations")
-    return Series.own(key, column, note) if name is None else Series.observed(name, column, note)
+def _named(arrays: Mapping[str, SourceArray], note: Note) -> dict[str, Series]:
+    return {key: Series.at(key, array, "observations", note) for key, array in arrays.items()}
 
 
 def _on_last_step(length: int, value: bool) -> Array:

@@ -9,18 +9,13 @@ from epistore.core.errors import SourceError, UsageError
 from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Column, Group
+from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_series import Series, repeats, wanted, with_next
-from epistore.sources.conventions.hdf5_table import (
-    Cut,
-    TableUnit,
-    flags_of,
-    table_columns,
-)
+from epistore.sources.conventions.hdf5_series import Series, Transitions, cut_episode, wanted
+from epistore.sources.conventions.hdf5_table import Cut, TableUnit, flags_of, table_arrays
 from epistore.sources.conventions.step_table import (
     Note,
-    add_next_observations,
     bounds_from_starts,
     end_keys,
     episode_bounds,
@@ -55,78 +50,63 @@ class D4rl(Hdf5Format):
             return _plan_visual(root, request)
         if "metadata" in root:
             request.note("metadata is left out: it describes the file, not its steps")
-        columns = _columns(root, request.note)
-        ends = end_keys(self.ends, tuple(key for key in _FLAGS if key in columns))
-        bounds = episode_bounds(root.place, columns, ends, self.max_steps, request.note)
+        arrays = _arrays(root, request.note)
+        ends = end_keys(self.ends, tuple(key for key in _FLAGS if key in arrays))
+        bounds = episode_bounds(root.place, arrays, ends, self.max_steps, request.note)
         if self == D4rl():
-            _note_doubts(np.diff(bounds), "timeouts" in columns, request.note)
-        return _Transitions.covering(
-            root,
-            columns.values(),
-            bounds[:-1],
-            bounds[1:],
-            ends=ends,
-            max_steps=self.max_steps,
-            whole=_not_repeating(columns, bounds, request),
-        )
+            _note_doubts(np.diff(bounds), "timeouts" in arrays, request.note)
+        try:
+            whole = _transitions(arrays, request.note).not_repeating(request, bounds)
+        except SourceError:
+            if not request.skip_bad:
+                raise
+            # Keeping them all loses nothing, and reading finds the damaged episodes.
+            whole = {each.name for each in _transitions(arrays, request.note).series.values()}
+        options = {"ends": ends, "max_steps": self.max_steps, "not_repeating": frozenset(whole)}
+        return _Steps.covering(root, arrays.values(), bounds[:-1], bounds[1:], **options)
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         units = super().plan(files, listing, request)
-        whole = frozenset().union(*(u.whole for u in units if isinstance(u, _Transitions)))
-        return [replace(u, whole=whole) if isinstance(u, _Transitions) else u for u in units]
+        names = frozenset().union(*(u.not_repeating for u in units if isinstance(u, _Steps)))
+        return [replace(u, not_repeating=names) if isinstance(u, _Steps) else u for u in units]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Transitions(TableUnit):
+class _Steps(TableUnit):
     ends: tuple[str, ...]
     max_steps: int | None
-    whole: frozenset[str]
-    """The fields whose next observations do not just repeat the following row."""
+    not_repeating: frozenset[str]
 
     def cutter(self, root: Group, request: Request) -> Cut:
-        columns = _columns(root, request.note)
-        steps = {key: column for key, column in columns.items() if key not in _FLAGS}
-        series, nexts = with_next(steps, "observations", request.note)
-        repeating = nexts.keys() - self.whole
-        kept = wanted(series.values(), request)
-        nexts = {
-            name: each
-            for name, each in nexts.items()
-            if request.wants(name if name in repeating else f"next/{name}")
-        }
-        flags = {name: columns[key] for key, name in _FLAGS.items() if key in columns}
+        arrays = _arrays(root, request.note)
+        transitions = _transitions(arrays, request.note)
+        flags = {n: arrays[key] for key, n in _FLAGS.items() if key in arrays and request.wants(n)}
 
-        def cut(episode: SourceEpisode, start: int, stop: int) -> None:
-            episode.fields = {each.name: each.rows(start, stop) for each in kept}
-            episode.fields |= {name: flags_of(flag, start, stop) for name, flag in flags.items()}
-            at_limit = stop - start == self.max_steps
+        def cut(place: str, steps: range) -> SourceEpisode:
+            episode = transitions.cut(place, steps, self.not_repeating, request)
+            episode.fields |= {name: flags_of(flag, steps) for name, flag in flags.items()}
+            at_limit = len(steps) == self.max_steps
             if self.max_steps is not None:
-                truncated = np.array(episode.fields.get("truncated", np.zeros(stop - start, bool)))
+                truncated = np.array(episode.fields.get("truncated", np.zeros(len(steps), bool)))
                 truncated[-1] |= at_limit
                 episode.fields["truncated"] = truncated
-            for name, each in nexts.items():
-                rows = each.rows(stop - 1 if name in repeating else start, stop)
-                add_next_observations(episode, {name: rows}, repeating, request.note)
-            is_tail = stop == columns["terminals"].shape[0] and not at_limit
-            if is_tail and not any(flags_of(columns[key], stop - 1, stop)[0] for key in self.ends):
+            is_tail = steps.stop == arrays["terminals"].shape[0] and not at_limit
+            if is_tail and not any(flags_of(arrays[key], steps[-1:])[0] for key in self.ends):
                 mark_incomplete(episode, request.note)
+            return episode
 
         return cut
 
 
-def _columns(root: Group, note: Note) -> dict[str, Column]:
+def _arrays(root: Group, note: Note) -> dict[str, SourceArray]:
     required = (*_KEYS, "timeouts", "next_observations")
-    return table_columns(root, "terminals", required, ("metadata",), note)
+    return table_arrays(root, "terminals", required, ("metadata",), note)
 
 
-def _not_repeating(columns: dict[str, Column], bounds: Array, request: Request) -> frozenset[str]:
-    series, nexts = with_next(columns, "observations", request.note)
-    try:
-        return frozenset(n for n in nexts if not repeats(series[n], nexts[n], request, bounds))
-    except SourceError:
-        if not request.skip_bad:
-            raise
-        return frozenset(nexts)  # nothing is lost, and reading finds the damaged episodes
+def _transitions(arrays: dict[str, SourceArray], note: Note) -> Transitions:
+    return Transitions.of(
+        {k: c for k, c in arrays.items() if k not in _FLAGS}, "observations", note
+    )
 
 
 def _note_doubts(lengths: Array, has_timeouts: bool, note: Note) -> None:
@@ -141,16 +121,16 @@ def _note_doubts(lengths: Array, has_timeouts: bool, note: Note) -> None:
 
 
 def _plan_visual(root: Group, request: Request) -> list[Unit]:
-    columns = table_columns(root, "step_type", _VISUAL_KEYS, (), request.note)
-    kinds = squeezed(columns["step_type"][:])
+    arrays = table_arrays(root, "step_type", _VISUAL_KEYS, (), request.note)
+    kinds = squeezed(arrays["step_type"][:])
     if kinds.ndim != 1 or not np.isin(kinds, (_FIRST, _MIDDLE, _LAST)).all():
-        raise SourceError(f"{columns['step_type'].place}: a step's type is 0, 1 or 2. Correct it.")
+        raise SourceError(f"{root.file}, step_type: a step's type is 0, 1 or 2. Correct it.")
     bounds = bounds_from_starts((kinds == _FIRST) | np.roll(kinds == _LAST, 1))
     request.note(
         "episodes are given by step_type. Action, reward and discount move one row earlier, to "
         "the observation that was acted on; the last observation is the final one"
     )
-    return _TimeSteps.covering(root, columns.values(), bounds[:-1], bounds[1:])
+    return _TimeSteps.covering(root, arrays.values(), bounds[:-1], bounds[1:])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,25 +138,23 @@ class _TimeSteps(TableUnit):
     """V-D4RL: a row holds an observation with the action and the reward that led to it."""
 
     def cutter(self, root: Group, request: Request) -> Cut:
-        columns = table_columns(root, "step_type", _VISUAL_KEYS, (), request.note)
-        kinds, discounts = columns.pop("step_type"), columns["discount"]
+        arrays = table_arrays(root, "step_type", _VISUAL_KEYS, (), request.note)
+        kinds, discounts = arrays.pop("step_type"), arrays["discount"]
         names = {"action": "actions", "reward": "rewards", "discount": "discount"}
-        late = wanted([Series(name, columns.pop(key)) for key, name in names.items()], request)
-        observation = Series.observed("", columns.pop("observation"), request.note)
-        others = (
-            Series.own(*item, request.note, ("actions", "rewards")) for item in columns.items()
-        )
-        seen = wanted([observation, *others], request)
+        late = {key: Series(name, arrays.pop(key)) for key, name in names.items()}
+        seen = {"observation": Series.observed("", arrays.pop("observation"), request.note)}
+        for key, array in arrays.items():
+            seen[key] = Series.own(key, array, request.note, ("actions", "rewards"))
+        kept = wanted(seen | late, request)
 
-        def cut(episode: SourceEpisode, start: int, stop: int) -> None:
-            episode.fields = {each.name: each.rows(start, stop - 1) for each in seen}
-            episode.fields |= {each.name: each.rows(start + 1, stop) for each in late}
-            episode.final = {each.name: each.step(stop - 1) for each in seen}
-            kind = squeezed(kinds[start:stop])
-            is_absorbing = squeezed(discounts[start + 1 : stop]) == 0
+        def cut(place: str, rows: range) -> SourceEpisode:
+            episode = cut_episode(place, kept, rows[:-1], late, with_final=seen)
+            kind = squeezed(kinds[rows.start : rows.stop])
+            is_absorbing = squeezed(discounts[rows.start + 1 : rows.stop]) == 0
             episode.fields["terminated"] = (kind[1:] == _LAST) & is_absorbing
             episode.fields["truncated"] = (kind[1:] == _LAST) & ~is_absorbing
             if (kind[0], kind[-1]) != (_FIRST, _LAST):
                 mark_incomplete(episode, request.note)
+            return episode
 
         return cut

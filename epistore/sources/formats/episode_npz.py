@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -13,20 +13,21 @@ from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.containers.npz import Member, array_sizes, claim, open_npz
+from epistore.sources.conventions.hdf5_series import cut_episode, wanted
 from epistore.sources.conventions.npz_steps import (
     ACTION_KEYS,
+    MAX_ATTR_BYTES,
     OBSERVATION_KEYS,
     REWARD_KEYS,
-    Column,
     as_attr,
-    cut_episode,
+    count_rows,
     first_of,
     name_fields,
     next_key,
-    next_repeats,
-    step_columns,
+    step_arrays,
     transitions,
 )
 from epistore.sources.conventions.step_table import (
@@ -34,6 +35,7 @@ from epistore.sources.conventions.step_table import (
     bounds_from_starts,
     mark_incomplete,
     squeezed,
+    unless_dropped,
 )
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
@@ -65,7 +67,12 @@ class EpisodeNpz(Format):
         sizes = {file: array_sizes(file) for file in files}
         chunks = {f: _CHUNK_NAME.fullmatch(f.path.stem) for f in files if "is_first" in sizes[f]}
         streams = _chains({file: name for file, name in chunks.items() if name}, request)
-        repeats = all(_repeats(file, request) for file in files if next_key(sizes[file]))
+        not_repeating: set[str] = set()
+        for file in (file for file in files if next_key(sizes[file])):
+            with suppress(SourceError), open_npz(file) as members:  # reading it reports its damage
+                arrays = {k: m.streamed() for k, m in members.items() if m.shape and not m.error}
+                steps = transitions(arrays, (), request.note)
+                not_repeating |= steps.not_repeating(request, known=not_repeating)
         units: list[Unit] = []
         for file in files:
             if file in streams:
@@ -80,7 +87,7 @@ class EpisodeNpz(Format):
                         size=size,
                         episodes=1,
                         reset_row=self.reset_row,
-                        repeats=repeats,
+                        not_repeating=frozenset(not_repeating),
                     )
                 )
         return units
@@ -89,59 +96,67 @@ class EpisodeNpz(Format):
 @dataclass(frozen=True, kw_only=True)
 class _EpisodeFile(Unit):
     reset_row: bool | None
-    repeats: bool
-    """Whether the next observations of all files only repeat the following row."""
+    not_repeating: frozenset[str]
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_npz(self.files[0]) as members:
-            length = self._length(members)
+            length = self._length(members, request)
             longer = {
                 key: member.streamed()
                 for key, member in members.items()
-                if member.shape[:1] == (length + 1,) and key not in REWARD_KEYS
+                if member.shape[:1] == (length + 1,) and key not in REWARD_KEYS and not member.error
             }
             if not first_of(OBSERVATION_KEYS, longer):
                 longer = {}
             rest = {key: member for key, member in members.items() if key not in longer}
-            columns = {**longer, **step_columns(rest, length, request)}
-            _refuse_several_episodes(self.name, columns)
+            large = [
+                k for k, m in rest.items() if m.nbytes > MAX_ATTR_BYTES and not m.dtype.hasobject
+            ]
+            arrays = {**longer, **step_arrays(rest, length, request.note, required=large)}
+            _refuse_several_episodes(self.name, arrays, request)
             if longer:
-                targets = name_fields(columns, _observed(columns), request)
-                episode = cut_episode(self.name, columns, targets, range(length), (), longer)
-            elif self._has_reset_row(columns):
+                kept = wanted(name_fields(arrays, _observed(arrays), request.note), request)
+                episode = cut_episode(self.name, kept, range(length), with_final=longer)
+            elif self._has_reset_row(arrays, request):
                 request.note("row 0 is the reset, so actions and rewards are moved one row up")
-                episode = _between_observations(self.name, columns, range(length), True, request)
+                episode = _between_observations(self.name, arrays, range(length), True, request)
             else:
-                cut = transitions(columns, _observed(columns), self.repeats, request)
-                episode = cut(self.name, range(length))
+                steps = transitions(arrays, _observed(arrays), request.note)
+                episode = steps.cut(self.name, range(length), self.not_repeating, request)
             for key, member in members.items():
-                if key not in columns and member.dtype.hasobject:
+                if key not in arrays and member.dtype.hasobject:
                     request.note(f"{key} is pickled, so it is left out")
-                elif key not in columns:
+                elif key not in arrays:
                     request.note(f"{key} has no row per step, so it is kept in attrs")
-                    episode.attrs[key] = as_attr(member, length)
+                    episode.attrs[key] = as_attr(member)
             yield episode
 
-    def _length(self, members: Mapping[str, Member]) -> int:
+    def _length(self, members: Mapping[str, Member], request: Request) -> int:
         """The rows of the observations, less one if only they go on past the last action."""
         keys = (first_of(OBSERVATION_KEYS, members), first_of(ACTION_KEYS, members))
-        lengths = [rows for key in keys if key for rows in members[key].shape[:1]]
-        if not lengths:
+        lengths = [
+            n for key in keys if key and not members[key].error for n in members[key].shape[:1]
+        ]
+        # DrQ-v2's arrays are all of one length, so there a shorter one is damage.
+        if keys[1] == "actions" and len(lengths) == 2 and lengths[0] == lengths[1] + 1:
+            return lengths[1]
+        if (rows := count_rows(members, request)) is None:
             raise SourceError(
                 f"{self.name}: it has no steps of observations or actions, only "
                 f"{', '.join(members)}. Move it away, or go on without it with --skip-bad."
             )
-        # DrQ-v2's arrays are all of one length, so there a shorter one is damage.
-        has_final = keys[1] == "actions" and lengths[0] == lengths[-1] + 1
-        return lengths[0] - has_final
+        return rows
 
-    def _has_reset_row(self, columns: Mapping[str, Column]) -> bool:
+    def _has_reset_row(self, arrays: Mapping[str, SourceArray], request: Request) -> bool:
         if self.reset_row is not None:
             return self.reset_row
-        if "action" not in columns or not first_of(("reward", "discount", *_FLAGS), columns):
+        if "action" not in arrays or not first_of(("reward", "discount", *_FLAGS), arrays):
             return False
-        for key in filter(columns.__contains__, ("action", "reward")):
-            if np.nan_to_num(columns[key][:1]).any():
+        for key in filter(arrays.__contains__, ("action", "reward")):
+            is_zero = True
+            with unless_dropped(f"{key}s", request.wants):
+                is_zero = not np.nan_to_num(arrays[key][:1]).any()
+            if not is_zero:
                 raise SourceError(
                     f"{self.name}: the {key} in row 0 is not zero, so that row may not be the "
                     "reset that it is in DrQ-v2's and Dreamer's files. Pass -o reset_row=false if "
@@ -156,39 +171,41 @@ class _Stream(Unit):
     """Consecutive chunks of what one environment produced, cut with no regard to episodes."""
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        columns = self._joined(request)
+        arrays = self._concatenated(request)
         request.note(
             "DreamerV3's chunks are joined and cut at is_first; rewards are moved one row up, and "
             "the action in an episode's last row, which has no outcome, is left out"
         )
-        starts = as_flags(columns["is_first"][:], f"{self.name}, is_first")
+        starts = as_flags(arrays["is_first"][:], f"{self.name}, is_first")
         for start, stop in pairwise(bounds_from_starts(starts).tolist()):
             place = f"{self.name} and its successors, row {start}"
-            yield _between_observations(place, columns, range(start, stop), False, request)
+            yield _between_observations(place, arrays, range(start, stop), False, request)
 
-    def _joined(self, request: Request) -> dict[str, ChunkedArray]:
+    def _concatenated(self, request: Request) -> dict[str, ChunkedArray]:
         lengths: list[int] = []
         fields: dict[str, Field] = {}
         for file in self.files:
             with open_npz(file) as members:
-                found = {key: Field(m.dtype, m.shape[1:]) for key, m in members.items()}
-                if len({m.shape[:1] for m in members.values()}) > 1 or found != (fields or found):
-                    raise SourceError(
-                        f"{file}: its arrays differ in length, or from those of the chunk before "
-                        "it. Move it away."
-                    )
-                fields = found
-                lengths.append(_written_rows(file, members["is_first"].shape[0], request))
+                for key, member in members.items():
+                    fields.setdefault(key, Field(member.dtype, member.shape[1:]))
+                lengths.append(_written_rows(file, len(members["is_first"].whole()), request))
         *starts, total = accumulate(lengths, initial=0)
 
-        def column(key: str, field: Field) -> ChunkedArray:
+        def array(key: str, field: Field) -> ChunkedArray:
             def decode(number: int) -> Array:
                 with open_npz(self.files[number]) as members:
-                    return members[key].whole()[: lengths[number]]
+                    rows = members[key].whole() if key in members else np.empty(0)
+                    shape = (members["is_first"].shape[0], *field.shape)
+                if (rows.dtype, rows.shape) != (field.dtype, shape):
+                    raise SourceError(
+                        f"{self.files[number]}: {key} is missing, or differs in length from "
+                        "is_first or in type from the first chunk's. Move the file away."
+                    )
+                return rows[: lengths[number]]
 
             return ChunkedArray(field.dtype, (total, *field.shape), starts, decode)
 
-        return {key: column(key, field) for key, field in fields.items()}
+        return {key: array(key, field) for key, field in fields.items()}
 
 
 def _written_rows(chunk: File, rows: int, request: Request) -> int:
@@ -200,16 +217,13 @@ def _written_rows(chunk: File, rows: int, request: Request) -> int:
     return int(name["length"])
 
 
-def _repeats(file: File, request: Request) -> bool:
-    with suppress(SourceError), open_npz(file) as members:  # reading the file reports its damage
-        columns = {key: member.streamed() for key, member in members.items() if member.shape}
-        return next_repeats(columns, None, request)
-    return True
-
-
-def _refuse_several_episodes(place: str, columns: Mapping[str, Column]) -> None:
-    for key in filter(columns.__contains__, ("is_first", *_ENDS)):
-        flags = as_flags(columns[key][:], f"{place}, {key}")
+def _refuse_several_episodes(
+    place: str, arrays: Mapping[str, SourceArray], request: Request
+) -> None:
+    for key in filter(arrays.__contains__, ("is_first", *_ENDS)):
+        flags = np.zeros(0, bool)
+        with nullcontext() if key in _FLAGS else unless_dropped(key, request.wants):
+            flags = as_flags(arrays[key][:], f"{place}, {key}")
         # Some environments stay done for their last few steps.
         restarts = flags[1:] if key == "is_first" else flags[:-1] & ~flags[1:]
         if restarts.any():
@@ -220,25 +234,20 @@ def _refuse_several_episodes(place: str, columns: Mapping[str, Column]) -> None:
 
 
 def _between_observations(
-    place: str, columns: Mapping[str, Column], rows: range, actions_late: bool, request: Request
+    place: str, arrays: Mapping[str, SourceArray], rows: range, actions_late: bool, request: Request
 ) -> SourceEpisode:
     """An episode with one row per observation, and so with one row more than it has steps."""
     flags = {
-        key: as_flags(columns[key][rows.start : rows.stop], f"{place}, {key}")
+        key: as_flags(arrays[key][rows.start : rows.stop], f"{place}, {key}")
         for key in _FLAGS
-        if key in columns
+        if key in arrays
     }
-    values = {key: column for key, column in columns.items() if key not in flags}
+    values = {key: array for key, array in arrays.items() if key not in flags}
     outcomes = set(filter(_OUTCOME.fullmatch, values))
     choices = set(filter(_CHOICE.fullmatch, values))
-    episode = cut_episode(
-        place,
-        values,
-        name_fields(values, _observed(values), request),
-        rows[:-1],
-        late=outcomes | choices if actions_late else outcomes,
-        with_final=values.keys() - outcomes - choices,
-    )
+    kept = wanted(name_fields(values, _observed(values), request.note), request)
+    late = outcomes | choices if actions_late else outcomes
+    episode = cut_episode(place, kept, rows[:-1], late, values.keys() - outcomes - choices)
     is_last = flags.get("is_last", np.arange(len(rows)) == len(rows) - 1)
     is_terminal = flags.get("is_terminal")
     if is_terminal is None and "discount" in values:

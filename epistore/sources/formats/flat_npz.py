@@ -1,6 +1,6 @@
 """All steps of many episodes in one `.npz` file: OGBench, and IL-Datasets' teacher files."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,18 +13,17 @@ from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.npz import Member, array_sizes, claim, first_key, open_npz
+from epistore.sources.conventions.hdf5_series import cut_episode, wanted
 from epistore.sources.conventions.npz_steps import (
     ACTION_KEYS,
+    MAX_ATTR_BYTES,
     OBSERVATION_KEYS,
     REWARD_KEYS,
-    Column,
     as_attr,
-    cut_episode,
+    count_rows,
     first_of,
-    name_fields,
     next_key,
-    next_repeats,
-    step_columns,
+    step_arrays,
     transitions,
 )
 from epistore.sources.conventions.step_table import (
@@ -66,7 +65,12 @@ class FlatNpz(Format):
         return [file for file in listing if file.suffix == ".npz"]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        repeats = all(self._repeats(f, request) for f in files if next_key(array_sizes(f)))
+        not_repeating: set[str] = set()
+        for file in (file for file in files if next_key(array_sizes(file))):
+            with suppress(SourceError), open_npz(file) as members:  # reading it reports its damage
+                table = _FlatArrays(str(file), members, self, request)
+                steps = transitions(table.arrays, (), request.note)
+                not_repeating |= steps.not_repeating(request, table.bounds, not_repeating)
         units: list[Unit] = []
         for file in sorted(files, key=_is_validation):
             sizes = array_sizes(file)
@@ -84,44 +88,43 @@ class FlatNpz(Format):
                     size=size,
                     splits=splits,
                     format=self,
-                    repeats=repeats,
+                    not_repeating=frozenset(not_repeating),
                 )
             )
         return units
-
-    def _repeats(self, file: File, request: Request) -> bool:
-        with suppress(SourceError), open_npz(file) as members:  # reading it reports its damage
-            table = _Table(str(file), members, self, request)
-            return next_repeats(table.columns, table.bounds, request)
-        return True
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FlatFile(Unit):
     format: FlatNpz
-    repeats: bool
-    """Whether the next observations of all files only repeat the following row."""
+    not_repeating: frozenset[str]
 
     def count(self, request: Request) -> int:
         with open_npz(self.files[0]) as members:
-            return len(_Table(self.name, members, self.format, Request()).bounds) - 1
+            return (
+                len(_FlatArrays(self.name, members, self.format, Request(request.wants)).bounds) - 1
+            )
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_npz(self.files[0]) as members:
-            table = _Table(self.name, members, self.format, request)
+            table = _FlatArrays(self.name, members, self.format, request)
+            steps = transitions(table.arrays, (), request.note)
+            kept = wanted(steps.series, request)
             if request.skip_bad:  # else episodes before a failed checksum would be kept
-                steps = {k: c for k, c in table.columns.items() if k != next_key(members)}
-                for key in name_fields(steps, (), request):
+                for key in kept:
                     members[key].check()
-            has_final = _is_ogbench(members)
-            cut = (
-                _between_observations(table.columns, request)
-                if has_final
-                else transitions(table.columns, (), self.repeats, request)
-            )
+            if has_final := _is_ogbench(members):
+                request.note(
+                    "an episode's last row is its final observation, and that row's action is left "
+                    "out; terminals only ends the recording, so it is stored as truncated"
+                )
             attrs = table.attrs(request)
             for number, (start, stop) in enumerate(pairwise(table.bounds.tolist())):
-                episode = cut(f"{self.name}, episode {number}", range(start, stop))
+                place, rows = f"{self.name}, episode {number}", range(start, stop)
+                if has_final:
+                    episode = cut_episode(place, kept, rows[:-1], (), kept.keys() - ACTION_KEYS)
+                else:
+                    episode = steps.cut(place, rows, self.not_repeating, request)
                 for name, flags in table.endings.items():
                     episode.fields[name] = flags[start + has_final : stop]
                 episode.attrs = {key: values[number] for key, values in attrs.items()}
@@ -130,23 +133,23 @@ class _FlatFile(Unit):
                 yield episode
 
 
-class _Table:
-    """A file's columns, and where its episodes start and end."""
+class _FlatArrays:
+    """A file's arrays, and where its episodes start and end."""
 
     def __init__(
         self, place: str, members: Mapping[str, Member], format: FlatNpz, request: Request
     ) -> None:
-        observations = first_of(OBSERVATION_KEYS, members)
+        length = count_rows(members, request)
         has_bounds = _is_flat(members) or format != FlatNpz()
-        if observations is None or not has_bounds or not members[observations].shape:
+        if length is None or not has_bounds or not first_of(OBSERVATION_KEYS, members):
             raise SourceError(
                 f"{place}: it needs observations, actions, and {_TERMINALS} or {_STARTS}, but "
                 f"holds {', '.join(members)}. Name another end flag with -o ends=KEY, or for one "
                 "episode per file use --format episode_npz."
             )
-        self._length = members[observations].shape[0]
-        self.columns: dict[str, Column] = step_columns(members, self._length, request)
-        self._others = {key: value for key, value in members.items() if key not in self.columns}
+        self._length = length
+        self.arrays = step_arrays(members, length, request.note)
+        self._others = {key: value for key, value in members.items() if key not in self.arrays}
         self._place = place
         flags = {key: self._take_flags(key) for key in (_STARTS, *_FLAGS) if key in members}
         self.endings = {name: flags[key] for key, name in _FLAGS.items() if key in flags}
@@ -165,14 +168,14 @@ class _Table:
             self.endings = {"terminated": np.zeros_like(ends), "truncated": ends}
 
     def _cut_at_ends(self, flags: dict[str, Array], format: FlatNpz, request: Request) -> None:
-        columns = {**self.columns, **flags}
+        arrays = {**self.arrays, **flags}
         keys = end_keys(format.ends, tuple(key for key in _FLAGS if key in flags))
-        self.bounds = episode_bounds(self._place, columns, keys, format.max_steps, request.note)
+        self.bounds = episode_bounds(self._place, arrays, keys, format.max_steps, request.note)
         at_limit = np.zeros(self._length, bool)
         if format.max_steps is not None:
             at_limit[self.bounds[1:] - 1] = np.diff(self.bounds) == format.max_steps
             self.endings["truncated"] = at_limit | self.endings.get("truncated", False)
-        if not any(column[-1:].any() for column in (at_limit, *map(columns.__getitem__, keys))):
+        if not any(array[-1:].any() for array in (at_limit, *map(arrays.__getitem__, keys))):
             self.cut_off = len(self.bounds) - 2
 
     def attrs(self, request: Request) -> dict[str, list[Any]]:
@@ -184,32 +187,21 @@ class _Table:
                 request.note(f"{key} is pickled, so it is left out")
             elif member.shape[:1] == (episodes,) and member.dtype.kind in "biufU":
                 attrs[key] = member.whole().tolist()
-            elif episodes == 1 or not member.shape:
-                attrs[key] = [as_attr(member, self._length)] * episodes
+            elif (episodes == 1 or not member.shape) and member.nbytes <= MAX_ATTR_BYTES:
+                attrs[key] = [as_attr(member)] * episodes
             else:
                 request.note(f"{key} has a row neither per step nor per episode, so it is left out")
         return attrs
 
     def _take_flags(self, key: str) -> Array:
-        if key not in self.columns:
+        if key not in self.arrays:
             raise SourceError(
                 f"{self._place}, {key}: it does not have {self._length} rows like the "
                 "observations, so the episodes cannot be told apart. Mend the file."
             )
-        flags = self.columns.pop(key)[:]
+        flags = self.arrays.pop(key)[:]
         # IL-Datasets writes a start flag for each dimension of the action.
         return as_flags(flags[:, 0] if flags.ndim == 2 else flags, f"{self._place}, {key}")
-
-
-def _between_observations(
-    columns: Mapping[str, Column], request: Request
-) -> Callable[[str, range], SourceEpisode]:
-    request.note(
-        "an episode's last row is its final observation, and that row's action is left out; "
-        "terminals only ends the recording, so it is stored as truncated"
-    )
-    targets, observed = name_fields(columns, (), request), columns.keys() - ACTION_KEYS
-    return lambda place, rows: cut_episode(place, columns, targets, rows[:-1], (), observed)
 
 
 def _is_flat(keys: Collection[str]) -> bool:

@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from epistore.core.errors import SourceError, some_of
-from epistore.core.fields import is_frames
+from epistore.core.fields import in_group, is_frames, without_next
 from epistore.core.rows import LazyRows, Rows, blocks_of, field_of, object_rows, to_array
 from epistore.io.file import File
 from epistore.io.listing import Listing
@@ -20,14 +20,13 @@ from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.hdf5_series import (
     Series,
+    Transitions,
     as_attrs,
     below,
-    repeats,
+    count_steps,
     split_by_length,
-    wanted,
-    with_next,
 )
-from epistore.sources.conventions.step_table import Note, add_next_observations
+from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.units import each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -62,8 +61,8 @@ class Robomimic(Hdf5Format):
         splits = _splits_by_demo(root, demos, request.note)
         demo_bytes = root.file.size // len(demos)
         with suppress(SourceError):  # reading the demo will report it
-            columns = data.group(demos[0]).columns(skip=("next_obs",)).values()
-            demo_bytes = max(demo_bytes, sum(column.nbytes for column in columns))
+            arrays = data.group(demos[0]).arrays(skip=("next_obs",)).values()
+            demo_bytes = max(demo_bytes, sum(a.nbytes for a in arrays if isinstance(a, Column)))
         return [
             _Demos(
                 name=f"{data.place}/{run[0]}",
@@ -80,13 +79,11 @@ class Robomimic(Hdf5Format):
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         units = super().plan(files, listing, request)
-        survey = _Survey()
-        for file, group in groupby((u for u in units if isinstance(u, _Demos)), lambda u: u.files):
-            survey.add(file[0], [demo for unit in group for demo in unit.demos], request)
-        if is_ragged := len(survey.state_shapes) > 1:
+        not_repeating, state_shapes = _survey((u for u in units if isinstance(u, _Demos)), request)
+        if is_ragged := len(state_shapes) > 1:
             request.note("states has another size in each scene, so it is stored ragged")
         return [
-            replace(unit, whole=frozenset(survey.whole), has_ragged_states=is_ragged)
+            replace(unit, not_repeating=frozenset(not_repeating), has_ragged_states=is_ragged)
             if isinstance(unit, _Demos)
             else unit
             for unit in units
@@ -97,8 +94,7 @@ class Robomimic(Hdf5Format):
 class _Demos(Unit):
     demos: tuple[str, ...]
     flip: bool
-    whole: frozenset[str] = frozenset()
-    """The fields whose next observations do not just repeat the following row."""
+    not_repeating: frozenset[str] = frozenset()
     has_ragged_states: bool = False
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
@@ -111,75 +107,61 @@ class _Demos(Unit):
         self, data: Group, shared: dict[str, Any], request: Request, name: str
     ) -> SourceEpisode:
         group = data.group(name)
-        length, series, nexts, others = _open_demo(group, request.note)
-        attrs = _attrs(shared | group.attrs(), others, request.note)
-        episode = SourceEpisode(group.place, {}, attrs)
-        for each in wanted(series.values(), request):
-            episode.fields[each.name] = self._rows(each, 0, length)
-        repeating = nexts.keys() - self.whole
-        for field, each in nexts.items():
-            if length and request.wants(field if field in repeating else f"next/{field}"):
-                rows = self._rows(each, length - 1 if field in repeating else 0, length)
-                add_next_observations(episode, {field: rows}, repeating, request.note)
+        length, transitions, others = _open_demo(group, request)
+        episode = transitions.cut(group.place, range(length), self.not_repeating, request)
+        episode.attrs = _attrs(shared | group.attrs(), others, request.note)
+        if self.has_ragged_states and "states" in episode.fields:
+            episode.fields["states"] = object_rows(list(to_array(episode.fields["states"])))
+        for field, rows in episode.fields.items():
+            if self.flip and length and is_frames(without_next(field)):
+                episode.fields[field] = _flipped(rows)
+                if field in episode.final:
+                    episode.final[field] = episode.final[field][::-1]
         return episode
 
-    def _rows(self, series: Series, start: int, stop: int) -> Rows:
-        rows = series.rows(start, stop)
-        if self.has_ragged_states and series.name == "states":
-            return object_rows(list(to_array(rows)))
-        if not (self.flip and is_frames(series.name) and len(rows)):
-            return rows
-        return LazyRows(len(rows), field_of(rows), lambda: (b[:, ::-1] for b in blocks_of(rows)))
+
+def _flipped(rows: Rows) -> LazyRows:
+    return LazyRows(len(rows), field_of(rows), lambda: (b[:, ::-1] for b in blocks_of(rows)))
 
 
-class _Demo(NamedTuple):
-    length: int
-    series: dict[str, Series]
-    nexts: dict[str, Series]
-    """By the field that they follow."""
-    others: dict[str, Column]
-
-
-def _open_demo(group: Group, note: Note) -> _Demo:
-    columns = group.columns(skip=("initial_state",))
-    measures = [c for key in _PER_STEP for k, c in columns.items() if below(k, key) is not None]
-    length = next((column.shape[0] for column in (*measures, *columns.values()) if column.shape), 0)
-    steps, others = split_by_length(columns, length, _PER_STEP)
+def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[str, Column]]:
+    """The number of steps, the arrays that are fields, and the other arrays."""
+    # Isaac Lab writes an empty group for a demo that ended at once.
+    if not (arrays := group.arrays(skip=("initial_state",))):
+        return 0, Transitions({"actions": Series("actions", np.empty(0))}, {}), {}
+    usual = [p for key in _PER_STEP if key != "next_obs" for p in arrays if in_group(p, key)]
+    measures = (Series.at(path, arrays[path], "obs", request.note) for path in usual or arrays)
+    length = count_steps(measures, request)
+    steps, others = split_by_length(arrays, length, _PER_STEP)
     if "initial_state" in group:  # one row, which must not pass for a step in a one-step demo
         initial = group.member("initial_state")
         found = initial.columns() if isinstance(initial, Group) else {"": initial}
         others |= {f"initial_state/{key}".rstrip("/"): column for key, column in found.items()}
-    series, nexts = with_next(steps, "obs", note)
     if "dones" in steps:
-        note("dones can mark success on any row, so it keeps its name and is not terminated")
-    if not columns:  # Isaac Lab writes an empty group for a demo that ended at once
-        series["actions"] = Series("actions", np.empty(0))
-    return _Demo(length, series, nexts, others)
+        request.note(
+            "dones can mark success on any row, so it keeps its name and is not terminated"
+        )
+    return length, Transitions.of(steps, "obs", request.note), others
 
 
-class _Survey:
-    """What has to be decided for all demos at once, so that they come out with the same fields."""
-
-    def __init__(self) -> None:
-        self.whole: set[str] = set()
-        self.state_shapes: set[tuple[int, ...]] = set()
-
-    def add(self, file: File, demos: list[str], request: Request) -> None:
+def _survey(units: Iterable[_Demos], request: Request) -> tuple[set[str], set[tuple[int, ...]]]:
+    """What decides the fields of all demos: those whose `next_obs` does not just repeat the
+    following row, and the shapes that `states` has."""
+    not_repeating: set[str] = set()
+    state_shapes = set()
+    for (file,), of_file in groupby(units, lambda unit: unit.files):
         with open_hdf5(file) as root:
             data = root.group("data")
-            for name in demos:
+            for name in (name for unit in of_file for name in unit.demos):
                 with suppress(SourceError) if request.skip_bad else nullcontext():
-                    self._add_demo(data.group(name), request)
-
-    def _add_demo(self, group: Group, request: Request) -> None:
-        states = group.member("states") if "states" in group else None
-        if isinstance(states, Column) and any(states.shape[:1]) and request.wants("states"):
-            self.state_shapes.add(states.shape[1:])
-        if "next_obs" in group:
-            _, series, nexts, _ = _open_demo(group, request.note)
-            for field in nexts.keys() - self.whole:
-                if not repeats(series[field], nexts[field], request):
-                    self.whole.add(field)
+                    demo = data.group(name)
+                    states = demo.array("states")
+                    if any(states.shape[:1]) and request.wants("states"):
+                        state_shapes.add(states.shape[1:])
+                    if "next_obs" in demo:
+                        transitions = _open_demo(demo, request)[1]
+                        not_repeating |= transitions.not_repeating(request, known=not_repeating)
+    return not_repeating, state_shapes
 
 
 def _splits_by_demo(root: Group, demos: list[str], note: Note) -> dict[str, tuple[str, ...]]:

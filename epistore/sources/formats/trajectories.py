@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,17 +11,19 @@ import numpy as np
 from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.containers.json_lines import plain
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import (
+    FLAGS,
     OWN_ATTRS,
     Census,
     Columns,
     Schema,
-    columns_from,
+    checked,
+    length_of,
     merged,
-    plain,
+    stacked_columns,
 )
-from epistore.sources.conventions.step_table import as_flags, squeezed
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 _SUFFIXES = (".pkl", ".pickle", ".pck", ".p")
@@ -78,7 +80,7 @@ class _Pickle(Unit):
     schema: Schema | None
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        trajectories = _load(self.files[0], request.note)
+        trajectories = _load(self.files[0], request)
         schema = self.schema or _survey(trajectories, request)
         for trajectory in trajectories:
             yield _episode(trajectory, schema, request)
@@ -112,7 +114,7 @@ def _survey(trajectories: Iterable[_Trajectory | SourceError], request: Request)
 def _loadable(files: list[File], request: Request) -> Iterator[_Trajectory | SourceError]:
     for file in files:
         try:
-            yield from _load(file, request.note)
+            yield from _load(file, request)
         except SourceError:
             if not request.skip_bad:
                 raise
@@ -143,49 +145,41 @@ def _items(file: File) -> list[Any]:
     return list(items)
 
 
-def _load(file: File, note: Callable[[str], None]) -> list[_Trajectory | SourceError]:
+def _load(file: File, request: Request) -> list[_Trajectory | SourceError]:
     items = _items(file)
-    per_step = _keys_with_a_value_per_step([item for item in items if _is_trajectory(item)])
+    per_step = _keys_with_a_value_per_step(items, request)
     trajectories: list[_Trajectory | SourceError] = []
     for number, item in enumerate(items):
         try:
-            trajectories.append(_trajectory(item, per_step, f"{file}, trajectory {number}", note))
+            trajectories.append(
+                _trajectory(item, per_step, f"{file}, trajectory {number}", request)
+            )
         except SourceError as error:
             trajectories.append(error)
     return trajectories
 
 
-def _is_trajectory(item: object) -> bool:
-    return isinstance(item, dict) and _steps(item) is not None and "observations" in item
+def _steps(item: object, request: Request) -> int | None:
+    """None if it is no trajectory. Dropped actions may have any length, so rewards stand in."""
+    if not isinstance(item, dict) or "observations" not in item:
+        return None
+    if "actions" in item and not request.wants("actions") and length_of(item.get("rewards")):
+        return length_of(item["rewards" if request.wants("rewards") else "actions"])
+    return length_of(item.get("actions", item["observations"]))
 
 
-def _steps(item: dict[Any, Any]) -> int | None:
-    return _length(item.get("actions", item.get("observations")))
-
-
-def _length(value: object) -> int | None:
-    if isinstance(value, dict):
-        lengths = set(map(_length, value.values()))
-        return lengths.pop() if len(lengths) == 1 else None
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-        return len(value)
-    return None
-
-
-def _keys_with_a_value_per_step(items: list[dict[Any, Any]]) -> set[Any]:
+def _keys_with_a_value_per_step(items: list[Any], request: Request) -> set[Any]:
     """Judged over the file: in one trajectory, a goal of three numbers may meet three steps."""
     votes: Counter[Any] = Counter()
     for item in items:
-        steps = _steps(item)
-        for key, value in item.items():
-            votes[key] += 1 if _length(value) == steps else -1
+        if (steps := _steps(item, request)) is not None:
+            votes.update({key: 1 if length_of(item[key]) == steps else -1 for key in item})
     return {key for key, balance in votes.items() if balance > 0}
 
 
-def _trajectory(
-    item: Any, per_step: set[Any], place: str, note: Callable[[str], None]
-) -> _Trajectory:
-    if not _is_trajectory(item):
+def _trajectory(item: Any, per_step: set[Any], place: str, request: Request) -> _Trajectory:
+    note, wants = request.note, request.wants
+    if (steps := _steps(item, request)) is None:
         found = f"the keys {some_of(item)}" if isinstance(item, dict) else type(item).__name__
         raise SourceError(
             f"{place}: expected a dict with arrays of observations and actions, found {found}. "
@@ -195,43 +189,28 @@ def _trajectory(
     for name, keys in _KEYS.items():
         if key := next((key for key in keys if item.get(key) is not None), None):
             names[key] = name
-            if name in ("terminated", "truncated") and key != name:
+            if name in FLAGS and key != name:
                 note(f"{key} is stored as {name}")
     attrs = {}
     for key in (key for key in item if key not in names):
         name = f"extra/{key}" if key in OWN_ATTRS else str(key)
         attrs[name] = plain(item[key])
         note(f"{key} does not have one value per step, so it is kept in attrs[{name!r}]")
-    if not any(_length(item[key]) for key in names):
+    if not any(length_of(item[key]) for key in names):
         return _Trajectory(place, {}, attrs)
-    columns = merged((_columns(name, item[key], place) for key, name in names.items()), place)
-    _mend_meanings(columns, _steps(item) or 0, place, note)
-    return _Trajectory(place, columns, attrs)
-
-
-def _columns(name: str, value: Any, place: str) -> Columns:
-    if isinstance(value, dict):
-        return merged((_columns(f"{name}/{k}", v, place) for k, v in value.items()), place)
-    if not _length(value):
-        raise SourceError(f"{place}: {name} has no steps. Mend it, or go on with --skip-bad.")
-    return columns_from(name, value, place, is_json=False)
-
-
-def _mend_meanings(columns: Columns, steps: int, place: str, note: Callable[[str], None]) -> None:
+    needed = [flag for flag in FLAGS if flag in names.values() and wants(flag)]
+    if "terminated" in names.values() and "truncated" not in names.values() and wants("truncated"):
+        needed.append("terminated")
+    names = {key: name for key, name in names.items() if name not in FLAGS or name in needed}
+    groups = (stacked_columns(name, item[key], place, False, wants) for key, name in names.items())
+    columns = merged(groups, place)
     for name, rows in list(columns.items()):
-        if name.startswith("observations") and len(rows) == steps + 1:
-            if f"next/{name}" not in columns:
-                columns[name], columns[f"next/{name}"] = rows[:-1], rows[1:]
-        elif name == "rewards":
-            columns[name] = squeezed(rows)
-        elif name in ("terminated", "truncated"):
-            columns[name] = as_flags(rows, f"{place}, {name}")
-    if odd := [f"{name} has {len(rows)}" for name, rows in columns.items() if len(rows) != steps]:
-        raise SourceError(
-            f"{place}: there are {steps} actions, but {some_of(odd)} rows. "
-            "Mend it, or go on without it with --skip-bad."
-        )
+        has_final = name.startswith("observations") and len(rows) == steps + 1
+        if has_final and f"next/{name}" not in columns:
+            columns[name], columns[f"next/{name}"] = rows[:-1], rows[1:]
+    columns = checked(columns, steps, place, wants, counted="actions")
     if "terminated" in columns and "truncated" not in columns:
         columns["truncated"] = np.zeros(steps, bool)
         columns["truncated"][-1] = not columns["terminated"][-1]
         note("truncated is set on the last step of each trajectory that does not end terminated")
+    return _Trajectory(place, columns, attrs)

@@ -14,7 +14,7 @@ from epistore.io.listing import Listing
 from epistore.sources.containers.json_lines import is_cut_in_first_line
 from epistore.sources.conventions.columns import Census, Schema
 from epistore.sources.formats.maze.images import images_for, is_image_archive, read_image
-from epistore.sources.formats.maze.table import Episode, Position, episodes_of
+from epistore.sources.formats.maze.table import EpisodeLines, Position, episodes_of
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 LastLine = Literal["step", "final"]
@@ -110,7 +110,7 @@ class _Survey:
     @classmethod
     def of(cls, table: File, census: Census, request: Request) -> "_Survey":
         survey = cls(table)
-        for episode in episodes_of(table, Position(0, 1), request.note):
+        for episode in episodes_of(table, Position(0, 1), request):
             if episode.error is not None and not request.skip_bad:
                 raise episode.error
             survey.episodes.append((episode.start, episode.stems))
@@ -141,14 +141,14 @@ class _Lines(Unit):
     last_line: LastLine
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        episodes = episodes_of(self.files[0], self.run.start, request.note)
+        episodes = episodes_of(self.files[0], self.run.start, request)
         for episode in islice(episodes, self.episodes):
             try:
                 yield episode.error or self._stored(episode, request)
             except SourceError as error:
                 yield error
 
-    def _stored(self, episode: Episode, request: Request) -> SourceEpisode:
+    def _stored(self, episode: EpisodeLines, request: Request) -> SourceEpisode:
         stored = self.schema.episode(episode.pieces, request)
         if self.maze_is_attr and stored.fields.pop("maze", None) is not None:
             stored.attrs["maze"] = episode.maze
@@ -170,7 +170,7 @@ class _Lines(Unit):
             stored.fields = {_CAMERA: EncodedImages(frames), **stored.fields}
         return stored
 
-    def _frames(self, episode: Episode) -> list[bytes]:
+    def _frames(self, episode: EpisodeLines) -> list[bytes]:
         return [
             read_image(self.run.images, stem, f"{self.files[0]}, line {number}")
             for number, stem in zip(episode.numbers, episode.stems, strict=True)

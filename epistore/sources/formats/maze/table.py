@@ -1,7 +1,7 @@
 """Cutting a table's lines into episodes."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.containers.json_lines import Line, lines_of, parse_line
 from epistore.sources.conventions.columns import Columns, columns_from, merged
-from epistore.sources.conventions.step_table import squeezed
+from epistore.sources.conventions.step_table import Note, Wants, squeezed
+from epistore.sources.source import Request
 
 _REMEDY = "Mend the line, or go on without its episode with --skip-bad."
 _RAISED_FLAG = re.compile(rb'"episode_starts"\s*:\s*(1|true)')
@@ -24,7 +25,9 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Episode:
+class EpisodeLines:
+    """The lines of one episode, parsed."""
+
     start: Position
     is_cut: bool
     """Whether it lacks a start flag."""
@@ -34,7 +37,7 @@ class Episode:
     pieces: list[tuple[str, Columns]] = field(default_factory=list)
     """The columns, each run of them with its place. Empty if there is an error."""
     stems: list[str] = field(default_factory=list)
-    """Those of its images, if it has any."""
+    """The names of its image files without their suffix, if it has any."""
 
     @property
     def maze(self) -> str | None:
@@ -44,17 +47,17 @@ class Episode:
         return first if is_constant else None
 
 
-def episodes_of(table: File, start: Position, note: Callable[[str], None]) -> Iterator[Episode]:
-    for episode in _rejoined(_cut_at_flags(table, start), note):
+def episodes_of(table: File, start: Position, request: Request) -> Iterator[EpisodeLines]:
+    for episode in _rejoined(_cut_at_flags(table, start), request.note):
         if episode.error is None:
             try:
-                _convert(episode, table)
+                _convert(episode, table, request.wants)
             except SourceError as error:
                 episode.error = error
         yield episode
 
 
-def _cut_at_flags(table: File, start: Position) -> Iterator[Episode]:
+def _cut_at_flags(table: File, start: Position) -> Iterator[EpisodeLines]:
     episode = None
     for line in lines_of(table, *start):
         try:
@@ -66,7 +69,7 @@ def _cut_at_flags(table: File, start: Position) -> Iterator[Episode]:
         if episode is None or is_start:
             if episode is not None:
                 yield episode
-            episode = Episode(Position(line.offset, line.number), is_cut=not is_start)
+            episode = EpisodeLines(Position(line.offset, line.number), is_cut=not is_start)
         episode.numbers.append(line.number)
         episode.rows.append(row)
         episode.error = episode.error or error
@@ -87,7 +90,7 @@ def _row(table: File, line: Line) -> dict[str, Any]:
     return row
 
 
-def _rejoined(episodes: Iterator[Episode], note: Callable[[str], None]) -> Iterator[Episode]:
+def _rejoined(episodes: Iterator[EpisodeLines], note: Note) -> Iterator[EpisodeLines]:
     """Maze's last line repeats the start flag too, which cuts an episode of one move in two."""
     held = None
     for episode in episodes:
@@ -103,7 +106,7 @@ def _rejoined(episodes: Iterator[Episode], note: Callable[[str], None]) -> Itera
         yield held
 
 
-def _is_one_move(first: Episode, second: Episode) -> bool:
+def _is_one_move(first: EpisodeLines, second: EpisodeLines) -> bool:
     return (
         len(first.rows) == len(second.rows) == 1
         and not first.is_cut
@@ -112,7 +115,7 @@ def _is_one_move(first: Episode, second: Episode) -> bool:
     )
 
 
-def _convert(episode: Episode, table: File) -> None:
+def _convert(episode: EpisodeLines, table: File, wants: Wants) -> None:
     places = [f"{table}, line {number}" for number in episode.numbers]
     rows = episode.rows
     are_names = [isinstance(row["obs"], str) for row in rows]
@@ -123,18 +126,18 @@ def _convert(episode: Episode, table: File) -> None:
         episode.stems = [PureWindowsPath(row.pop("obs")).stem for row in rows]
     try:
         if all(row.keys() == rows[0].keys() for row in rows):
-            episode.pieces = [(places[0], _columns(rows, places[0]))]
+            episode.pieces = [(places[0], _columns(rows, places[0], wants))]
             return
     except SourceError:
-        pass  # a line at a time, the error names the right one
-    episode.pieces = [(at, _columns([row], at)) for at, row in zip(places, rows, strict=True)]
+        pass  # converted again line by line, so that the error names the line
+    episode.pieces = [
+        (at, _columns([row], at, wants)) for at, row in zip(places, rows, strict=True)
+    ]
 
 
-def _columns(rows: list[dict[str, Any]], place: str) -> Columns:
-    groups = (
-        columns_from("observations" if key == "obs" else key, [r[key] for r in rows], place, True)
-        for key in rows[0]
-    )
+def _columns(rows: list[dict[str, Any]], place: str, wants: Wants) -> Columns:
+    names = {key: "observations" if key == "obs" else key for key in rows[0]}
+    groups = (columns_from(names[k], [row[k] for row in rows], place, True, wants) for k in names)
     columns = merged(groups, place)
     if "rewards" in columns:
         columns["rewards"] = squeezed(columns["rewards"])

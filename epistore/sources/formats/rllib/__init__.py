@@ -31,7 +31,7 @@ class Rllib(Format):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         # What the store already holds must come out as the same units as it did before.
         files = sorted(in_recorded_order(files), key=lambda file: str(file) not in request.taken)
-        reading = Reading(self.policy, request.note)
+        reading = Reading(self.policy, request)
         survey = Survey(files, reading, request)
         if reading.tuples:  # rows before the one that showed a Tuple space may have been misread
             survey = Survey(files, reading, request)

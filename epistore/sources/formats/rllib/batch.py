@@ -1,15 +1,25 @@
 """RLlib's columns under the store's names: the one form that all four row layouts are put in."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from epistore.core.errors import SourceError, some_of
-from epistore.sources.conventions.columns import Columns, columns_from, is_core, merged
-from epistore.sources.conventions.step_table import as_flags, squeezed
+from epistore.core.errors import SourceError
+from epistore.sources.conventions.columns import (
+    Columns,
+    checked,
+    columns_from,
+    forgiving,
+    is_core,
+    merged,
+    stacked_columns,
+)
+from epistore.sources.conventions.step_table import Wants
 from epistore.sources.formats.rllib.packing import is_packed, unpacked
+from epistore.sources.source import Request
 
 REMEDY = "Mend it, or go on without the row with --skip-bad."
 
@@ -22,6 +32,9 @@ _NAMES = {
 LABELS = ("eps_id", "agent_id", "module_id")
 """Columns that say whose step it is. They never pass through an array, which could round them."""
 
+_CUTTING = ("dones", "terminateds", "truncateds", "t", "agent_index", *LABELS)
+"""The columns that episodes are told apart by, which are needed even if they are dropped."""
+
 Tuples = set[tuple[str, int]]
 """The columns known to hold a Tuple space, each with its number of parts."""
 
@@ -31,13 +44,13 @@ class Reading:
     """What reading a row depends on."""
 
     policy: str | None
-    note: Callable[[str], None]
+    request: Request
     tuples: Tuples = field(default_factory=set)
-    """Added to as rows show them."""
+    """It grows as rows are read."""
     policies: dict[str, None] = field(default_factory=dict)
     """Every policy met, wanted or not."""
 
-    def wants(self, policy: str | None) -> bool:
+    def wants_policy(self, policy: str | None) -> bool:
         if policy is not None:
             self.policies[policy] = None
         return self.policy in (None, policy or "default_policy")
@@ -48,7 +61,7 @@ class Batch:
     """Steps of any number of episodes."""
 
     place: Callable[[int], str]
-    """Of a step."""
+    """Gives the file and the row that a step is in."""
     columns: Columns
     labels: dict[str, list[Any]]
     first_step: int | None = None
@@ -83,47 +96,40 @@ def batch_of_steps(
     """Rows of one step each, given by column. A dict stands for the parts of a struct."""
     _require_columns(cells, place(0))
 
+    wants = reading.request.wants
+
     def convert(name: str, values: Any) -> Columns:
         if isinstance(values, dict):
             return merged((convert(f"{name}/{k}", v) for k, v in values.items()), place(0))
         if not is_packed(values[0]):
-            return columns_from(name, values, place(0), is_json)
-        values = [unpacked(value, f"{place(at)}, {name}") for at, value in enumerate(values)]
-        return columns_from(name, values, place(0), is_json=False)
+            return columns_from(name, values, place(0), is_json, wants)
+        with forgiving(name, (), wants):
+            values = [unpacked(value, f"{place(at)}, {name}") for at, value in enumerate(values)]
+        return {} if is_packed(values[0]) else columns_from(name, values, place(0), False, wants)
 
     names = _names(cells, reading)
     columns = merged((convert(name, cells[key]) for key, name in names.items()), place(0))
-    return checked_batch(place, columns, {key: cells[key] for key in LABELS if key in cells})
+    labels = {key: cells[key] for key in LABELS if key in cells}
+    steps = max(map(len, [*columns.values(), *labels.values()]), default=0)
+    return checked_batch(place, columns, labels, steps, wants)
 
 
 def checked_batch(
-    place: Callable[[int], str], columns: Columns, labels: Mapping[str, Sequence[Any]]
+    place: Callable[[int], str],
+    columns: Columns,
+    labels: Mapping[str, Sequence[Any]],
+    steps: int,
+    wants: Wants,
 ) -> Batch:
-    lengths = {name: len(rows) for name, rows in columns.items()}
-    lengths |= {key: len(values) for key, values in labels.items()}
-    steps = lengths.get("rewards", max(lengths.values()))
-    if odd := [f"{name} has {length}" for name, length in lengths.items() if length != steps]:
-        raise SourceError(f"{place(0)}: there are {steps} steps, but {some_of(odd)}. {REMEDY}")
-    if "rewards" in columns:
-        columns["rewards"] = squeezed(columns["rewards"])
-    for name in ("terminated", "truncated"):
-        if name in columns:
-            columns[name] = as_flags(columns[name], f"{place(0)}, {name}")
     plain = {k: v.tolist() if isinstance(v, np.ndarray) else list(v) for k, v in labels.items()}
     for key, values in plain.items():
+        if len(values) != steps:
+            raise SourceError(
+                f"{place(0)}: there are {steps} steps, but {key} has {len(values)}. {REMEDY}"
+            )
         if not all(isinstance(value, int | float | str | None) for value in values):
             raise SourceError(f"{place(0)}: {key} is not a number or text at each step. {REMEDY}")
-    return Batch(place, columns, plain)
-
-
-def stacked_columns(name: str, value: Any, place: str, is_json: bool) -> Columns:
-    """A value with time inside each leaf: an array, or a dict or tuple of them."""
-    if isinstance(value, dict | tuple):
-        parts = value.items() if isinstance(value, dict) else enumerate(value)
-        return merged((stacked_columns(f"{name}/{k}", v, place, is_json) for k, v in parts), place)
-    if not _length(value):
-        raise SourceError(f"{place}: {name} does not have a value for each step. {REMEDY}")
-    return columns_from(name, value, place, is_json)
+    return Batch(place, checked(columns, steps, place(0), wants), plain)
 
 
 def each_or_error(
@@ -143,15 +149,28 @@ def each_or_error(
         yield from batches
 
 
+def by_position(value: Any, kind: type[Any] = tuple) -> Any:
+    """The value with each Tuple space in it, which has the type `kind`, as a dict by position."""
+    if isinstance(value, (dict, kind)):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {key: by_position(part, kind) for key, part in parts}
+    return value
+
+
 def _sample_batch(
     row: Any, policy: str | None, place: str, is_json: bool, reading: Reading
 ) -> list[Batch]:
-    if not reading.wants(policy):
+    if not reading.wants_policy(policy):
         return []
     _require_columns(row if isinstance(row, dict) else {}, place)
-    values = {k: unpacked(v, f"{place}, {k}") for k, v in row.items() if v is not None}
-    values.pop("type", None)
-    steps = _length(values.get("rewards"))
+    wants = reading.request.wants
+    values = {}
+    for key in (key for key in row if key != "type" and row[key] is not None):
+        with nullcontext() if key in _CUTTING else forgiving(_NAMES.get(key, key), (), wants):
+            values[key] = unpacked(row[key], f"{place}, {key}")
+    # Dropped rewards may have any length.
+    measures = ["rewards"] if wants("rewards") else [*_CUTTING, "rewards"]
+    steps = next((n for key in measures if (n := _length(values.get(key))) is not None), None)
     if steps is None:
         raise SourceError(f"{place}: rewards is not a list with one per step. {REMEDY}")
     if not steps and not _length(values.get("actions")):
@@ -161,15 +180,19 @@ def _sample_batch(
         value = values[key]
         is_per_sequence = "seq_lens" in values and key.startswith(("seq_lens", "state_in"))
         if not is_core(name) and (is_per_sequence or not _has_steps(value, steps)):
-            reading.note(f"{key} is left out, because it does not have one value per step")
+            reading.request.note(f"{key} is left out, because it does not have one value per step")
             continue
         if is_core(name) or _length(value) != steps or key == "prev_actions":
             value = _with_tuples(name.removeprefix("next/"), value, steps, reading.tuples)
-        groups.append(stacked_columns(name, value, place, is_json and not is_packed(row[key])))
+        groups.append(
+            stacked_columns(
+                name, by_position(value), place, is_json and not is_packed(row[key]), wants
+            )
+        )
     labels = {key: _spread(values[key], steps) for key in LABELS if key in values}
     if policy is not None:
         labels["module_id"] = [policy] * steps
-    return [checked_batch(lambda step: place, merged(groups, place), labels)]
+    return [checked_batch(lambda step: place, merged(groups, place), labels, steps, wants)]
 
 
 def _require_columns(row: Mapping[str, Any], place: str) -> None:
@@ -181,7 +204,9 @@ def _names(row: Mapping[str, Any], reading: Reading) -> dict[str, str]:
     names = {key: _NAMES.get(key, key) for key in row if key not in LABELS}
     if "dones" in row and "terminateds" not in row:
         names["dones"] = "terminated"
-        reading.note("dones is stored as terminated; it does not tell a time limit from a real end")
+        reading.request.note(
+            "dones is stored as terminated; it does not tell a time limit from a real end"
+        )
     return names
 
 

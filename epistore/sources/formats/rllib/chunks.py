@@ -7,16 +7,12 @@ import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.io.limits import MAX_NESTING
+from epistore.sources.containers.json_lines import plain
 from epistore.sources.containers.pickled_values import array_from, dtype_from
 from epistore.sources.containers.pickles import unpickle
-from epistore.sources.conventions.columns import Columns, is_core, merged, plain
-from epistore.sources.formats.rllib.batch import (
-    REMEDY,
-    Batch,
-    Reading,
-    checked_batch,
-    stacked_columns,
-)
+from epistore.sources.conventions.columns import Columns, is_core, merged, stacked_columns
+from epistore.sources.conventions.step_table import Wants
+from epistore.sources.formats.rllib.batch import REMEDY, Batch, Reading, by_position, checked_batch
 
 
 def batches_of_chunk(cell: bytes, place: str, reading: Reading) -> list[Batch]:
@@ -32,14 +28,14 @@ def batches_of_chunk(cell: bytes, place: str, reading: Reading) -> list[Batch]:
 
 def _batches(state: dict[str, Any], place: str, reading: Reading) -> list[Batch]:
     first, steps = int(state["t_started"]), int(state["t"] - state["t_started"])
-    if not steps or not reading.wants(state.get("module_id")):
+    if not steps or not reading.wants_policy(state.get("module_id")):
         return []
     buffers = {key: state[key] for key in ("observations", "actions", "rewards")}
     buffers |= {"infos": state.get("infos"), **(state.get("extra_model_outputs") or {})}
-    groups = []
+    groups, wants = [], reading.request.wants
     for name, buffer in buffers.items():
         if buffer is not None and len(buffer["data"]):
-            columns = _buffer_columns(name, buffer, place)
+            columns = _buffer_columns(name, buffer, place, wants)
             if name in ("observations", "infos"):  # these also have one after the last action
                 groups.append({f"next/{leaf}": rows[1:] for leaf, rows in columns.items()})
                 columns = {leaf: rows[:-1] for leaf, rows in columns.items()}
@@ -47,32 +43,28 @@ def _batches(state: dict[str, Any], place: str, reading: Reading) -> list[Batch]
         elif is_core(name):
             raise ValueError(f"it has no {name}")
     columns = merged(groups, place)
-    if len(columns["rewards"]) != steps:
+    if wants("rewards") and len(columns["rewards"]) != steps:
         raise ValueError(f"it runs for {steps} steps, but has {len(columns['rewards'])} rewards")
     for name in ("terminated", "truncated"):
         columns[name] = (np.arange(steps) == steps - 1) & bool(state[f"is_{name}"])
     labels = {"eps_id": state["id_"]} | {key: state.get(key) for key in ("agent_id", "module_id")}
-    batch = checked_batch(lambda step: place, columns, {k: [v] * steps for k, v in labels.items()})
+    batch = checked_batch(
+        lambda step: place, columns, {k: [v] * steps for k, v in labels.items()}, steps, wants
+    )
     batch.first_step = first
     for key in ("multi_agent_episode_id", "custom_data"):
         if state.get(key):
             batch.attrs[key] = plain(state[key])
-    reading.note("the episodes' spaces and clock times are left out")
+    reading.request.note("the episodes' spaces and clock times are left out")
     return [batch]
 
 
-def _buffer_columns(name: str, buffer: dict[str, Any], place: str) -> Columns:
+def _buffer_columns(name: str, buffer: dict[str, Any], place: str, wants: Wants) -> Columns:
     """Without the lookback, which repeats the end of the chunk before."""
-    data = _with_tuples(buffer["data"]) if buffer.get("finalized") else buffer["data"]
-    columns = stacked_columns(name, data, place, is_json=False)
+    # Finalized data has arrays for leaves, so a list in it is a Tuple space.
+    data = by_position(buffer["data"], list if buffer.get("finalized") else tuple)
+    columns = stacked_columns(name, data, place, False, wants)
     return {leaf: rows[buffer["lookback"] :] for leaf, rows in columns.items()}
-
-
-def _with_tuples(data: Any) -> Any:
-    """Finalized data has arrays for leaves, so a list in it is a Tuple space."""
-    if isinstance(data, dict):
-        return {key: _with_tuples(part) for key, part in data.items()}
-    return tuple(map(_with_tuples, data)) if isinstance(data, list) else data
 
 
 def _with_arrays(value: Any, place: str, depth: int) -> Any:

@@ -19,7 +19,7 @@ class _FilledTrack(Track):
 
 @dataclass(frozen=True, kw_only=True)
 class FileGroup(Unit):
-    """Files that no episode leaves."""
+    """A run of files that holds the whole of each of its episodes."""
 
     findings: list[Findings]
     schema: Schema
@@ -30,7 +30,7 @@ class FileGroup(Unit):
     time_limit: int | None
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        cutter = Cutter(Reading(self.policy, request.note, set(self.tuples)))
+        cutter = Cutter(Reading(self.policy, request, set(self.tuples)))
         tracks: dict[Key, _FilledTrack] = {}
         cut_ids = set()
         for findings in self.findings:
@@ -68,7 +68,7 @@ class FileGroup(Unit):
         for run in runs:
             fragments = track.fragments[run]
             try:
-                episode = self._joined(fragments, request)
+                episode = self._episode_of(fragments, request)
             except SourceError as error:
                 yield error
                 continue
@@ -84,7 +84,7 @@ class FileGroup(Unit):
             return False
         return not ends_file if self.time_limit is None else track.stop == self.time_limit
 
-    def _joined(self, fragments: list[Fragment], request: Request) -> SourceEpisode:
+    def _episode_of(self, fragments: list[Fragment], request: Request) -> SourceEpisode:
         episode = self.schema.episode([(each.place, each.columns) for each in fragments], request)
         episode.place = _place(fragments[0])
         key = fragments[0].key

@@ -15,17 +15,17 @@ from epistore.sources.conventions.columns import Columns, without_next
 from epistore.sources.formats.rllib.batch import Batch, Reading
 from epistore.sources.formats.rllib.files import batches_of, worker_of
 
-_LONE = (None, "default_policy")
+_SINGLE_AGENT_POLICIES = (None, "default_policy")
 
 
 class Key(NamedTuple):
-    """Whose steps these are."""
+    """Which episode, and which agent in it, some steps belong to."""
 
     eps_id: Any
     policy: Any
     agent: Any
     writer: str | None
-    """Only without an id: one worker's unfinished episode does not go on in another's file."""
+    """The worker that wrote them, if there is no id: an episode stays in one worker's files."""
 
 
 @dataclass(slots=True)
@@ -39,11 +39,11 @@ class Outline:
     """Whether it ends on a done flag."""
     first_observations: tuple[int, ...]
     last_nexts: tuple[int, ...]
-    """These two are hashes, in the order of the names of the columns that have a next."""
+    """Hashes of its first observation and last next observation, by sorted field name."""
     losses: int
     """How many bad rows came before it."""
     may_skip: bool
-    """Whether it is one agent's of several, who number their steps together and take turns."""
+    """Whether step numbers may be missing, as when several agents take turns."""
 
     @property
     def stop(self) -> int:
@@ -68,6 +68,8 @@ class Outline:
 
 @dataclass(slots=True)
 class Fragment:
+    """Consecutive steps of one episode, from one batch."""
+
     key: Key
     outline: Outline
     place: str
@@ -116,11 +118,11 @@ class Cutter:
             ends |= np.diff(times) != 1
         is_chunk = batch.first_step is not None
         may_skip = not is_chunk and any(
-            agent or policy not in _LONE for _, policy, agent, _ in keys
+            agent or policy not in _SINGLE_AGENT_POLICIES for _, policy, agent, _ in keys
         )
         for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), len(keys)]):
             key = Key(*keys[start])
-            if not self._reading.wants(key.policy):
+            if not self._reading.wants_policy(key.policy):
                 continue
             columns = {name: rows[start:stop] for name, rows in batch.columns.items()}
             first = batch.first_step if times is None else int(times[start])

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 2**20
 
 
 def is_packed(value: object) -> bool:
-    """Not every string is: an episode's id may be one."""
+    """Whether it is a packed value, and not plain text such as an episode's id."""
     if isinstance(value, bytes):
         return value.startswith(_PREFIX.encode())
     return isinstance(value, str) and value.startswith(_PREFIX)
@@ -68,6 +68,8 @@ def _arrow_tensor(data: bytes, place: str) -> Any:
         if not tensor.is_contiguous or tensor.size * tensor.type.byte_width > len(data):
             raise ValueError("its tensor is larger than its data")
         return tensor.to_numpy().copy()
+    except MemoryError:  # pyarrow's is also an ArrowException
+        raise
     except (pa.ArrowException, OSError, ValueError, struct.error) as error:
         raise _corrupt(place, error) from error
 

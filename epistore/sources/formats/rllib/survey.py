@@ -24,7 +24,7 @@ _MAX_UNFLAGGED = 2**14
 
 @dataclass
 class Findings:
-    """About one file. Its fragments are numbered from 0."""
+    """What the survey found in one file. Its fragments are numbered from 0."""
 
     file: File
     reach: int
@@ -33,7 +33,7 @@ class Findings:
     items: int = 0
     """The episodes begun in it, and its bad rows."""
     last_fragments: set[int] = field(default_factory=set)
-    """Those that end an episode which does not look whole."""
+    """The fragments that end an episode which has a gap, or lacks its start or its done flag."""
     repeats: dict[int, int] = field(default_factory=dict)
     """How many of a fragment's first steps were seen before."""
 
@@ -55,7 +55,7 @@ class Survey:
         self._request = request
         self._tracks: OrderedDict[Key, _OpenTrack] = OrderedDict()
         self._forms: dict[str, dict[str, str]] = {}
-        self._followed: list[str] = []
+        self._with_next: list[str] = []
         self._previous: Outline | None = None
         self._finals_that_begin_the_next: Counter[bool] = Counter()
         for index, number, fragment in self._new_fragments(reading):
@@ -74,12 +74,12 @@ class Survey:
 
     @property
     def time_limit(self) -> int | None:
-        """Where no episode has a done flag: the greatest length, if several stop at it."""
+        """If no episode has a done flag: the greatest length, provided that several have it."""
         longest = max(self._unflagged_stops, default=0)
         return longest if not self.has_flags and self._unflagged_stops[longest] > 1 else None
 
     def groups(self) -> Iterator[list[Findings]]:
-        """The shortest runs of files that no episode leaves."""
+        """The files in runs, as short as they can be without splitting an episode."""
         start = reach = 0
         for index, findings in enumerate(self.findings):
             reach = max(reach, findings.reach)
@@ -95,7 +95,7 @@ class Survey:
         chunk_steps: Counter[object] = Counter()
         for index, findings in enumerate(self.findings):
             if index and is_taken[index - 1] != is_taken[index]:
-                self._close_all()  # the store has those as far as they went
+                self._close_all()  # episodes that the store already holds cannot be continued
             folder = findings.file.path.parent
             for item in cutter.fragments_of(findings.file):
                 if isinstance(item, SourceError):
@@ -131,7 +131,7 @@ class Survey:
             self.census.observe_succession(columns)
         self.has_flags |= outline.is_last
         self.is_multi_agent |= key.policy is not None or bool(key.agent)
-        self._followed = self._followed or sorted(without_next(columns))
+        self._with_next = self._with_next or sorted(without_next(columns))
         if key.policy not in self._forms:
             self._forms[key.policy] = {
                 name: str(list(field_of(rows).shape))
@@ -176,7 +176,7 @@ class Survey:
             ]
 
     def _observe_joint(self, left: Outline, right: Outline) -> None:
-        hashes = zip(self._followed, left.last_nexts, right.first_observations, strict=False)
+        hashes = zip(self._with_next, left.last_nexts, right.first_observations, strict=False)
         for name, promised, found in hashes:
             if promised != found:
                 self.census.observe_break(name)

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import object_rows
+from epistore.core.rows import decode_text, object_rows
 from epistore.io.file import File
 from epistore.sources.containers.arrow import (
     column_rows,
@@ -176,5 +176,5 @@ def _extension(field: Any) -> tuple[str, bytes]:
     if isinstance(field.type, pa.FixedShapeTensorType):
         return field.type.extension_name, b""
     metadata = field.metadata or {}
-    name = metadata.get(b"ARROW:extension:name", b"").decode()
+    name = decode_text(metadata.get(b"ARROW:extension:name", b""))
     return name, metadata.get(b"ARROW:extension:metadata", b"")
