@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
+from epistore.core.resize import Resize
 from epistore.inspection.description import as_html, as_text
 from epistore.loading.datasets import Transitions, Windows
 from epistore.reading.view import View
+from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.window_spec import Offsets, Pad
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ class Store(View):
         anchors: slice = slice(None),
         align: Literal["left", "right"] = "left",
         attrs: str | Iterable[str] = (),
+        *,
+        resize: str | tuple[int, int] | None = None,
+        fit: str = "stretch",
     ) -> Windows:
         """One window per anchor step t, as a dataset for a DataLoader or a Loader.
 
@@ -33,23 +38,33 @@ class Store(View):
         these by field. `pad` is "zeros", "edge", a number, a dict of these by field, or None to
         keep only the windows that lie wholly inside. `anchors` slices each episode's steps.
         `align="right"` moves the real steps to the end. `attrs` adds values such as "task".
+        `resize` is the (height, width) at which frames are served, and `fit` is "stretch", "pad"
+        or "crop".
 
         A window holds each field, "masks/<field>" (true where the step is real), "episode" and
         "step". The fields "timesteps" and "returns_to_go" are computed when named.
         """
-        return Windows(self, offsets, fields, pad, anchors, align, attrs)
+        return Windows(self, offsets, fields, pad, anchors, align, attrs, resize=resize, fit=fit)
 
     def transitions(
-        self, n_step: int = 1, gamma: float = 0.99, fields: str | Iterable[str] | None = None
+        self,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        fields: str | Iterable[str] | None = None,
+        *,
+        resize: str | tuple[int, int] | None = None,
+        fit: str = "stretch",
     ) -> Transitions:
         """One transition per step: observations, actions, "rewards", "discount", "next/<field>".
 
         The rewards of up to `n_step` steps are discounted and summed. The discount is 0 on
         termination, and else gamma to the power of the steps taken. Past an episode's end the
         next observation is the final one, or zeros with "masks/next/<field>" false. `fields`
-        names the observations, by default all frames and observations.
+        names the observations, by default all frames and observations. `resize` and `fit` are as
+        for `windows`.
         """
-        return Transitions(self, n_step, gamma, fields)
+        episodes = self._stored.resized(Resize.parse(resize, fit))
+        return Transitions(TransitionSampler(episodes, n_step, gamma, fields))
 
     def get_frames(
         self, idx: int, frames: Iterable[int] | None, fields: str | Iterable[str] | None = None

@@ -1,5 +1,6 @@
 """What a field is: its name, and the type of one of its steps."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -34,6 +35,8 @@ class Field:
     dtype: np.dtype[Any]
     shape: tuple[int, ...] = ()
     kind: Kind = "array"
+    names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
+    """What each entry of the last axis is called, such as an arm's joints, if that is known."""
 
     @property
     def step_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """How a batch asks for values: which rows it wants, and where they are to go."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -60,6 +60,26 @@ class Values(Protocol):
 
     def gather(self, *reads: Read) -> None:
         """Carry out reads. Those that are given together decode a row that they share once."""
+
+
+class ReadCost(NamedTuple):
+    """What it takes to read a row of a field at random."""
+
+    lead_in: float
+    """How many earlier rows must be decoded on average, as in video."""
+    stored_bytes: float
+    cache_size: int | None = None
+    """For a store that is fetched an episode at a time, the room for what was fetched."""
+
+
+@runtime_checkable
+class StoredValues(Values, Protocol):
+    """Values that are read from a store, and so are worth planning for."""
+
+    def will_need(self, slots: Slots) -> None:
+        """Start fetching what these slots need, without waiting for it."""
+
+    def cost(self) -> ReadCost: ...
 
 
 def take(values: Values, slots: Slots) -> Array:

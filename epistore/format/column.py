@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from epistore.core.fields import Field
+from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.format.array_file import ArrayFile, crc32c
 from epistore.format.codecs import Codec
@@ -27,6 +28,8 @@ class Run(NamedTuple):
 class Column(ABC):
     plain_file: ArrayFile | None = None
     """The file, if it starts with all rows as a plain array, which a reader may map and index."""
+    lead_in: float = 0
+    """How many earlier rows must be decoded, on average, to reach a row at random."""
 
     def __init__(self, file: ArrayFile, field: Field, rows: int) -> None:
         self.file = file
@@ -44,6 +47,13 @@ class Column(ABC):
         All runs of a batch come in one call, in the batch's order, so that a kind can share work
         between them. No row is asked for twice.
         """
+
+    @classmethod
+    def read_resized(cls, runs: Sequence[Run], resize: Resize) -> None:
+        """As `read_runs`, for frames that go to their places at another size."""
+        for column, row, length, out, place in runs:
+            for at in range(length):
+                resize.apply(column.read(row + at, row + at + 1)[0], out[place + at])
 
     @abstractmethod
     def byte_range(self, start: int, stop: int) -> tuple[int, int]:

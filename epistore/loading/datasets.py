@@ -9,13 +9,13 @@ import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.indices import as_positions
+from epistore.core.resize import Resize
 from epistore.loading.buffers import BufferPool
 from epistore.loading.items import Item, to_items
 from epistore.reading.view import View, episodes_of
 from epistore.sampling.computed import computed_fields
 from epistore.sampling.mix import MixSampler
 from epistore.sampling.sampler import Allocate, Draw, Sampler
-from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.window_spec import Offsets, Pad, resolve
 from epistore.sampling.windows import WindowSampler
 
@@ -71,8 +71,11 @@ class Windows(Dataset):
         anchors: slice = slice(None),
         align: Literal["left", "right"] = "left",
         attrs: str | Iterable[str] = (),
+        *,
+        resize: str | tuple[int, int] | None = None,
+        fit: str = "stretch",
     ) -> None:
-        episodes = episodes_of(store)
+        episodes = episodes_of(store).resized(Resize.parse(resize, fit))
         windows = resolve(episodes.fields, computed_fields(episodes.fields), offsets, fields, pad)
         keys = [attrs] if isinstance(attrs, str) else attrs
         super().__init__(WindowSampler(episodes, windows, anchors, pad is not None, align, keys))
@@ -80,11 +83,6 @@ class Windows(Dataset):
 
 class Transitions(Dataset):
     """One transition per step. See `Store.transitions`."""
-
-    def __init__(
-        self, store: View, n_step: int, gamma: float, fields: str | Iterable[str] | None
-    ) -> None:
-        super().__init__(TransitionSampler(episodes_of(store), n_step, gamma, fields))
 
 
 class Mix(Dataset):

@@ -5,6 +5,7 @@ Each key that is kept has a table on the device. Row 0 of a table is padding.
 
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from epistore.core.slots import all_or
 from epistore.loading.devices import move
 from epistore.loading.tensors import to_tensor
 from epistore.sampling.computed import StepNumbers
-from epistore.sampling.sampler import Batch, Draw, Sampler
+from epistore.sampling.sampler import Batch, Draw, Need, Sampler
 from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.window_spec import FieldWindow
 from epistore.sampling.windows import WindowSampler
@@ -97,6 +98,12 @@ class _SampleNumbers(Sampler):
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
         for numbers in out.values():
             numbers[all_or(at)] = draw.indices + 1
+
+    def needs(self, draw: Draw) -> Iterator[Need]:
+        return iter(())
+
+    def episode_ends(self) -> Array:
+        return self._sampler.episode_ends()
 
     def identity(self) -> bytes:
         return self._sampler.identity()

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import UsageError, suggest
-from epistore.core.fields import FINAL, MASKS
+from epistore.core.fields import FINAL, MASKS, is_frames, without_next
+from epistore.core.resize import Resize
 from epistore.core.rows import Array
-from epistore.core.slots import Slots, Values, take
+from epistore.core.slots import Slots, take
+from epistore.reading.field_reader import FieldReader
 from epistore.reading.snapshot import Snapshot
 
 Attrs = dict[str, Any]
@@ -19,14 +21,26 @@ _SCAN_BYTES = 2**22
 
 
 class StoredEpisodes:
-    """An episode is named by its position here. `indices` holds the store's own numbers."""
+    """An episode is named by its position here. `indices` holds the store's own numbers.
 
-    def __init__(self, snapshot: Snapshot, indices: Array | None = None) -> None:
+    With `resize`, all frames are read at that size.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, indices: Array | None = None, resize: Resize | None = None
+    ) -> None:
         self.snapshot = snapshot
         self.indices = np.arange(len(snapshot.lengths)) if indices is None else indices
         self.lengths: Array = snapshot.lengths[self.indices]
-        self.fields = snapshot.fields
         self.has_masked_steps = snapshot.has_masked_steps
+        self._resize = resize
+        self._resized = {
+            name: resize.field(field)
+            for name, field in snapshot.fields.items()
+            if resize and is_frames(without_next(name)) and len(field.shape) == 3
+            if resize.field(field) != field
+        }
+        self.fields = snapshot.fields | self._resized
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -34,13 +48,21 @@ class StoredEpisodes:
     def __reduce__(self) -> tuple[Any, ...]:
         """Small: consecutive indices cost next to nothing, and a sorted subset bits per index."""
         planes = np.diff(self.indices, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
-        return _restore, (self.snapshot, zlib.compress(planes.tobytes()))
+        return _restore, (self.snapshot, zlib.compress(planes.tobytes()), self._resize)
 
     def only(self, positions: Array) -> "StoredEpisodes":
-        return StoredEpisodes(self.snapshot, self.indices[positions])
+        return StoredEpisodes(self.snapshot, self.indices[positions], self._resize)
 
-    def values(self, name: str) -> Values:
-        return self.snapshot.reader(name)
+    def resized(self, resize: Resize | None) -> "StoredEpisodes":
+        if resize is None:
+            return self
+        if not any(is_frames(without_next(name)) for name in self.fields):
+            raise UsageError("resize applies to fields named frames/<camera>, and there are none.")
+        return StoredEpisodes(self.snapshot, self.indices, resize)
+
+    def values(self, name: str) -> FieldReader:
+        is_resized = name.removeprefix(f"{FINAL}/") in self._resized
+        return self.snapshot.reader(name, self._resize if is_resized else None)
 
     def locations(self, positions: Array | slice) -> tuple[Array, Array]:
         indices = self.indices[positions]
@@ -60,7 +82,7 @@ class StoredEpisodes:
         return checksums
 
     def take(self, name: str, slots: Slots) -> Array:
-        reader = self.snapshot.reader(name)
+        reader = self.values(name)
         reader.open(slots.parts)  # damaged metadata must not get as far as an allocation
         return take(reader, slots)
 
@@ -110,11 +132,11 @@ class StoredEpisodes:
             if dimensions is None:
                 values = self.take(name, slots)
             else:
-                values = self.snapshot.reader(name).dimensions(slots, dimensions)
+                values = self.values(name).dimensions(slots, dimensions)
             yield positions, values[:, 0], self.take(MASKS, slots)[:, 0]
 
 
-def _restore(snapshot: Snapshot, packed: bytes) -> StoredEpisodes:
+def _restore(snapshot: Snapshot, packed: bytes, resize: Resize | None) -> StoredEpisodes:
     planes = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1)
     indices = np.cumsum(np.ascontiguousarray(planes.T).view("<i8").reshape(-1))
-    return StoredEpisodes(snapshot, indices)
+    return StoredEpisodes(snapshot, indices, resize)

@@ -6,8 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 from epistore.core.fields import Field
+from epistore.core.resize import Resize
 from epistore.core.rows import Array
-from epistore.core.slots import Read, Slots, all_or, take
+from epistore.core.slots import Read, ReadCost, Slots, all_or, take
+from epistore.format.array_file import ArrayFile
 from epistore.format.column import Column
 from epistore.format.part import Part, is_per_step
 from epistore.reading.raw_rows import RawRows
@@ -19,6 +21,7 @@ _MIN_PREFETCHED_BYTES = 2**24
 # Touching a mapped page that has been cut off is a bus error. Sizes are checked before mapping,
 # and afterwards for as many parts of a batch as takes no noticeable time.
 _BYTES_PER_SIZE_CHECK = 2**20
+_SAMPLED_PARTS = 4
 
 
 class FieldReader:
@@ -28,8 +31,11 @@ class FieldReader:
     one that is held. Opening a part twice is harmless instead.
     """
 
-    def __init__(self, name: str, field: Field, parts: Sequence[Part]) -> None:
-        self.field = field
+    def __init__(
+        self, name: str, field: Field, parts: Sequence[Part], resize: Resize | None = None
+    ) -> None:
+        self.field = field if resize is None else resize.field(field)
+        self._resize = resize
         self._name = name
         self._parts = parts
         per_step = is_per_step(name)
@@ -59,12 +65,25 @@ class FieldReader:
             else:
                 rest.append(read)
         if rest:
-            read_in_runs(rest, self.field, self._columns, self._first_numbers, is_cold)
+            read_in_runs(
+                rest, self.field, self._columns, self._first_numbers, self._resize, is_cold
+            )
         for read, done in zip(reads, direct, strict=True):
             if done is not read:
                 read.out[all_or(read.at)] = done.out
         if self.warmth:
             self.warmth.observe(reads_before)
+
+    def will_need(self, slots: Slots) -> None:
+        """Say ahead of time that these rows will be read. A local store has nothing to fetch."""
+
+    def cost(self) -> ReadCost:
+        """Judged from a few parts, and always the same ones, so that all ranks agree on it."""
+        parts = self._parts[:: max(1, -(-len(self._parts) // _SAMPLED_PARTS))]
+        columns = [part.column(self._name) for part in parts]
+        rows = max(1, sum(column.rows for column in columns))
+        lead_in = sum(column.lead_in * column.rows for column in columns) / rows
+        return ReadCost(lead_in, sum(column.size for column in columns) / rows)
 
     def dimensions(self, slots: Slots, chosen: slice) -> Array:
         """Some of the values of each row, which is flattened."""
@@ -78,9 +97,10 @@ class FieldReader:
             return True
         for part in set(parts[~self._is_raw[parts]].tolist()) - self._columns.keys():
             column = self._parts[part].column(self._name)
-            if column.plain_file is None:
+            plain_file = None if self._resize else column.plain_file
+            if plain_file is None:
                 column.file.map()
-            is_raw = self._load_raw(part, column)
+            is_raw = plain_file is not None and self._load_raw(part, plain_file)
             self._columns[part] = column
             if is_raw:
                 self._is_raw[part] = True
@@ -94,14 +114,12 @@ class FieldReader:
             return read
         return Read(read.slots, np.empty((len(read.slots.parts), *read.out.shape[1:]), dtype))
 
-    def _load_raw(self, part: int, column: Column) -> bool:
-        if column.plain_file is None:
-            return False
+    def _load_raw(self, part: int, file: ArrayFile) -> bool:
         if not self._raw:
             with suppress(OSError, OverflowError, MemoryError):
                 self._raw.append(RawRows(self.field, self._rows))
         # If two threads made one at once, both use the first.
-        return bool(self._raw) and self._raw[0].load(part, column.plain_file)
+        return bool(self._raw) and self._raw[0].load(part, file)
 
     def _check_sizes(self, read: Read) -> None:
         parts = read.slots.parts

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from epistore.core.fields import Field
+from epistore.core.resize import Resize
 from epistore.core.rows import Array, object_rows
 from epistore.core.slots import Read
 from epistore.format.column import Column, Run
@@ -16,6 +17,7 @@ def read_in_runs(
     field: Field,
     columns: Mapping[int, Column],
     first_numbers: Array,
+    resize: Resize | None,
     is_cold: bool,
 ) -> None:
     """A row that is wanted again, as by edge padding, is read once and then copied.
@@ -41,7 +43,10 @@ def read_in_runs(
         if is_cold:
             column.file.will_need(*column.byte_range(row, row + length))
     for kind, runs in by_kind.items():
-        kind.read_runs(runs)
+        if resize is None:
+            kind.read_runs(runs)
+        else:
+            kind.read_resized(runs, resize)
     if len(new) < len(numbers):
         origins = first[inverse]
         for repeat in np.flatnonzero(origins != np.arange(len(origins))).tolist():

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from epistore.core.errors import StoreError
 from epistore.core.fields import FINAL, FLAG, MASKS
+from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.format import nodes
 from epistore.format.part import Part
@@ -38,18 +39,18 @@ class Snapshot:
         self.part_of: Array = np.repeat(np.arange(len(counts)), counts)
         self.first_rows: Array = _end_to_end([edges[:-1] for edges in bounds], np.int64)
         self.lengths: Array = _end_to_end([np.diff(edges) for edges in bounds], np.int64)
-        self._readers: dict[str, FieldReader] = {}
+        self._readers: dict[tuple[str, Resize | None], FieldReader] = {}
 
     @classmethod
     def open(cls, root: Path, partial: bool = False) -> "Snapshot":
         return cls(root.resolve(), read_record(root) if partial else read_whole_record(root))
 
-    def reader(self, name: str) -> FieldReader:
+    def reader(self, name: str, resize: Resize | None = None) -> FieldReader:
         """Of a field, of "masks" or of "final/<field>"."""
-        if name not in self._readers:
+        if (name, resize) not in self._readers:
             field = FLAG if name == MASKS else self.fields[name.removeprefix(f"{FINAL}/")]
-            self._readers.setdefault(name, FieldReader(name, field, self.parts))
-        return self._readers[name]
+            self._readers.setdefault((name, resize), FieldReader(name, field, self.parts, resize))
+        return self._readers[name, resize]
 
     def locate(self, episode: int) -> tuple[Part, int]:
         """An episode's part, and its number within that part."""

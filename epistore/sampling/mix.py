@@ -10,9 +10,9 @@ import numpy as np
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FLAG, MASKS, Field, in_group, is_frames, without_next
 from epistore.core.rows import Array
-from epistore.core.slots import positions_in
+from epistore.core.slots import all_or, positions_in
 from epistore.sampling import identity
-from epistore.sampling.sampler import Batch, Draw, Sampler
+from epistore.sampling.sampler import Batch, Draw, Need, Sampler
 
 
 class MixSampler(Sampler):
@@ -70,7 +70,22 @@ class MixSampler(Sampler):
             extra = indices - (quota - extras)
             spread = extra * count // max(1, extras) + draw.epochs
             indices = np.where(extra < 0, indices, spread) % count
-        return Draw(indices, draw.epochs, draw.seed)
+        return draw._replace(indices=indices)
+
+    def needs(self, draw: Draw) -> Iterator[Need]:
+        for number, chosen, own in self.by_source(draw):
+            for values, slots, samples in self.sources[number].needs(own):
+                yield Need(values, slots, chosen[all_or(samples)])
+
+    def episode_ends(self) -> Array:
+        ends = []
+        for source, quota, end in zip(self.sources, self._quotas, self._ends, strict=True):
+            if quota:
+                own, (rounds, extras) = source.episode_ends(), divmod(quota, len(source))
+                whole = (own + len(source) * np.arange(rounds)[:, None]).reshape(-1)
+                spread = -(-own * extras // len(source))
+                ends += [end - quota + whole, end - extras + spread]
+        return np.concatenate(ends) if ends else np.zeros(0, np.int64)
 
     def identity(self) -> bytes:
         return identity.of_mix(self._quotas, [source.identity() for source in self.sources])
@@ -123,7 +138,7 @@ def _remedy(key: str, fields: list[Field], masks: set[Field | None]) -> str:
     if len({field.dtype for field in fields}) > 1:
         return "Convert it to one dtype, with a transform at ingest"
     if is_frames(without_next(key)):
-        return "Ingest the frames at one size (--resize)"
+        return "Give the frames one size, with resize= on the windows or --resize at ingest"
     return "Give it one shape, with a transform at ingest"
 
 

@@ -1,7 +1,7 @@
 """What windows, transitions and mixes have in common: they turn indices into a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,10 +9,15 @@ import numpy as np
 
 from epistore.core.fields import Field
 from epistore.core.rows import Array
+from epistore.core.slots import Slots, Values
 
 Batch = dict[str, Array]
 Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
 """Gives an uninitialised array for a key of the batch."""
+
+
+def _directly(values: Values) -> Values:
+    return values
 
 
 class Draw(NamedTuple):
@@ -22,10 +27,19 @@ class Draw(NamedTuple):
     epochs: Array | int = 0
     """One for each sample, or one for all."""
     seed: int = 0
+    through: Callable[[Values], Values] = _directly
+    """What to read a field through. A loader with a shuffle buffer puts that in between."""
 
     def only(self, chosen: Array) -> "Draw":
         epochs = self.epochs if isinstance(self.epochs, int) else self.epochs[chosen]
-        return Draw(self.indices[chosen], epochs, self.seed)
+        return Draw(self.indices[chosen], epochs, self.seed, self.through)
+
+
+class Need(NamedTuple):
+    values: Values
+    slots: Slots
+    samples: Array | None = None
+    """Which samples of the draw the slots belong to, if not all."""
 
 
 def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -42,6 +56,14 @@ class Sampler(ABC):
     @abstractmethod
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
         """Write sample b of the draw to row b of each array of `out`, or to row `at[b]`."""
+
+    @abstractmethod
+    def needs(self, draw: Draw) -> Iterator[Need]:
+        """The rows near their anchors that `fill` will read, so that they can be fetched ahead."""
+
+    @abstractmethod
+    def episode_ends(self) -> Array:
+        """Where each stretch of indices ends whose samples are neighbours in one episode."""
 
     @abstractmethod
     def identity(self) -> bytes:

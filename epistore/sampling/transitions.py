@@ -1,6 +1,6 @@
 """Transitions for temporal-difference learning, one per step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors
 from epistore.sampling.computed import summed_rewards
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.sampler import Batch, Draw, Sampler
+from epistore.sampling.sampler import Batch, Draw, Need, Sampler
 from epistore.sampling.transition_rows import TransitionRows
 
 
@@ -65,9 +65,9 @@ class TransitionSampler(Sampler):
         rows, target = self.rows(draw.indices), all_or(at)
         valid, spanned = rows.valid(rows.spanned), rows.spanned
         for name in self.actions:
-            self.values[name].gather(Read(rows.first, out[name][:, None], at))
+            draw.through(self.values[name]).gather(Read(rows.first, out[name][:, None], at))
         for name in self.observed:
-            self._fill_observation(name, rows, out, at)
+            self._fill_observation(name, draw, rows, out, at)
             out[f"{MASKS}/next/{name}"][target] = self.has_next(name, rows)
         for name in (*self.observed, *self.actions):
             out[f"{MASKS}/{name}"][target] = valid[:, 0]
@@ -92,15 +92,15 @@ class TransitionSampler(Sampler):
         return has_next
 
     def _fill_observation(
-        self, name: str, rows: TransitionRows, out: Batch, at: Array | None
+        self, name: str, draw: Draw, rows: TransitionRows, out: Batch, at: Array | None
     ) -> None:
         now, following = Read(rows.first, out[name][:, None], at), out[f"next/{name}"][:, None]
         if f"next/{name}" in self.values:
             # Stored because it is not always the next row: the episode spans a reset.
-            self.values[name].gather(now)
-            self.values[f"next/{name}"].gather(Read(rows.last(), following, at))
+            draw.through(self.values[name]).gather(now)
+            draw.through(self.values[f"next/{name}"]).gather(Read(rows.last(), following, at))
             return
-        self.values[name].gather(now, Read(rows.following, following, at))
+        draw.through(self.values[name]).gather(now, Read(rows.following, following, at))
         if len(ending := np.flatnonzero(self._ends_in_final(name, rows))):
             slots = self.episodes.final_slots(rows.places.episode[ending])
             read = Read(slots, following, positions_in(at, ending))
@@ -109,6 +109,18 @@ class TransitionSampler(Sampler):
     def _ends_in_final(self, name: str, rows: TransitionRows) -> Array:
         ends: Array = rows.is_last & self._has_final[name][rows.places.episode]
         return ends
+
+    def needs(self, draw: Draw) -> Iterator[Need]:
+        rows = self.rows(draw.indices)
+        yield from (Need(self.values[name], rows.first) for name in (*self.observed, *self.actions))
+        for name in self.observed:
+            if f"next/{name}" in self.values:
+                yield Need(self.values[f"next/{name}"], rows.last())
+            else:
+                yield Need(self.values[name], rows.following)
+
+    def episode_ends(self) -> Array:
+        return self.anchors.ends
 
     def identity(self) -> bytes:
         data = identity.of_data(self.episodes, self.anchors, self.layout)

@@ -1,6 +1,6 @@
 """Windows of steps: index arithmetic on the whole batch, then one gather per field."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,7 @@ from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors
 from epistore.sampling.computed import attr_array, values_of
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.sampler import Batch, Draw, Sampler
+from epistore.sampling.sampler import Batch, Draw, Need, Sampler
 from epistore.sampling.window_rows import Pattern, WindowRows
 from epistore.sampling.window_spec import FieldWindow
 
@@ -62,7 +62,7 @@ class WindowSampler(Sampler):
                 valid = np.empty_like(valid)
                 self.episodes.values(MASKS).gather(Read(rows.slots(edge=False), valid))
             for name in names:
-                self._fill_field(name, rows, out[name], at)
+                self._fill_field(name, draw.through(self.values[name]), rows, out[name], at)
                 masks = out[f"{MASKS}/{name}"]
                 masks[target] = valid.reshape(-1, *masks.shape[1:])
         out["episode"][target] = places.episode
@@ -70,13 +70,24 @@ class WindowSampler(Sampler):
         for key, values in self._attrs.items():
             out[key][target] = values[places.episode]
 
-    def _fill_field(self, name: str, rows: WindowRows, out: Array, at: Array | None) -> None:
+    def _fill_field(
+        self, name: str, values: Values, rows: WindowRows, out: Array, at: Array | None
+    ) -> None:
         window = self.windows[name]
         if window.offsets.ndim > 1:
             out = out.reshape(len(out), window.offsets.size, *out.shape[1 + window.offsets.ndim :])
-        self.values[name].gather(Read(rows.slots(window.edge), out, at))
+        values.gather(Read(rows.slots(window.edge), out, at))
         if window.fill is not None and rows.has_padding:
             out[rows.padding(at)] = window.fill
+
+    def needs(self, draw: Draw) -> Iterator[Need]:
+        places = self.anchors.locate(draw.indices)
+        for pattern, names in self._patterns:
+            rows = WindowRows(places, pattern)
+            yield from (Need(self.values[n], rows.slots(self.windows[n].edge)) for n in names)
+
+    def episode_ends(self) -> Array:
+        return self.anchors.ends
 
     def identity(self) -> bytes:
         data = identity.of_data(self.episodes, self.anchors, self.windows)
