@@ -1,7 +1,7 @@
-"""Per-step values that come without a schema, as columns with one type for a whole source.
+"""Per-step values that come without a schema, as arrays with one type for a whole source.
 
-Formats read such a source twice: a `Census` sees every column first, and its `Schema` then gives
-each episode the same fields and dtypes, under the store's names.
+Formats read such a source twice: a `SchemaSurvey` sees every array first, and its `Schema` then
+gives each episode the same fields and dtypes, under the store's names.
 """
 
 import json
@@ -29,7 +29,7 @@ from epistore.sources.conventions.step_table import (
 )
 from epistore.sources.source import Request, SourceEpisode
 
-Columns = dict[str, Array]
+FieldArrays = dict[str, Array]
 """By field name. Images are still among "observations", and "next/<name>" follows "<name>"."""
 
 OWN_ATTRS = ("source", "splits", "incomplete")
@@ -44,13 +44,13 @@ _CONTAINERS = (list, tuple, dict, np.ndarray)
 
 
 def is_core(name: str) -> bool:
-    """Whether a column is one that is learnt from, so that an odd value in it is an error."""
+    """Whether a field is one that is learnt from, so that an odd value in it is an error."""
     return name.removeprefix("next/").partition("/")[0] in _CORE
 
 
 def columns_from(
     name: str, cells: Sequence[Any] | Array, place: str, is_json: bool, wants: Wants
-) -> Columns:
+) -> FieldArrays:
     """One value per step as an array, or as one for each part of a dict or tuple space.
 
     A field that is malformed but dropped is left out.
@@ -82,7 +82,7 @@ def columns_from(
     return {}
 
 
-def stacked_columns(name: str, value: Any, place: str, is_json: bool, wants: Wants) -> Columns:
+def stacked_columns(name: str, value: Any, place: str, is_json: bool, wants: Wants) -> FieldArrays:
     """Like `columns_from`, for a value that may be a dict with the steps inside each entry."""
     if isinstance(value, dict):
         groups = (
@@ -107,8 +107,8 @@ def length_of(value: object) -> int | None:
 
 
 def checked(
-    columns: Columns, steps: int, place: str, wants: Wants, counted: str = "steps"
-) -> Columns:
+    columns: FieldArrays, steps: int, place: str, wants: Wants, counted: str = "steps"
+) -> FieldArrays:
     """The fields, all with `steps` rows, and with one reward or flag in a row."""
     fitting = {}
     for name, rows in columns.items():
@@ -139,8 +139,8 @@ def forgiving(
     return nullcontext() if name in FLAGS else unless_dropped(name, wants)
 
 
-def merged(groups: Iterable[Columns], place: str) -> Columns:
-    columns: Columns = {}
+def merged(groups: Iterable[FieldArrays], place: str) -> FieldArrays:
+    columns: FieldArrays = {}
     for group in groups:
         for twin in columns.keys() & group.keys():
             raise SourceError(f"{place}: two columns would both be {twin!r}. Rename one.")
@@ -157,13 +157,13 @@ def _json_text(value: object) -> str:
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns that every episode of a source gets."""
+    """The fields that every episode of a source gets."""
 
     fields: dict[str, Field]
     repeating: frozenset[str]
-    """The columns whose "next/" column only repeats their following row."""
+    """The fields whose "next/" field only repeats their following row."""
 
-    def episode(self, pieces: Sequence[tuple[str, Columns]], request: Request) -> SourceEpisode:
+    def episode(self, pieces: Sequence[tuple[str, FieldArrays]], request: Request) -> SourceEpisode:
         """The episode made of consecutive runs of steps, each with its place."""
         episode = SourceEpisode(pieces[0][0], {})
         nexts: dict[str, Rows] = {}
@@ -187,22 +187,22 @@ class Schema:
         return episode
 
 
-class Census:
-    """Counts the forms that columns take, to decide on a `Schema`."""
+class SchemaSurvey:
+    """Counts the dtypes and shapes that fields have, to decide on a `Schema`."""
 
     def __init__(self) -> None:
         self._steps = 0
         self._forms: dict[str, Counter[Field]] = defaultdict(Counter)
         self._not_repeating: set[str] = set()
 
-    def observe(self, columns: Columns) -> None:
+    def observe(self, columns: FieldArrays) -> None:
         """Take a run of steps of any episodes."""
         if steps := len(next(iter(columns.values()), ())):
             self._steps += steps
             for name, rows in columns.items():
                 self._forms[name][field_of(rows)] += steps
 
-    def observe_succession(self, columns: Columns) -> None:
+    def observe_succession(self, columns: FieldArrays) -> None:
         """Take a run of consecutive steps of one episode."""
         for name in without_next(columns) - self._not_repeating:
             rows, nexts = columns[name], columns[f"next/{name}"]
@@ -211,7 +211,7 @@ class Census:
                 self.observe_break(name)
 
     def observe_break(self, name: str) -> None:
-        """Take a step at which a column is not what "next/" said at the step before."""
+        """Take a step at which a field is not what "next/" said at the step before."""
         self._not_repeating.add(name)
 
     def schema(self, note: Note) -> Schema:
@@ -231,7 +231,7 @@ class Census:
 
 
 def without_next(names: Collection[str]) -> set[str]:
-    """The columns that have a "next/" column."""
+    """The fields that have a "next/" field."""
     return {name[5:] for name in names if name.startswith("next/") and name[5:] in names}
 
 
@@ -327,7 +327,7 @@ def _fits(form: Field, wanted: Field) -> bool:
     return (form.kind, form.shape) == (wanted.kind, wanted.shape)
 
 
-def _conformed(name: str, columns: Columns, field: Field, place: str) -> Array:
+def _conformed(name: str, columns: FieldArrays, field: Field, place: str) -> Array:
     if name not in columns:
         raise SourceError(f"{place}: {name} is missing, though other steps have it. {_REMEDY}")
     rows = columns[name]

@@ -16,9 +16,9 @@ from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import (
     FLAGS,
     OWN_ATTRS,
-    Census,
-    Columns,
+    FieldArrays,
     Schema,
+    SchemaSurvey,
     checked,
     length_of,
     merged,
@@ -71,7 +71,7 @@ class Trajectories(Format):
 @dataclass(frozen=True)
 class _Trajectory:
     place: str
-    columns: Columns
+    columns: FieldArrays
     attrs: dict[str, Any]
 
 
@@ -103,12 +103,12 @@ def _is_stub(file: File) -> bool:
 
 
 def _survey(trajectories: Iterable[_Trajectory | SourceError], request: Request) -> Schema:
-    census = Census()
+    schema_survey = SchemaSurvey()
     for trajectory in trajectories:
         if isinstance(trajectory, _Trajectory):
-            census.observe(trajectory.columns)
-            census.observe_succession(trajectory.columns)
-    return census.schema(request.note)
+            schema_survey.observe(trajectory.columns)
+            schema_survey.observe_succession(trajectory.columns)
+    return schema_survey.schema(request.note)
 
 
 def _loadable(files: list[File], request: Request) -> Iterator[_Trajectory | SourceError]:

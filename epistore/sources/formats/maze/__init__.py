@@ -12,7 +12,7 @@ from epistore.core.rows import EncodedImages, to_array
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.json_lines import is_cut_in_first_line
-from epistore.sources.conventions.columns import Census, Schema
+from epistore.sources.conventions.columns import Schema, SchemaSurvey
 from epistore.sources.formats.maze.images import images_for, is_image_archive, read_image
 from epistore.sources.formats.maze.table import EpisodeLines, Position, episodes_of
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
@@ -51,11 +51,11 @@ class Maze(Format):
         tables = [file for file in files if file.suffix in _SUFFIXES]
         is_alone = len({table.path.parent for table in tables}) == 1
         tables = [table for table in tables if table.path.stem == request.split] or tables
-        census = Census()
-        surveys = [_Survey.of(table, census, request) for table in tables]
+        schema_survey = SchemaSurvey()
+        surveys = [_Survey.of(table, schema_survey, request) for table in tables]
         if request.split is None:
             _refuse_overlap(surveys)
-        schema = census.schema(request.note)
+        schema = schema_survey.schema(request.note)
         request.note("episode_starts is not stored: it says where each episode begins")
         if self.last_line == "final":
             request.note("of each episode's last line only the observation is kept, in final")
@@ -108,7 +108,7 @@ class _Survey:
     maze_varies: bool = False
 
     @classmethod
-    def of(cls, table: File, census: Census, request: Request) -> "_Survey":
+    def of(cls, table: File, schema_survey: SchemaSurvey, request: Request) -> "_Survey":
         survey = cls(table)
         for episode in episodes_of(table, Position(0, 1), request):
             if episode.error is not None and not request.skip_bad:
@@ -116,7 +116,7 @@ class _Survey:
             survey.episodes.append((episode.start, episode.stems))
             survey.stems.update(episode.stems)
             for _, columns in episode.pieces:
-                census.observe(columns)
+                schema_survey.observe(columns)
             survey.maze_varies |= bool(episode.pieces) and episode.maze is None
         return survey
 

@@ -11,7 +11,7 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.containers.json_lines import Line, lines_of, parse_line
-from epistore.sources.conventions.columns import Columns, columns_from, merged
+from epistore.sources.conventions.columns import FieldArrays, columns_from, merged
 from epistore.sources.conventions.step_table import Note, Wants, squeezed
 from epistore.sources.source import Request
 
@@ -34,7 +34,7 @@ class EpisodeLines:
     numbers: list[int] = field(default_factory=list)
     rows: list[dict[str, Any]] = field(default_factory=list)
     error: SourceError | None = None
-    pieces: list[tuple[str, Columns]] = field(default_factory=list)
+    pieces: list[tuple[str, FieldArrays]] = field(default_factory=list)
     """The columns, each run of them with its place. Empty if there is an error."""
     stems: list[str] = field(default_factory=list)
     """The names of its image files without their suffix, if it has any."""
@@ -135,7 +135,7 @@ def _convert(episode: EpisodeLines, table: File, wants: Wants) -> None:
     ]
 
 
-def _columns(rows: list[dict[str, Any]], place: str, wants: Wants) -> Columns:
+def _columns(rows: list[dict[str, Any]], place: str, wants: Wants) -> FieldArrays:
     names = {key: "observations" if key == "obs" else key for key in rows[0]}
     groups = (columns_from(names[k], [row[k] for row in rows], place, True, wants) for k in names)
     columns = merged(groups, place)

@@ -40,7 +40,7 @@ class Rllib(Format):
             hint = suggest(str(self.policy), policies)
             raise UsageError(f"{files[0]}: there is no policy {self.policy!r}. {hint}")
         survey.conclude()
-        schema = survey.census.schema(request.note)
+        schema = survey.schema_survey.schema(request.note)
         return [
             FileGroup(
                 name=f"{group[0].file}" + (f", policy {self.policy}" if self.policy else ""),

@@ -9,7 +9,7 @@ import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.sources.conventions.columns import (
-    Columns,
+    FieldArrays,
     checked,
     columns_from,
     forgiving,
@@ -30,7 +30,7 @@ _NAMES = {
     "truncateds": "truncated",
 }
 LABELS = ("eps_id", "agent_id", "module_id")
-"""Columns that say whose step it is. They never pass through an array, which could round them."""
+"""The keys that say whose step it is. They never pass through an array, which could round them."""
 
 _CUTTING = ("dones", "terminateds", "truncateds", "t", "agent_index", *LABELS)
 """The columns that episodes are told apart by, which are needed even if they are dropped."""
@@ -62,7 +62,7 @@ class Batch:
 
     place: Callable[[int], str]
     """Gives the file and the row that a step is in."""
-    columns: Columns
+    columns: FieldArrays
     labels: dict[str, list[Any]]
     first_step: int | None = None
     """Only for a chunk of one episode, which has no column `t`."""
@@ -98,7 +98,7 @@ def batch_of_steps(
 
     wants = reading.request.wants
 
-    def convert(name: str, values: Any) -> Columns:
+    def convert(name: str, values: Any) -> FieldArrays:
         if isinstance(values, dict):
             return merged((convert(f"{name}/{k}", v) for k, v in values.items()), place(0))
         if not is_packed(values[0]):
@@ -116,7 +116,7 @@ def batch_of_steps(
 
 def checked_batch(
     place: Callable[[int], str],
-    columns: Columns,
+    columns: FieldArrays,
     labels: Mapping[str, Sequence[Any]],
     steps: int,
     wants: Wants,

@@ -10,7 +10,7 @@ from epistore.io.limits import MAX_NESTING
 from epistore.sources.containers.json_lines import plain
 from epistore.sources.containers.pickled_values import array_from, dtype_from
 from epistore.sources.containers.pickles import unpickle
-from epistore.sources.conventions.columns import Columns, is_core, merged, stacked_columns
+from epistore.sources.conventions.columns import FieldArrays, is_core, merged, stacked_columns
 from epistore.sources.conventions.step_table import Wants
 from epistore.sources.formats.rllib.batch import REMEDY, Batch, Reading, by_position, checked_batch
 
@@ -59,7 +59,7 @@ def _batches(state: dict[str, Any], place: str, reading: Reading) -> list[Batch]
     return [batch]
 
 
-def _buffer_columns(name: str, buffer: dict[str, Any], place: str, wants: Wants) -> Columns:
+def _buffer_columns(name: str, buffer: dict[str, Any], place: str, wants: Wants) -> FieldArrays:
     """Without the lookback, which repeats the end of the chunk before."""
     # Finalized data has arrays for leaves, so a list in it is a Tuple space.
     data = by_position(buffer["data"], list if buffer.get("finalized") else tuple)

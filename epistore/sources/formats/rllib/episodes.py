@@ -43,13 +43,13 @@ class FileGroup(Unit):
                 if (fragment := item.without_first(findings.repeats.get(number, 0))) is None:
                     continue
                 track = tracks.setdefault(fragment.key, _FilledTrack())
-                track.fragments.insert(track.add(fragment.outline), fragment)
+                track.fragments.insert(track.add(fragment.span), fragment)
                 if track.is_whole or number in findings.last_fragments:
                     first = track.fragments[0]
                     if not first.may_be_first:
                         cut_ids.add(first.key.eps_id)
                     # The agents of a cut episode did not enter it late: they are cut too.
-                    is_late = (first.outline.start or 0) > 0 and first.key.eps_id in cut_ids
+                    is_late = (first.span.start or 0) > 0 and first.key.eps_id in cut_ids
                     track.lacks_start = is_late or not first.may_be_first
                     ends_file = number == findings.fragments - 1
                     yield from self._episodes(tracks.pop(fragment.key), ends_file, request)
@@ -72,7 +72,7 @@ class FileGroup(Unit):
             except SourceError as error:
                 yield error
                 continue
-            has_end = fragments[-1].outline.is_last or self._ends_unflagged(track, ends_file)
+            has_end = fragments[-1].span.is_last or self._ends_unflagged(track, ends_file)
             if len(runs) > 1 or track.lacks_start or not has_end:
                 episode.attrs["incomplete"] = True
                 request.note("episodes that lack their start or end are kept, marked incomplete")

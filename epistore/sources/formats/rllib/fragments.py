@@ -11,7 +11,7 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.io.file import File
-from epistore.sources.conventions.columns import Columns, without_next
+from epistore.sources.conventions.columns import FieldArrays, without_next
 from epistore.sources.formats.rllib.batch import Batch, Reading
 from epistore.sources.formats.rllib.files import batches_of, worker_of
 
@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outline:
+class Span:
     """All that joining needs to know of consecutive steps of one episode."""
 
     start: int | None
@@ -49,11 +49,11 @@ class Outline:
     def stop(self) -> int:
         return (self.start or 0) + self.steps
 
-    def foretells(self, other: "Outline") -> bool:
+    def foretells(self, other: "Span") -> bool:
         """Whether its last next observation is the other's first observation."""
         return bool(self.last_nexts) and self.last_nexts == other.first_observations
 
-    def leads_to(self, other: "Outline") -> bool:
+    def leads_to(self, other: "Span") -> bool:
         """Whether no step is missing between the two."""
         if self.is_last:
             return False
@@ -71,24 +71,24 @@ class Fragment:
     """Consecutive steps of one episode, from one batch."""
 
     key: Key
-    outline: Outline
+    span: Span
     place: str
     offset: int
     """How many steps of its row come before it."""
-    columns: Columns
+    columns: FieldArrays
     attrs: dict[str, Any]
     is_chunk: bool
     may_be_first: bool
     """False if steps of its episode are known, or likely, to come before it."""
 
     def without_first(self, steps: int) -> "Fragment | None":
-        if steps >= self.outline.steps:
+        if steps >= self.span.steps:
             return None
         if steps:
             self.columns = {name: rows[steps:] for name, rows in self.columns.items()}
-            old = self.outline
+            old = self.span
             start = None if old.start is None else old.start + steps
-            self.outline = _outline(self.columns, start, old.losses, old.may_skip)
+            self.span = _span(self.columns, start, old.losses, old.may_skip)
         return self
 
 
@@ -129,10 +129,10 @@ class Cutter:
             # An agent may enter an episode late, so its first number says nothing.
             is_first = not self._follows_loss if first is None else first <= 0 or bool(key.agent)
             self._follows_loss = False
-            outline = _outline(columns, first, self._losses, may_skip)
+            span = _span(columns, first, self._losses, may_skip)
             place = batch.place(start)
             offset = start if place == batch.place(0) else 0
-            yield Fragment(key, outline, place, offset, columns, batch.attrs, is_chunk, is_first)
+            yield Fragment(key, span, place, offset, columns, batch.attrs, is_chunk, is_first)
 
 
 def _keys(batch: Batch, writer: str) -> list[tuple[Any, Any, Any, str | None]]:
@@ -152,19 +152,19 @@ def _integers(column: Array | None) -> Array | None:
     return column.astype(np.int64) if np.isfinite(column).all() else None
 
 
-def _done(columns: Columns) -> Array:
+def _done(columns: FieldArrays) -> Array:
     done = np.zeros(len(next(iter(columns.values()))), bool)
     for name in ("terminated", "truncated"):
         done |= columns.get(name, False)
     return done
 
 
-def _outline(columns: Columns, start: int | None, losses: int, may_skip: bool) -> Outline:
+def _span(columns: FieldArrays, start: int | None, losses: int, may_skip: bool) -> Span:
     names = sorted(without_next(columns))
     done = _done(columns)
     first = tuple(_hash(columns[name][0]) for name in names)
     last = tuple(_hash(columns[f"next/{name}"][-1]) for name in names)
-    return Outline(start, len(done), bool(done[-1]), first, last, losses, may_skip)
+    return Span(start, len(done), bool(done[-1]), first, last, losses, may_skip)
 
 
 def _hash(value: Any) -> int:
@@ -178,52 +178,52 @@ def _hash(value: Any) -> int:
 class Track:
     """The fragments seen so far of one episode, in the order of their steps."""
 
-    outlines: list[Outline] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
 
     def admits(self, fragment: Fragment) -> bool:
         """False if it starts another episode that has the same id."""
-        new, last = fragment.outline, self.outlines[-1]
+        new, last = fragment.span, self.spans[-1]
         if new.start is None or last.start is None or new.start >= last.stop:
             return not last.is_last
-        first = self.outlines[0]
+        first = self.spans[0]
         if new.stop == first.start and new.foretells(first) and not new.is_last:
             return True
         # A small id may be used again; a random one is the same episode's, out of order.
         is_random = fragment.is_chunk or len(str(fragment.key.eps_id)) > 6
         return is_random and not any(
-            new.start < old.stop and (old.start or 0) < new.stop for old in self.outlines
+            new.start < old.stop and (old.start or 0) < new.stop for old in self.spans
         )
 
-    def add(self, outline: Outline) -> int:
+    def add(self, span: Span) -> int:
         """Returns where it went among the others."""
-        at = len(self.outlines)
-        if outline.start is not None:
-            at = bisect(self.outlines, outline.start, key=lambda each: each.start or 0)
-        self.outlines.insert(at, outline)
+        at = len(self.spans)
+        if span.start is not None:
+            at = bisect(self.spans, span.start, key=lambda each: each.start or 0)
+        self.spans.insert(at, span)
         return at
 
     @property
     def is_whole(self) -> bool:
         """Whether it is over, with no step missing that a later row could bring."""
-        outlines = self.outlines
+        spans = self.spans
         return (
-            outlines[-1].is_last
-            and (outlines[0].start or 0) <= 0
-            and all(a.start is None or a.leads_to(b) for a, b in pairwise(outlines))
+            spans[-1].is_last
+            and (spans[0].start or 0) <= 0
+            and all(a.start is None or a.leads_to(b) for a, b in pairwise(spans))
         )
 
     @property
     def stop(self) -> int:
         """The number of the step after its last."""
-        last = self.outlines[-1]
-        return sum(each.steps for each in self.outlines) if last.start is None else last.stop
+        last = self.spans[-1]
+        return sum(each.steps for each in self.spans) if last.start is None else last.stop
 
     def runs(self) -> list[slice] | None:
-        """The stretches of outlines without a gap, or None if a bad row made one."""
+        """The stretches of spans without a gap, or None if a bad row made one."""
         cuts = [0]
-        for at, (left, right) in enumerate(pairwise(self.outlines), 1):
+        for at, (left, right) in enumerate(pairwise(self.spans), 1):
             if not left.leads_to(right):
                 if left.losses != right.losses:
                     return None
                 cuts.append(at)
-        return [slice(*bounds) for bounds in pairwise([*cuts, len(self.outlines)])]
+        return [slice(*bounds) for bounds in pairwise([*cuts, len(self.spans)])]

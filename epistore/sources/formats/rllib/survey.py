@@ -13,9 +13,9 @@ from itertools import groupby, pairwise
 from epistore.core.errors import SourceError, UsageError, some_of
 from epistore.core.rows import field_of
 from epistore.io.file import File
-from epistore.sources.conventions.columns import Census, is_core, without_next
+from epistore.sources.conventions.columns import SchemaSurvey, is_core, without_next
 from epistore.sources.formats.rllib.batch import Reading
-from epistore.sources.formats.rllib.fragments import Cutter, Fragment, Key, Outline, Track
+from epistore.sources.formats.rllib.fragments import Cutter, Fragment, Key, Span, Track
 from epistore.sources.source import Request
 
 # Without done flags, an episode is over once this many others have had a step since its last.
@@ -48,7 +48,7 @@ class _OpenTrack(Track):
 class Survey:
     def __init__(self, files: list[File], reading: Reading, request: Request) -> None:
         self.findings = [Findings(file, index) for index, file in enumerate(files)]
-        self.census = Census()
+        self.schema_survey = SchemaSurvey()
         self.has_flags = False
         self.is_multi_agent = False
         self._unflagged_stops: Counter[int] = Counter()
@@ -56,7 +56,7 @@ class Survey:
         self._tracks: OrderedDict[Key, _OpenTrack] = OrderedDict()
         self._forms: dict[str, dict[str, str]] = {}
         self._with_next: list[str] = []
-        self._previous: Outline | None = None
+        self._previous: Span | None = None
         self._finals_that_begin_the_next: Counter[bool] = Counter()
         for index, number, fragment in self._new_fragments(reading):
             self._observe(fragment)
@@ -101,10 +101,10 @@ class Survey:
                 if isinstance(item, SourceError):
                     self._count_bad(item, index, is_taken)
                     continue
-                number, steps = findings.fragments, item.outline.steps
+                number, steps = findings.fragments, item.span.steps
                 findings.fragments += 1
                 if item.is_chunk:
-                    identity = (item.key.eps_id, item.outline.start)
+                    identity = (item.key.eps_id, item.span.start)
                     repeats = min(steps, chunk_steps[identity])
                     chunk_steps[identity] += steps - repeats
                 else:
@@ -125,11 +125,11 @@ class Survey:
             findings.reach = max(findings.reach, index + 1)  # what follows may lack its start
 
     def _observe(self, fragment: Fragment) -> None:
-        key, columns, outline = fragment.key, fragment.columns, fragment.outline
-        self.census.observe(columns)
-        if outline.steps > 1:
-            self.census.observe_succession(columns)
-        self.has_flags |= outline.is_last
+        key, columns, span = fragment.key, fragment.columns, fragment.span
+        self.schema_survey.observe(columns)
+        if span.steps > 1:
+            self.schema_survey.observe_succession(columns)
+        self.has_flags |= span.is_last
         self.is_multi_agent |= key.policy is not None or bool(key.agent)
         self._with_next = self._with_next or sorted(without_next(columns))
         if key.policy not in self._forms:
@@ -138,9 +138,9 @@ class Survey:
                 for name, rows in columns.items()
                 if not name.startswith("next/") and (is_core(name) or self._request.wants(name))
             }
-        previous, self._previous = self._previous, outline
+        previous, self._previous = self._previous, span
         if previous is not None and previous.is_last and previous.last_nexts:
-            self._finals_that_begin_the_next[previous.foretells(outline)] += 1
+            self._finals_that_begin_the_next[previous.foretells(span)] += 1
 
     def _track(self, index: int, number: int, fragment: Fragment) -> None:
         key = fragment.key
@@ -148,25 +148,25 @@ class Survey:
             self._close(self._tracks.pop(key))
         track = self._tracks.setdefault(key, _OpenTrack(first_file=index))
         self._tracks.move_to_end(key)
-        track.add(fragment.outline)
+        track.add(fragment.span)
         track.last_file, track.last_fragment = index, number
         if track.is_whole:
             self._close(self._tracks.pop(key))
-        elif len(track.outlines) > 1:
-            self._fuse(track.outlines)
+        elif len(track.spans) > 1:
+            self._fuse(track.spans)
         if len(self._tracks) > _MAX_UNFLAGGED and not self.has_flags:
             self._close(self._tracks.popitem(last=False)[1])
 
-    def _fuse(self, outlines: list[Outline]) -> None:
-        """Keep one outline for a run of them, so that memory does not grow with the steps."""
-        left, right = outlines[-2:]
+    def _fuse(self, spans: list[Span]) -> None:
+        """Keep one span for a run of them, so that memory does not grow with the steps."""
+        left, right = spans[-2:]
         if (
             left.leads_to(right)
             and left.losses == right.losses
             and right.start in (None, left.stop)
         ):
             self._observe_joint(left, right)
-            outlines[-2:] = [
+            spans[-2:] = [
                 replace(
                     right,
                     start=left.start,
@@ -175,11 +175,11 @@ class Survey:
                 )
             ]
 
-    def _observe_joint(self, left: Outline, right: Outline) -> None:
+    def _observe_joint(self, left: Span, right: Span) -> None:
         hashes = zip(self._with_next, left.last_nexts, right.first_observations, strict=False)
         for name, promised, found in hashes:
             if promised != found:
-                self.census.observe_break(name)
+                self.schema_survey.observe_break(name)
 
     def _close_all(self) -> None:
         while self._tracks:
@@ -191,7 +191,7 @@ class Survey:
         runs = track.runs()
         first.items += 1 if runs is None else len(runs)
         for run in runs or ():
-            for left, right in pairwise(track.outlines[run]):
+            for left, right in pairwise(track.spans[run]):
                 self._observe_joint(left, right)
         if not track.is_whole:
             self.findings[track.last_file].last_fragments.add(track.last_fragment)
@@ -235,5 +235,5 @@ def _recorded_steps(files: list[File], reading: Reading) -> Iterator[object]:
                 yield object()
                 continue
             arrays = [rows for rows in item.columns.values() if rows.dtype != object]
-            for step in range(item.outline.steps):
+            for step in range(item.span.steps):
                 yield item.key, [rows[step].tobytes() for rows in arrays]
