@@ -53,6 +53,19 @@ class StoredEpisodes:
     def only(self, positions: Array) -> "StoredEpisodes":
         return StoredEpisodes(self.snapshot, self.indices[positions], self._resize)
 
+    @property
+    def is_whole_store(self) -> bool:
+        return np.array_equal(self.indices, np.arange(len(self.snapshot.lengths)))
+
+    def refreshed(self) -> "StoredEpisodes":
+        if not self.is_whole_store:
+            raise UsageError(
+                "refresh() needs the windows of a whole store: a view cannot tell which new "
+                "episodes belong to it. Select again from the reopened store, for a new loader."
+            )
+        now = self.snapshot.refreshed()
+        return self if now is self.snapshot else StoredEpisodes(now, None, self._resize)
+
     def resized(self, resize: Resize | None) -> "StoredEpisodes":
         if resize is None:
             return self

@@ -13,7 +13,7 @@ from epistore.core.fields import FINAL, FLAG, MASKS
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.format import nodes
-from epistore.format.part import Part
+from epistore.format.part import ATTRS, Part
 from epistore.format.record import (
     RETIRED,
     PartEntry,
@@ -26,11 +26,16 @@ from epistore.reading.field_reader import FieldReader
 
 
 class Snapshot:
-    def __init__(self, root: Path, record: Record) -> None:
+    def __init__(self, root: Path, record: Record, earlier: Sequence[Part] = ()) -> None:
+        """`earlier` are parts of another snapshot of the store, which need not be opened again."""
         self.root = root
         self.record = record
         self.fields = to_fields(record.fields)
-        self.parts = [Part(root, entry, self.fields) for entry in record.parts]
+        known = {part.entry.path: part for part in earlier if part.fields == self.fields}
+        self.parts = [
+            part if (part := known.get(e.path)) and part.entry == e else Part(root, e, self.fields)
+            for e in record.parts
+        ]
         self.has_masked_steps = any(entry.masked for entry in record.parts)
         bounds = [part.bounds for part in self.parts]
         counts = np.array([entry.episodes for entry in record.parts], np.int64)
@@ -44,6 +49,26 @@ class Snapshot:
     @classmethod
     def open(cls, root: Path, partial: bool = False) -> "Snapshot":
         return cls(root.resolve(), read_record(root) if partial else read_whole_record(root))
+
+    def refreshed(self) -> "Snapshot":
+        """The same episodes, followed by those that were committed since."""
+        record = read_record(self.root)
+        if record.parts == self.record.parts:
+            return self
+        now, count = Snapshot(self.root, record, self.parts), len(self.lengths)
+        is_same = np.array_equal(now.lengths[:count], self.lengths)
+        if is_same and count and record.parts[: len(self.parts)] != self.record.parts:
+            # Small parts may have been joined, which moves episodes and does not change them.
+            is_same = self.fields.items() <= now.fields.items() and all(
+                np.array_equal(now.checksums(name)[:count], self.checksums(name))
+                for name in (MASKS, ATTRS, *self.fields)
+            )
+        if not is_same:
+            raise StoreError(
+                f"{self.root}: episodes were changed or dropped since the store was opened, and "
+                "only added ones can be taken in. Open it again, and make a new loader."
+            )
+        return now
 
     def reader(self, name: str, resize: Resize | None = None) -> FieldReader:
         """Of a field, of "masks" or of "final/<field>"."""

@@ -50,6 +50,11 @@ class View:
         """The number of steps of each episode."""
         return _read_only(self._lengths)
 
+    @property
+    def indices(self) -> Array:
+        """The store's own number of each episode of this view."""
+        return _read_only(self._stored.indices)
+
     @cached_property
     def returns(self) -> Array:
         """The sum of each episode's rewards over its valid steps."""
