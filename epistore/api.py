@@ -15,6 +15,7 @@ from epistore.ingesting.ingest import mode_of, run_ingest
 from epistore.ingesting.plan import Source
 from epistore.ingesting.settings import Settings, Transform
 from epistore.reading.snapshot import Snapshot
+from epistore.reading.view import episodes_of
 from epistore.store import Store
 from epistore.upkeep.added_field import write_field
 from epistore.upkeep.clean import clean_store
@@ -167,12 +168,12 @@ def _root(store: StorePath | Store, unchanged: bool = False) -> Path:
     """The folder of a store. `unchanged` is for work that depends on which episodes it shows."""
     if not isinstance(store, Store):
         return store_path(store)
-    snapshot = store._snapshot
-    if store._episodes.tolist() != list(range(len(snapshot.lengths))):
+    episodes = episodes_of(store)
+    if episodes.indices.tolist() != list(range(len(episodes.snapshot.lengths))):
         raise UsageError(
             f"{store.path}: this is a view of some episodes, and the call works on a whole store. "
             "Pass view.path to mean all of it."
         )
-    if unchanged and read_record(store.path).parts != snapshot.record.parts:
+    if unchanged and read_record(store.path).parts != episodes.snapshot.record.parts:
         raise UsageError(f"{store.path}: the store has changed since it was opened. Open it again.")
     return store.path

@@ -195,7 +195,7 @@ def _checked_field(name: str, rows: Rows) -> Field:
         field = field_of(rows)
         if field.kind in ("array", "ragged") and not is_storable(field.dtype):
             raise EpisodeError(f"the dtype {field.dtype} cannot be stored. Convert it to numbers.")
-        size = math.prod(max(1, edge) for edge in field.shape) * field.dtype.itemsize
+        size = math.prod(filter(None, field.shape)) * field.dtype.itemsize
         if len(field.shape) > MAX_AXES or size > MAX_STEP_BYTES:
             raise EpisodeError(
                 f"a step is {field}, and may have {MAX_AXES} axes and 2 GiB at most. "

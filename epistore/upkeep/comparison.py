@@ -22,7 +22,7 @@ from epistore.format.receipt import Receipt, read_receipt
 from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform
 from epistore.ingesting.task import EpisodeReader
-from epistore.reading.view import View
+from epistore.reading.view import View, episodes_of
 from epistore.writing.encoding import Encoder
 
 
@@ -30,14 +30,15 @@ def find_differences(
     store: View, source: Source, transform: Transform | None, progress: Progress = unreported
 ) -> list[str]:
     """Reads the source again, with the options that it was ingested with."""
-    receipts = [read_receipt(store.path, name) for name in store._snapshot.record.ingests]
+    stored_episodes = episodes_of(store)
+    receipts = [read_receipt(store.path, name) for name in stored_episodes.snapshot.record.ingests]
     if transform is None and any(receipt.settings.get("transform") for receipt in receipts):
         raise UsageError(
             f"{store.path}: it was ingested through a transform. Compare it in Python, "
             "with epistore.verify(path, source, transform=...)."
         )
     indices: defaultdict[str, deque[int]] = defaultdict(deque)
-    for index, attrs in enumerate(store._all_attrs()):
+    for index, attrs in enumerate(stored_episodes.all_attrs()):
         indices[str(attrs.get("source"))].append(index)
     problems, unmatched = [], set(range(len(store)))
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -64,6 +64,7 @@ class Writer:
             attrs = episode.attrs if attrs is None else attrs
             final = episode.final if final is None else final
         with self._in_turn():
+            self._check_open()
             try:
                 self._pipeline.add(validate(episode, attrs, final))
             except EpisodeError as error:
@@ -75,6 +76,7 @@ class Writer:
     def commit(self) -> None:
         """Make all episodes added so far durable, and visible to whoever opens the store next."""
         with self._in_turn():
+            self._check_open()
             try:
                 record = self._transaction.record
                 parts = self._pipeline.parts.finish()
@@ -109,12 +111,9 @@ class Writer:
                 self._pipeline.parts.abandon()
                 self._transaction.close()
 
-    @contextmanager
-    def _in_turn(self) -> Iterator[None]:
+    def _in_turn(self) -> AbstractContextManager[object]:
         self._check_open()  # before waiting too: a forked child may have inherited a held lock
-        with self._turn:
-            self._check_open()
-            yield
+        return self._turn
 
     def _check_open(self) -> None:
         if not self._transaction.is_open:
