@@ -1,14 +1,15 @@
 """Values that windows can serve although no store holds them, and attrs as keys of a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, Field
 from epistore.core.rows import Array, object_rows
 from epistore.core.slots import Read, Slots, Values, all_or
-from epistore.sampling.episodes import Episodes
+from epistore.sampling.episodes import Episodes, after
 
 TIMESTEPS = "timesteps"
 RETURNS_TO_GO = "returns_to_go"
@@ -50,16 +51,17 @@ class Timesteps(StepNumbers):
 class ReturnsToGo(StepNumbers):
     """Holds one number for each step in memory."""
 
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, episodes: Episodes, earlier: "ReturnsToGo | None" = None) -> None:
+        """`earlier` is of the same store when it had fewer episodes, which are not read again."""
         super().__init__(episodes)
         self.field = computed_fields(episodes.fields)[RETURNS_TO_GO]
-        blocks = [
-            np.where(valid, r.reshape(-1), 0) for _, r, valid in self.episodes.scan("rewards")
-        ]
-        rewards = np.concatenate([[0], *blocks], dtype=np.float64, casting="unsafe")
+        new = after(self.episodes, len(earlier.episodes.lengths) if earlier else 0)
+        blocks = [np.where(valid, r.reshape(-1), 0) for _, r, valid in new.scan("rewards")]
+        rewards = np.concatenate([[], *blocks], dtype=np.float64, casting="unsafe")
         # Summed per episode: a running sum over the store would carry a NaN into the others.
-        sums = [np.cumsum(each[::-1])[::-1] for each in np.split(rewards, self._first_numbers)]
-        self._table = np.concatenate(sums, dtype=self.field.dtype)
+        sums = [np.cumsum(each[::-1])[::-1] for each in np.split(rewards, new.lengths.cumsum())]
+        known = earlier._table if earlier else np.zeros(1)
+        self._table: Array = np.concatenate([known, *sums], dtype=self.field.dtype)
 
     def _values(self, episodes: Array, steps: Array) -> Array:
         values: Array = self._table[super()._values(episodes, steps)]
@@ -74,11 +76,13 @@ def computed_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
     return {name: field for name, field in fields.items() if name not in stored}
 
 
-def values_of(episodes: Episodes, name: str) -> Values:
-    """A stored or a computed field."""
+def values_of(episodes: Episodes, name: str, earlier: Values | None = None) -> Values:
+    """A stored or a computed field. `earlier` is the same when the store had fewer episodes."""
     if name in episodes.fields:
         return episodes.values(name)
-    return Timesteps(episodes) if name == TIMESTEPS else ReturnsToGo(episodes)
+    if name == TIMESTEPS:
+        return Timesteps(episodes)
+    return ReturnsToGo(episodes, earlier if isinstance(earlier, ReturnsToGo) else None)
 
 
 def summed_rewards(stored: Mapping[str, Field]) -> Field | None:
@@ -87,6 +91,17 @@ def summed_rewards(stored: Mapping[str, Field]) -> Field | None:
     if rewards is None or rewards.kind != "array" or rewards.shape not in ((), (1,)):
         return None
     return Field(np.dtype(np.float64 if rewards.dtype == np.float64 else np.float32))
+
+
+def attr_values(episodes: Episodes, key: str, known: Sequence[Any] = ()) -> list[Any]:
+    """An attr of every episode. Those of the first episodes are `known`, and not read again."""
+    if not known:
+        return episodes.attr_values(key)
+    new = after(episodes, len(known))
+    try:
+        return [*known, *new.attr_values(key)][: len(episodes.lengths)]
+    except UsageError:  # none of the new ones has it, which is no misspelling here
+        return [*known, *[None] * len(new.lengths)]
 
 
 def attr_array(values: list[Any]) -> Array:

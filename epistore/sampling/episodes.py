@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, Self
 
+import numpy as np
+
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, Values
@@ -23,6 +25,9 @@ class Episodes(Protocol):
 
     def only(self, positions: Array) -> Self: ...
 
+    def refreshed(self) -> Self:
+        """These episodes and then those committed since, or itself if there are none."""
+
     def values(self, name: str) -> Values:
         """Of a field, of "masks", or of "final/<field>"."""
 
@@ -41,3 +46,8 @@ class Episodes(Protocol):
 
     def scan(self, name: str) -> Iterator[tuple[Array, ...]]:
         """Every step of a field, in blocks of: its episode's position, its value and its mask."""
+
+
+def after(episodes: Episodes, count: int) -> Episodes:
+    """All but the first `count` episodes."""
+    return episodes.only(np.arange(count, len(episodes.lengths)))

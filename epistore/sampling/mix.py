@@ -1,7 +1,7 @@
 """The samples of several stores as one dataset, each source at its weight."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
 
@@ -12,6 +12,7 @@ from epistore.core.fields import COUNT, FLAG, MASKS, Field, in_group, is_frames,
 from epistore.core.rows import Array
 from epistore.core.slots import all_or, positions_in
 from epistore.sampling import identity
+from epistore.sampling.episodes import Episodes
 from epistore.sampling.sampler import Batch, Draw, Need, Sampler
 
 
@@ -21,6 +22,7 @@ class MixSampler(Sampler):
     def __init__(self, sources: Mapping[str, Sampler], weights: Mapping[str, float] | None) -> None:
         self.sources = list(sources.values())
         self._quotas = _quotas({name: len(source) for name, source in sources.items()}, weights)
+        self._names, self._weights = list(sources), None if weights is None else dict(weights)
         self._ends = np.cumsum(self._quotas)
         layout = _joint_layout({name: source.layout for name, source in sources.items()})
         self._padded = [
@@ -86,6 +88,13 @@ class MixSampler(Sampler):
                 spread = -(-own * extras // len(source))
                 ends += [end - quota + whole, end - extras + spread]
         return np.concatenate(ends) if ends else np.zeros(0, np.int64)
+
+    def stores(self) -> list[Episodes]:
+        return [episodes for source in self.sources for episodes in source.stores()]
+
+    def over(self, stores: Sequence[Episodes]) -> Sampler:
+        sources = zip(self._names, self.sources, stores, strict=True)  # each reads one store
+        return MixSampler({name: each.over([own]) for name, each, own in sources}, self._weights)
 
     def identity(self) -> bytes:
         return identity.of_mix(self._quotas, [source.identity() for source in self.sources])

@@ -1,7 +1,7 @@
 """What windows, transitions and mixes have in common: they turn indices into a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, Values
+from epistore.sampling.episodes import Episodes
 
 Batch = dict[str, Array]
 Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
@@ -68,6 +69,36 @@ class Sampler(ABC):
     @abstractmethod
     def identity(self) -> bytes:
         """Equal for the same samples of the same data, wherever the store lies. See `identity`."""
+
+    def quotas(self) -> list[int] | None:
+        """The sizes of the consecutive ranges of indices that each batch holds in proportion."""
+        return None
+
+    def stores(self) -> list[Episodes]:
+        """The episodes of each store that it reads."""
+        return []
+
+    def over(self, stores: Sequence[Episodes]) -> "Sampler":
+        """The same kind of samples, where each store has gained or lost episodes at its end."""
+        return self
+
+    def sizes(self) -> list[int]:
+        return [len(episodes.lengths) for episodes in self.stores()]
+
+    def refreshed(self) -> "Sampler":
+        """Over the episodes that each store has now, or itself if none was committed.
+
+        The samples of a store keep their indices. In a mix they move with their source's range.
+        """
+        stores = [episodes.refreshed() for episodes in self.stores()]
+        return self if [len(each.lengths) for each in stores] == self.sizes() else self.over(stores)
+
+    def shortened(self, sizes: Sequence[int]) -> "Sampler":
+        """As it was when each store had only so many episodes."""
+        if list(sizes) == self.sizes():
+            return self
+        stores = zip(self.stores(), sizes, strict=True)
+        return self.over([episodes.only(np.arange(size)) for episodes, size in stores])
 
     def gather(self, draw: Draw, allocate: Allocate = fresh) -> Batch:
         count = len(draw.indices)

@@ -1,6 +1,7 @@
 """Transitions for temporal-difference learning, one per step."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -121,6 +122,14 @@ class TransitionSampler(Sampler):
 
     def episode_ends(self) -> Array:
         return self.anchors.ends
+
+    def stores(self) -> list[Episodes]:
+        return [self.episodes]
+
+    def over(self, stores: Sequence[Episodes]) -> Sampler:
+        other = copy.copy(self)  # which leaves out all that is cached
+        (other.episodes,) = stores
+        return other
 
     def identity(self) -> bytes:
         data = identity.of_data(self.episodes, self.anchors, self.layout)

@@ -1,7 +1,9 @@
 """Windows of steps: index arithmetic on the whole batch, then one gather per field."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from epistore.core.rows import Array
 from epistore.core.slots import Read, Values, all_or
 from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors
-from epistore.sampling.computed import attr_array, values_of
+from epistore.sampling.computed import attr_array, attr_values, values_of
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.sampler import Batch, Draw, Need, Sampler
 from epistore.sampling.window_rows import Pattern, WindowRows
@@ -38,8 +40,11 @@ class WindowSampler(Sampler):
         self._is_padded = is_padded
         self._align = align
         self._attr_keys = tuple(attrs)
+        self._lay_out()
+
+    def _lay_out(self) -> None:
         self.layout = {}
-        for name, window in windows.items():
+        for name, window in self.windows.items():
             field, shape = window.field, window.offsets.shape
             self.layout[name] = Field(field.array_dtype, shape + field.array_shape)
             self.layout[f"{MASKS}/{name}"] = Field(FLAG.dtype, shape)
@@ -89,6 +94,18 @@ class WindowSampler(Sampler):
     def episode_ends(self) -> Array:
         return self.anchors.ends
 
+    def stores(self) -> list[Episodes]:
+        return [self.episodes]
+
+    def over(self, stores: Sequence[Episodes]) -> Sampler:
+        other = copy.copy(self)  # which leaves out all that is cached
+        (other.episodes,) = (episodes,) = stores
+        other._attr_values = {k: attr_values(episodes, k, v) for k, v in self._attr_values.items()}
+        if "values" in vars(self) and other.sizes() >= self.sizes():
+            other.values = {n: values_of(episodes, n, known) for n, known in self.values.items()}
+        other._lay_out()
+        return other
+
     def identity(self) -> bytes:
         data = identity.of_data(self.episodes, self.anchors, self.windows)
         return identity.of_windows(self.windows, self._align) + data
@@ -115,4 +132,8 @@ class WindowSampler(Sampler):
 
     @cached_property
     def _attrs(self) -> dict[str, Array]:
-        return {key: attr_array(self.episodes.attr_values(key)) for key in self._attr_keys}
+        return {key: attr_array(values) for key, values in self._attr_values.items()}
+
+    @cached_property
+    def _attr_values(self) -> dict[str, list[Any]]:
+        return {key: attr_values(self.episodes, key) for key in self._attr_keys}
