@@ -3,7 +3,9 @@
 The names below are the public interface. Every submodule is private.
 """
 
-from epistore.api import add_field, clean, compact, ingest, merge, open, stage, verify
+from epistore.api.ingesting import ingest
+from epistore.api.opening import open, stage
+from epistore.api.upkeep import add_field, clean, compact, merge, verify
 from epistore.core.episode import Episode
 from epistore.core.errors import EpistoreError
 from epistore.loading.datasets import Windows, mix

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from epistore import api
+from epistore.api import opening
 from epistore.cli.output import byte_size, say, say_table
 from epistore.core.errors import UsageError
 from epistore.core.machine import usable_cores
@@ -30,7 +30,7 @@ def bench(
 
     Example: epistore bench pusht.zarr --window 16 --batch-size 64
     """
-    windows = api.open(path).windows(window, fields=field or None)
+    windows = opening.open(path).windows(window, fields=field or None)
     if not len(windows):
         raise UsageError(f"{path}: the store has no episodes to time.")
     size = sum(values.nbytes for values in windows[[0]].values())

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from epistore import api
+from epistore.api import opening
 from epistore.cli.ingest import ingest_and_summarise
 from epistore.cli.output import say
 from epistore.format.record import is_store
@@ -40,7 +40,7 @@ def demo(
         else:
             say(f"Taking up to {_EPISODES} episodes, with any frames resized to 96x96.")
             ingest_and_summarise([source], root, limit=_EPISODES, resize=(96, 96))
-        cloning = Cloning(api.open(root), _WORKERS)
+        cloning = Cloning(opening.open(root), _WORKERS)
         say(f"Training a tiny policy from a DataLoader with {_WORKERS} workers.")
         reports = []
         for report in cloning.train(seconds):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from epistore import api
+from epistore.api import opening
 from epistore.cli.arguments import key_values
 from epistore.cli.output import byte_size, counted, progress, say, say_table
 from epistore.core.errors import UsageError, some_of
@@ -55,7 +55,7 @@ def info(
         )
     with progress("Checking") as show:
         if stores:
-            report = inspect_store(api.open(stores[0], partial=True), everything, show)
+            report = inspect_store(opening.open(stores[0], partial=True), everything, show)
         else:
             report = inspect_source(paths, settings, everything, show)
     if as_json:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from epistore import api
+from epistore.api import ingesting
 from epistore.cli.arguments import key_values
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, reporting, say, say_notes, say_table
@@ -86,7 +86,7 @@ def ingest(
 
 def ingest_and_summarise(sources: list[str], path: str | Path, **arguments: Any) -> None:
     with reporting("Ingesting") as notes:
-        store = api.ingest(sources, path, **arguments)
+        store = ingesting.ingest(sources, path, **arguments)
     say_contents(store)
     say_notes(notes)
 

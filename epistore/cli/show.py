@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from epistore import api
+from epistore.api import opening
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.output import progress, say
 from epistore.core.errors import UsageError, some_of
@@ -34,7 +34,7 @@ def show(
     """
     from epistore.inspection.show import fields_to_show, write_picture  # imports matplotlib
 
-    store = api.open(path, partial=True)
+    store = opening.open(path, partial=True)
     if not len(store):
         raise UsageError(f"{store.path}: it has no episodes to show. Ingest some first.")
     if episodes is None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from epistore import api
+from epistore.api import opening, upkeep
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, reporting, say
@@ -26,7 +26,7 @@ def verify(
     """
     try:
         with reporting("Verifying"):
-            api.verify(path, source or None)
+            upkeep.verify(path, source or None)
     except FaultsError as error:
         for line in error.faults:
             say(line, err=True)
@@ -48,7 +48,7 @@ def merge(
     Example: epistore merge monday.zarr tuesday.zarr week.zarr
     """
     with reporting("Merging"):
-        store = api.merge(paths[:-1], paths[-1], append=append)
+        store = upkeep.merge(paths[:-1], paths[-1], append=append)
     say_contents(store)
 
 
@@ -62,9 +62,9 @@ def compact(
 
     Example: epistore compact pusht.zarr --drop 3,10-12
     """
-    episodes = episode_numbers("--drop", ",".join(drop), len(api.open(path))) if drop else []
+    episodes = episode_numbers("--drop", ",".join(drop), len(opening.open(path))) if drop else []
     with reporting("Compacting"):
-        store = api.compact(path, drop=episodes)
+        store = upkeep.compact(path, drop=episodes)
     say_contents(store)
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
 
@@ -79,7 +79,7 @@ def clean(
 
     Example: epistore clean pusht.zarr
     """
-    say(f"Freed {byte_size(api.clean(path, unfinished=unfinished))}.")
+    say(f"Freed {byte_size(upkeep.clean(path, unfinished=unfinished))}.")
 
 
 def stage(
@@ -91,5 +91,5 @@ def stage(
     Example: epistore stage s3://bucket/pusht.zarr /local/pusht.zarr
     """
     with reporting("Staging"):
-        store = api.stage(source, path)
+        store = opening.stage(source, path)
     say_contents(store)

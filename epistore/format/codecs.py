@@ -35,6 +35,8 @@ class Codec:
     """
     decode_joined: Callable[[Sequence[memoryview], Array, Array], bool] | None = None
     """Fills contiguous frames, a chunk each, in one call, or returns False."""
+    format: int = 1
+    """The format version that brought it."""
 
 
 def _copy_into(chunk: Bytes, frame: Array) -> None:

@@ -1,18 +1,16 @@
 """Reading a part: whole episodes laid end to end, one column per field."""
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from epistore.core.fields import COUNT, FLAG, TEXT, Field, in_group
-from epistore.core.fields import FINAL as FINAL
-from epistore.core.fields import MASKS as MASKS
+from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, TEXT, Field, in_group
 from epistore.core.rows import Array, as_bytes
 from epistore.format import nodes
 from epistore.format.array_file import crc32c
@@ -62,10 +60,23 @@ def final_columns(columns: Iterable[str]) -> list[str]:
     return [name for name in columns if in_group(name, FINAL) and name != FINAL_MASKS]
 
 
+def pack_lengths(lengths: Array) -> bytes:
+    """The lowest byte of every int64, then the next byte of each, and so on, through zlib."""
+    return zlib.compress(lengths.astype("<i8").view(np.uint8).reshape(-1, 8).T.tobytes())
+
+
+def _unpack_lengths(entry: PartEntry) -> Array:
+    try:
+        planes = zlib.decompressobj().decompress(entry.lengths, 8 * entry.episodes)
+        return np.frombuffer(planes, np.uint8).reshape(8, -1).T.copy().view("<i8").reshape(-1)
+    except (zlib.error, ValueError):
+        return np.zeros(0, np.int64)
+
+
 class Part:
     """Opens each file only when it is first needed, and keeps no descriptor."""
 
-    def __init__(self, root: Path, entry: PartEntry, fields: Mapping[str, Field]) -> None:
+    def __init__(self, root: ReadablePath, entry: PartEntry, fields: Mapping[str, Field]) -> None:
         self.root = root
         self.entry = entry
         self.fields = fields
@@ -88,11 +99,14 @@ class Part:
     @cached_property
     def bounds(self) -> Array:
         """The first row of each episode, and the end of the last."""
-        column = self.column(SEQ_LENGTHS)
-        lengths = column.read()
+        if self.entry.lengths:
+            lengths, origin = _unpack_lengths(self.entry), self.root / nodes.METADATA
+        else:
+            lengths, origin = self.column(SEQ_LENGTHS).read(), self.column(SEQ_LENGTHS).file.path
         steps = self.entry.steps
-        if lengths.min() < 1 or lengths.max() > steps or lengths.sum() != steps:
-            raise nodes.damaged(column.file.path, f"the lengths do not add up to {steps} steps")
+        is_whole = len(lengths) == self.entry.episodes and lengths.sum() == steps
+        if not is_whole or lengths.min() < 1 or lengths.max() > steps:
+            raise nodes.damaged(origin, f"the lengths do not add up to {steps} steps")
         return np.concatenate([[0], np.cumsum(lengths)])
 
     @cached_property

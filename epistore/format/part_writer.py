@@ -25,6 +25,7 @@ from epistore.format.part import (
     PartHeader,
     final_columns,
     is_per_step,
+    pack_lengths,
 )
 from epistore.format.record import PartEntry, new_part_path
 
@@ -93,7 +94,9 @@ class PartWriter:
             nodes.write_group(self._folder / group)
         nodes.write_group(self._folder, PartHeader(tuple(self._checksums), crc32c(as_bytes(table))))
         disk.sync_tree(self._folder)
-        return PartEntry(self.path, len(self), steps, self._masked)
+        format = max(column.codec.format for column in self._columns.values())
+        lengths = pack_lengths(np.array(self._lengths))
+        return PartEntry(self.path, len(self), steps, self._masked, format=format, lengths=lengths)
 
     def abandon(self) -> None:
         for column in self._columns.values():

@@ -54,21 +54,26 @@ class FieldEntry(Struct, frozen=True, omit_defaults=True):
     kind: Kind
     dtype: str | None = None
     shape: Annotated[tuple[int, ...], Meta(max_length=MAX_AXES)] = ()
+    names: tuple[str, ...] | None = None
 
     @property
     def field(self) -> Field:
         if self.kind in ("text", "bytes"):
             return TEXT if self.kind == "text" else BYTES
-        field = Field(dtype_named(str(self.dtype)), self.shape, self.kind)
+        field = Field(dtype_named(str(self.dtype)), self.shape, self.kind, self.names)
         edges = math.prod(max(1, edge) for edge in self.shape) * field.dtype.itemsize
         if self.kind == "array" and (min(self.shape, default=0) < 0 or edges > MAX_STEP_BYTES):
             raise ValueError(f"{self.name!r} has the impossible shape {self.shape}")
+        if self.names is not None and len(self.names) != (self.shape or (1,))[-1]:
+            raise ValueError(
+                f"{self.name!r} has {len(self.names)} names for the shape {self.shape}"
+            )
         return field
 
 
 def to_entries(fields: Mapping[str, Field]) -> tuple[FieldEntry, ...]:
     return tuple(
-        FieldEntry(name, f.kind, None if f.dtype == object else f.dtype.name, f.shape)
+        FieldEntry(name, f.kind, None if f.dtype == object else f.dtype.name, f.shape, f.names)
         for name, f in fields.items()
     )
 
@@ -85,6 +90,10 @@ class PartEntry(Struct, frozen=True, omit_defaults=True):
     """How many steps are not valid. Where none is, batches need not read `masks`."""
     added: dict[str, PartPath] = {}
     """For each field that was added later, the folder that holds it for these episodes."""
+    format: int = 1
+    """The lowest format version that describes this part."""
+    lengths: bytes = b""
+    """The part's `seq_lengths` again, packed, so that opening a store needs no file of any part."""
 
     @property
     def folders(self) -> list[str]:
@@ -223,11 +232,10 @@ def retire_record(root: Path, record: Record) -> None:
 
 
 def _version_needed(record: Record) -> int:
-    """The lowest version that describes this store, so that older releases open all they can.
-
-    Version 1 has every kind of column that is written today.
-    """
-    return 1
+    """The lowest version that describes this store, so that older releases open all they can."""
+    results = record.pending.done.values() if record.pending else ()
+    parts = (*record.parts, *(part for result in results for part in result.parts))
+    return max((part.format for part in parts), default=1)
 
 
 def _checksum(values: dict[str, Any]) -> int:

@@ -3,8 +3,7 @@
 import html
 from typing import Any
 
-from epistore.core.fields import Field
-from epistore.format.part import FINAL
+from epistore.core.fields import FINAL, Field
 from epistore.inspection.wording import printable
 from epistore.reading.view import View, episodes_of
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from epistore.core.fields import FINAL, MASKS
 from epistore.core.hashing import scramble, shuffled
 from epistore.core.progress import Progress
 from epistore.core.rows import BLOCK_BYTES, Array
-from epistore.format.part import FINAL, MASKS
 from epistore.inspection.cameras import SAMPLE_FRAMES, steps_to_check
 from epistore.inspection.description import describe
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, is_leak, min_length

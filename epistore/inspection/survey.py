@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from epistore.core.fields import Field
+from epistore.core.fields import FINAL, Field
 from epistore.core.rows import Array
-from epistore.format.part import FINAL
 from epistore.inspection.cameras import CameraCheck
 from epistore.inspection.duplicates import Splits, duplicate_faults
 from epistore.inspection.fault import Fault

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable
 
-
-def escaped(text: str) -> str:
-    """On one line, with control characters shown and not obeyed."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from epistore.core.errors import escaped
 
 
 def printable(text: str, limit: int = 1000) -> str:

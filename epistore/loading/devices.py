@@ -1,12 +1,12 @@
 """Deliveries of torch tensors, on the CPU and on accelerators."""
 
-import logging
 from functools import cache
 from typing import Any
 
 import torch
 
 from epistore.core.errors import UsageError
+from epistore.core.progress import log_note
 from epistore.core.rows import Array
 from epistore.loading.buffers import BufferPool
 from epistore.loading.delivery import Delivery
@@ -49,8 +49,7 @@ def move(key: str, value: Any, device: torch.device, non_blocking: bool = False)
 
 @cache
 def _note_narrowed(key: str, dtype: torch.dtype) -> None:
-    note = "%r is %s, which an mps device lacks, so it is served as %s"
-    logging.getLogger("epistore").warning(note, key, dtype, _ON_MPS[dtype])
+    log_note(f"{key!r} is {dtype}, which an mps device lacks, so it is served as {_ON_MPS[dtype]}")
 
 
 class TensorDelivery(Delivery):

@@ -28,7 +28,6 @@ class View:
         self._stored = StoredEpisodes(episodes) if isinstance(episodes, Snapshot) else episodes
         self._snapshot = self._stored.snapshot
         self._lengths = self._stored.lengths
-        self._episodes, self._all_attrs = self._stored.indices, self._stored.all_attrs
 
     def __len__(self) -> int:
         return len(self._stored)

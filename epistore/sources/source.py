@@ -40,6 +40,8 @@ class SourceEpisode:
     """The observation after the last action: per field, one step's value or encoded image."""
     masks: Array | None = None
     """False where the source marks a step as not valid."""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For a vector field, what the source calls each entry of its last axis."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,8 +37,12 @@ def write_field(
                     added = _add(writer, name, values, length, added, encoder)
                 except EpisodeError as error:
                     raise EpisodeError(f"{name!r} of episode {index}: {error}") from error
-            folder = writer.finish(is_addition=True).path
-            entries.append(replace(entry, added={**entry.added, name: folder}))
+            addition = writer.finish(is_addition=True)
+            folders, format = (
+                {**entry.added, name: addition.path},
+                max(entry.format, addition.format),
+            )
+            entries.append(replace(entry, added=folders, format=format))
         except BaseException:
             writer.abandon()
             raise

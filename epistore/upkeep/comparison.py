@@ -12,12 +12,11 @@ import numpy as np
 
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpistoreError, UsageError, some_of
-from epistore.core.fields import is_frames, without_next
+from epistore.core.fields import MASKS, is_frames, without_next
 from epistore.core.progress import Progress, unreported
 from epistore.core.rows import Array, Encoded, LazyRows, Rows, blocks_of, field_of, identical
 from epistore.format.array_file import fits_jpeg
 from epistore.format.codecs import JPEG
-from epistore.format.part import MASKS
 from epistore.format.receipt import Receipt, read_receipt
 from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform

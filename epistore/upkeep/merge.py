@@ -45,7 +45,7 @@ def merge_stores(
         done, total = 0, sum(entry.episodes for _, record in stores for entry in record.parts)
         for source, record in stores:
             for entry in record.parts:
-                parts.append(_taken(Part(source, entry, fields), transaction))
+                parts.append(_taken(source, Part(source, entry, fields), transaction))
                 done += entry.episodes
                 progress(done / total, done)
             ingests += _taken_receipts(source, record, transaction)
@@ -53,13 +53,13 @@ def merge_stores(
         transaction.commit(replace(merged, parts=tuple(parts), ingests=tuple(ingests)))
 
 
-def _taken(part: Part, transaction: Transaction) -> PartEntry:
+def _taken(source: Path, part: Part, transaction: Transaction) -> PartEntry:
     part.check_files()  # a missing or cut file should stop the merge, not a training run
     renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
     for old, new in renamed.items():
-        for file in sorted((part.root / old).rglob("*")):
+        for file in sorted((source / old).rglob("*")):
             if file.is_file():
-                target = transaction.root / new / file.relative_to(part.root / old)
+                target = transaction.root / new / file.relative_to(source / old)
                 disk.make_folder(target.parent)
                 disk.link_or_copy(file, target)
         disk.sync_tree(transaction.root / new)

@@ -5,7 +5,6 @@ written in place, and after an interruption each goes on from the byte where it 
 """
 
 import hashlib
-import logging
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, UsageError
-from epistore.core.progress import Progress, unreported
+from epistore.core.progress import Progress, log_note, unreported
 from epistore.format import disk, nodes
 from epistore.format.part import Part
 from epistore.format.receipt import read_receipt
@@ -199,9 +198,7 @@ class _Copy:
                 self._fetch_receipt(name)
         if before.parts and before.lineage != self._record.lineage:
             retire_record(self._root, before)
-            logging.getLogger("epistore").warning(
-                f"{self._root}: an older copy was replaced. `epistore clean` frees its space."
-            )
+            log_note(f"{self._root}: an older copy was replaced. `epistore clean` frees its space.")
         self._save_digests(before, self._record)
         # The origin's own document has the user's attributes, and keys of later releases. Its
         # record is of no use if the origin has a write under way, or has changed meanwhile.

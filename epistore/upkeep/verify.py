@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from epistore.core.errors import StoreError, some_of
-from epistore.core.fields import groups_of
+from epistore.core.fields import MASKS, groups_of
 from epistore.core.progress import Progress, unreported
 from epistore.format import nodes
-from epistore.format.part import ATTRS, CHECKSUMS, MASKS, SEQ_LENGTHS, Part
+from epistore.format.part import ATTRS, CHECKSUMS, SEQ_LENGTHS, Part
 from epistore.format.receipt import read_receipt
 from epistore.format.record import PARTS, read_whole_record, to_fields
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from epistore.core.episode import NamingField, ValidEpisode
 from epistore.core.errors import UsageError, suggest
-from epistore.core.fields import FLAG, TEXT, Field, is_frames, without_next
+from epistore.core.fields import FINAL, FLAG, MASKS, TEXT, Field, is_frames, without_next
 from epistore.core.rows import Array, Encoded, Rows, as_bytes, blocks_of, field_of, to_array
 from epistore.format.array_file import fits_jpeg
 from epistore.format.cells import encode_cell
 from epistore.format.codecs import CODECS, LZ4, RAW, ZSTD, Codec
-from epistore.format.part import ATTRS, FINAL, MASKS, EncodedEpisode, EncodedRows
+from epistore.format.part import ATTRS, EncodedEpisode, EncodedRows
 
 CODEC_CHOICES = ("auto", *CODECS)
 

@@ -1,0 +1,1 @@
+"""The public functions. They join the writing side to the reading side."""
