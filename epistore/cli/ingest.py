@@ -37,6 +37,10 @@ def ingest(
         ),
     ] = "auto",
     resize: Annotated[str | None, Option(metavar="HxW", help="Resize all frames.")] = None,
+    fit: Annotated[
+        str, Option(metavar="stretch|pad|crop", help="How --resize meets another aspect ratio.")
+    ] = "stretch",
+    fps: Annotated[float | None, Option(metavar="N", help="The steps a second.")] = None,
     keep: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Keep only these fields.")
     ] = None,
@@ -67,6 +71,8 @@ def ingest(
         "options": key_values("-o", option),
         "codec": codec,
         "resize": resize,
+        "fit": fit,
+        "fps": fps,
         "keep": keep or (),
         "drop": drop or (),
         "rename": key_values("--rename", rename),

@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from epistore.core.errors import EpisodeError
+from epistore.core.errors import EpisodeError, UsageError
 from epistore.core.fields import Field, check_names, dtype_named, is_frames, is_storable
 from epistore.core.rows import (
     Array,
@@ -31,17 +32,22 @@ MAX_STEP_BYTES = 2**31
 
 
 class Episode(dict[str, Any]):
-    """A dict of fields, each with one row per step, that also carries `attrs` and `final`."""
+    """A dict of fields, each with one row per step, that also carries `attrs` and `final`.
+
+    `names` says, for a field, what each entry of its last axis is called.
+    """
 
     def __init__(
         self,
         fields: Mapping[str, Any],
         attrs: Mapping[str, Any] | None = None,
         final: Mapping[str, Any] | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__(fields)
         self.attrs = dict(attrs or {})
         self.final = dict(final or {})
+        self.names = dict(names or {})
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ def validate(
     fields: Mapping[str, Any],
     attrs: Mapping[str, Any] | None = None,
     final: Mapping[str, Any] | None = None,
+    names: Mapping[str, Sequence[str]] | None = None,
 ) -> ValidEpisode:
     """Check everything about an episode that can be known without decoding all of it."""
     rows = {name: as_rows(name, value) for name, value in flatten(fields).items()}
@@ -72,7 +79,16 @@ def validate(
     last = {
         name: _checked_final(name, value, types) for name, value in flatten(final or {}).items()
     }
+    for name, given in flatten(names).items() if names else ():
+        types[name] = _named(name, given, types)
     return ValidEpisode(length, types, rows, masks, last, _as_json(attrs or {}))
+
+
+def checked_fps(fps: object) -> int | float:
+    """Steps a second as `attrs["fps"]` holds them: a whole number is an int."""
+    if isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) < math.inf:
+        raise UsageError(f"fps takes the steps a second, a number above 0, not {fps!r}.")
+    return int(float(fps)) if float(fps).is_integer() else float(fps)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -207,6 +223,21 @@ def _checked_field(name: str, rows: Rows) -> Field:
             if field.shape[0] in (1, 3, 4) and min(field.shape[1:]) >= 32:
                 raise EpisodeError(f"{field} is channels first. Move the channels last.")
         return field
+
+
+def _named(name: str, names: Sequence[str], fields: Mapping[str, Field]) -> Field:
+    if name not in fields:
+        raise EpisodeError(f"names has {name!r}, which is not a field of the episode.")
+    field = fields[name]
+    is_list = isinstance(names, list | tuple | np.ndarray)
+    if not (is_list and all(isinstance(each, str) for each in names)):
+        raise EpisodeError(f"the names of {name!r} must be a list of strings, not {names!r}.")
+    if not field.takes_names(len(names)):
+        raise EpisodeError(
+            f"{name!r} is {field} and has {len(names)} names. Give one for each entry of its "
+            "last axis."
+        )
+    return replace(field, names=tuple(map(str, names)))
 
 
 def _checked_final(name: str, value: Any, fields: Mapping[str, Field]) -> Rows:

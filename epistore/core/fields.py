@@ -59,6 +59,10 @@ class Field:
             return "" if self.kind == "text" else b""
         return np.zeros([max(edge, 0) for edge in self.shape], self.dtype)[()]
 
+    def takes_names(self, count: int) -> bool:
+        """Whether that many names are one for each entry of the last axis. A scalar has one."""
+        return self.kind == "array" and 0 < count == (self.shape or (1,))[-1]
+
     def __str__(self) -> str:
         if self.kind in ("text", "bytes"):
             return self.kind
@@ -144,8 +148,15 @@ def check_names(names: Collection[str]) -> None:
 
 
 def check_same_fields(found: Mapping[str, Field], expected: Mapping[str, Field]) -> None:
-    """Refuse fields that differ from the ones before them in anything but order."""
+    """Refuse fields that differ from the ones before them in anything but order.
+
+    Either side may lack the names of dimensions or spell them its own way, but a name that both
+    have must be at one position.
+    """
     if found == expected:
+        for name, field in found.items():
+            if field.names and field.names != expected[name].names:
+                _check_same_order(name, field.names, expected[name].names or ())
         return
     differences = [f"it lacks {name!r}" for name in expected if name not in found]
     for name, field in found.items():
@@ -158,3 +169,27 @@ def check_same_fields(found: Mapping[str, Field], expected: Mapping[str, Field])
         "A store has one shape and dtype per field: drop, resize or convert what differs, "
         "or use a store of its own."
     )
+
+
+def _check_same_order(name: str, found: tuple[str, ...], expected: tuple[str, ...]) -> None:
+    for at, dimension in enumerate(found):
+        if dimension in expected and expected[at] != dimension:
+            raise EpisodeError(
+                f"the dimensions of {name!r} are in another order than in the earlier episodes: "
+                f"{dimension!r} is number {at}, not {expected.index(dimension)}. Reorder them "
+                "with a transform, or use a store of its own."
+            )
+
+
+def notes_on_names(found: Mapping[str, Field], expected: Mapping[str, Field]) -> list[str]:
+    """What to say of fields that fit. A store has the names of its first episode."""
+    notes = []
+    for name, field in found.items():
+        if field.names == (kept := expected.get(name, field).names):
+            continue
+        if kept is None:
+            notes.append(f"{name}: the earlier episodes do not name its dimensions, so none does")
+        else:
+            how = "do not name its dimensions" if field.names is None else "use other names"
+            notes.append(f"{name}: some episodes {how}; the first episode's names stand for all")
+    return notes

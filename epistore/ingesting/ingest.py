@@ -15,10 +15,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from epistore.core.errors import SourceError, StoreError, UsageError, counted, some_of
+from epistore.core.fields import notes_on_names
 from epistore.core.progress import LISTENER, Progress, unreported
 from epistore.format import nodes
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
-from epistore.format.record import PendingIngest, Record, TaskResult, to_fields
+from epistore.format.record import FieldEntry, PendingIngest, Record, TaskResult, to_fields
 from epistore.ingesting.estimate import check_room
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.plan import Plan, Source, make_plan
@@ -103,6 +104,8 @@ class _Ingest:
         record = transaction.record
         self._base = record if record.complete or self._resumed else Record()
         self._done: dict[int, TaskResult] = {}
+        self._schemas: dict[tuple[FieldEntry, ...], int] = {}
+        """Each list of fields that tasks wrote, with one such task. Their names may differ."""
         self._has_receipt = self._resumed
         if self._resumed and record.pending is not None:
             transaction.owner = record.pending.name
@@ -175,11 +178,12 @@ class _Ingest:
             self._next_save = start + (time.monotonic() - start) * _WORK_PER_COMMIT
 
     def _accept(self, number: int, result: TaskResult) -> None:
-        other = next((n for n, done in self._done.items() if done.parts), None)
-        if result.parts and other is not None:
-            # Tasks finish in any order, and the error should blame the later episode.
-            first, second = (result, self._done[other])[:: 1 if number < other else -1]
-            check_fits(second.first, to_fields(second.fields), to_fields(first.fields))
+        if result.parts and result.fields not in self._schemas:
+            for other in self._schemas.values():
+                # Tasks finish in any order, and the error should blame the later episode.
+                first, second = (result, self._done[other])[:: 1 if number < other else -1]
+                check_fits(second.first, to_fields(second.fields), to_fields(first.fields))
+            self._schemas[result.fields] = number
         self._done[number] = result
 
     def _save_progress(self) -> None:
@@ -230,6 +234,8 @@ class _Ingest:
             ingests += (self._transaction.owner,)
         record = replace(self._with_results(start), complete=True, ingests=ingests, pending=None)
         self._transaction.commit(record)
+        for schema in self._schemas:
+            notes += notes_on_names(to_fields(schema), to_fields(record.fields))
         episodes, steps = sum(p.episodes for p in parts), sum(p.steps for p in parts)
         headline = (
             f"{'Resumed and ingested' if self._resumed else 'Ingested'} "

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from typing import Any, Self
 
-from epistore.core.episode import Episode
+from epistore.core.episode import Episode, checked_fps
 from epistore.core.errors import StoreError, UsageError
+from epistore.core.resize import Resize
 from epistore.ingesting.transform_digest import transform_digest
 from epistore.writing.encoding import check_codec
 
@@ -21,6 +22,8 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
     codec: str = "auto"
     resize: tuple[int, int] | None = None
+    fit: str = "stretch"
+    fps: float | None = None
     keep: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     rename: Mapping[str, str] = field(default_factory=dict)
@@ -39,15 +42,20 @@ class Settings:
         drop: str | Iterable[str],
         limit: int | str | None,
         shard: str | tuple[int, int] | None = None,
+        fit: str = "stretch",
+        fps: float | None = None,
         **as_given: Any,
     ) -> Self:
         check_codec(codec)
         for name in ("options", "rename"):
             if not isinstance(as_given.get(name, {}), Mapping):
                 raise UsageError(f"{name} takes a dict, not {as_given[name]!r}.")
+        size = Resize.parse(resize, fit)
         return cls(
             codec=codec,
-            resize=None if resize is None else _size(resize),
+            resize=None if size is None else (size.height, size.width),
+            fit=fit,
+            fps=None if fps is None else checked_fps(fps),
             keep=_patterns(keep),
             drop=_patterns(drop),
             limit=None if limit is None else _limit(limit),
@@ -61,6 +69,10 @@ class Settings:
             return cls.parse(**{**cls().to_json(), **values, "transform": transform})
         except TypeError as error:
             raise StoreError(f"the options of an earlier ingest are damaged ({error}).") from error
+
+    @property
+    def resizing(self) -> Resize | None:
+        return None if self.resize is None else Resize(*self.resize, self.fit)
 
     def episode_limit(self, count_all: Callable[[], int]) -> int | None:
         if self.limit is None or not self.limit.endswith("%"):
@@ -84,14 +96,6 @@ def parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:
     found = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", text)
     if found is None or int(found[1]) >= int(found[2]):
         raise UsageError(f"shard takes I/N with I from 0 to N-1, such as 0/8, not {shard!r}.")
-    return int(found[1]), int(found[2])
-
-
-def _size(size: str | Iterable[int]) -> tuple[int, int]:
-    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    found = re.fullmatch(r"([1-9][0-9]{0,3})[xX]([1-9][0-9]{0,3})", text)
-    if found is None:
-        raise UsageError(f"resize takes a height and a width, such as 224x224, not {size!r}.")
     return int(found[1]), int(found[2])
 
 

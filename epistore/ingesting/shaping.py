@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
 
 from epistore.core.episode import Episode, NamingField, ValidEpisode, as_final, validate
 from epistore.core.errors import EpisodeError, UsageError, suggest
 from epistore.core.fields import (
     RESERVED,
-    Field,
     escape_name,
     groups_of,
     in_group,
@@ -16,7 +18,7 @@ from epistore.core.fields import (
     names_that_are_groups,
     without_next,
 )
-from epistore.core.images import resize_frame
+from epistore.core.resize import Resize
 from epistore.core.rows import (
     Array,
     Encoded,
@@ -59,29 +61,38 @@ class Shaper:
         names = self._stored_names(tuple(source.fields))
         fields = {new: source.fields[old] for old, new in names.items()}
         final = {names[old]: value for old, value in source.final.items() if old in names}
-        for stray in source.final.keys() - source.fields.keys():
-            if self.wants(stray):
-                raise EpisodeError(f"final has {stray!r}, which is not a field of the episode.")
-        if (size := self._settings.resize) is not None:
+        dimensions = {names[old]: each for old, each in source.names.items() if old in names}
+        for what, given in (("final", source.final), ("names", source.names)):
+            for stray in filter(self.wants, given.keys() - source.fields.keys()):
+                raise EpisodeError(f"{what} has {stray!r}, which is not a field of the episode.")
+        if (resize := self._settings.resizing) is not None:
             if not (cameras := [name for name in fields if is_frames(without_next(name))]):
                 self._note(touches_nothing("resize"))
             for name in cameras:
                 with NamingField(name):
                     if name in final:
                         last = as_final(name, final[name], field_of(fields[name]))
-                        final[name] = _resized(last, size)
-                    fields[name] = _resized(fields[name], size)
+                        final[name] = _resized(last, resize)
+                    fields[name] = _resized(fields[name], resize)
         if source.masks is not None:
             fields["masks"] = source.masks
-        attrs = {"source": source.place, **source.attrs, **({"splits": splits} if splits else {})}
+        attrs = self._attrs(source, splits)
         if self._settings.transform is None:
-            return validate(fields, attrs, final)
+            return validate(fields, attrs, final, dimensions)
         return transformed(
             self._settings.transform,
-            Episode(fields, attrs, final),
+            Episode(fields, attrs, final, dimensions),
             self._settings.codec,
             self._note,
         )
+
+    def _attrs(self, source: SourceEpisode, splits: tuple[str, ...]) -> dict[str, Any]:
+        attrs = {"source": source.place, **source.attrs, **({"splits": splits} if splits else {})}
+        if (fps := self._settings.fps) is not None:
+            if attrs.get("fps") not in (None, fps):
+                self._note(f"the source says fps {attrs['fps']}, and {fps} is stored, as asked")
+            attrs["fps"] = fps
+        return attrs
 
     def _stored_names(self, offered: tuple[str, ...]) -> dict[str, str]:
         if offered not in self._names:
@@ -161,9 +172,9 @@ def _case_twin(name: str, spellings: Mapping[str, str]) -> str:
     return next((f for f in folders if spellings.get(f.casefold(), f) != f), "")
 
 
-def _resized(rows: Rows, size: tuple[int, int]) -> Rows:
+def _resized(rows: Rows, resize: Resize) -> Rows:
     field = field_of(rows)
-    if len(field.shape) != 3 or field.shape[:2] == size:
+    if len(field.shape) != 3 or (resized := resize.field(field)) == field:
         return rows
 
     def read() -> Iterator[Array]:
@@ -171,6 +182,9 @@ def _resized(rows: Rows, size: tuple[int, int]) -> Rows:
             frames: Iterable[Array] = rows.frames()
         else:
             frames = (frame for block in blocks_of(rows) for frame in block)
-        return (resize_frame(frame, size)[None] for frame in frames)
+        for frame in frames:
+            # Of the frame's own type, so that one which differs is refused and not converted.
+            out = np.empty((*resized.shape[:2], *frame.shape[2:]), frame.dtype)
+            yield resize.apply(frame, out)[None]
 
-    return LazyRows(len(rows), Field(field.dtype, (*size, field.shape[2])), read)
+    return LazyRows(len(rows), resized, read)

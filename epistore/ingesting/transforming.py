@@ -12,6 +12,7 @@ from epistore.core.errors import UsageError
 from epistore.core.fields import without_next
 from epistore.core.rows import Array, Encoded, Rows, as_bytes, field_of, identical, to_array
 from epistore.ingesting.settings import Transform
+from epistore.ingesting.transformed_names import NamedValues
 from epistore.writing.encoding import is_kept
 
 
@@ -33,6 +34,8 @@ def transformed(
     for name, value in source.final.items():
         last = as_final(name, value, field_of(source[name]))
         episode.final[name] = finals.decode(name, last)[0]
+    episode.names = dict(source.names)
+    named = NamedValues(episode)
     before = _snapshot(_undecoded(episode), episode.final)
     try:
         result = transform(episode)
@@ -53,7 +56,7 @@ def transformed(
         last = finals.original(name, value[None]) if isinstance(value, np.ndarray) else value
         if is_kept(last, codec):
             final[name] = last
-    return validate(fields, carrier.attrs, final)
+    return validate(fields, carrier.attrs, final, named.names_after(carrier, fields, note))
 
 
 class _Decoder:
@@ -104,6 +107,7 @@ class _DecodingEpisode(Episode):
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Without `names`: those of a new Episode are taken on trust, and a copy may be reordered.
         return Episode, (dict(self), self.attrs, self.final)
 
     def get(self, name: str, default: Any = None) -> Any:

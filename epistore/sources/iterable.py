@@ -43,4 +43,5 @@ def _as_episode(place: str, item: Mapping[str, Any], request: Request) -> Source
     masks = as_masks(as_rows("masks", values.pop("masks"))) if "masks" in values else None
     fields = {name: as_rows(name, value) for name, value in values.items() if request.wants(name)}
     final = flatten(own.get("final", {}))
-    return SourceEpisode(place, fields, dict(own.get("attrs", {})), final, masks)
+    names = flatten(item.names) if isinstance(item, Episode) else {}
+    return SourceEpisode(place, fields, dict(own.get("attrs", {})), final, masks, names)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpisodeError
-from epistore.core.fields import Field, check_same_fields
+from epistore.core.fields import Field, check_same_fields, notes_on_names
 from epistore.writing.encoding import Encoder
 from epistore.writing.parts import PartSequence
 
@@ -29,6 +29,7 @@ class Pipeline:
         """Empty until the store has an episode."""
         self.episodes = 0
         self.parts = PartSequence(root, owner)
+        self._note = note
         self._encoder = Encoder(codec, note)
 
     def add(self, episode: ValidEpisode) -> None:
@@ -39,5 +40,7 @@ class Pipeline:
         if not self.episodes:
             self._encoder.note_if_unused(episode.fields)
         self.parts.add(self._encoder.encode(episode))
+        for line in notes_on_names(episode.fields, self.fields):
+            self._note(line)
         self.fields = self.fields or episode.fields
         self.episodes += 1

@@ -299,3 +299,16 @@ def test_a_link_to_nowhere_is_missing_data_unless_it_is_a_stray(source, path):
     (source / "2.npz").symlink_to("nowhere")
     with pytest.raises(EpistoreError, match="2.npz: the link leads nowhere"):
         epistore.ingest(source, path, overwrite=True)
+
+
+@pytest.mark.parametrize("fit", ["pad", "crop"])
+def test_fit_keeps_the_aspect_ratio_of_steps_and_finals(path, fit):
+    frames = np.random.default_rng(0).integers(1, 256, (3, 8, 16, 3), np.uint8)
+    given = {"frames/top": frames[:2], "final": {"frames/top": frames[2]}}
+    size = 16 if fit == "pad" else 8
+    store = epistore.ingest([given], path, resize=(size, size), fit=fit)
+    expected = (
+        np.pad(frames, [(0, 0), (4, 4), (0, 0), (0, 0)]) if fit == "pad" else frames[:, :, 4:12]
+    )
+    assert np.array_equal(store.read(0)["frames/top"], expected[:2])
+    assert np.array_equal(store.final(0)["frames/top"], expected[2])

@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from epistore.core.errors import SourceError
-from epistore.core.fields import Field
-from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows
+from epistore.core.fields import Field, is_frames
+from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows, field_of
 from epistore.io.file import File
 from epistore.sources.containers.arrow import column_rows, is_numeric, open_parquet, python_values
 from epistore.sources.conventions.observations import classify
 from epistore.sources.conventions.step_table import as_flags, squeezed
 from epistore.sources.formats.lerobot.metadata import Feature
 from epistore.sources.formats.lerobot.names import camera_names, observation_name, other_name
-from epistore.sources.source import Request
+from epistore.sources.source import Request, SourceEpisode
 
 EPISODE = "episode_index"
 LANGUAGE = "language_persistent"
@@ -108,19 +108,32 @@ class DataFile:
             yield held.slice(len(held) - (end - rows.start), len(rows))
             held = held.slice(len(held) - (end - rows.stop))
 
-    def fields(self, table: Any, place: str, linked: Mapping[str, File]) -> dict[str, Rows]:
+    def fill(self, episode: SourceEpisode, table: Any, linked: Mapping[str, File]) -> None:
+        """Give the episode the table's columns as fields, and the names of their dimensions."""
         if not len(table):
-            return {"frame_index": np.empty(0)}  # an episode without steps is left out later
+            episode.fields["frame_index"] = np.empty(0)  # it is left out later, as it has no steps
+            return
         fields: dict[str, Rows] = {}
         for key in table.column_names:
             if key not in self._keys and observation_name(key) is None:
                 continue
             with nullcontext() if key in self._keys else suppress(SourceError):
-                name, rows = self._field(key, table[key], f"{place}, column {key}", linked)
+                name, rows = self._field(key, table[key], f"{episode.place}, column {key}", linked)
                 if name in fields:
                     self._request.note(f"{key} is stored as extra/{key}, because {name} is taken")
-                fields[f"extra/{key}" if name in fields else name] = rows
-        return fields
+                    name = f"extra/{key}"
+                fields[name] = rows
+                if not is_frames(name) and (names := self._dimensions(key, field_of(rows))):
+                    episode.names[name] = names
+        episode.fields |= fields
+
+    def _dimensions(self, key: str, field: Field) -> tuple[str, ...]:
+        names = self._features.get(key, Feature()).dimensions
+        if field.takes_names(len(names)):
+            return names
+        if len(names) > 1:  # a single name is that of the axis, as in ["state"]
+            self._request.note(f"{key} is {field}, so its {len(names)} names are left out")
+        return ()
 
     def _field(
         self, key: str, column: Any, where: str, linked: Mapping[str, File]

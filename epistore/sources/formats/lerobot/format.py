@@ -30,7 +30,7 @@ class LeRobot(Format):
             if named is not None:
                 request.note("only the data files that were named are read, not the whole dataset")
             units += Planner(info, listing, named, request).units()
-        request.note("the statistics and the names of dimensions in meta are left out")
+        request.note("the statistics in meta are left out")
         return units
 
 

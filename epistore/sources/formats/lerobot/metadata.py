@@ -30,6 +30,7 @@ _TEXT_COLUMNS = ("task", "subtask", "__index_level_0__")
 class Feature(msgspec.Struct, frozen=True):
     dtype: str = ""
     shape: Any = None
+    names: Any = None
     info: Row | None = None
     video_info: Row | None = None
 
@@ -37,6 +38,18 @@ class Feature(msgspec.Struct, frozen=True):
     def sides(self) -> tuple[int, ...]:
         sides = self.shape if isinstance(self.shape, list) else []
         return tuple(int(side) for side in sides if isinstance(side, int | float))
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """What `names` calls the entries of the last axis. Empty where it names the axes."""
+        if isinstance(self.names, dict) and all(type(at) is int for at in self.names.values()):
+            by_position = {at: name for name, at in self.names.items()}
+            names = [by_position.get(at) for at in range(len(self.names))]
+        else:
+            names = list(_leaves(self.names))
+        is_of_axes = len(names) == len(self.sides) > 1
+        is_text = all(isinstance(name, str) for name in names)
+        return tuple(map(str, names)) if is_text and not is_of_axes else ()
 
 
 class Info(msgspec.Struct, frozen=True):
@@ -154,6 +167,15 @@ def _read_info(file: File) -> Info:
             "Use the dataset's Parquet edition."
         )
     return info
+
+
+def _leaves(names: Any) -> Iterator[Any]:
+    """Writers wrap the names, as in `{"motors": [...]}` and `[[...]]`, or put them in groups."""
+    if isinstance(names, dict | list):
+        for group in names.values() if isinstance(names, dict) else names:
+            yield from _leaves(group)
+    else:
+        yield names
 
 
 def _major_version(info: Info) -> str:

@@ -77,7 +77,7 @@ class Run(Unit):
         for camera, (_, clips) in self.videos.items():
             frames = camera.frames(videos[camera], clips[at], seconds.astype(float), request)
             episode.fields[camera.name] = frames
-        episode.fields |= data.fields(table, place, self.images)
+        data.fill(episode, table, self.images)
         for kind, texts in self.texts.items():
             _name_tasks(episode.attrs, kind, scalars(table, f"{kind}_index"), texts, request)
         if "subtask" not in episode.attrs:
