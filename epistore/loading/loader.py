@@ -1,20 +1,29 @@
 """The Loader: batches in a resumable order."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from epistore.core.errors import UsageError
+from epistore.core.progress import log_note
+from epistore.core.sizes import parse_size
+from epistore.loading.cursor import WEIGHTED_BATCHES, Cursor
 from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
-from epistore.loading.pipeline import Pipeline
+from epistore.loading.lookahead import Lookahead, reach_of
+from epistore.loading.ordering import Ordering
+from epistore.loading.pipeline import Pipeline, Sent
 from epistore.loading.ranks import Ranks
-from epistore.sampling.identity import digest_of
-from epistore.sampling.order import Shuffled, Unshuffled
-from epistore.sampling.schedule import Position, Schedule
+from epistore.sampling.weights import Weights
 
 BatchTransform = Callable[[dict[str, Any], int], Any]
+
+
+@dataclass(eq=False)
+class _Loop:
+    is_endless: bool
 
 
 class Loader:
@@ -25,6 +34,10 @@ class Loader:
     of threads, by default chosen from the size of a batch. `transform(batch, seed)` may change each
     batch. With `numpy=True` batches are NumPy arrays and torch is not imported. With
     `resident=True` all the data is kept on the device.
+
+    `shuffle_buffer`, such as "2GB", serves windows that share frames while those are in a buffer of
+    that size, so that each frame is read and decoded about once an epoch. `weights`, one for each
+    window, draws windows with replacement.
     """
 
     def __init__(
@@ -42,6 +55,8 @@ class Loader:
         transform: BatchTransform | None = None,
         numpy: bool = False,
         resident: bool = False,
+        shuffle_buffer: str | int | None = None,
+        weights: Any = None,
     ) -> None:
         if not isinstance(windows, Dataset):
             raise UsageError(
@@ -62,31 +77,74 @@ class Loader:
             from epistore.loading.resident import check_resident
 
             check_resident(None if has_own_getitem(windows) else sampler_of(windows))
-        self._dataset, self._batch_size, self._drop_last = windows, int(batch_size), drop_last
-        self._shuffle, self._seed = bool(shuffle), int(seed)
-        self._workers, self._device, self._resident = workers, device, resident
-        self._transform = transform
+        if shuffle_buffer is not None and (resident or has_own_getitem(windows)):
+            other = "resident=True" if resident else "a subclass's own __getitem__"
+            raise UsageError(f"shuffle_buffer cannot go with {other}. Leave one of them out.")
+        if weights is not None and not shuffle:
+            raise UsageError(
+                "weights draw windows at random, so shuffle=False cannot go with them."
+            )
+        size = None if shuffle_buffer is None else parse_size(shuffle_buffer, "shuffle_buffer")
+        ordering = Ordering(sampler_of(windows), len(windows), int(batch_size), size)
+        if weights is not None:
+            ordering.check_weights_can_apply()
+            weights = Weights(weights, len(windows))
         self._ranks = Ranks(rank, world_size)
+        self._cursor = Cursor(ordering, self._ranks, bool(shuffle), int(seed), drop_last, weights)
+        self._dataset, self._transform = windows, transform
+        self._workers, self._device, self._resident = workers, device, resident
         self._pipeline: Pipeline | None = None
-        self._go_to(Position(0, 0))
+        self._lookahead: Lookahead | None = None
+        self._loop: _Loop | None = None
+        """The one that moves the cursor. It is still here if the caller broke out of it."""
+        for line in ordering.choice.warnings(self._ranks.size_so_far) if ordering.choice else ():
+            log_note(line)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
-        return len(self._schedule().starts())
+        return len(self._cursor.schedule().starts())
 
     def __iter__(self) -> Iterator[Any]:
-        return self._loop(is_endless=False)
+        return self._run(_Loop(is_endless=False))
 
     def forever(self) -> Iterator[Any]:
         """Full batches without end, going on from the last batch, in a new order each epoch."""
-        return self._loop(is_endless=True)
+        return self._run(_Loop(is_endless=True))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A state of this epoch that was just loaded is kept."""
         if not isinstance(epoch, int | np.integer) or epoch < 0:
             raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
-        if self._is_mid_epoch or epoch != self._position.epoch:
-            self._go_to(Position(int(epoch), 0))
+        if self._loop is not None or epoch != self._cursor.position.epoch:
+            self._cursor.start_epoch(int(epoch))
+            self._loop = None
+
+    def set_weights(self, indices: Any, weights: Any) -> None:
+        """Change the weights of some windows, such as `batch["window"]`.
+
+        Four batches, and one more for each worker thread, may already be drawn with the old ones.
+        """
+        if self._cursor.weights is None:
+            raise UsageError(
+                "this Loader has no weights. Make it with weights=np.ones(len(windows))."
+            )
+        self._cursor.weights.set(indices, weights)
+
+    def refresh(self) -> int:
+        """Take in the episodes that were committed since, and return how many windows they add.
+
+        `forever()` and a loader with weights serve them at once. A `for` first ends its epoch. With
+        several ranks, all must call this at the same step.
+        """
+        if has_own_getitem(self._dataset):
+            raise UsageError("refresh() cannot go with a subclass's own __getitem__.")
+        cursor = self._cursor
+        if (added := cursor.refresh()) and cursor.weights is None:
+            if self._loop is not None and self._loop.is_endless:
+                cursor.start_epoch(cursor.position.epoch + 1)
+            elif self._loop is None and not cursor.position.consumed:
+                cursor.start_epoch(cursor.position.epoch)
+        return added
 
     @property
     def sampler(self) -> Self:
@@ -95,43 +153,56 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as JSON values. Equal on every rank."""
-        order = {"seed": self._seed, "shuffle": self._shuffle}
-        return {**self._position._asdict(), **order, "data": self._data_digest}
+        return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any number of ranks, batch size and workers."""
-        own = self.state_dict()
-        if not isinstance(state, Mapping) or not own.keys() <= state.keys():
-            raise UsageError("this is not a Loader's state. Pass what state_dict() returned.")
-        if state["data"] != own["data"]:
-            raise UsageError(
-                "this state was saved from other data: the episodes, fields, windows or weights "
-                "differ. Build the same windows as before, or start without the state."
-            )
-        position = Position(state["epoch"], state["consumed"])
-        is_whole = all(type(number) is int and number >= 0 for number in position)
-        if not is_whole or position.consumed > len(self._dataset):
-            raise UsageError(f"this state is damaged: there is no {position}.")
-        self._seed, self._shuffle = int(state["seed"]), bool(state["shuffle"])
-        self._go_to(position)
+        self._cursor.load(state)
+        self._loop = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A trainer may send a loader to its ranks, where each needs a pipeline of its own."""
-        return vars(self) | {"_pipeline": None}
+        """A trainer may send a loader to its ranks, and each needs memory of its own."""
+        return vars(self) | {"_pipeline": None, "_lookahead": None}
 
-    @cached_property
-    def _data_digest(self) -> str:
-        return digest_of(sampler_of(self._dataset).identity())
+    def _run(self, loop: _Loop) -> Iterator[Any]:
+        """A generator, so nothing is settled before the first batch is asked for.
 
-    def _go_to(self, position: Position) -> None:
-        self._position, self._is_mid_epoch = position, False
-        self._current_loop = object()  # a loop that is still open no longer moves the position
+        Lightning makes an iterator first and sets the epoch afterwards.
+        """
+        cursor = self._cursor
+        if self._loop is not None and not loop.is_endless:
+            cursor.start_epoch(cursor.position.epoch + 1)
+        self._loop = loop
+        while loop is self._loop:
+            ordering = cursor.ordering
+            with closing(self._batches(loop.is_endless)) as batches:
+                for plan, batch in batches:
+                    # On the caller's thread, since a transform may seed and use a global generator.
+                    if self._transform is not None:
+                        batch = self._transform(batch, plan.transform_seed)
+                    if loop is self._loop:
+                        cursor.position = plan.after
+                    yield batch
+                    del batch  # or it would stay out of the pool while the next one is gathered
+                    if loop is self._loop and ordering is not cursor.ordering:
+                        break  # refresh() took in new episodes, so plan again
+                else:
+                    if loop is self._loop:
+                        cursor.start_epoch(cursor.position.epoch + 1)
+                        self._loop = loop if loop.is_endless else None
 
-    def _schedule(self) -> Schedule:
-        count = len(self._dataset)
-        order = Shuffled(count, self._seed) if self._shuffle else Unshuffled()
-        ranks = self._ranks.get()
-        return Schedule(order, count, self._batch_size, self._seed, *ranks, self._drop_last)
+    def _batches(self, is_endless: bool) -> Generator[Sent, None, None]:
+        cursor, ordering, pipeline = self._cursor, self._cursor.ordering, self._ready_pipeline()
+        if cursor.weights is not None:  # so that few batches are drawn before they are due
+            pipeline.group_size = min(
+                pipeline.group_size, 1 if pipeline.threads else WEIGHTED_BATCHES
+            )
+        if (choice := ordering.choice) is not None:
+            group = ordering.batch_size * pipeline.group_size
+            reach = reach_of(choice, cursor.lanes(), group, self._ranks.get()[1], self._workers)
+            reach = reach if cursor.weights is None else reach._replace(lead=0)
+            self._lookahead = Lookahead(ordering.sampler, choice.room, reach, self._lookahead)
+        return pipeline.run(ordering.sampler, cursor.plans(is_endless), self._lookahead)
 
     def _ready_pipeline(self) -> Pipeline:
         device = self._device
@@ -140,32 +211,12 @@ class Loader:
 
             device = current_device(device)
         if self._pipeline is None or self._pipeline.device != device:
+            batch_size = self._cursor.ordering.batch_size
             self._pipeline = Pipeline(
-                self._dataset, self._batch_size, self._workers, device, self._resident
+                self._dataset, batch_size, self._workers, device, self._resident
             )
         return self._pipeline
 
-    def _loop(self, is_endless: bool) -> Iterator[Any]:
-        """A generator, so nothing is settled before the first batch is asked for.
-
-        Lightning makes an iterator first and sets the epoch afterwards.
-        """
-        if self._is_mid_epoch and not is_endless:
-            self._position = Position(self._position.epoch + 1, 0)
-        schedule, start = self._schedule(), self._position
-        plans = schedule.forever(start) if is_endless else schedule.epoch(start)
-        self._is_mid_epoch, self._current_loop = True, (loop := object())
-        for plan, batch in self._ready_pipeline().run(plans):
-            # On the caller's thread, since a transform may seed and use a global generator.
-            if self._transform is not None:
-                batch = self._transform(batch, plan.transform_seed)
-            if loop is self._current_loop:
-                self._position = plan.after
-            yield batch
-            del batch  # or it would stay out of the pool while the next one is gathered
-        if loop is self._current_loop:
-            self._go_to(Position(start.epoch + 1, 0))
-
 
 def has_full_batches(loader: Loader) -> bool:
-    return loader._schedule().has_full_batches
+    return loader._cursor.schedule().has_full_batches

@@ -1,12 +1,11 @@
 """From planned batches to delivered ones: gathered on threads, ahead of the caller."""
 
-import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,9 +14,15 @@ from epistore.core.machine import usable_cores
 from epistore.core.rows import Array, object_rows
 from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
 from epistore.loading.delivery import Delivery
-from epistore.sampling.sampler import Batch, Draw
+from epistore.loading.lookahead import Group, Lookahead, Through
+from epistore.loading.threads import threads_for_one_loop
+from epistore.sampling.sampler import Batch, Draw, Sampler
 from epistore.sampling.schedule import PlannedBatch, concatenated
 
+if TYPE_CHECKING:
+    from epistore.loading.resident import Resident
+
+T = TypeVar("T")
 Sent = tuple[PlannedBatch, dict[str, Any]]
 
 # Below these sizes, threads spend more on the interpreter's lock than they gain. Frames may have
@@ -38,64 +43,85 @@ class Pipeline:
         """`device` is a torch device, or None for NumPy batches."""
         self.device = device
         self._dataset = dataset
-        self._sampler = sampler_of(dataset)
-        self._resident = None
-        if resident:
-            from epistore.loading.resident import Resident  # imports torch
-
-            self._resident = Resident(self._sampler, device)
-            self._sampler = self._resident.sampler
-        sizes = {key: f.step_bytes * batch_size for key, f in self._sampler.layout.items()}
+        self._is_resident = resident
+        self._resident: Resident | None = None
+        self._uploaded: Sampler | None = None
+        layout = self._gathered(sampler_of(dataset)).layout
+        sizes = {key: field.step_bytes * batch_size for key, field in layout.items()}
         least = int(device is not None and device.type != "cpu")  # a copy should run ahead
-        self._threads = max(least, _default_threads(sizes)) if workers is None else workers
+        self.threads = max(least, _default_threads(sizes)) if workers is None else workers
         group_size = max(1, min(_MAX_GROUP_SIZE, _GROUP_BYTES // sum(sizes.values())))
-        self._group_size = 1 if has_own_getitem(dataset) else group_size
+        self.group_size = 1 if has_own_getitem(dataset) else group_size
         if device is None:
-            self._delivery = Delivery(spares=self._threads + 3)
+            self._delivery = Delivery(spares=self.threads + 3)
         else:
             from epistore.loading.devices import delivery_to  # imports torch
 
-            self._delivery = delivery_to(device, spares=self._threads + 3)
+            self._delivery = delivery_to(device, spares=self.threads + 3)
 
-    def run(self, plans: Iterator[PlannedBatch]) -> Iterator[Sent]:
-        for plan, batch in self._prefetched(plans):
-            batch = self._delivery.receive(batch)
-            yield plan, batch if self._resident is None else self._resident.look_up(batch)
-            del batch  # or it would stay out of the pool while the next one is gathered
+    def run(
+        self, sampler: Sampler, plans: Iterator[PlannedBatch], lookahead: Lookahead | None
+    ) -> Generator[Sent, None, None]:
+        prepare = partial(self._prepare, self._gathered(sampler))
+        groups: Iterator[Group] = iter(lambda: list(islice(plans, self.group_size)), [])
+        resident = self._resident
+        with threads_for_one_loop(self.threads) as pool:
+            if lookahead is None:
+                futures = (pool.submit(prepare, group) for group in groups)
+            else:
+                futures = lookahead.run(groups, partial(pool.submit, prepare))
+            with closing(futures):
+                for future in _started_early(futures, self.threads):
+                    # Emptied, so that a batch's buffers are free as soon as the caller lets go.
+                    sent = future.result()
+                    while sent:
+                        plan, batch = sent.pop(0)
+                        batch = self._delivery.receive(batch)
+                        yield plan, batch if resident is None else resident.look_up(batch)
+                        del batch
 
-    def _prefetched(self, plans: Iterator[PlannedBatch]) -> Iterator[Sent]:
-        groups = iter(lambda: list(islice(plans, self._group_size)), [])
-        if not self._threads:
-            yield from chain.from_iterable(map(self._prepare, groups))
-            return
-        # The threads last for one loop only, so a fork between loops finds none.
-        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="epistore")
-        ahead: deque[Future[list[Sent]]] = deque()
-        is_finalizing = sys.is_finalizing
-        try:
-            for group in groups:
-                ahead.append(pool.submit(list, self._prepare(group)))
-                if len(ahead) > self._threads:
-                    yield from ahead.popleft().result()
-            while ahead:
-                yield from ahead.popleft().result()
-        finally:
-            # An abandoned loop may end only as Python exits, when the pool's module is half gone.
-            if not is_finalizing():
-                pool.shutdown(wait=False, cancel_futures=True)
+    def _gathered(self, sampler: Sampler) -> Sampler:
+        """What is gathered on the host: the samples, or their row numbers on the device."""
+        if not self._is_resident:
+            return sampler
+        if self._resident is None or self._uploaded is not sampler:
+            from epistore.loading.resident import Resident  # imports torch
 
-    def _prepare(self, group: list[PlannedBatch]) -> Iterator[Sent]:
-        gathered, stop = self._gather(concatenated([plan.draw for plan in group])), 0
+            self._resident = None  # or the device would need room for both
+            self._resident, self._uploaded = Resident(sampler, self.device), sampler
+        return self._resident.sampler
+
+    def _prepare(
+        self, sampler: Sampler, group: Group, through: Through | None = None
+    ) -> list[Sent]:
+        draw = concatenated([plan.draw for plan in group])
+        gathered = self._gather(
+            sampler, draw if through is None else draw._replace(through=through)
+        )
+        sent, stop = [], 0
         for plan in group:
             rows = slice(stop, stop := stop + len(plan.draw.indices))
             batch = {key: values[rows] for key, values in gathered.items()}
-            yield plan, self._delivery.send(_blanked(batch) if plan.is_filler else batch)
+            if (probabilities := plan.picks.probabilities) is not None:
+                batch["window"] = plan.draw.indices.copy()
+                batch["probability"] = probabilities.astype(np.float32)
+            sent.append((plan, self._delivery.send(_blanked(batch) if plan.is_filler else batch)))
+        return sent
 
-    def _gather(self, draw: Draw) -> Batch:
+    def _gather(self, sampler: Sampler, draw: Draw) -> Batch:
         if has_own_getitem(self._dataset):
             items = [self._dataset[index] for index in draw.indices.tolist()]
             return {key: _stacked([item[key] for item in items]) for key in items[0]}
-        return self._sampler.gather(draw, self._delivery.buffers.allocate)
+        return sampler.gather(draw, self._delivery.buffers.allocate)
+
+
+def _started_early(futures: Iterator[T], count: int) -> Iterator[T]:
+    """The same futures, with so many more already started."""
+    ahead = deque(islice(futures, count))
+    for future in futures:
+        ahead.append(future)
+        yield ahead.popleft()
+    yield from ahead
 
 
 def _default_threads(sizes: Mapping[str, int]) -> int:

@@ -25,6 +25,20 @@ class Ranks:
             raise UsageError(f"rank must be from 0 to world_size - 1, not {rank} of {world_size}.")
         return rank, world_size
 
+    @property
+    def size_so_far(self) -> int:
+        """The number of ranks, as far as that is known yet."""
+        return self._world_size or 1
+
+    def least(self, numbers: list[int]) -> list[int]:
+        """The least of each number over all ranks, which must all ask, if they can be reached."""
+        group, (_, world_size) = sys.modules.get("torch.distributed"), self.get()
+        if group is None or not self._adopt_process_group() or group.get_world_size() != world_size:
+            return numbers
+        everyones: list[list[int]] = [[]] * world_size
+        group.all_gather_object(everyones, numbers)
+        return [min(each) for each in zip(*everyones, strict=True)]
+
     def _adopt_process_group(self) -> bool:
         group = sys.modules.get("torch.distributed")
         if group is None or not group.is_available() or not group.is_initialized():

@@ -3,9 +3,10 @@
 Saved loader states depend on these orders, so none of them may ever change.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,14 +17,23 @@ _BLOCK = 2**14
 _ROUNDS = 6
 
 
+class Picks(NamedTuple):
+    """The samples at some positions of an epoch."""
+
+    indices: Array
+    runs: Array | None = None
+    """A number that is equal for samples whose frames are best read together."""
+    probabilities: Array | None = None
+
+
 class Order(Protocol):
-    def indices(self, epoch: int, start: int, stop: int) -> Array:
+    def pick(self, epoch: int, start: int, stop: int) -> Picks:
         """The samples at the positions `start:stop` of an epoch."""
 
 
 class Unshuffled:
-    def indices(self, epoch: int, start: int, stop: int) -> Array:
-        return np.arange(start, stop)
+    def pick(self, epoch: int, start: int, stop: int) -> Picks:
+        return Picks(np.arange(start, stop))
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,48 @@ class Shuffled:
     count: int
     seed: int
 
-    def indices(self, epoch: int, start: int, stop: int) -> Array:
-        return epoch_order(self.count, self.seed, epoch, start, stop)
+    def pick(self, epoch: int, start: int, stop: int) -> Picks:
+        return Picks(epoch_order(self.count, self.seed, epoch, start, stop))
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """One epoch in the order that it was begun in, and all others in the usual one."""
+
+    epoch: int
+    begun: Order
+    usual: Order
+
+    def pick(self, epoch: int, start: int, stop: int) -> Picks:
+        return (self.begun if epoch == self.epoch else self.usual).pick(epoch, start, stop)
+
+
+@dataclass(frozen=True)
+class InProportion:
+    """Takes turns between consecutive ranges of indices, each in an order of its own.
+
+    The first range gets evenly spaced positions, the second gets evenly spaced ones among those
+    left, and so on. So any stretch of positions holds the ranges in proportion, up to rounding.
+    """
+
+    sizes: Sequence[int]
+    orders: Sequence[Order]
+
+    def pick(self, epoch: int, start: int, stop: int) -> Picks:
+        indices, runs = np.empty((2, stop - start), np.int64)
+        free, total, first_index = np.arange(stop - start), sum(self.sizes), 0
+        for number, (size, order) in enumerate(zip(self.sizes, self.orders, strict=True)):
+            if size:
+                before, rest = divmod(start * size, total)
+                is_own = np.diff((rest + np.arange(len(free) + 1) * size) // total) > 0
+                if count := int(np.count_nonzero(is_own)):
+                    own = order.pick(epoch, before, before + count)
+                    indices[free[is_own]] = first_index + own.indices
+                    own_runs = own.indices if own.runs is None else own.runs
+                    runs[free[is_own]] = own_runs * len(self.sizes) + number
+                free, start = free[~is_own], start - before
+                total, first_index = total - size, first_index + size
+        return Picks(indices, runs)
 
 
 def epoch_order(count: int, seed: int, epoch: int, start: int, stop: int) -> Array:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.hashing import key_of
-from epistore.sampling.order import Order
+from epistore.sampling.order import Order, Picks
 from epistore.sampling.sampler import Draw
 
 
@@ -20,6 +20,7 @@ class Position(NamedTuple):
 
 class PlannedBatch(NamedTuple):
     draw: Draw
+    picks: Picks
     start: Position
     """Of this rank's first sample."""
     after: Position
@@ -64,10 +65,10 @@ class Schedule:
             first = start + self.rank * self.batch_size
             is_filler = first >= self.count
             stop = min(first + self.batch_size, self.count)
-            indices = self.order.indices(epoch, *((0, 1) if is_filler else (first, stop)))
+            picks = self.order.pick(epoch, *((0, 1) if is_filler else (first, stop)))
             after = Position(epoch, min(start + self.global_batch_size, self.count))
-            draw = Draw(indices, epoch, self.seed)
-            yield PlannedBatch(draw, Position(epoch, first), after, is_filler)
+            draw = Draw(picks.indices, epoch, self.seed)
+            yield PlannedBatch(draw, picks, Position(epoch, first), after, is_filler)
 
     def forever(self, position: Position) -> Iterator[PlannedBatch]:
         """Full batches only: one may straddle two epochs, unless `drop_last` forbids it."""
@@ -82,15 +83,22 @@ class Schedule:
             first = done + self.rank * self.batch_size
             done += self.global_batch_size
             start, after = (Position(*divmod(at, self.count)) for at in (first, done))
-            yield PlannedBatch(self._full_batch(start), start, after)
+            yield PlannedBatch(*self._full_batch(start), start, after)
 
-    def _full_batch(self, start: Position) -> Draw:
-        draws, (epoch, first), missing = [], start, self.batch_size
+    def _full_batch(self, start: Position) -> tuple[Draw, Picks]:
+        draws, picks, (epoch, first), missing = [], [], start, self.batch_size
         while missing:
             stop = min(first + missing, self.count)
-            draws.append(Draw(self.order.indices(epoch, first, stop), epoch, self.seed))
+            picks.append(self.order.pick(epoch, first, stop))
+            draws.append(Draw(picks[-1].indices, epoch, self.seed))
             epoch, first, missing = epoch + 1, 0, missing - (stop - first)
-        return concatenated(draws)
+        if len(picks) == 1:
+            return draws[0], picks[0]
+        joined: list[Any] = [
+            None if any(each is None for each in arrays) else np.concatenate(arrays)
+            for arrays in zip(*picks, strict=True)
+        ]
+        return concatenated(draws), Picks(*joined)
 
     @property
     def _drops_last(self) -> bool:

@@ -20,7 +20,7 @@ with tarfile.open(cases.INGESTS) as _archive:
 def test_a_saved_state_resumes_with_the_same_batches(name):
     loader = cases.loader(cases.datasets()[name])
     loader.load_state_dict(SAVED[name]["state"])
-    assert loader.state_dict() == SAVED[name]["state"]
+    assert loader.state_dict().items() >= SAVED[name]["state"].items()
     assert list(islice(loader.forever(), 12)) == SAVED[name]["batches"]
 
 

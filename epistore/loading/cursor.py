@@ -1,0 +1,124 @@
+"""Where a loader is, and in which order it goes on: all that its saved state describes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from epistore.core.errors import UsageError
+from epistore.core.progress import log_note
+from epistore.loading.ordering import Ordering
+from epistore.loading.ranks import Ranks
+from epistore.loading.state import State
+from epistore.sampling.lanes import Lanes
+from epistore.sampling.order import Order, Resumed
+from epistore.sampling.schedule import PlannedBatch, Position, Schedule
+from epistore.sampling.weights import WeightedOrder, Weights
+
+WEIGHTED_BATCHES = 4
+"""Weighted draws cost less when several batches are drawn at once, but follow changes later."""
+
+
+class Cursor:
+    def __init__(
+        self,
+        ordering: Ordering,
+        ranks: Ranks,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool | None,
+        weights: Weights | None,
+    ) -> None:
+        self.position = Position(0, 0)
+        self.ordering = ordering
+        """Of the present epoch."""
+        self.weights = weights
+        self._newest = ordering
+        """Of the next epoch, which may have more episodes."""
+        self._seen = ordering.sampler
+        """With all episodes that this rank has seen committed. Others may have seen fewer."""
+        self._ranks, self._shuffle, self._seed, self._drop_last = ranks, shuffle, seed, drop_last
+        self._begun: tuple[int, Lanes | None] | None = None
+        """The epoch of a state that was loaded, which ends in the order that it began in."""
+
+    def start_epoch(self, epoch: int) -> None:
+        self.position, self.ordering = Position(epoch, 0), self._newest
+
+    def lanes(self) -> Lanes | None:
+        if self._begun is not None and self._begun[0] == self.position.epoch:
+            return self._begun[1]
+        return self._usual_lanes()
+
+    def schedule(self) -> Schedule:
+        (rank, world_size), ordering = self._ranks.get(), self.ordering
+        order: Order
+        if self.weights is not None:
+            ahead = WEIGHTED_BATCHES * ordering.batch_size if world_size == 1 else 0
+            order = WeightedOrder(self.weights, self._seed, ahead)
+        else:
+            order = ordering.order(self._shuffle, self._seed, self._usual_lanes())
+            if self.lanes() != self._usual_lanes():
+                begun = ordering.order(self._shuffle, self._seed, self.lanes())
+                order = Resumed(self.position.epoch, begun, order)
+        sizes = ordering.count, ordering.batch_size
+        return Schedule(order, *sizes, self._seed, rank, world_size, self._drop_last)
+
+    def plans(self, is_endless: bool) -> Iterator[PlannedBatch]:
+        """From here on. Endless plans do end where an epoch with more episodes has to follow."""
+        if not is_endless:
+            return self.schedule().epoch(self.position)
+        if self.ordering is self._newest:
+            return self.schedule().forever(self.position)
+        return replace(self.schedule(), drop_last=True).epoch(self.position)
+
+    def refresh(self) -> int:
+        """Have the next epoch include what was committed. Returns how many samples that adds."""
+        if self.weights is not None and len(self._seen.sizes()) > 1:
+            raise UsageError("refresh() cannot go with weights on a mix, whose windows would move.")
+        self._seen, before = self._seen.refreshed(), self._newest
+        if (sizes := self._ranks.least(self._seen.sizes())) != before.sampler.sizes():
+            self._newest = before.over(self._seen.shortened(sizes))
+            if self.weights is not None:  # draws with replacement need no new epoch
+                self.weights.grow(self._newest.count)
+                self.ordering = self._newest
+        return self._newest.count - before.count
+
+    def state(self) -> dict[str, Any]:
+        return State(
+            *self.position,
+            seed=self._seed,
+            shuffle=self._shuffle,
+            data=self.ordering.digest,
+            episodes=self.ordering.sampler.sizes(),
+            lanes=self.lanes(),
+            weighted=self.weights is not None,
+        ).as_json_values()
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        saved = State.parse(state)
+        ordering = self._as_it_was(saved.episodes)
+        if saved.data != ordering.digest:
+            raise UsageError(
+                "this state was saved from other data: the episodes, fields, windows or weights "
+                "differ. Build the same windows as before, or start without the state."
+            )
+        if saved.weighted != (self.weights is not None):
+            had = "with" if saved.weighted else "without"
+            raise UsageError(f"this state is of a Loader {had} weights. Make this one alike.")
+        if saved.consumed > ordering.count:
+            raise UsageError(f"this state is damaged: an epoch has no position {saved.consumed}.")
+        if ordering is not self._newest:
+            log_note("episodes were added since the state was saved; the next epoch has them too")
+        self._seed, self._shuffle = saved.seed, saved.shuffle
+        self.position = Position(saved.epoch, saved.consumed)
+        self.ordering = self._newest if saved.weighted else ordering
+        self._begun = saved.epoch, saved.lanes and Lanes(*saved.lanes)
+
+    def _as_it_was(self, then: list[int] | None) -> Ordering:
+        now = self._newest.sampler.sizes()
+        if then is None or then == now or len(then) != len(now) or any(map(int.__gt__, then, now)):
+            return self._newest
+        return self._newest.over(self._newest.sampler.shortened(then))
+
+    def _usual_lanes(self) -> Lanes | None:
+        choice = self.ordering.choice
+        return choice.lanes(self._ranks.get()[1]) if choice and self._shuffle else None

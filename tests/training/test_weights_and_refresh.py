@@ -1,0 +1,171 @@
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import epistore
+from epistore import Loader
+from epistore.sampling.order import InProportion, Shuffled
+from epistore.sampling.weights import Weights
+from tests.stores import write
+
+
+def counting(first, count):
+    return {"observations": np.arange(first, first + count)}
+
+
+def values(batches):
+    return [value for batch in batches for value in batch["observations"].reshape(-1).tolist()]
+
+
+@pytest.fixture
+def windows(path):
+    return write(path, [counting(0, 7), counting(7, 13)]).windows(1)
+
+
+def append(path, first, count):
+    with epistore.Writer(path, append=True) as writer:
+        writer.add(counting(first, count))
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 64, 1000])
+def test_the_tree_finds_what_a_running_sum_finds(count):
+    random = np.random.default_rng(count)
+    plain = random.integers(1, 4, count).astype(float)
+    weights = Weights(plain, count)
+    for _ in range(5):
+        shares = np.append(random.random(300), 0)
+        expected = np.searchsorted(plain.cumsum(), shares * plain.sum(), side="right")
+        assert weights.at(shares).tolist() == expected.tolist()
+        assert plain[weights.at(np.ones(1))] > 0
+        changed = random.permutation(len(plain))[1:9]
+        plain[changed] = random.integers(0, 4, len(changed))
+        weights.set(changed, plain[changed])
+        weights.grow(len(plain) + 3)
+        weights.set(np.arange(3) + len(plain), 2)
+        plain = np.append(plain, [2] * 3)
+
+
+def test_windows_are_drawn_as_often_as_their_weights_say(windows):
+    weights = np.arange(20) % 4
+    loader = Loader(windows, 8, weights=weights)
+    assert len(values(loader)) == 20
+    batches = list(islice(loader.forever(), 3000))
+    for batch in batches[:9]:
+        assert batch["window"].tolist() == values([batch])
+        np.testing.assert_allclose(batch["probability"], weights[batch["window"]] / 30, 1e-6)
+    shares = np.bincount(values(batches), minlength=20) / 24_000
+    np.testing.assert_allclose(shares, weights / 30, rtol=0.15)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("shuffle_buffer", [None, "1MB"])
+def test_new_weights_take_effect_within_the_stated_batches(windows, workers, shuffle_buffer):
+    loader = Loader(windows, 2, weights=np.ones(20), workers=workers, shuffle_buffer=shuffle_buffer)
+    batches = loader.forever()
+    for only in (3, 11, 5, 19, 0, 7):
+        next(batches)
+        loader.set_weights(torch.arange(20), (torch.arange(20) == only).float().requires_grad_())
+        assert values(islice(batches, 4 + workers, 8 + workers)) == [only] * 8
+
+
+def test_weighted_draws_resume_exactly_on_other_ranks(windows):
+    weights = np.linspace(0, 1, 20)
+    whole, first = (Loader(windows, 3, seed=2, weights=weights) for _ in range(2))
+    expected = values(islice(whole.forever(), 20))
+    seen = values(islice(first.forever(), 4))
+    ranks = [Loader(windows, 2, weights=weights, rank=r, world_size=2) for r in range(2)]
+    for loader in ranks:
+        loader.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    steps = islice(zip(*(loader.forever() for loader in ranks), strict=True), 12)
+    assert seen + values(batch for step in steps for batch in step) == expected
+    with pytest.raises(epistore.EpistoreError, match="with weights"):
+        Loader(windows, 2).load_state_dict(first.state_dict())
+
+
+def test_weights_that_cannot_be_are_refused(windows):
+    for weights, message in [
+        (np.ones(19), "each of 20"),
+        (np.zeros(20), "add up to 0"),
+        (np.full(20, np.nan), "NaN"),
+        (-np.ones(20), "negative"),
+    ]:
+        with pytest.raises(epistore.EpistoreError, match=message):
+            Loader(windows, 2, weights=weights)
+    with pytest.raises(epistore.EpistoreError, match="no weights"):
+        Loader(windows, 2).set_weights([0], [1])
+    with pytest.raises(epistore.EpistoreError, match="no window 20"):
+        Loader(windows, 2, weights=np.ones(20)).set_weights([20], [1])
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"resident": True}], ids=str)
+def test_refresh_takes_in_new_episodes(windows, path, options):
+    loader = Loader(windows, 5, **options)
+    assert loader.refresh() == 0
+    batches = iter(loader)
+    seen = values(islice(batches, 1))
+    append(path, 20, 5)
+    assert loader.refresh() == 5
+    assert sorted(seen + values(batches)) == list(range(20))  # a `for` ends its epoch first
+    assert sorted(values(loader)) == list(range(25))
+    batches = loader.forever()
+    next(batches)
+    append(path, 25, 5)
+    epistore.compact(path)  # which moves episodes, and changes none
+    loader.refresh()
+    resumed = Loader(epistore.open(path).windows(1), 5)
+    resumed.load_state_dict(loader.state_dict())
+    following = values(islice(batches, 6))
+    assert sorted(following) == list(range(30))
+    assert values(islice(resumed.forever(), 6)) == following
+
+
+def test_new_windows_get_the_largest_weight(windows, path):
+    loader = Loader(windows, 50, weights=np.zeros(20) + (np.arange(20) == 4) * 3)
+    batches = loader.forever()
+    next(batches)
+    append(path, 20, 30)
+    loader.refresh()
+    batch = next(batches)
+    assert set(values([batch])) <= {4, *range(20, 50)}
+    np.testing.assert_allclose(batch["probability"], 1 / 31)
+
+
+def test_a_state_survives_an_append(windows, path):
+    loader = Loader(windows, 4)
+    batches = iter(loader)
+    next(batches)
+    state, rest = loader.state_dict(), values(batches)
+    append(path, 20, 4)
+    for is_endless in (False, True):
+        resumed = Loader(epistore.open(path).windows(1), 4)
+        resumed.load_state_dict(state)
+        found = (
+            values(islice(resumed.forever(), 10)) if is_endless else values([*resumed, *resumed])
+        )
+        assert found[:16] == rest
+        assert sorted(found[16:]) == list(range(24))
+    with pytest.raises(epistore.EpistoreError, match="other data"):
+        Loader(epistore.compact(path, drop=[0]).windows(1), 4).load_state_dict(state)
+
+
+def test_refresh_refuses_a_view_and_a_store_that_lost_episodes(windows, path):
+    with pytest.raises(epistore.EpistoreError, match="whole store"):
+        Loader(epistore.open(path).select([0]).windows(1), 2).refresh()
+    epistore.compact(path, drop=[0])
+    with pytest.raises(epistore.EpistoreError, match="changed or dropped"):
+        Loader(windows, 2).refresh()
+
+
+@pytest.mark.parametrize("sizes", [[50, 50], [75, 0, 25], [20, 60, 40, 40]])
+def test_any_stretch_of_positions_holds_the_sources_in_proportion(sizes):
+    order, total = InProportion(sizes, [Shuffled(size, 0) for size in sizes]), sum(sizes)
+    whole = order.pick(0, 0, total).indices
+    assert sorted(whole) == list(range(total))
+    for start in range(total - 8):
+        indices = order.pick(0, start, start + 8).indices
+        assert indices.tolist() == whole[start : start + 8].tolist()
+        counts = np.bincount(np.cumsum(sizes).searchsorted(indices, "right"), minlength=len(sizes))
+        assert counts.tolist() == [8 * size // total for size in sizes]
