@@ -49,6 +49,9 @@ class LazyRows:
 class Encoded(ABC):
     """Frames that come encoded, and may be stored as they are. They can be read many times."""
 
+    obstacle = ""
+    """Why `pieces` returned None."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -70,8 +73,11 @@ class Encoded(ABC):
         """Each frame decoded, at whatever size it has."""
 
     @abstractmethod
+    def between(self, start: int, stop: int) -> "Encoded":
+        """The steps `start:stop`, still encoded as they are."""
+
     def head(self, steps: int) -> "Encoded":
-        """The first steps."""
+        return self.between(0, steps)
 
     def blocks(self) -> Iterator[Array]:
         blocks = (frame[None] for frame in self.frames())
@@ -80,6 +86,8 @@ class Encoded(ABC):
 
 class EncodedImages(Encoded):
     """One image file per step. Clean JPEGs are stored as they are, without a full decode."""
+
+    obstacle = "some JPEG files are irregular"
 
     def __init__(self, files: Sequence[bytes], channels: int | None = None) -> None:
         self.files = files
@@ -117,8 +125,8 @@ class EncodedImages(Encoded):
     def frames(self) -> Iterator[Array]:
         return map(self.decode, range(len(self)))
 
-    def head(self, steps: int) -> Encoded:
-        return EncodedImages(self.files[:steps], self.channels)
+    def between(self, start: int, stop: int) -> Encoded:
+        return EncodedImages(self.files[start:stop], self.channels)
 
 
 Rows: TypeAlias = Array | LazyRows | Encoded

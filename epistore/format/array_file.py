@@ -14,9 +14,10 @@ import google_crc32c
 import numpy as np
 
 from epistore.core.fields import Field
+from epistore.core.images import MAX_PIXELS
 from epistore.core.rows import BLOCK_BYTES, Array
 from epistore.format import nodes
-from epistore.format.codecs import CODECS, JPEG, RAW, Codec
+from epistore.format.codecs import CODECS, JPEG, RAW, VIDEO, Codec
 from epistore.format.disk import Bytes
 from epistore.io.mapping import Region, may_map, may_reserve
 from epistore.io.storage import ReadablePath
@@ -46,8 +47,7 @@ class ArrayFile:
         self.field = field
         self.rows = rows
         self.path = folder / data_file_name(field)
-        self.codec, self._chunk_rows = _read_layout(folder, field, rows)
-        self._chunks = -(-rows // self._chunk_rows) if field.step_bytes else 0
+        self.codec, self.chunks, self._chunk_rows = _read_layout(folder, field, rows)
         self.size = 0
         self.is_mapped = False
         self._region: Region | None = None
@@ -55,11 +55,11 @@ class ArrayFile:
         self._mapped_bytes: memoryview | None = None
         self._index: memoryview | None = None
         self._sizes = np.zeros(0, np.int64)
-        if self._chunks:
+        if self.chunks:
             with self._opened() as stream:
                 self.size = stream.seek(0, os.SEEK_END)
-        self._index_start = self.size - _CRC_BYTES - self._chunks * _ENTRY_BYTES
-        if self._chunks:
+        self._index_start = self.size - _CRC_BYTES - self.chunks * _ENTRY_BYTES
+        if self.chunks:
             self._check_size()
 
     def read_into(self, offset: int, out: Array) -> Array:
@@ -103,7 +103,7 @@ class ArrayFile:
 
     def map(self) -> None:
         """Map the whole file for `chunks_at`, if the process has room for that."""
-        if self._chunks and not self.is_mapped and may_reserve(self.size):
+        if self.chunks and not self.is_mapped and may_reserve(self.size):
             with suppress(OSError):
                 if self.place(region := Region(self.size), 0, self.size):
                     self._region, self._mapped_bytes = region, region.bytes.data
@@ -136,7 +136,7 @@ class ArrayFile:
 
     def check(self) -> None:
         """Check the bytes that belong to no episode: the index and the last chunk's padding."""
-        if self._chunks:
+        if self.chunks:
             self._check_index(self._read(self._index_start, self.size))
             end = self.rows * self.field.step_bytes if self.codec is RAW else self._index_start
             if self._read(end, self._index_start).any():
@@ -162,7 +162,7 @@ class ArrayFile:
         return sizes
 
     def _check_size(self) -> None:
-        raw_bytes = self._chunks * self._chunk_rows * self.field.step_bytes
+        raw_bytes = self.chunks * self._chunk_rows * self.field.step_bytes
         if self.codec is RAW and self._index_start != raw_bytes:
             expected = self.size - self._index_start + raw_bytes
             raise nodes.damaged(self.path, f"the file has {self.size:,} bytes, not {expected:,}")
@@ -182,11 +182,15 @@ class ArrayFile:
             raise nodes.unreadable(self.path, error) from error
 
 
-def _read_layout(folder: ReadablePath, field: Field, rows: int) -> tuple[Codec, int]:
-    """The codec and the rows per chunk. All else in the metadata follows from the record."""
+def _read_layout(folder: ReadablePath, field: Field, rows: int) -> tuple[Codec, int, int]:
+    """The codec, the chunks and the rows of each. All other metadata follows from the record."""
     document = nodes.read_document(folder)
     with suppress(LookupError, TypeError):
         inner = document["codecs"][0]["configuration"]
+        if "clips" in inner and fits_video(field):
+            is_count = type(clips := inner["clips"]) is int and 0 < clips <= rows
+            if is_count and document == nodes.video_document(field, rows, clips):
+                return VIDEO, clips + 1, 0
         names, chunk_rows = _names(inner["codecs"]), inner["chunk_shape"][0]
         codec = next((c for c in CODECS.values() if _names(c.zarr_codecs(1)) == names), None)
         if codec is None:
@@ -198,12 +202,16 @@ def _read_layout(folder: ReadablePath, field: Field, rows: int) -> tuple[Codec, 
             and is_count
             and document == nodes.array_document(field, rows, chunk_rows, codec)
         ):
-            return codec, chunk_rows
+            return codec, -(-rows // chunk_rows) if field.step_bytes else 0, chunk_rows
     raise nodes.damaged(folder / nodes.METADATA, f"it does not describe {rows} rows of {field}")
 
 
 def _names(zarr_codecs: list[dict[str, Any]]) -> list[str]:
     return [codec["name"] for codec in zarr_codecs]
+
+
+def fits_video(field: Field) -> bool:
+    return field.shape[2:] in ((1,), (3,)) and 0 < field.shape[0] * field.shape[1] <= MAX_PIXELS
 
 
 def fits_jpeg(field: Field) -> bool:

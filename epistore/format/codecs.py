@@ -1,4 +1,4 @@
-"""The codecs of a frame. Each chunk that they make holds exactly one frame."""
+"""The codecs of frames. But for video, each chunk that they make holds exactly one frame."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -9,9 +9,13 @@ import numpy as np
 import simplejpeg
 from numcodecs import blosc, zstd
 
+from epistore.core.clips import Clip
+from epistore.core.fields import Field
 from epistore.core.rows import Array, as_bytes
+from epistore.core.video import decode
 from epistore.format import batch_decoding
 from epistore.format.disk import Bytes
+from epistore.format.h264 import encode_h264
 
 JPEG_QUALITY = 90
 # At this level Blosc keeps a frame of up to 256 KiB in one block, so that chunks can be joined.
@@ -68,10 +72,10 @@ def _lz4_into(chunk: Bytes, frame: Array) -> None:
     blosc.decompress(chunk, as_bytes(frame))
 
 
-def _jpeg(frame: Array) -> bytes:
+def encode_jpeg(frame: Array, quality: int = JPEG_QUALITY) -> bytes:
     colorspace, subsampling = ("RGB", "444") if frame.shape[2] == 3 else ("GRAY", "Gray")
     pixels = np.ascontiguousarray(frame)
-    chunk: bytes = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorspace, subsampling)
+    chunk: bytes = simplejpeg.encode_jpeg(pixels, quality, colorspace, subsampling)
     return chunk
 
 
@@ -80,6 +84,14 @@ def _jpeg_into(chunk: Bytes, frame: Array) -> None:
     pixels = simplejpeg.decode_jpeg(chunk, colorspace=colorspace, buffer=frame)
     if pixels.shape != frame.shape[-3:]:
         raise ValueError(f"the image is {pixels.shape}, not {frame.shape[-3:]}")
+
+
+def _clip(frame: Array) -> bytes:
+    return next(encode_h264([frame]))
+
+
+def _clip_into(chunk: Bytes, frame: Array) -> None:
+    [(_, frame[...])] = decode(Clip(bytes(chunk)), [0], Field(frame.dtype, frame.shape[-3:]))
 
 
 def _check_size(size: int, frame: Array) -> None:
@@ -101,5 +113,6 @@ ZSTD = Codec("zstd", lambda _: [_BYTES, _ZSTD], _zstd, _zstd_into, batch_decodin
 LZ4 = Codec(
     "lz4", lambda itemsize: [_BYTES, _blosc(itemsize)], _lz4, _lz4_into, batch_decoding.lz4_into
 )
-JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], _jpeg, _jpeg_into)
+JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], encode_jpeg, _jpeg_into)
 CODECS = {codec.name: codec for codec in (RAW, ZSTD, LZ4, JPEG)}
+VIDEO = Codec("video", lambda _: [{"name": "epistore.video"}], _clip, _clip_into, format=2)

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from epistore.core.errors import StoreError
 from epistore.core.fields import Field
 from epistore.core.resize import Resize
-from epistore.core.rows import Array
+from epistore.core.rows import BLOCK_BYTES, Array, LazyRows, Rows
+from epistore.format import nodes
 from epistore.format.array_file import ArrayFile, crc32c
 from epistore.format.codecs import Codec
 from epistore.format.disk import Bytes
@@ -23,6 +25,20 @@ class Run(NamedTuple):
     out: Array
     """Contiguous, with one entry per row."""
     place: int
+
+
+class RowError(StoreError):
+    """A row that does not decode. Whoever knows the store can say which episode it is in."""
+
+    path: str
+    row: int
+    cause: str
+
+    @classmethod
+    def of(cls, column: "Column", row: int, cause: Exception) -> Self:
+        error = cls(*nodes.damaged(column.file.path, f"row {row} does not decode ({cause})").args)
+        error.path, error.row, error.cause = str(column.file.path), row, str(cause)
+        return error
 
 
 class Column(ABC):
@@ -58,6 +74,27 @@ class Column(ABC):
     @abstractmethod
     def byte_range(self, start: int, stop: int) -> tuple[int, int]:
         """Which bytes of `file` are needed to read the rows `start:stop`."""
+
+    def will_need(self, start: int, stop: int) -> None:
+        """Have the disk start on the rows `start:stop`."""
+        self.file.will_need(*self.byte_range(start, stop))
+
+    def stored_rows(self, start: int, stop: int) -> Rows:
+        """The rows `start:stop` of one episode. Frames stay encoded, and arrays are read lazily.
+
+        The episode's checksum is not checked: `Part.checked_pieces` does that.
+        """
+        if self.field.kind != "array":
+            return self.read(start, stop)
+        stride = max(1, BLOCK_BYTES // max(1, self.field.step_bytes))
+        starts = range(start, stop, stride)
+        return LazyRows(
+            stop - start, self.field, lambda: (self.read(n, min(n + stride, stop)) for n in starts)
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """How it is stored. Video adds its "video_codecs" and its mean "keyframe_distance"."""
+        return {"codec": self.codec.name}
 
     @abstractmethod
     def pieces(self, bounds: Sequence[int]) -> Iterator[tuple[int, Bytes]]:

@@ -1,14 +1,14 @@
 """Columns of frames that are compressed one by one, with lz4, zstd or JPEG."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from epistore.core.rows import Array
-from epistore.format import nodes
+from epistore.core.fields import Field
+from epistore.core.rows import Array, Encoded, Rows
 from epistore.format.array_file import ArrayFile
-from epistore.format.column import Column, Run, episodes_of_rows
+from epistore.format.column import Column, RowError, Run, episodes_of_rows
 from epistore.format.disk import Bytes
 
 # Decoding many chunks in one call has a fixed cost of about this many calls for one frame.
@@ -33,7 +33,10 @@ class FramesColumn(Column):
         try:
             column.codec.decode_into(chunk, frame)
         except (ValueError, RuntimeError, KeyError) as error:
-            raise nodes.damaged(column.file.path, f"row {row} does not decode ({error})") from error
+            raise RowError.of(column, row, error) from error
+
+    def stored_rows(self, start: int, stop: int) -> Rows:
+        return _StoredFrames(self, range(start, stop))
 
     def byte_range(self, start: int, stop: int) -> tuple[int, int]:
         return self.file.chunk_range(start, stop)
@@ -42,6 +45,31 @@ class FramesColumn(Column):
         start, _ = self.byte_range(bounds[0], bounds[-1])
         ends = start + self.file.chunk_sizes(bounds[0], bounds[-1]).cumsum()
         return zip(episodes_of_rows(bounds), self.file.slices([start, *ends.tolist()]), strict=True)
+
+
+class _StoredFrames(Encoded):
+    def __init__(self, column: Column, rows: range) -> None:
+        self._column, self._rows = column, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def field(self) -> Field:
+        return self._column.field
+
+    @property
+    def codec(self) -> str:
+        return self._column.codec.name
+
+    def pieces(self) -> Iterable[bytes]:
+        return (bytes(piece) for _, piece in self._column.pieces([self._rows[0], self._rows.stop]))
+
+    def frames(self) -> Iterator[Array]:
+        return (self._column.read(row, row + 1)[0] for row in self._rows)
+
+    def between(self, start: int, stop: int) -> Encoded:
+        return _StoredFrames(self._column, self._rows[start:stop])
 
 
 def _neighbours(runs: Sequence[Run]) -> list[list[Run]]:

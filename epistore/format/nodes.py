@@ -13,7 +13,7 @@ import msgspec
 from epistore.core.errors import StoreError
 from epistore.core.fields import Field, is_bfloat16
 from epistore.format import disk
-from epistore.format.codecs import RAW, Codec
+from epistore.format.codecs import RAW, VIDEO, Codec
 from epistore.io.storage import ReadablePath
 
 METADATA = "zarr.json"
@@ -111,6 +111,14 @@ def array_document(field: Field, rows: int, chunk_rows: int, codec: Codec) -> di
         "fill_value": {"b": False, "c": [0, 0]}.get(field.dtype.kind, 0),
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         "attributes": {"epistore": {"dtype": "bfloat16"}} if is_tagged else {},
+    }
+
+
+def video_document(field: Field, rows: int, clips: int) -> dict[str, Any]:
+    """One Zarr chunk, of which the codec reads parts: clips differ in length, and chunks cannot."""
+    [codec] = VIDEO.zarr_codecs(field.dtype.itemsize)
+    return array_document(field, rows, 1, VIDEO) | {
+        "codecs": [codec | {"configuration": {"clips": clips}}]
     }
 
 

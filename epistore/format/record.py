@@ -19,7 +19,7 @@ from epistore.core.fields import BYTES, TEXT, Field, Kind, check_names, dtype_na
 from epistore.format import disk, nodes
 from epistore.io.storage import ReadablePath
 
-HIGHEST_VERSION = 1
+HIGHEST_VERSION = 2
 """The highest that is read. `_version_needed` decides which is written."""
 PARTS = "parts"
 INGESTS = "ingests"

@@ -41,7 +41,7 @@ def read_in_runs(
         column = columns[part]
         by_kind.setdefault(type(column), []).append(Run(column, row, length, outs[target], place))
         if is_cold:
-            column.file.will_need(*column.byte_range(row, row + length))
+            column.will_need(row, row + length)
     for kind, runs in by_kind.items():
         if resize is None:
             kind.read_runs(runs)

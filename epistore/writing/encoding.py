@@ -1,8 +1,9 @@
 """Choosing a codec for each field of an episode, and producing the bytes to store."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -10,13 +11,27 @@ from epistore.core.episode import NamingField, ValidEpisode
 from epistore.core.errors import UsageError, suggest
 from epistore.core.fields import FINAL, FLAG, MASKS, TEXT, Field, is_frames, without_next
 from epistore.core.rows import Array, Encoded, Rows, as_bytes, blocks_of, field_of, to_array
-from epistore.format.array_file import fits_jpeg
+from epistore.core.video import EncodedVideo
+from epistore.format.array_file import fits_jpeg, fits_video
 from epistore.format.cells import encode_cell
-from epistore.format.codecs import CODECS, LZ4, RAW, ZSTD, Codec
+from epistore.format.codecs import (
+    CODECS,
+    JPEG,
+    JPEG_QUALITY,
+    LZ4,
+    RAW,
+    VIDEO,
+    ZSTD,
+    Codec,
+    encode_jpeg,
+)
+from epistore.format.h264 import DEFAULT_CRF, encode_h264, fits_h264
 from epistore.format.part import ATTRS, EncodedEpisode, EncodedRows
 
-CODEC_CHOICES = ("auto", *CODECS)
+CODEC_CHOICES = ("auto", *CODECS, "keep", "h264")
 
+# For the codecs that take a number: what it is called, and its limits.
+_LEVELS = {"h264": ("a CRF, where lower is better,", 1, 51), "jpeg": ("a quality", 1, 100)}
 _SAMPLE_FRAMES = 8
 # How much a codec must shrink frames for "auto" to choose it, since decoding is slower than
 # copying. zstd is slow on camera images, which it shrinks up to sixfold, and fast on rendered
@@ -27,13 +42,33 @@ _MIN_COMPRESSED_BYTES = 4096
 
 
 def check_codec(codec: str) -> None:
-    if codec not in CODEC_CHOICES:
-        raise UsageError(f"there is no codec {codec!r}. {suggest(str(codec), CODEC_CHOICES)}")
+    parse_codec(codec)
+
+
+def parse_codec(codec: str) -> tuple[str, int | None]:
+    """A choice such as "h264:23" as its name, and its number if it has one."""
+    name, colon, level = str(codec).partition(":")
+    if name not in CODEC_CHOICES:
+        raise UsageError(f"there is no codec {codec!r}. {suggest(name, CODEC_CHOICES)}")
+    if not colon:
+        return name, None
+    if name not in _LEVELS:
+        raise UsageError(f"the codec {name} takes no number, unlike {' and '.join(_LEVELS)}.")
+    meaning, lowest, highest = _LEVELS[name]
+    if not (re.fullmatch("[0-9]{1,3}", level) and lowest <= int(level) <= highest):
+        raise UsageError(
+            f"the codec {name} takes {meaning} from {lowest} to {highest}, not {level!r}."
+        )
+    return name, int(level)
 
 
 def is_kept(rows: object, codec: str) -> TypeGuard[Encoded]:
     """Whether these rows come encoded in a way that this choice of codec stores as it is."""
-    return isinstance(rows, Encoded) and rows.codec is not None and codec in ("auto", rows.codec)
+    if isinstance(rows, EncodedVideo):
+        name, crf = parse_codec(codec)
+        return name == "keep" or (name == "h264" and rows.crf == (crf or DEFAULT_CRF))
+    is_encoded = isinstance(rows, Encoded) and rows.codec is not None
+    return is_encoded and codec in ("auto", "keep", cast(Encoded, rows).codec)
 
 
 def touches_nothing(option: str) -> str:
@@ -47,8 +82,8 @@ class Encoder:
     """A codec applies to frames. Everything else is raw: it is small and read at random."""
 
     def __init__(self, codec: str, note: Callable[[str], None]) -> None:
-        check_codec(codec)
-        self._codec = codec
+        self._choice = codec
+        self._codec, self._level = parse_codec(codec)
         self._note = note
         self._chosen: dict[str, Codec] = {}
 
@@ -60,6 +95,8 @@ class Encoder:
         for name, rows in episode.rows.items():
             columns[name] = self.encode_rows(name, rows)
         for name, rows in episode.final.items():
+            if isinstance(rows, EncodedVideo) and not fits_h264(rows.field):
+                rows = to_array(rows)  # episodes without one could not be given a blank frame
             columns[f"{FINAL}/{name}"] = self.encode_rows(name, rows)
         masked = episode.length - int(np.count_nonzero(episode.masks))
         return EncodedEpisode(episode.length, masked, columns)
@@ -70,37 +107,51 @@ class Encoder:
             return EncodedRows(field, RAW, map(encode_cell, to_array(rows)))
         if not is_frames(without_next(name)):
             return EncodedRows(field, RAW, map(as_bytes, blocks_of(rows)))
-        if is_kept(rows, self._codec):
+        if is_kept(rows, self._choice):
             if (pieces := rows.pieces()) is not None:
-                return EncodedRows(field, CODECS[str(rows.codec)], pieces)
-            self._note(
-                f"{name}: some JPEG files are irregular; their episodes are stored as pixels"
-            )
+                return EncodedRows(field, CODECS.get(str(rows.codec), VIDEO), pieces)
+            self._note(f"{name}: {rows.obstacle}; their episodes are stored as pixels")
         blocks = blocks_of(rows)
+        if name not in self._chosen and (asked := self._asked(name, field)):
+            self._chosen[name] = asked
         if name not in self._chosen:
             with NamingField(name):
                 sample, blocks = _sample(rows, blocks)
-            self._chosen[name] = self._choose(name, field, sample)
+            self._chosen[name] = _worthwhile(field, sample)
         codec = self._chosen[name]
         if codec is RAW:
             return EncodedRows(field, RAW, map(as_bytes, blocks))
-        return EncodedRows(field, codec, map(codec.encode, chain.from_iterable(blocks)))
+        frames = chain.from_iterable(blocks)
+        if codec is VIDEO:
+            return EncodedRows(field, codec, encode_h264(frames, self._level or DEFAULT_CRF))
+        if codec is JPEG:
+            quality = self._level or JPEG_QUALITY
+            return EncodedRows(field, codec, (encode_jpeg(frame, quality) for frame in frames))
+        return EncodedRows(field, codec, map(codec.encode, frames))
 
     def note_if_unused(self, names: Iterable[str]) -> None:
-        if self._codec not in ("auto", "raw") and not any(map(is_frames, map(without_next, names))):
+        has_frames = any(map(is_frames, map(without_next, names)))
+        if self._codec not in ("auto", "raw", "keep") and not has_frames:
             self._note(touches_nothing(f"the codec {self._codec}"))
 
-    def _choose(self, name: str, field: Field, sample: list[Array]) -> Codec:
-        if self._codec == "jpeg" and not fits_jpeg(field):
-            self._note(f"{name} is {field}, which JPEG cannot hold; it is stored without loss")
-        elif self._codec != "auto":
-            return CODECS[self._codec]
-        if field.step_bytes >= _MIN_COMPRESSED_BYTES:
-            for codec, ratio in _WORTHWHILE_RATIOS:
-                size = sum(len(codec.encode(frame)) for frame in sample)
-                if size * ratio <= len(sample) * field.step_bytes:
-                    return codec
-        return RAW
+    def _asked(self, name: str, field: Field) -> Codec | None:
+        """The codec that was asked for, if one was and it can hold this field."""
+        if self._codec == "h264" and fits_h264(field) and fits_video(field):
+            return VIDEO
+        if self._codec == "h264" or (self._codec == "jpeg" and not fits_jpeg(field)):
+            codec = "H.264" if self._codec == "h264" else "JPEG"
+            self._note(f"{name} is {field}, which {codec} cannot hold; it is stored without loss")
+            return None
+        return CODECS.get(self._codec)
+
+
+def _worthwhile(field: Field, sample: list[Array]) -> Codec:
+    if field.step_bytes >= _MIN_COMPRESSED_BYTES:
+        for codec, ratio in _WORTHWHILE_RATIOS:
+            size = sum(len(codec.encode(frame)) for frame in sample)
+            if size * ratio <= len(sample) * field.step_bytes:
+                return codec
+    return RAW
 
 
 def _sample(rows: Rows, blocks: Iterator[Array]) -> tuple[list[Array], Iterator[Array]]:

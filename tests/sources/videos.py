@@ -13,6 +13,13 @@ def numbered_frames(count, start=0, size=(32, 48)):
     return frames
 
 
+def moving_frames(count, size=(64, 80)):
+    """A texture that drifts, so that each frame depends on those it refers to."""
+    blocks = np.random.default_rng(0).integers(256, size=(count + size[0], count + size[1], 3))
+    texture = blocks.astype(np.uint8).repeat(4, 0).repeat(4, 1)
+    return np.stack([texture[n : n + size[0], 2 * n : 2 * n + size[1]] for n in range(count)])
+
+
 def write_video(path, frames, fps=10, codec="libx264", pixels="yuv420p", muxer=None, **options):
     """Write RGB frames, or planes of 12-bit codes, and return what they decode to."""
     path.parent.mkdir(parents=True, exist_ok=True)

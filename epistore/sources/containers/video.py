@@ -1,19 +1,23 @@
-"""The frames of a video file, decoded once and in order."""
+"""The frames of a video file, decoded once and in order, or kept as their packets."""
 
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from epistore.core.colours import av_version, frame_pixels, video_field
+from epistore.core.clips import Clip, ClipError, Stream
+from epistore.core.colours import DepthScale, av_version, frame_pixels, video_field
 from epistore.core.errors import SourceError
+from epistore.core.fields import Field
 from epistore.core.images import MAX_PIXELS
-from epistore.core.rows import Array, LazyRows
+from epistore.core.rows import Array, Encoded, identical
+from epistore.core.video import EncodedVideo, decode
 from epistore.io.file import File
+from epistore.sources.containers.video_packets import CannotKeepError, ClipPlan, PacketTable
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -39,7 +43,8 @@ class Video:
     ) -> None:
         self.file = file
         with self._opened() as (container, stream):
-            packets = list(islice(self._packets(container, stream), _MAX_REORDERED_FRAMES))
+            table = PacketTable(stream)
+            packets = list(islice(self._scan(container, stream, table), _MAX_REORDERED_FRAMES))
             codec, pixels = stream.codec_context, stream.codec_context.format
             if not packets or pixels is None or stream.time_base is None:
                 raise self._damaged("it has no frames")
@@ -52,11 +57,13 @@ class Video:
             margin = _MARGIN_SECONDS / tick_seconds
             if first_tick + margin < start < 2**62:
                 container.seek(int(start - margin), stream=stream)
-                packets = []
-            packets += self._packets(container, stream, stop + margin)
+                packets, table = [], PacketTable(stream)
+            packets += self._scan(container, stream, table, stop + margin)
         if not packets or packets[0][0] > max(start, first_tick + margin):  # the seek overshot
             with self._opened() as (container, stream):
-                packets = list(self._packets(container, stream, stop + margin))
+                table = PacketTable(stream)
+                packets = list(self._scan(container, stream, table, stop + margin))
+        self._table = table
         self._ticks, is_key = np.array(sorted(packets)).T
         self._keyframes = np.maximum.accumulate(np.arange(len(packets)) * is_key)
         """The position of the keyframe at or before each frame."""
@@ -64,6 +71,9 @@ class Video:
         """Each frame's time in seconds after the first frame of the file."""
         self._decoder: Generator[VideoFrame, None, None] | None = None
         self._next = 0
+        self._demuxer: Generator[bytes, None, None] | None = None
+        self._next_packet = 0
+        self._proven: set[Stream] = set()
 
     def __len__(self) -> int:
         return len(self.times)
@@ -75,7 +85,7 @@ class Video:
         midpoints = (times + np.append(times[1:], end)) / 2
         return np.searchsorted(midpoints, seconds)
 
-    def rows(self, positions: Sequence[int]) -> LazyRows:
+    def rows(self, positions: Sequence[int], depth: DepthScale | None = None) -> EncodedVideo:
         """The frames at ascending positions. Decoding goes on from where the last rows ended."""
         if positions and positions[-1] >= len(self):
             raise SourceError(
@@ -83,38 +93,89 @@ class Video:
                 f"{positions[0]} to {positions[-1]}. Fetch it again, or leave such episodes out "
                 "with --skip-bad."
             )
-        return LazyRows(len(positions), self.field, lambda: self._pictures(positions))
+        return _VideoRows(self, positions, depth)
 
-    def close(self) -> None:
-        # Left to the garbage collector, a decoder's threads can hang a forked process.
-        if self._decoder is not None:
-            self._decoder.close()
-            self._decoder = None
-
-    def _packets(
-        self, container: "InputContainer", stream: "VideoStream", stop: float = math.inf
-    ) -> Iterator[tuple[int, bool]]:
-        """Each frame's tick and whether it is a keyframe, until all up to `stop` have come."""
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                raise self._damaged("it ends within a frame")
-            if packet.pts is not None and not packet.is_discard:
-                yield packet.pts, packet.is_keyframe
-            if packet.dts is not None and packet.dts > stop:
-                return
-
-    def _pictures(self, positions: Iterable[int]) -> Iterator[Array]:
+    def pictures(self, positions: Iterable[int], depth: DepthScale | None) -> Iterator[Array]:
         from av.video.reformatter import VideoReformatter
 
         reformatter = VideoReformatter()
         for position in positions:
             if self._decoder is None or not self._keyframes[position] <= self._next <= position:
-                self.close()
+                self._close_decoder()
                 self._decoder, self._next = self._decode(position), position
             decoder, self._decoder = self._decoder, None  # one that fails is not used again
             frame = next(islice(decoder, position - self._next, None))
             self._decoder, self._next = decoder, position + 1
-            yield frame_pixels(frame, self.field, reformatter)[None]
+            pixels = frame_pixels(frame, self.field, reformatter)
+            yield pixels if depth is None else depth.metres(pixels)
+
+    def clips(self, positions: Sequence[int], depth: DepthScale | None) -> Iterator[Clip]:
+        """The same frames as their packets. Raises `CannotKeepError` at once, or not at all."""
+        clips = map(self._clip, self._table.plan(self._ticks[list(positions)], depth))
+        first = next(clips)
+        if first.stream not in self._proven:
+            # A container can tell a decoder more than a clip does, so one frame is compared.
+            [expected] = self.pictures(positions[:1], depth)
+            self._close_decoder()
+            try:
+                [(_, found)] = decode(first, [0], Field(expected.dtype, self.field.shape))
+            except ClipError as error:
+                raise CannotKeepError(f"its packets do not decode alone ({error})") from error
+            if not identical(found, expected):
+                raise CannotKeepError("its packets alone decode to other pixels")
+            self._proven.add(first.stream)
+        return chain([first], clips)
+
+    def close(self) -> None:
+        self._close_decoder()
+        if self._demuxer is not None:
+            self._demuxer.close()
+            self._demuxer = None
+
+    def _close_decoder(self) -> None:
+        # Left to the garbage collector, a decoder's threads can hang a forked process.
+        if self._decoder is not None:
+            self._decoder.close()
+            self._decoder = None
+
+    def _scan(
+        self,
+        container: "InputContainer",
+        stream: "VideoStream",
+        table: PacketTable,
+        stop: float = math.inf,
+    ) -> Iterator[tuple[int, bool]]:
+        """Each frame's tick and whether it is a keyframe, until all up to `stop` have come."""
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                raise self._damaged("it ends within a frame")
+            table.add(packet)
+            if packet.pts is not None and not packet.is_discard:
+                yield packet.pts, packet.is_keyframe
+            if packet.dts is not None and packet.dts > stop:
+                return
+
+    def _clip(self, plan: ClipPlan) -> Clip:
+        if self._demuxer is None or self._next_packet != plan.packets.start:
+            self.close()
+            self._demuxer = self._demux(plan.packets.start)
+        demuxer, self._demuxer = self._demuxer, None
+        clip = self._table.clip(plan, demuxer)
+        self._demuxer, self._next_packet = demuxer, plan.packets.stop
+        return clip
+
+    def _demux(self, first: int) -> Generator[bytes, None, None]:
+        """The table's packets from `first` on. If the seek misses, the file's start is tried."""
+        entries, at = self._table.entries, first
+        for tick in (entries[first].tick, None) if self.times[0] or first else (None,):
+            with self._opened(tick) as (container, stream):
+                for packet in container.demux(stream):
+                    if (packet.pts, packet.size) == entries[at][:2]:
+                        yield bytes(packet)
+                        at += 1
+                    elif at > first:
+                        raise self._damaged("it changed while it was read")
+        raise self._damaged("it changed while it was read")
 
     def _decode(self, position: int) -> Generator["VideoFrame", None, None]:
         """Every frame from `position` on. Asking for one that does not decode is an error."""
@@ -170,3 +231,29 @@ class Video:
             f"{self.file}: the video is cut off or corrupt ({cause}). Fetch it again, or leave "
             "its episodes out with --skip-bad."
         )
+
+
+class _VideoRows(EncodedVideo):
+    def __init__(self, video: Video, positions: Sequence[int], depth: DepthScale | None) -> None:
+        self._video, self._positions, self._depth = video, positions, depth
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @property
+    def field(self) -> Field:
+        decoded = self._video.field
+        return decoded if self._depth is None else Field(np.dtype(np.float32), decoded.shape)
+
+    def clips(self) -> Iterator[Clip] | None:
+        try:
+            return self._video.clips(self._positions, self._depth)
+        except CannotKeepError as error:
+            self.obstacle = f"some videos cannot be kept, since {error}"
+            return None
+
+    def frames(self) -> Iterator[Array]:
+        return self._video.pictures(self._positions, self._depth)
+
+    def between(self, start: int, stop: int) -> Encoded:
+        return _VideoRows(self._video, self._positions[start:stop], self._depth)

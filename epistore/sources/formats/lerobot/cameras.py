@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from epistore.core.colours import DEPTH_BITS, DepthScale
 from epistore.core.errors import SourceError, some_of
-from epistore.core.fields import Field
-from epistore.core.rows import Array, LazyRows
+from epistore.core.rows import Array, Rows
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
 from epistore.sources.formats.lerobot.metadata import Feature, Metadata
@@ -18,40 +18,8 @@ from epistore.sources.formats.lerobot.names import camera_names
 from epistore.sources.formats.lerobot.paths import Address
 from epistore.sources.source import Request
 
-_DEPTH_BITS = 12
 # Ten times LeRobot's own tolerance, as float32 timestamps are coarser than that in long episodes.
 _TOLERANCE_SECONDS = 1e-3
-
-
-@dataclass(frozen=True)
-class Depth:
-    """How distances in metres were quantised to a video's codes."""
-
-    minimum: float
-    maximum: float
-    shift: float
-    is_logarithmic: bool
-
-    @classmethod
-    def of(cls, feature: Feature) -> "Depth | None":
-        given = {**(feature.video_info or {}), **(feature.info or {})}
-        info = {key.removeprefix("video."): v for key, v in given.items() if v is not None}
-        if not (given.get("is_depth_map") or given.get("video.is_depth_map")):
-            return None
-        limits = (info.get("depth_min", 0.01), info.get("depth_max", 10), info.get("shift", 3.5))
-        minimum, maximum, shift = map(float, limits)
-        return cls(minimum, maximum, shift, bool(info.get("use_log", True)))
-
-    def in_metres(self, codes: LazyRows) -> LazyRows:
-        share = np.linspace(0, 1, 2**_DEPTH_BITS)
-        if self.is_logarithmic:
-            near, far = self.minimum + self.shift, self.maximum + self.shift
-            metres = near ** (1 - share) * far**share - self.shift
-        else:
-            metres = self.minimum + share * (self.maximum - self.minimum)
-        table = metres.astype(np.float32)
-        field = Field(table.dtype, codes.field.shape)
-        return LazyRows(len(codes), field, lambda: map(table.take, codes.blocks()))
 
 
 @dataclass(frozen=True)
@@ -71,7 +39,7 @@ class Camera:
     name: str
     frame_bytes: int
     """By the declared shape, which may be wrong. It only sizes the units of work."""
-    depth: Depth | None
+    depth: DepthScale | None
 
     def open(self, file: File, clips: Sequence[Clip]) -> Video:
         """The part of a video that holds these clips. Other processes read the other parts."""
@@ -79,16 +47,16 @@ class Camera:
         span = (start, stop) if clips[0].total is None else (0, math.inf)
         return Video(file, self.depth is not None, *span)
 
-    def frames(self, video: Video, clip: Clip, seconds: Array, request: Request) -> LazyRows:
+    def frames(self, video: Video, clip: Clip, seconds: Array, request: Request) -> Rows:
         """One frame for each step. `seconds` are the steps' times within the episode."""
-        rows = video.rows(self._positions(video, clip, seconds, request).tolist())
+        positions = self._positions(video, clip, seconds, request).tolist()
         if self.depth is None:
-            return rows
-        if video.bits != _DEPTH_BITS:
+            return video.rows(positions)
+        if video.bits != DEPTH_BITS:
             request.note(f"{self.name} is depth of an unknown scale, so it is stored as decoded")
-            return rows
+            return video.rows(positions)
         request.note(f"{self.name} is depth video, and is stored as float32 metres")
-        return self.depth.in_metres(rows)
+        return video.rows(positions, self.depth)
 
     def _positions(self, video: Video, clip: Clip, seconds: Array, request: Request) -> Array:
         if clip.total is None:
@@ -138,7 +106,7 @@ def cameras_of(metadata: Metadata, request: Request) -> list[Camera]:
         if (feature := features[key]).dtype != "video" or not request.wants(name):
             continue
         if key in present:
-            cameras.append(Camera(key, name, math.prod(feature.sides), Depth.of(feature)))
+            cameras.append(Camera(key, name, math.prod(feature.sides), _depth_of(feature)))
         else:
             request.note(f"the camera {key} is declared but has no video files, so it is left out")
     if undeclared := sorted(present - features.keys()):
@@ -167,6 +135,16 @@ def clips_of(camera: Camera, metadata: Metadata, lengths: Mapping[int, int]) -> 
             for episode, end in zip(episodes, ends, strict=True):
                 clips[episode] = Clip(end - lengths[episode], end, total=ends[-1])
     return clips
+
+
+def _depth_of(feature: Feature) -> DepthScale | None:
+    given = {**(feature.video_info or {}), **(feature.info or {})}
+    info = {key.removeprefix("video."): v for key, v in given.items() if v is not None}
+    if not (given.get("is_depth_map") or given.get("video.is_depth_map")):
+        return None
+    limits = (info.get("depth_min", 0.01), info.get("depth_max", 10), info.get("shift", 3.5))
+    minimum, maximum, shift = map(float, limits)
+    return DepthScale(minimum, maximum, shift, bool(info.get("use_log", True)))
 
 
 def _is_faster(frame_times: Array, step_times: Array) -> bool:

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import Array, LazyRows
+from epistore.core.rows import Array, Rows
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
 from epistore.sources.source import Request
@@ -49,7 +49,7 @@ def open_video(file: File | str) -> Video:
     return Video(file)
 
 
-def frames_of(video: Video, length: int, clock: Callable[[], Array], request: Request) -> LazyRows:
+def frames_of(video: Video, length: int, clock: Callable[[], Array], request: Request) -> Rows:
     """One frame per step. A camera may record faster than the robot acts, from the first step on.
 
     `clock` gives the steps' timestamps. They are read only for such a camera.

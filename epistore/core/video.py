@@ -1,0 +1,188 @@
+"""Decoding clips, and an episode's frames as video."""
+
+import os
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from epistore.core.clips import Clip, ClipError, Stream
+from epistore.core.colours import frame_pixels, video_field
+from epistore.core.fields import Field
+from epistore.core.resize import Resize
+from epistore.core.rows import Array, Encoded
+
+if TYPE_CHECKING:
+    from av import VideoCodecContext, VideoFrame
+
+# A store may come from anywhere, so no decoder but these is ever opened.
+_DECODERS: dict[str, tuple[str, dict[str, str]]] = {
+    # Without "strict" it guesses how far frames are reordered, and drops one if it guessed low.
+    "h264": ("h264", {"strict": "strict"}),
+    "hevc": ("hevc", {}),
+    "av1": ("libdav1d", {"max_frame_delay": "1"}),
+    "vp9": ("vp9", {}),
+    "mpeg4": ("mpeg4", {}),
+}
+_MAX_IDLE_DECODERS = 8
+# Decoders round each side up to whole blocks, and hold their scratch space to the same limit.
+_MARGIN_PIXELS = 320
+
+
+class EncodedVideo(Encoded):
+    """One camera of one episode, as the packets of a video."""
+
+    codec = "video"
+
+    @abstractmethod
+    def clips(self) -> Iterator[Clip] | None:
+        """Clips whose steps, end to end, are these. None if the packets cannot be kept."""
+
+    def pieces(self) -> Iterable[bytes] | None:
+        clips = self.clips()
+        return None if clips is None else (bytes(clip.content) for clip in clips)
+
+    @property
+    def crf(self) -> int | None:
+        """The quality that epistore encoded it with, if it did."""
+        return None
+
+
+def decode(
+    clip: Clip, steps: Iterable[int], field: Field, resize: Resize | None = None
+) -> Iterator[tuple[int, Array]]:
+    """Each of these steps with its pixels, in the order of display.
+
+    A packet is decoded once at most, and only if one of the steps needs it.
+    """
+    import av
+
+    decoder = _idle.take(clip.stream, field)
+    for keyframe, wanted in _passes(clip, steps):
+        try:
+            for packet, frame in decoder.frames(clip, keyframe, wanted):
+                pixels = decoder.pixels(frame, resize)
+                for step in wanted.pop(packet):
+                    yield step, pixels
+        except (av.FFmpegError, ClipError) as error:
+            failed = min((min(each) for each in wanted.values()), default=0)
+            raise ClipError(str(getattr(error, "strerror", error)), failed) from error
+    _idle.put_back(decoder)  # one that failed or was left halfway is not used again
+
+
+def _passes(clip: Clip, steps: Iterable[int]) -> list[tuple[int, dict[int, list[int]]]]:
+    """The keyframes to decode from, each with the steps that it leads to, by packet."""
+    by_packet = defaultdict(list)
+    for step in steps:
+        by_packet[clip.shown[step]].append(step)
+    passes: list[tuple[int, dict[int, list[int]]]] = []
+    reached = -1
+    for packet in sorted(by_packet, key=clip.orders.__getitem__):
+        if (keyframe := clip.keyframe_for(packet)) > reached:
+            passes.append((keyframe, {}))
+        passes[-1][1][packet] = by_packet[packet]
+        reached = max(reached, packet)
+    return passes
+
+
+class _Decoder:
+    """It starts no threads: loaders decode in parallel already, and a fork would lose them."""
+
+    def __init__(self, stream: Stream, field: Field) -> None:
+        import av
+        from av.video.reformatter import VideoReformatter
+
+        self.key = stream, field
+        self._depth, self._field = stream.depth, field
+        self._new_packet = av.Packet
+        self._reformatter = VideoReformatter()
+        height, width, _ = field.shape
+        name, options = _DECODERS[stream.codec]
+        max_pixels = (height + _MARGIN_PIXELS) * (width + _MARGIN_PIXELS)
+        self._context = context = cast("VideoCodecContext", av.CodecContext.create(name, "r"))
+        context.options = {**options, "err_detect": "explode", "max_pixels": str(max_pixels)}
+        context.height, context.width, context.thread_count = height, width, 1
+        context.extradata = stream.extradata or None
+        context.colorspace, context.color_range = stream.colorspace, stream.color_range
+        self._decoded = Field(np.dtype(np.uint16), field.shape) if stream.depth else field
+
+    def frames(
+        self, clip: Clip, keyframe: int, wanted: Mapping[int, object]
+    ) -> Iterator[tuple[int, "VideoFrame"]]:
+        """The frames of the wanted packets. Every packet that goes in must come out, in order."""
+        orders = clip.orders
+        packets = [
+            packet
+            for packet in range(keyframe, max(wanted) + 1)
+            if packet in wanted
+            or not (clip.is_disposable(packet) or orders[packet] < orders[keyframe])
+        ]
+        due = sorted(packets, key=orders.__getitem__, reverse=True)
+        for number in (*packets, None):
+            packet = None
+            if number is not None:
+                data = clip.data(number)
+                packet = self._new_packet(len(data))  # with the padding that decoders read into
+                packet.update(data)
+                packet.pts = number
+            for frame in self._context.decode(packet):
+                if not due or frame.pts != due[-1] or frame.is_corrupt:
+                    raise ClipError("a frame is missing or corrupt")
+                if (done := due.pop()) in wanted:
+                    yield done, frame
+            if not due:
+                self._context.flush_buffers()
+                return
+        raise ClipError("a frame is missing")
+
+    def pixels(self, frame: "VideoFrame", resize: Resize | None) -> Array:
+        is_depth = self._decoded.dtype == np.uint16
+        found = video_field(frame.format, frame.height, frame.width, is_depth)
+        if found != self._decoded:
+            raise ClipError(f"a frame is {found}, not {self._decoded}")
+        if resize is not None and not is_depth:
+            return self._scaled(frame, resize)
+        pixels = frame_pixels(frame, found, self._reformatter)
+        if resize is not None:
+            pixels = resize.apply(pixels, np.empty(resize.field(found).shape, found.dtype))
+        return pixels if self._depth is None else self._depth.metres(pixels)
+
+    def _scaled(self, frame: "VideoFrame", resize: Resize) -> Array:
+        """Scaled within the colour conversion. That takes whole frames, so cropping comes after."""
+        taken, filled = resize.boxes(frame.height, frame.width)
+        rows, columns = filled.size
+        height = round(frame.height * rows / taken.size[0])
+        width = round(frame.width * columns / taken.size[1])
+        scaled = frame_pixels(frame, self._field, self._reformatter, (height, width))
+        top, left = (height - rows) // 2, (width - columns) // 2
+        scaled = scaled[top : top + rows, left : left + columns]
+        if filled.size == (resize.height, resize.width):
+            return scaled
+        padded = np.zeros((resize.height, resize.width, 3), np.uint8)
+        padded[filled] = scaled
+        return padded
+
+
+class _IdleDecoders(threading.local):
+    """Each thread keeps the few decoders that it used last, since opening one takes long."""
+
+    def __init__(self) -> None:
+        self._decoders: dict[tuple[Stream, Field], _Decoder] = {}
+
+    def take(self, stream: Stream, field: Field) -> _Decoder:
+        return self._decoders.pop((stream, field), None) or _Decoder(stream, field)
+
+    def put_back(self, decoder: _Decoder) -> None:
+        self._decoders[decoder.key] = decoder
+        if len(self._decoders) > _MAX_IDLE_DECODERS:
+            del self._decoders[next(iter(self._decoders))]
+
+    def clear(self) -> None:
+        self._decoders.clear()
+
+
+_idle = _IdleDecoders()
+os.register_at_fork(after_in_child=_idle.clear)
