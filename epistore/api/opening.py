@@ -5,7 +5,11 @@ from pathlib import Path
 
 from epistore.core.errors import UsageError
 from epistore.core.progress import LISTENER
-from epistore.format.record import read_record, store_path
+from epistore.core.sizes import parse_size
+from epistore.format.record import store_path
+from epistore.io.path import RemotePath
+from epistore.reading.cached.snapshot import open_cached
+from epistore.reading.origin import origin_of
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.view import episodes_of
 from epistore.store import Store
@@ -14,12 +18,28 @@ from epistore.upkeep.stage import stage_store
 StorePath = str | os.PathLike[str]
 
 
-def open(path: StorePath, *, partial: bool = False) -> Store:
+def open(
+    path: StorePath,
+    *,
+    partial: bool = False,
+    cache: StorePath | None = None,
+    cache_size: str | int | None = None,
+) -> Store:
     """A snapshot of a store: what is committed later does not show in it.
 
     An unfinished ingest is refused, unless `partial` asks for the episodes that it has so far.
+
+    A store at a URL is fetched as it is read, into the folder `cache` (by default
+    ~/.cache/epistore), which a node's processes share and which holds about `cache_size` (by
+    default "20GB"). A path is read that way too if `cache` is given, which suits a slow mount.
     """
-    return Store(Snapshot.open(store_path(path), partial))
+    origin = origin_of(path)
+    size = None if cache_size is None else parse_size(cache_size, "cache_size")
+    if cache is not None or not isinstance(origin, Path):
+        return Store(open_cached(origin, cache, size, partial))
+    if size is not None:
+        raise UsageError(f"{origin}: a path is read in place. To cache it, give cache= as well.")
+    return Store(Snapshot.open(origin, partial))
 
 
 def stage(source: StorePath | Store, path: StorePath) -> Store:
@@ -28,20 +48,29 @@ def stage(source: StorePath | Store, path: StorePath) -> Store:
     Every rank may call this: one copies and the others wait. An interrupted copy is resumed, and
     each part is checked against its checksums before the copy becomes visible.
     """
-    origin = root_of(source, unchanged=True) if isinstance(source, Store) else source
-    return Store(stage_store(os.fspath(origin), store_path(path), LISTENER.get().progress))
+    origin = _whole(source, unchanged=True) if isinstance(source, Store) else origin_of(source)
+    return Store(stage_store(origin, store_path(path), LISTENER.get().progress))
 
 
 def root_of(store: StorePath | Store, unchanged: bool = False) -> Path:
     """The folder of a store. `unchanged` is for work that depends on which episodes it shows."""
     if not isinstance(store, Store):
         return store_path(store)
+    if not isinstance(root := _whole(store, unchanged), Path):
+        raise UsageError(
+            f"{root}: this call needs a store on disk, and this one is at a URL. "
+            "epistore.stage(store, path) makes a copy to work on."
+        )
+    return root
+
+
+def _whole(store: Store, unchanged: bool) -> Path | RemotePath:
     episodes = episodes_of(store)
     if episodes.indices.tolist() != list(range(len(episodes.snapshot.lengths))):
         raise UsageError(
             f"{store.path}: this is a view of some episodes, and the call works on a whole store. "
             "Pass view.path to mean all of it."
         )
-    if unchanged and read_record(store.path).parts != episodes.snapshot.record.parts:
+    if unchanged and episodes.snapshot.current_record().parts != episodes.snapshot.record.parts:
         raise UsageError(f"{store.path}: the store has changed since it was opened. Open it again.")
-    return store.path
+    return episodes.snapshot.origin

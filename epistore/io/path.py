@@ -76,7 +76,7 @@ class RemotePath:
     def read_bytes(self) -> bytes:
         if self.version is not None:
             return self.read_range(0, self.size)
-        return self._first_request(lambda path: retried(path, path._whole))
+        return self._first_request(lambda path: retried(path, path.whole))
 
     def read_range(self, start: int, stop: int) -> bytes:
         """Exactly these bytes of a pinned path."""
@@ -94,18 +94,29 @@ class RemotePath:
 
     def probe(self) -> tuple["RemotePath", str]:
         """This path pinned, and `Answer.page`. It asks by GET: a URL is signed for one method."""
+        return retried(self, lambda: self._pinned(0)[:2])
 
-        def request() -> tuple[RemotePath, str]:
-            with self.driver.get(self, 0, 256) as (_, _, size, version, has_ranges, page):
-                if size is not None and version:
-                    return replace(self, size=size, version=version, has_ranges=has_ranges), page
-            size = checksum = 0  # nothing else tells its size, or one version from another
-            with self.driver.get(whole := replace(self, has_ranges=False), 0, None) as answer:
-                for chunk in answer.chunks:
-                    size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
-            return replace(whole, size=size, version=f"{_CHECKSUM}{checksum}"), page
+    def head(self, count: int) -> tuple["RemotePath", bytes]:
+        """This path pinned, and up to `count` of its first bytes, from the same request."""
+        pinned, _, data = self._first_request(lambda p: retried(p, lambda: p._pinned(count)))
+        return pinned, data
 
-        return retried(self, request)
+    def _pinned(self, count: int) -> tuple["RemotePath", str, bytes]:
+        data = b""
+        with self.driver.get(self, 0, max(256, count)) as answer:
+            chunks, start, size, version, has_ranges, page = answer
+            if size is not None and version:
+                pieces = iter(() if start else chunks)
+                while len(data) < count and (chunk := next(pieces, None)) is not None:
+                    data += chunk
+                pinned = replace(self, size=size, version=version, has_ranges=has_ranges)
+                return pinned, page, data[:count]
+        size = checksum = 0  # nothing else tells its size, or one version from another
+        with self.driver.get(whole := replace(self, has_ranges=False), 0, None) as answer:
+            for chunk in answer.chunks:
+                data += chunk[: count - len(data)]
+                size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+        return replace(whole, size=size, version=f"{_CHECKSUM}{checksum}"), page, data
 
     def _first_request(self, ask: Callable[["RemotePath"], T]) -> T:
         try:
@@ -113,7 +124,8 @@ class RemotePath:
         except MissingError:
             raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
 
-    def _whole(self) -> bytes:
+    def whole(self) -> bytes:
+        """One attempt at the whole file."""
         with self.driver.get(self, 0, None) as answer:
             data = b"".join(answer.chunks)
         if answer.size not in (None, len(data)):

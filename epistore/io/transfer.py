@@ -40,6 +40,10 @@ class MissingError(RefusedError):
     """The server does not have it."""
 
 
+class ChangedError(TransferError):
+    """The server holds another version of the file than before."""
+
+
 class ShortReadError(ConnectionError):
     """An answer that lacks some of the bytes that were asked for."""
 
@@ -48,8 +52,8 @@ def missing(place: object) -> MissingError:
     return MissingError(f"{place}: no such file or folder (HTTP 404). Check the URL.")
 
 
-def changed(place: object) -> TransferError:
-    return TransferError(
+def changed(place: object) -> ChangedError:
+    return ChangedError(
         f"{place}: it changed while it was being read. Run it again once nothing writes to it."
     )
 

@@ -60,6 +60,12 @@ class Url:
     def address(self) -> str:
         return str(UrlPath(str(self)))
 
+    @property
+    def with_secrets(self) -> str:
+        """What `parse` takes. It must never be shown."""
+        login, query = self.login and f"{self.login}@", self.query and f"?{self.query}"
+        return f"{self.scheme}://{login}{self.host}/{self.path}{query}"
+
     def at(self, name: str) -> "Url":
         """Another place on the same site, with the same credentials."""
         return replace(self, path=quote(name) if self.is_web else name)

@@ -12,8 +12,8 @@ from epistore.core.fields import FINAL, MASKS, is_frames, without_next
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
-from epistore.reading.field_reader import FieldReader
-from epistore.reading.snapshot import Snapshot
+from epistore.format.part import ATTRS
+from epistore.reading.snapshot import Reader, Snapshot
 
 Attrs = dict[str, Any]
 
@@ -73,7 +73,7 @@ class StoredEpisodes:
             raise UsageError("resize applies to fields named frames/<camera>, and there are none.")
         return StoredEpisodes(self.snapshot, self.indices, resize)
 
-    def values(self, name: str) -> FieldReader:
+    def values(self, name: str) -> Reader:
         is_resized = name.removeprefix(f"{FINAL}/") in self._resized
         return self.snapshot.reader(name, self._resize if is_resized else None)
 
@@ -112,6 +112,7 @@ class StoredEpisodes:
     def all_attrs(self) -> Iterator[Attrs]:
         """Neighbouring episodes are read together."""
         parts = self.snapshot.part_of[self.indices]
+        self.snapshot.each_part(lambda part: part.column(ATTRS), np.unique(parts))
         breaks = np.flatnonzero((np.diff(self.indices) != 1) | (np.diff(parts) != 0)) + 1
         for run in np.split(self.indices, breaks) if len(self) else ():
             part, number = self.snapshot.locate(int(run[0]))

@@ -52,7 +52,7 @@ class FieldReader:
     def gather(self, *reads: Read) -> None:
         reads_before = disk_reads() if self.warmth else 0
         is_cold = self.warmth is not None and self.warmth.is_cold
-        direct = [self._direct(read) for read in reads]
+        direct = [as_direct(read, self.field) for read in reads]
         rest = []
         for read in direct:
             is_raw = self.open(read.slots.parts)
@@ -68,9 +68,7 @@ class FieldReader:
             read_in_runs(
                 rest, self.field, self._columns, self._first_numbers, self._resize, is_cold
             )
-        for read, done in zip(reads, direct, strict=True):
-            if done is not read:
-                read.out[all_or(read.at)] = done.out
+        copy_back(reads, direct)
         if self.warmth:
             self.warmth.observe(reads_before)
 
@@ -78,12 +76,7 @@ class FieldReader:
         """Say ahead of time that these rows will be read. A local store has nothing to fetch."""
 
     def cost(self) -> ReadCost:
-        """Judged from a few parts, and always the same ones, so that all ranks agree on it."""
-        parts = self._parts[:: max(1, -(-len(self._parts) // _SAMPLED_PARTS))]
-        columns = [part.column(self._name) for part in parts]
-        rows = max(1, sum(column.rows for column in columns))
-        lead_in = sum(column.lead_in * column.rows for column in columns) / rows
-        return ReadCost(lead_in, sum(column.size for column in columns) / rows)
+        return read_cost([part.column(self._name) for part in sampled(self._parts)])
 
     def dimensions(self, slots: Slots, chosen: slice) -> Array:
         """Some of the values of each row, which is flattened."""
@@ -107,13 +100,6 @@ class FieldReader:
                 self._are_all_raw = bool(self._is_raw.all())
         return bool(self._raw and self._is_raw[parts].all())
 
-    def _direct(self, read: Read) -> Read:
-        """A read whose target is contiguous and of the field's dtype: itself, or a stand-in."""
-        dtype = self.field.array_dtype
-        if read.out.flags.c_contiguous and read.out.dtype == dtype:
-            return read
-        return Read(read.slots, np.empty((len(read.slots.parts), *read.out.shape[1:]), dtype))
-
     def _load_raw(self, part: int, file: ArrayFile) -> bool:
         if not self._raw:
             with suppress(OSError, OverflowError, MemoryError):
@@ -126,3 +112,28 @@ class FieldReader:
         touched = np.flatnonzero(np.bincount(parts)) if len(self._parts) > 1 else parts[:1]
         for part in touched[: 2 + read.out.nbytes // _BYTES_PER_SIZE_CHECK].tolist():
             self._columns[part].file.check_not_cut()
+
+
+def as_direct(read: Read, field: Field) -> Read:
+    """A read whose target is contiguous and of the field's dtype: itself, or a stand-in."""
+    dtype = field.array_dtype
+    if read.out.flags.c_contiguous and read.out.dtype == dtype:
+        return read
+    return Read(read.slots, np.empty((len(read.slots.parts), *read.out.shape[1:]), dtype))
+
+
+def copy_back(reads: Sequence[Read], direct: Sequence[Read]) -> None:
+    for read, done in zip(reads, direct, strict=True):
+        if done is not read:
+            read.out[all_or(read.at)] = done.out
+
+
+def sampled(parts: Sequence[Part]) -> Sequence[Part]:
+    """A few parts to judge a cost from. Always the same ones, so that all ranks agree on it."""
+    return parts[:: max(1, -(-len(parts) // _SAMPLED_PARTS))]
+
+
+def read_cost(columns: Sequence[Column]) -> ReadCost:
+    rows = max(1, sum(column.rows for column in columns))
+    lead_in = sum(column.lead_in * column.rows for column in columns) / rows
+    return ReadCost(lead_in, sum(column.size for column in columns) / rows)

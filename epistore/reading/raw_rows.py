@@ -28,11 +28,12 @@ _WIDE_SAMPLE_BYTES = 2**15
 
 
 class RawRows:
-    def __init__(self, field: Field, rows_per_part: Sequence[int]) -> None:
+    def __init__(self, field: Field, rows_per_part: Sequence[int], maps: bool = True) -> None:
         """Raises MemoryError, OverflowError or OSError if the process has no room for it."""
         self._step_bytes = field.step_bytes
         total, parts = sum(rows_per_part) * self._step_bytes, len(rows_per_part)
-        is_mapped = total > min(MIN_MAPPED_BYTES * parts, max(_MAX_COPIED_BYTES, PAGE * parts))
+        most_copied = min(MIN_MAPPED_BYTES * parts, max(_MAX_COPIED_BYTES, PAGE * parts))
+        is_mapped = maps and total > most_copied
         # A file can only be mapped at a page boundary, and it must start at a whole row.
         stride = PAGE // math.gcd(PAGE, self._step_bytes) if is_mapped else 1
         bounds = np.cumsum([-(-rows // stride) * stride for rows in (1, *rows_per_part)])
@@ -54,6 +55,11 @@ class RawRows:
             file.read_into(0, as_bytes(self._rows[first : first + file.rows]))
             return True
         return file.place(self._region, first * self._step_bytes, file.rows * self._step_bytes)
+
+    def fill(self, part: int, row: int, values: Array) -> None:
+        """Make some of a part's rows appear, in an array that maps no files."""
+        first = int(self._first_rows[part]) + row
+        self._rows[first : first + len(values)] = values
 
     def gather(self, read: Read, is_cold: bool) -> None:
         """`read.out` must be contiguous."""

@@ -37,6 +37,7 @@ class View:
 
     @property
     def path(self) -> Path:
+        """For a store at a URL, a pure path that holds its address, without any credentials."""
         return self._snapshot.root
 
     @property

@@ -33,6 +33,7 @@ from epistore.format.record import (
     write_record,
 )
 from epistore.io.file import File
+from epistore.io.path import RemotePath
 from epistore.io.stream import REQUEST_BYTES
 from epistore.reading.snapshot import Snapshot
 from epistore.upkeep.stage_origin import Origin, open_unbuffered
@@ -49,7 +50,7 @@ class _Staged(Struct):
     records: list[str]
 
 
-def stage_store(source: str, root: Path, progress: Progress = unreported) -> Snapshot:
+def stage_store(source: Path | RemotePath, root: Path, progress: Progress = unreported) -> Snapshot:
     origin = Origin(source)
     root = root.resolve()
     if origin.root in root.parents:

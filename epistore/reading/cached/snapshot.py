@@ -1,0 +1,86 @@
+"""A snapshot of a store that is fetched."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from epistore.core.errors import UsageError
+from epistore.core.fields import Field
+from epistore.core.resize import Resize
+from epistore.core.rows import Array
+from epistore.format.part import Part
+from epistore.format.record import PartEntry, Record, looks_like_url
+from epistore.io.cache import Cache
+from epistore.io.cached_path import CachedPath
+from epistore.io.path import RemotePath
+from epistore.io.threads import in_parallel
+from epistore.io.url import UrlPath
+from epistore.reading.cached.part import CachedPart
+from epistore.reading.cached.reader import CachedReader
+from epistore.reading.origin import fetch_record, record_at
+from epistore.reading.snapshot import Reader, Snapshot, mark_of, marked_record
+
+DEFAULT_CACHE_BYTES = 20 * 10**9
+
+T = TypeVar("T")
+
+
+class CachedSnapshot(Snapshot):
+    """On a server, `root` is a pure path that holds the address without its credentials."""
+
+    def __init__(
+        self, origin: Path | RemotePath, cache: Cache, record: Record, earlier: Sequence[Part] = ()
+    ) -> None:
+        self._cached_root = CachedPath(origin, cache)
+        self._cache = cache
+        root = origin if isinstance(origin, Path) else cast(Path, UrlPath(str(origin)))
+        super().__init__(root, record, earlier)
+        self.origin = origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.origin, self._cache.folder, self._cache.size, mark_of(self.record))
+
+    def _with(self, record: Record) -> Snapshot:
+        return CachedSnapshot(self.origin, self._cache, record, self.parts)
+
+    def _new_part(self, entry: PartEntry) -> Part:
+        return CachedPart(self._cached_root, entry, self.fields)
+
+    def _new_reader(self, name: str, field: Field, resize: Resize | None) -> Reader:
+        return CachedReader(name, field, cast(list[CachedPart], self.parts), self._cache, resize)
+
+    def _bounds(self) -> list[Array]:
+        """The record of a store from the first release does not hold the episodes' lengths."""
+        parts = cast(list[CachedPart], self.parts)
+        in_parallel(CachedPart.load_bounds, [part for part in parts if not part.entry.lengths])
+        return [part.bounds for part in parts]
+
+    def _map(self, function: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
+        return in_parallel(function, parts)
+
+
+def open_cached(
+    origin: Path | RemotePath,
+    folder: str | os.PathLike[str] | None,
+    size: int | None,
+    partial: bool,
+) -> CachedSnapshot:
+    if folder is None:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "epistore")
+    if looks_like_url(folder):
+        raise UsageError("cache cannot be a URL. Give a folder on this machine.")
+    cache = Cache(Path(os.path.expanduser(folder)).resolve(), size or DEFAULT_CACHE_BYTES)
+    if isinstance(origin, RemotePath):
+        origin, record = fetch_record(origin, partial)
+    elif cache.folder.is_relative_to(origin):
+        raise UsageError(f"{cache.folder}: this lies inside the store. Choose another cache.")
+    else:
+        record = record_at(origin, partial)
+    return CachedSnapshot(origin, cache, record)
+
+
+def _reopen(
+    origin: Path | RemotePath, folder: Path, size: int, mark: tuple[str, int, bytes]
+) -> CachedSnapshot:
+    return CachedSnapshot(origin, Cache(folder, size), marked_record(origin, *mark))
