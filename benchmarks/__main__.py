@@ -6,7 +6,17 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import access, ingesting, many_parts, report, scale, serving
+from benchmarks import (
+    access,
+    gpu,
+    ingesting,
+    many_parts,
+    past_memory,
+    report,
+    scale,
+    serving,
+    small_rows,
+)
 from benchmarks.isolated import ROOT
 
 SECTIONS = {
@@ -16,7 +26,13 @@ SECTIONS = {
         serving.vectors,
         serving.jpeg,
         serving.pusht,
-        serving.gpu,
+        past_memory.larger_than_memory,
+        past_memory.learning,
+        past_memory.million_episodes,
+        small_rows.transitions,
+        small_rows.priorities,
+        small_rows.statistics,
+        gpu.gpu,
         access.cold,
         access.single_reads,
         ingesting.ingesting,

@@ -15,7 +15,8 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TF_CPP_MIN_LOG_L
 def isolated(function, *arguments, python=sys.executable):
     """Arguments and result travel as JSON."""
     call = json.dumps([function.__module__, function.__name__, arguments], default=str)
-    environment = os.environ | _OFFLINE | {"PYTHONPATH": str(ROOT)}
+    paths = [str(ROOT), *([os.environ.get("PYTHONPATH", "")] if python == sys.executable else [])]
+    environment = os.environ | _OFFLINE | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [python, "-m", "benchmarks.isolated", call]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     results = [line for line in done.stdout.splitlines() if line.startswith("result ")]

@@ -12,7 +12,6 @@ class Loader(Reader):
     modules = ("torch",)
     codec = "raw"
     commits = 1
-    options = ()
 
     def write(self):
         every = -(-(len(self.data.bounds) - 1) // self.commits)
@@ -34,7 +33,7 @@ class Loader(Reader):
 
     def batches(self):
         windows = self.windows(self.store())
-        loader = epistore.Loader(windows, self.batch, workers=self.workers, **dict(self.options))
+        loader = epistore.Loader(windows, self.batch, workers=self.workers)
         return loader.forever()
 
 
@@ -79,11 +78,3 @@ class Stock(Loader):
 
 class StockShortEpochs(Stock):
     store = Loader.store
-
-
-class Cuda(Loader):
-    options = (("device", "cuda"),)
-
-
-class Resident(Loader):
-    options = (("device", "cuda"), ("resident", True))

@@ -150,15 +150,3 @@ def pusht(options):
     ]
     about = f"Diffusion Policy's PushT set, {store.fields[camera]}, 8 a window, batch 32."
     return Section("Real PushT frames", about, targets, [auto, raw, *others])
-
-
-def gpu(options):
-    import torch
-
-    if not torch.cuda.is_available():
-        return None
-    workload = camera_workload(options)
-    readers = {"host": ours.Loader, 'device="cuda"': ours.Cuda, "resident=True": ours.Resident}
-    results = [workload.run(f"{LOADER}, {name}", reader) for name, reader in readers.items()]
-    target = Target("to the GPU / on the host", results[1].rate / results[0].rate)
-    return Section("Delivery to a GPU", torch.cuda.get_device_name(), [target], results)
