@@ -36,6 +36,18 @@ def write(path, episodes, codec="auto", per_part=None):
     return epistore.open(path)
 
 
+def steps_of(fields):
+    return [dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
+
+
+def record(writer, expected):
+    """Write an `Expected` one step at a time."""
+    with writer.episode(expected.attrs) as steps:
+        for step in steps_of(expected.fields):
+            steps.add(step)
+        steps.final = expected.final
+
+
 def make_store(path, lengths, codec="auto", per_part=None, **shape):
     episodes = [episode(number, length, **shape) for number, length in enumerate(lengths)]
     return write(path, episodes, codec, per_part), episodes

@@ -113,8 +113,16 @@ def make_folder(path: Path) -> None:
                     raise
 
 
-def link_or_copy(source: Path, target: Path) -> None:
-    """Files of a store never change, so on one file system two stores can share them."""
+def link_tree(source: Path, target: Path) -> None:
+    """Files of a part never change, so on one file system two parts can share them."""
+    for file in sorted(source.rglob("*")):
+        if file.is_file():
+            twin = target / file.relative_to(source)
+            make_folder(twin.parent)
+            _link_or_copy(file, twin)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
     with _reporting(target):
         try:
             os.link(source.resolve(), target)
@@ -130,6 +138,12 @@ def remove(path: Path) -> None:
             shutil.rmtree(path)
         elif os.path.lexists(path):
             os.unlink(path)
+
+
+def size(folder: Path) -> int:
+    """Of all files in a folder. One that is linked twice counts once."""
+    stats = (path.stat() for path in folder.rglob("*") if path.is_file())
+    return sum({(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}.values())
 
 
 def sync_tree(folder: Path) -> None:

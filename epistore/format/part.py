@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from epistore.format.array_file import crc32c
 from epistore.format.codecs import Codec
 from epistore.format.column import Column
 from epistore.format.disk import Bytes
+from epistore.format.holds import hold
 from epistore.format.kinds import open_column
 from epistore.format.record import PartEntry
 from epistore.io.storage import ReadablePath
@@ -80,6 +82,7 @@ class Part:
         self.root = root
         self.entry = entry
         self.fields = fields
+        self.hold = hold(root / entry.path) if entry.joinable and isinstance(root, Path) else None
         self._columns: dict[str, Column] = {}
         self._checksums: dict[str, dict[str, Array]] = {}
 

@@ -94,6 +94,8 @@ class PartEntry(Struct, frozen=True, omit_defaults=True):
     """The lowest format version that describes this part."""
     lengths: bytes = b""
     """The part's `seq_lengths` again, packed, so that opening a store needs no file of any part."""
+    joinable: bool = False
+    """Whether a `Writer` may join it to its neighbours, and delete it once no reader holds it."""
 
     @property
     def folders(self) -> list[str]:

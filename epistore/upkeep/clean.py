@@ -14,11 +14,11 @@ def clean_store(root: Path, unfinished: bool) -> int:
     """Returns the bytes freed."""
     with Transaction(root, create=False) as transaction:
         root, record = transaction.root, transaction.record
-        before = _size(root)
+        before = disk.size(root)
         if unfinished:
             _give_up_ingest(transaction)
             if not record.complete:
-                return before - _size(root)
+                return before - disk.size(root)
         record = transaction.record
         # If the record were damaged, a part that it fails to name could be the only good copy.
         for entry in record.parts:
@@ -33,7 +33,7 @@ def clean_store(root: Path, unfinished: bool) -> int:
         for folder in root.glob(f"{INGESTS}/*"):
             if is_generated(folder.name) and folder.name not in receipts:
                 disk.remove(folder)
-    return max(0, before - _size(root))
+    return max(0, before - disk.size(root))
 
 
 def _give_up_ingest(transaction: Transaction) -> None:
@@ -53,7 +53,3 @@ def _give_up_ingest(transaction: Transaction) -> None:
         transaction.delete_store()
     elif record.pending is not None:
         transaction.commit(kept)
-
-
-def _size(root: Path) -> int:
-    return sum(path.stat().st_size for path in root.rglob("*") if path.is_file())

@@ -57,11 +57,7 @@ def _taken(source: Path, part: Part, transaction: Transaction) -> PartEntry:
     part.check_files()  # a missing or cut file should stop the merge, not a training run
     renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
     for old, new in renamed.items():
-        for file in sorted((source / old).rglob("*")):
-            if file.is_file():
-                target = transaction.root / new / file.relative_to(source / old)
-                disk.make_folder(target.parent)
-                disk.link_or_copy(file, target)
+        disk.link_tree(source / old, transaction.root / new)
         disk.sync_tree(transaction.root / new)
     added = {name: renamed[folder] for name, folder in part.entry.added.items()}
     return replace(part.entry, path=renamed[part.entry.path], added=added)

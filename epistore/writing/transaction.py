@@ -100,12 +100,16 @@ class Transaction:
 
     def sweep(self, prefix: str) -> None:
         """Remove the parts of that prefix which no record names."""
+        self.discard(f"{PARTS}/{path.name}" for path in self.root.glob(f"{PARTS}/{prefix}*"))
+
+    def discard(self, folders: Iterable[str]) -> None:
+        """Remove those of these parts which no record names."""
         # Read again: a commit that raised may have taken effect all the same.
         records = [self._read_stored() or Record(), *self._retired_records()]
         named = {folder for record in records for folder in folders_of(record)}
-        for folder in sorted(self.root.glob(f"{PARTS}/{prefix}*")):
-            if is_generated(folder.name) and f"{PARTS}/{folder.name}" not in named:
-                disk.remove(folder)
+        for folder in sorted(set(folders) - named):
+            if is_generated(Path(folder).name):
+                disk.remove(self.root / folder)
 
     def delete_store(self) -> None:
         """The record goes last, so that what a crash leaves is still known to be a store."""

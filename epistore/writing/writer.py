@@ -1,8 +1,8 @@
-"""Writing a store an episode at a time."""
+"""Writing a store an episode or a step at a time."""
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
@@ -10,12 +10,16 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from epistore.core.episode import Episode, validate
-from epistore.core.errors import EpisodeError, StoreError, UsageError
+from epistore.core.episode import Episode, checked_fps, validate
+from epistore.core.errors import EpisodeError, StoreError, UsageError, counted
+from epistore.core.fields import Field, check_same_fields, notes_on_names
 from epistore.core.progress import log_note
-from epistore.format.record import to_entries, to_fields
-from epistore.writing.encoding import check_codec
+from epistore.format.record import PartEntry, to_entries, to_fields
+from epistore.writing.assembly import Assembly
+from epistore.writing.encoding import Encoder
+from epistore.writing.joining import Joiner
 from epistore.writing.pipeline import Pipeline
+from epistore.writing.recording import Recording
 from epistore.writing.transaction import Transaction
 
 
@@ -23,14 +27,27 @@ class Writer:
     """Adds episodes to a new store, or with `append=True` to one that may exist.
 
     Leaving the `with` block commits. Leaving it by an exception keeps what was committed before
-    and nothing else. Threads may share a Writer: their calls take turns.
+    and nothing else. Threads may share a Writer: their calls take turns. `fps` goes into the attrs
+    of each episode that has none, and `names` says what a field's dimensions are called. The
+    small parts that `episode` commits are joined on the way, and with `join` those of `commit` too.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], codec: str = "auto", append: bool = False
+        self,
+        path: str | os.PathLike[str],
+        codec: str = "auto",
+        append: bool = False,
+        *,
+        fps: float | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
+        join: bool = False,
     ) -> None:
         self._turn = threading.RLock()
-        check_codec(codec)
+        self._note = cache(log_note)  # each once
+        self._codec, self._encoder = codec, Encoder(codec, self._note)
+        self._attrs = {} if fps is None else {"fps": checked_fps(fps)}
+        self._names = dict(names or {})
+        self._joins_added = join
         self._transaction = Transaction(Path(path), create=True)
         try:
             self._transaction.require_idle()
@@ -45,9 +62,11 @@ class Writer:
             raise
         record = self._transaction.record
         fields = to_fields(record.fields) if record.parts else {}
-        self._episodes_before = sum(part.episodes for part in record.parts)
         root, owner = self._transaction.root, self._transaction.owner
-        self._pipeline = Pipeline(root, owner, codec, fields, note=cache(log_note))  # each once
+        self._pipeline = Pipeline(root, owner, codec, fields, self._note)
+        self._joiner = Joiner(self._transaction)
+        self._uncommitted = 0
+        self._recordings: list[Recording] = []
 
     def add(
         self,
@@ -60,41 +79,47 @@ class Writer:
         `attrs` holds JSON values about the whole episode, and `final` the observations after
         the last action. An episode that is refused leaves the writer as it was.
         """
+        names = self._names
         if isinstance(episode, Episode):
             attrs = episode.attrs if attrs is None else attrs
             final = episode.final if final is None else final
+            names = episode.names | names
+        if self._attrs:
+            attrs = {**self._attrs, **(attrs or {})}
         with self._in_turn():
             self._check_open()
             try:
-                self._pipeline.add(validate(episode, attrs, final))
+                self._pipeline.add(validate(episode, attrs, final, names))
             except EpisodeError as error:
-                number = self._episodes_before + self._pipeline.episodes
-                raise EpisodeError(
-                    f"{self._transaction.root}, episode {number}: {error}"
-                ) from error
+                raise self._about_the_next_episode(error) from error
+            self._uncommitted += 1
+
+    def episode(self, attrs: Mapping[str, Any] | None = None) -> Recording:
+        """Record an episode step by step, in a `with` block whose end commits it.
+
+        with writer.episode(attrs={"task": "push"}) as episode:
+            episode.add({"frames/top": picture, "actions": action})
+        """
+        with self._in_turn():
+            part = Assembly(self._transaction.root, self._transaction.owner)
+            fields, commit = self._pipeline.fields, self._commit_recorded
+            recording = Recording(part, self._encoder, self._codec, fields, self._names, commit)
+            recording.attrs = {**self._attrs, **(attrs or {})}
+            self._recordings = [*(r for r in self._recordings if not r.has_ended), recording]
+        return recording
 
     def commit(self) -> None:
         """Make all episodes added so far durable, and visible to whoever opens the store next."""
-        with self._in_turn():
-            self._check_open()
-            try:
-                record = self._transaction.record
-                parts = self._pipeline.parts.finish()
-                if parts or not record.complete:
-                    fields, parts = to_entries(self._pipeline.fields), record.parts + parts
-                    self._transaction.commit(
-                        replace(record, complete=True, fields=fields, parts=parts, pending=None)
-                    )
-            except BaseException:
-                self._abandon()  # a later commit would silently lack this one's episodes
-                raise
+        self._commit()
 
     def close(self) -> None:
         """Commit, and let other writers in."""
         if self._transaction.is_open:
-            with self._in_turn():
-                self.commit()
-                self._transaction.close()
+            try:
+                self._end_recordings()
+                self._commit(is_last=True)
+            finally:
+                self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -102,14 +127,62 @@ class Writer:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             self.close()
-        else:
-            self._abandon()
+        elif self._transaction.is_open:
+            try:
+                self._end_recordings()
+            finally:
+                self._release()
 
-    def _abandon(self) -> None:
+    def _commit(self, recorded: tuple[PartEntry, ...] = (), is_last: bool = False) -> None:
+        with self._in_turn():
+            self._check_open()
+            try:
+                record = self._transaction.record
+                added = self._pipeline.parts.finish()
+                parts = self._joiner.marked(added) if self._joins_added else added
+                parts += self._joiner.marked(recorded)
+                if parts or not record.complete:
+                    fields, parts = to_entries(self._pipeline.fields), record.parts + parts
+                    self._transaction.commit(
+                        replace(record, complete=True, fields=fields, parts=parts, pending=None)
+                    )
+                self._uncommitted = 0
+                self._joiner.after_commit(is_last)
+            except BaseException:
+                self._release()  # a later commit would silently lack this one's episodes
+                raise
+
+    def _commit_recorded(self, part: PartEntry, fields: dict[str, Field]) -> None:
+        with self._in_turn():
+            try:  # another episode may have become the first while this one was recorded
+                check_same_fields(fields, self._pipeline.fields or fields)
+            except EpisodeError as error:
+                raise self._about_the_next_episode(error) from error
+            for line in notes_on_names(fields, self._pipeline.fields):
+                self._note(line)
+            self._pipeline.fields = self._pipeline.fields or fields
+            self._commit((part,))
+
+    def _about_the_next_episode(self, error: EpisodeError) -> EpisodeError:
+        number = sum(part.episodes for part in self._transaction.record.parts) + self._uncommitted
+        return EpisodeError(f"{self._transaction.root}, episode {number}: {error}")
+
+    def _end_recordings(self) -> None:
+        """Those whose blocks have not ended, as on other threads, keep their steps so far."""
+        for recording in self._recordings:
+            recording.__exit__(InterruptedError)
+
+    def _release(self) -> None:
         if self._transaction.is_open:
             with self._turn:
                 self._pipeline.parts.abandon()
                 self._transaction.close()
+            if self._uncommitted:
+                log_note(
+                    f"{self._transaction.root}: the Writer ended with an error, and lost "
+                    f"{counted(self._uncommitted, 'uncommitted episode')}. commit() keeps what "
+                    "was added before it."
+                )
 
     def _in_turn(self) -> AbstractContextManager[object]:
         self._check_open()  # before waiting too: a forked child may have inherited a held lock

@@ -27,7 +27,7 @@ def gate(episode):
 
 plan.MIN_TASK_BYTES = 1
 parse = settings.Settings.parse
-settings.Settings.parse = lambda **options: parse(**options, transform=gate)
+settings.Settings.parse = lambda **options: parse(**options | {"transform": gate})
 main()
 """
 

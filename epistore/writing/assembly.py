@@ -1,0 +1,101 @@
+"""Making a part column by column, where a `PartWriter` makes one episode by episode.
+
+A column is either written or linked from another part. So a part can be made anew with one column
+changed, at no cost for the others, and several threads can each write a column.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from epistore.core.episode import NamingField
+from epistore.core.errors import StoreError
+from epistore.core.fields import FINAL, groups_of
+from epistore.core.rows import Array, as_bytes
+from epistore.format import disk, nodes
+from epistore.format.array_file import crc32c
+from epistore.format.array_writer import write_array
+from epistore.format.kinds import start_column
+from epistore.format.part import (
+    CHECKSUMS,
+    FINAL_MASKS,
+    SEQ_LENGTHS,
+    EncodedRows,
+    Part,
+    PartHeader,
+    pack_lengths,
+)
+from epistore.format.record import PartEntry, new_part_path
+
+
+class Assembly:
+    def __init__(self, root: Path, owner: str) -> None:
+        self._root = root
+        self._path = new_part_path(owner)
+        self._folder = root / self._path
+        self._checksums: dict[str, Array] = {}
+        self._has_final: dict[str, Array] = {}
+        self._formats = {1}
+
+    def link(self, part: Part, names: Mapping[str, str]) -> None:
+        """Take columns of a part in the same store, each with its final observations.
+
+        `names` maps their names there to their names here.
+        """
+        for old, new in names.items():
+            self._link(part, old, new)
+            if old in part.has_final:
+                self._link(part, f"{FINAL}/{old}", f"{FINAL}/{new}")
+                self._has_final[f"{FINAL}/{new}"] = part.has_final[old]
+
+    def write(self, name: str, episodes: Iterable[EncodedRows], rows: Callable[[], int]) -> None:
+        """Write a column. `rows` is asked only at the end: a recording's length is not known."""
+        column, checksums = None, []
+        try:
+            for episode in episodes:
+                column = column or start_column(self._folder / name, episode.field, episode.codec)
+                crc = 0
+                with NamingField(name):
+                    for piece in episode.pieces:
+                        crc = column.write(piece, crc)
+                checksums.append(crc)
+            assert column is not None
+            column.finish(rows())
+        finally:
+            if column is not None:
+                column.abandon()
+        self._formats.add(column.codec.format)
+        self._checksums[name] = np.array(checksums, np.uint32)
+        if name.startswith(f"{FINAL}/"):
+            self._has_final[name] = np.ones(len(checksums), bool)
+
+    def finish(self, lengths: Array, masked: int, is_addition: bool = False) -> PartEntry:
+        """Complete the files and sync them. An addition to a part shares that part's lengths."""
+        if not is_addition:
+            self._write_per_episode(SEQ_LENGTHS, lengths.astype(np.int64))
+        if self._has_final:
+            self._write_per_episode(FINAL_MASKS, np.stack([*self._has_final.values()], axis=1))
+        table = np.stack([*self._checksums.values()], axis=1)
+        write_array(self._folder / CHECKSUMS, table)
+        for group in sorted({g for name in (*self._checksums, CHECKSUMS) for g in groups_of(name)}):
+            nodes.write_group(self._folder / group)
+        nodes.write_group(self._folder, PartHeader(tuple(self._checksums), crc32c(as_bytes(table))))
+        disk.sync_tree(self._folder)
+        counts = len(lengths), int(lengths.sum()), masked
+        format = max(self._formats)
+        return PartEntry(self._path, *counts, format=format, lengths=pack_lengths(lengths))
+
+    def abandon(self) -> None:
+        with suppress(StoreError):  # the error that led here says more, and `clean` gets the rest
+            disk.remove(self._folder)
+
+    def _link(self, part: Part, old: str, new: str) -> None:
+        self._formats.add(part.column(old).codec.format)
+        self._checksums[new] = part.checksums(old)
+        disk.link_tree(self._root / part.folder_of(old) / old, self._folder / new)
+
+    def _write_per_episode(self, name: str, values: Array) -> None:
+        write_array(self._folder / name, values)
+        self._checksums[name] = np.array([crc32c(as_bytes(row)) for row in values], np.uint32)

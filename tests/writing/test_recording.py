@@ -1,0 +1,213 @@
+"""`Writer.episode`: one step at a time."""
+
+import errno
+import os
+import signal
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import epistore
+from epistore import EpistoreError, Writer
+from epistore.writing.assembly import Assembly
+from tests.expected import Expected, assert_holds
+from tests.stores import decoded, encoded, episode, record, record_of, shard_of, steps_of
+from tests.writing.faulty_disk import FaultyDisk
+
+
+@pytest.mark.parametrize("codec", ["auto", "raw", "zstd"])
+def test_recorded_episodes_equal_added_ones(path, codec):
+    expected = []
+    for number, length in enumerate([1, 300, 20]):
+        fields = episode(number, length, size=48) | {
+            "frames/wrist": episode(number + 5, length, size=160)["frames/top"],
+            "words": [f"step {t}" for t in range(length)],
+            "masks": np.arange(length) != 2,
+        }
+        final = {"frames/top": fields["frames/top"][0], "words": "end"} if number else {}
+        expected.append(Expected(fields, final, {"number": number}))
+    with Writer(path, codec) as writer:
+        for count, each in enumerate(expected, 1):
+            record(writer, each)
+            assert_holds(epistore.open(path), expected[:count])
+    assert [part.get("masked", 0) for part in record_of(path)["parts"]] == [0, 1, 1]
+    epistore.verify(path)
+    assert_holds(epistore.compact(path), expected)
+
+
+def test_a_step_is_copied_and_may_be_nested_or_plain_numbers(path):
+    state = np.zeros(2, np.float32)
+    with Writer(path, fps=30, names={"obs/arm": ["x", "y"]}) as writer, writer.episode() as steps:
+        for t in range(3):
+            state[:] = t
+            steps.add({"obs": {"arm": state}, "rewards": t or 0.5, "done": t == 2})
+        steps.attrs["success"] = True
+        assert len(steps) == 3
+    store = epistore.open(path)
+    arm = np.repeat(np.arange(3, dtype="f4"), 2).reshape(3, 2)
+    fields = {"obs/arm": arm, "rewards": np.array([0.5, 1, 2]), "done": np.arange(3) == 2}
+    assert_holds(store, [Expected(fields)])
+    assert store.attrs(0) == {"fps": 30, "success": True}
+    assert store.fields["obs/arm"].names == ("x", "y")
+
+
+def test_fps_and_names_apply_to_added_episodes_too(path):
+    with Writer(path, fps=12.5, names={"actions": ["x", "y"]}) as writer:
+        writer.add(episode(0, 2))
+        writer.add(episode(1, 2), attrs={"fps": 50})
+    store = epistore.open(path)
+    assert [store.attrs(i)["fps"] for i in (0, 1)] == [12.5, 50]
+    assert store.fields["actions"].names == ("x", "y")
+
+
+@pytest.mark.parametrize("codec", ["auto", "lz4"])
+def test_jpeg_files_are_kept_unless_the_codec_says_otherwise(path, codec):
+    files = [encoded(frame) for frame in episode(0, 4, size=16)["frames/top"]]
+    with Writer(path, codec) as writer, writer.episode() as steps:
+        for file in files:
+            steps.add({"frames/top": file})
+        with pytest.raises(EpistoreError, match="step 4"):
+            steps.add({"frames/top": files[0][:-40]})
+    assert_holds(epistore.open(path), [Expected({"frames/top": decoded(files)})])
+    is_kept = shard_of(path, "frames/top").read_bytes().startswith(b"".join(files))
+    assert is_kept == (codec == "auto")
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"x": 0.5}, "'x' is float64.* here and int64.* in step 0"),
+        ({"x": [1, 2]}, r"int64\[2\]"),
+        ({"y": 1}, "'x' is missing here"),
+        ({"x": None}, "NoneType"),
+        ([1], "dict of fields"),
+    ],
+)
+def test_a_refused_step_leaves_the_episode_as_it_was(path, step, message):
+    with Writer(path) as writer, writer.episode() as steps:
+        steps.add({"x": 1})
+        with pytest.raises(EpistoreError, match=f"step 1: .*{message}"):
+            steps.add(step)
+        steps.add({"x": 2})
+    assert_holds(epistore.open(path), [Expected({"x": np.array([1, 2])})])
+
+
+def test_other_fields_than_the_stores_are_refused_at_the_first_step(path):
+    with Writer(path) as writer:
+        writer.add({"x": [1]})
+        with writer.episode() as steps, pytest.raises(EpistoreError, match="lacks 'x'"):
+            steps.add({"y": 1})
+    assert len(epistore.open(path)) == 1
+
+
+def test_a_bad_attr_or_final_does_not_cost_the_episode(path):
+    with Writer(path) as writer:
+        steps = writer.episode({"task": "push", "robot": object()})
+        steps.add({"x": 1.0, "y": 2.0})
+        steps.final = {"x": [1, 2], "y": 3}
+        with pytest.raises(EpistoreError, match=r"stored, but .*'robot'.*final\['x'\]"), steps:
+            pass
+    fields = {"x": np.ones(1), "y": np.full(1, 2.0)}
+    assert_holds(epistore.open(path), [Expected(fields, {"y": 3.0}, {"task": "push"})])
+
+
+def test_a_discarded_or_empty_episode_leaves_nothing(path):
+    with Writer(path) as writer:
+        with writer.episode() as steps:
+            steps.add({"wrong": 1})
+            steps.discard()
+            with pytest.raises(EpistoreError, match="has ended"):
+                steps.add({"wrong": 1})
+        with writer.episode():
+            pass
+        assert not list(path.glob("parts/*-*"))
+        record(writer, Expected(episode(0, 2)))
+    assert_holds(epistore.open(path), [Expected(episode(0, 2))])
+
+
+def test_an_exception_keeps_the_steps_so_far(path):
+    def interrupted():
+        with Writer(path) as writer:
+            writer.add(episode(0, 2))
+            with writer.episode({"task": "push"}) as steps:
+                for step in steps_of(episode(1, 3)):
+                    steps.add(step)
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    store = epistore.open(path)
+    assert_holds(store, [Expected(episode(0, 2)), Expected(episode(1, 3))])
+    assert [store.attrs(0), store.attrs(1)] == [{}, {"task": "push", "incomplete": True}]
+
+
+def test_ctrl_c_during_the_commit_waits_for_it(path, monkeypatch):
+    finish = Assembly.finish
+
+    def interrupting(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return finish(*arguments)
+
+    monkeypatch.setattr(Assembly, "finish", interrupting)
+    with pytest.raises(KeyboardInterrupt), Writer(path) as writer:
+        record(writer, Expected(episode(0, 3)))
+    assert_holds(epistore.open(path), [Expected(episode(0, 3))])
+
+
+def test_episodes_may_overlap_and_closing_keeps_an_open_one(path):
+    with Writer(path) as writer:
+        slow = writer.episode()
+        slow.add({"x": 1})
+        record(writer, Expected({"x": np.array([5, 6])}))
+        slow.add({"x": 2})
+    expected = [{"x": np.array([5, 6])}, {"x": np.array([1, 2])}]
+    assert_holds(
+        epistore.open(path),
+        [Expected(expected[0]), Expected(expected[1], {}, {"incomplete": True})],
+    )
+
+
+def test_a_writer_says_how_many_episodes_an_exception_cost(path, caplog):
+    writer = Writer(path)
+    for number in range(3):
+        writer.add(episode(number, 1))
+        if number == 0:
+            writer.commit()
+    writer.__exit__(KeyboardInterrupt)
+    assert "lost 2 uncommitted episodes" in caplog.text
+
+
+def test_a_slow_disk_makes_add_wait_in_flat_memory(path, monkeypatch, caplog):
+    def stall(disk):
+        while threading.current_thread().daemon and "fallen behind" not in caplog.text:
+            threading.Event().wait(0.01)
+
+    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk(stall))
+    monkeypatch.setattr("epistore.writing.step_stream._BACKLOG_BYTES", 2**20)
+    frame = np.zeros((160, 160, 3), np.uint8)
+    tracemalloc.start()
+    with Writer(path, "raw") as writer, writer.episode() as steps:
+        for t in range(250):
+            frame[:] = t
+            steps.add({"frames/a": frame, "frames/b": frame})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 250 * 2 * frame.nbytes / 5
+    assert caplog.text.count("fallen behind") == 1
+    assert epistore.open(path).read(0)["frames/b"][:, 9, 9, 0].tolist() == list(range(250))
+
+
+def test_a_failed_write_is_raised_and_costs_that_episode_only(path, monkeypatch):
+    def full(disk):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with Writer(path) as writer:
+        record(writer, Expected(episode(0, 2)))
+        with monkeypatch.context() as patch:
+            patch.setattr("epistore.format.disk.os", FaultyDisk(full))
+            with pytest.raises(EpistoreError, match="No space left"):
+                record(writer, Expected(episode(1, 3000)))
+        record(writer, Expected(episode(2, 2)))
+    assert_holds(epistore.open(path), [Expected(episode(0, 2)), Expected(episode(2, 2))])
