@@ -18,18 +18,25 @@ MAX_VALUES_IN_MEMORY = 2**24
 # Wide rows are taken a group of dimensions at a time, so that a value costs the same at any width.
 _MIN_GROUP_DIMENSIONS = 128
 _MIN_GROUP_VALUES = 2**19
+_COSTLY_GROUP_DIMENSIONS = 2048
 # From here on, counting values of one byte is faster than sorting them.
 _MIN_COUNTED_ROWS = 4096
 
 
 def statistics(
-    blocks: Callable[[slice], Iterator[Array]], rows: int, dimensions: int, dtype: np.dtype[Any]
+    blocks: Callable[[slice], Iterator[Array]],
+    rows: int,
+    dimensions: int,
+    dtype: np.dtype[Any],
+    is_costly: bool = False,
 ) -> dict[str, Array]:
     """`blocks` starts a pass over some dimensions, and `rows` is an upper bound of its length.
 
-    A dimension without any value is NaN throughout.
+    A dimension without any value is NaN throughout. `is_costly` says that a pass over some
+    dimensions costs as much as one over all.
     """
-    width, groups = max(_MIN_GROUP_DIMENSIONS, _MIN_GROUP_VALUES // max(1, rows)), []
+    least = _COSTLY_GROUP_DIMENSIONS if is_costly else _MIN_GROUP_DIMENSIONS
+    width, groups = max(least, _MIN_GROUP_VALUES // max(1, rows)), []
     for start in range(0, dimensions, width):
         stop = min(start + width, dimensions)
         groups.append(_of_group(partial(blocks, slice(start, stop)), rows, stop - start, dtype))
@@ -87,15 +94,20 @@ def _select(blocks: Blocks, ranks: Array, dtype: np.dtype[Any]) -> Array:
     """The value at each rank of each dimension, found a byte per pass from the top byte down."""
     dtype = dtype if dtype.kind in "iu" or dtype == np.float64 else _comparable(dtype)
     remaining, prefixes = ranks.copy(), np.zeros(ranks.shape, f"u{dtype.itemsize}")
+    # A group is the values of one dimension that share the bytes found so far for some rank.
+    groups, subgroups = np.arange(len(ranks))[:, None], list[Array]()
     for byte in reversed(range(dtype.itemsize)):
-        counts = np.zeros((*remaining.shape, 256), np.int64)
+        counts = np.zeros((groups.max() + 1, 256), np.int64)
         for block in blocks():
-            keys = _sort_keys(np.array(block.T, dtype, order="C"))
-            _count_next_byte(keys, prefixes, byte, counts)
-        below = np.cumsum(counts, axis=2) - counts
+            _count_next_byte(_sort_keys(np.ascontiguousarray(block, dtype)), subgroups, counts)
+        below = (np.cumsum(counts, axis=1) - counts)[groups]
         digits = (below <= remaining[..., None]).sum(axis=2) - 1
         remaining -= np.take_along_axis(below, digits[..., None], axis=2)[..., 0]
         prefixes |= digits.astype(prefixes.dtype) << 8 * byte
+        wanted = np.unique(cells := groups * 256 + digits)
+        subgroups.append(np.full(counts.size, -1))
+        subgroups[-1][wanted] = np.arange(len(wanted))
+        groups = subgroups[-1][cells]
     return _values_of(prefixes, dtype)
 
 
@@ -103,14 +115,20 @@ def _comparable(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.uint8 if dtype.kind == "b" else np.float32)
 
 
-def _count_next_byte(keys: Array, prefixes: Array, byte: int, counts: Array) -> None:
-    is_top = byte == keys.itemsize - 1
-    for dimension, column in enumerate(keys):
-        shifted = column >> 8 * byte
-        for prefix in np.unique(prefixes[dimension]).tolist():  # NumPy 1 cannot shift a uint64
-            within = shifted if is_top else shifted[shifted >> 8 == prefix >> 8 * (byte + 1)]
-            digits = np.bincount(within.astype(np.uint8), minlength=256)
-            counts[dimension, prefixes[dimension] == prefix] += digits
+def _count_next_byte(keys: Array, subgroups: list[Array], counts: Array) -> None:
+    """Each table of `subgroups` leads from a group and a byte to the next group, or to -1."""
+
+    def byte_of(keys: Array, depth: int) -> Array:
+        shifted: Array = keys >> keys.dtype.type(8 * (keys.itemsize - 1 - depth))
+        return shifted.astype(np.uint8)
+
+    cells = (256 * np.arange(keys.shape[1]) + byte_of(keys, 0)).reshape(-1)
+    for depth, table in enumerate(subgroups, 1):
+        groups = table.take(cells)
+        wanted = np.flatnonzero(groups >= 0)
+        keys = keys.take(wanted)
+        cells = 256 * groups.take(wanted) + byte_of(keys, depth)
+    np.add.at(counts.reshape(-1), cells, 1)
 
 
 def _sort_keys(values: Array) -> Array:
@@ -118,7 +136,10 @@ def _sort_keys(values: Array) -> Array:
     bits: Array = values.view(f"u{values.itemsize}")
     sign = bits.dtype.type(1 << 8 * values.itemsize - 1)
     if values.dtype.kind == "f":
-        return np.where(np.isnan(values), sign | ~sign, np.where(bits & sign, ~bits, bits | sign))
+        ones_if_negative = -(bits >> bits.dtype.type(8 * values.itemsize - 1))
+        keys: Array = bits ^ (ones_if_negative | sign)
+        keys[np.isnan(values)] = sign | ~sign
+        return keys
     return bits ^ sign if values.dtype.kind == "i" else bits
 
 
