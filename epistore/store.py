@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
+from numpy.typing import ArrayLike
+
 from epistore.core.resize import Resize
 from epistore.inspection.description import as_html, as_text
 from epistore.loading.datasets import Transitions, Windows
 from epistore.reading.view import View
+from epistore.sampling.goals import Goals, GoalSampler
 from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.window_spec import Offsets, Pad
 
@@ -25,26 +28,41 @@ class Store(View):
         offsets: Offsets | Mapping[str, Offsets],
         fields: str | Iterable[str] | None = None,
         pad: Pad | Mapping[str, Pad] | None = "zeros",
-        anchors: slice = slice(None),
+        anchors: slice | str | ArrayLike = slice(None),
         align: Literal["left", "right"] = "left",
         attrs: str | Iterable[str] = (),
         *,
         resize: str | tuple[int, int] | None = None,
         fit: str = "stretch",
+        rate: float | None = None,
+        goals: Mapping[str, Goals] | None = None,
     ) -> Windows:
         """One window per anchor step t, as a dataset for a DataLoader or a Loader.
 
         `offsets` is a length n for the steps t .. t+n-1, a list of offsets from t, or a dict of
         these by field. `pad` is "zeros", "edge", a number, a dict of these by field, or None to
-        keep only the windows that lie wholly inside. `anchors` slices each episode's steps.
-        `align="right"` moves the real steps to the end. `attrs` adds values such as "task".
-        `resize` is the (height, width) at which frames are served, and `fit` is "stretch", "pad"
-        or "crop".
+        keep only the windows that lie wholly inside. `anchors` is a slice of each episode's steps,
+        the name of a bool field, or one bool per step. `align="right"` moves the real steps to the
+        end. `attrs` adds values such as "task". `resize` is the (height, width) at which frames
+        are served, and `fit` is "stretch", "pad" or "crop". With `rate`, offsets count ticks of so
+        many Hz. Each entry of `goals` adds the observations of another step, as "<name>/<field>".
 
         A window holds each field, "masks/<field>" (true where the step is real), "episode" and
         "step". The fields "timesteps" and "returns_to_go" are computed when named.
         """
-        return Windows(self, offsets, fields, pad, anchors, align, attrs, resize=resize, fit=fit)
+        return Windows(
+            self,
+            offsets,
+            fields,
+            pad,
+            anchors,
+            align,
+            attrs,
+            resize=resize,
+            fit=fit,
+            rate=rate,
+            goals=goals,
+        )
 
     def transitions(
         self,
@@ -54,17 +72,20 @@ class Store(View):
         *,
         resize: str | tuple[int, int] | None = None,
         fit: str = "stretch",
+        goals: Mapping[str, Goals] | None = None,
+        next_actions: bool = False,
     ) -> Transitions:
         """One transition per step: observations, actions, "rewards", "discount", "next/<field>".
 
         The rewards of up to `n_step` steps are discounted and summed. The discount is 0 on
         termination, and else gamma to the power of the steps taken. Past an episode's end the
         next observation is the final one, or zeros with "masks/next/<field>" false. `fields`
-        names the observations, by default all frames and observations. `resize` and `fit` are as
-        for `windows`.
+        names the observations, by default all frames and observations. `next_actions` adds
+        "next/actions". `resize`, `fit` and `goals` are as for `windows`.
         """
         episodes = self._stored.resized(Resize.parse(resize, fit))
-        return Transitions(TransitionSampler(episodes, n_step, gamma, fields))
+        sampler = TransitionSampler(episodes, n_step, gamma, fields, next_actions)
+        return Transitions(GoalSampler(sampler, goals) if goals else sampler)
 
     def get_frames(
         self, idx: int, frames: Iterable[int] | None, fields: str | Iterable[str] | None = None

@@ -51,6 +51,23 @@ def run(folder, *arguments):
     ],
 )
 def test_an_example_learns(folder, script, stores):
+    assert_learns(folder, script, stores)
+
+
+def test_the_mix_of_three_real_robots_learns(tmp_path, samples):
+    robots = ["v21_agilex", "v30_cosmos_bridge", "v30_cosmos_fractal"]
+    for name in robots:
+        epistore.ingest(samples / "lerobot" / name, tmp_path / name, resize=(120, 160), workers=0)
+    assert_learns(tmp_path, "robot_mix", robots)
+
+
+def test_goal_reaching_learns_in_a_real_maze(tmp_path, samples):
+    options = {"ends": "none", "max_steps": 1000}
+    epistore.ingest(samples / "d4rl/maze2d_umaze", tmp_path / "maze", options=options, workers=0)
+    assert_learns(tmp_path, "goal_reaching", ["maze"])
+
+
+def assert_learns(folder, script, stores):
     printed = run(folder, ROOT / "examples" / f"{script}.py", *stores, 100)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert len(losses) == 100

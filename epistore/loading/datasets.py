@@ -3,24 +3,32 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from epistore.core.errors import UsageError
 from epistore.core.indices import as_positions
 from epistore.core.resize import Resize
+from epistore.core.rows import Array
 from epistore.loading.buffers import BufferPool
 from epistore.loading.items import Item, to_items
 from epistore.reading.view import View, episodes_of
 from epistore.sampling.computed import computed_fields
+from epistore.sampling.goals import Goals, GoalSampler
+from epistore.sampling.mapped import BatchFunction, MappedSampler
 from epistore.sampling.mix import MixSampler
+from epistore.sampling.renamed import RenamedSampler
 from epistore.sampling.sampler import Allocate, Draw, Sampler
+from epistore.sampling.statistics import sample_statistics
 from epistore.sampling.window_spec import Offsets, Pad, resolve
 from epistore.sampling.windows import WindowSampler
 
 
 class Dataset:
+    _indexed_epoch = 0
+
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._buffers = BufferPool(spares=2)
@@ -35,10 +43,38 @@ class Dataset:
         indices = as_positions(index, len(self), "window")
         if indices.ndim == 0:
             _enable_collate()
-            batch = self._sampler.gather(Draw(indices[None]))
+            batch = self._sampler.gather(Draw(indices[None], self._indexed_epoch))
             return Item({key: values[0] for key, values in batch.items()})
-        batch = self._sampler.gather(Draw(indices.reshape(-1)), self._buffers.allocate)
+        batch = self._sampler.gather(
+            Draw(indices.reshape(-1), self._indexed_epoch), self._buffers.allocate
+        )
         return {key: v.reshape(indices.shape + v.shape[1:]) for key, v in batch.items()}
+
+    def map(self, function: BatchFunction, fields: str | Iterable[str] | None = None) -> Self:
+        """The same samples, as `function(batch)` changes them. It runs where they are gathered.
+
+        It is given NumPy batches of `fields` and their masks, by default of all but frames, and
+        what it returns takes their place. It must treat each sample by itself, and is tried on a
+        few right away. Other fields go straight into the batch.
+        """
+        return self._of(MappedSampler(self._plain_sampler("map"), function, fields))
+
+    def rename(self, names: Mapping[str, str]) -> Self:
+        """The same samples with some fields or groups renamed, their masks and goals included."""
+        return self._of(RenamedSampler(self._plain_sampler("rename"), names))
+
+    def stats(self, field: str, per_offset: bool = False) -> dict[str, Array]:
+        """As `Store.stats`, but of the values that are served with a true mask.
+
+        The steps of a window are pooled, unless `per_offset` keeps them apart.
+        """
+        return sample_statistics(self._plain_sampler("stats"), field, per_offset)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make indexing, and so a DataLoader, draw this epoch's goals. A Loader needs no call."""
+        if not isinstance(epoch, int | np.integer) or epoch < 0:
+            raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
+        self._indexed_epoch = int(epoch)
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
@@ -52,10 +88,25 @@ class Dataset:
         keys = (f"{key}: {field}" for key, field in layout.items() if not key.startswith("masks/"))
         return f"<{type(self).__name__}: {len(self):,} of {{{', '.join(keys)}}}>"
 
+    def _plain_sampler(self, method: str) -> Sampler:
+        if has_own_getitem(self):
+            raise UsageError(
+                f"{method} would skip the `__getitem__` of {type(self).__name__}. "
+                "Make its changes with `map` on plain windows instead."
+            )
+        return self._sampler
+
+    def _of(self, sampler: Sampler) -> Self:
+        """Of our own class, since a subclass may hold attributes that only it can set."""
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        dataset: Dataset = object.__new__(kind)
+        Dataset.__init__(dataset, sampler)
+        return cast("Self", dataset)
+
     def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         if has_own_getitem(self) or np.ndim(indices) != 1:
             return [self[index] for index in indices]
-        draw = Draw(as_positions(indices, len(self), "window"))
+        draw = Draw(as_positions(indices, len(self), "window"), self._indexed_epoch)
         return to_items(self._sampler.gather(draw, _enable_collate() or self._buffers.allocate))
 
 
@@ -68,17 +119,20 @@ class Windows(Dataset):
         offsets: Offsets | Mapping[str, Offsets],
         fields: str | Iterable[str] | None = None,
         pad: Pad | Mapping[str, Pad] | None = "zeros",
-        anchors: slice = slice(None),
+        anchors: slice | str | ArrayLike = slice(None),
         align: Literal["left", "right"] = "left",
         attrs: str | Iterable[str] = (),
         *,
         resize: str | tuple[int, int] | None = None,
         fit: str = "stretch",
+        rate: float | None = None,
+        goals: Mapping[str, Goals] | None = None,
     ) -> None:
         episodes = episodes_of(store).resized(Resize.parse(resize, fit))
         windows = resolve(episodes.fields, computed_fields(episodes.fields), offsets, fields, pad)
         keys = [attrs] if isinstance(attrs, str) else attrs
-        super().__init__(WindowSampler(episodes, windows, anchors, pad is not None, align, keys))
+        sampler = WindowSampler(episodes, windows, anchors, pad is not None, align, keys, rate)
+        super().__init__(GoalSampler(sampler, goals) if goals else sampler)
 
 
 class Transitions(Dataset):
@@ -89,20 +143,28 @@ class Mix(Dataset):
     """The windows or transitions of several stores. See `mix`."""
 
 
-def mix(sources: Mapping[str, Dataset], weights: Mapping[str, float] | None = None) -> Mix:
+def mix(
+    sources: Mapping[str, Dataset],
+    weights: Mapping[str, float] | None = None,
+    *,
+    pad_to: Mapping[str, int] | None = None,
+    exact: bool = False,
+) -> Mix:
     """Windows or transitions of several stores, in the proportions of `weights`.
 
     An epoch is the shortest one that holds every window of every source, so smaller sources
     repeat. Without weights each window comes once. `"source"` is the index of a window's source.
-    An absent camera is zeros with a false mask. Narrower actions are padded with zeros, and
-    `"masks/dims/actions"` then tells which dimensions are real.
+    Absent cameras and the rest of shorter windows are zeros with a false mask. Narrower vectors
+    are padded with zeros, to the widest or to `pad_to`, and `"masks/dims/<field>"` then tells which
+    dimensions are real. With `exact`, every batch of a Loader has the proportions of the weights.
     """
     if not isinstance(sources, Mapping) or not sources:
         raise UsageError('mix takes a dict of windows, such as {"a": store.windows(16)}.')
     for name, source in sources.items():
         if not isinstance(source, Windows | Transitions) or has_own_getitem(source):
             raise UsageError(f"the source {name!r} is not plain windows or transitions.")
-    return Mix(MixSampler({name: sampler_of(each) for name, each in sources.items()}, weights))
+    samplers = {name: sampler_of(source) for name, source in sources.items()}
+    return Mix(MixSampler(samplers, weights, pad_to, bool(exact)))
 
 
 def sampler_of(dataset: Dataset) -> Sampler:

@@ -29,7 +29,10 @@ _AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64
 
 def check_resident(sampler: Sampler | None) -> None:
     if not isinstance(sampler, WindowSampler | TransitionSampler):
-        raise UsageError("resident=True takes the plain windows or transitions of one store.")
+        raise UsageError(
+            "resident=True takes the plain windows or transitions of one store: no mix, goals, "
+            "map or rename. Change batches on the device with transform= instead."
+        )
     has_text = any(field.dtype.hasobject for field in sampler.layout.values())
     if has_text and isinstance(sampler, TransitionSampler):
         raise UsageError("text cannot be kept on a device. Leave it out of `fields`.")

@@ -1,12 +1,17 @@
 """From the index of a sample to its episode and step, in memory that grows only with episodes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from epistore.core.errors import UsageError
+from epistore.core.fields import MASKS
+from epistore.core.indices import select_fields
 from epistore.core.rows import Array
-from epistore.sampling.episodes import Episodes
+from epistore.core.slots import Slots, take
+from epistore.sampling.episodes import Episodes, after
+
+_SCAN_STEPS = 2**18
 
 
 class Places(NamedTuple):
@@ -20,14 +25,19 @@ class Places(NamedTuple):
     part: Array
     first_row: Array
 
+    def slots(self) -> Slots:
+        return Slots(self.part, (self.first_row + self.step)[:, None])
+
 
 class Anchors:
     """The steps that `chosen` selects in each episode, with room for `before` and `after`."""
 
-    def __init__(self, episodes: Episodes, chosen: slice, before: int = 0, after: int = 0) -> None:
-        bounds = (chosen.start, chosen.stop, chosen.step) if isinstance(chosen, slice) else [0.5]
-        is_slice = all(isinstance(bound, int | np.integer | None) for bound in bounds)
-        if not is_slice or (chosen.step is not None and chosen.step < 1):
+    def __init__(
+        self, episodes: Episodes, chosen: slice, before: Array | int = 0, after: Array | int = 0
+    ) -> None:
+        bounds = (chosen.start, chosen.stop, chosen.step)
+        is_whole = all(isinstance(bound, int | np.integer | None) for bound in bounds)
+        if not is_whole or (chosen.step is not None and chosen.step < 1):
             raise UsageError(f"anchors must be a forward slice, such as slice(-7), not {chosen!r}.")
         lengths = episodes.lengths
         self._stride = chosen.step or 1
@@ -48,6 +58,101 @@ class Anchors:
         episode = self.ends.searchsorted(indices, side="right")
         origin, length, part, first_row = self._table.take(episode, axis=0).T
         return Places(episode, origin + indices * self._stride, length, part, first_row)
+
+
+class FlaggedSteps(NamedTuple):
+    """The steps at which a flag is true, as runs of neighbours within one episode."""
+
+    runs: Array
+    """A row for each run: its episode, its first step, and the step after its last."""
+    field: str | None
+    """Where the flags are stored. None if they were given as an array."""
+    episode_count: int
+
+    def over(self, episodes: Episodes) -> "FlaggedSteps":
+        """For the same store with episodes gained or lost at its end. Only new ones are read."""
+        count = len(episodes.lengths)
+        if count <= self.episode_count:
+            return FlaggedSteps(self.runs[self.runs[:, 0] < count], self.field, count)
+        if self.field is None:
+            raise UsageError(
+                "anchors= was given as an array, which says nothing of new episodes. "
+                "Record the flags as a bool field, and give its name instead."
+            )
+        new = flagged_steps(after(episodes, self.episode_count), self.field).runs
+        new[:, 0] += self.episode_count
+        return FlaggedSteps(np.concatenate([self.runs, new]), self.field, count)
+
+
+class FlaggedAnchors(Anchors):
+    """The flagged steps that have room for `before` and `after`. Memory grows with the runs."""
+
+    def __init__(
+        self, episodes: Episodes, chosen: FlaggedSteps, before: Array | int, after: Array | int
+    ) -> None:
+        super().__init__(episodes, slice(None))
+        episode, first, stop = chosen.runs.T
+        first = np.maximum(first, np.broadcast_to(before, self.ends.shape)[episode])
+        counts = np.maximum(0, np.minimum(stop, (episodes.lengths - after)[episode]) - first)
+        self._run_ends = np.cumsum(counts)
+        origins = first - (self._run_ends - counts)
+        self._table = np.column_stack([episode, origins, self._table[episode, 1:]])
+        runs_so_far = episode.searchsorted(np.arange(len(self.ends)), side="right")
+        self.ends = np.append(0, self._run_ends)[runs_so_far]
+        self.count = int(counts.sum())
+
+    def locate(self, indices: Array) -> Places:
+        run = self._run_ends.searchsorted(indices, side="right")
+        episode, origin, length, part, first_row = self._table.take(run, axis=0).T
+        return Places(episode, origin + indices, length, part, first_row)
+
+
+def flagged_steps(episodes: Episodes, flags: Any) -> FlaggedSteps:
+    """From the name of a bool field, or from one bool for each step of the episodes."""
+    steps = Anchors(episodes, slice(None))
+    field = _flag_field(episodes, flags) if isinstance(flags, str) else None
+    if field is None:
+        flags = _flag_array(flags, steps.count)
+    runs = [np.zeros((0, 3), np.int64)]
+    for start in range(0, steps.count, _SCAN_STEPS):
+        numbers = np.arange(start, min(start + _SCAN_STEPS, steps.count))
+        places = steps.locate(numbers)
+        is_set = flags[numbers] if field is None else take(episodes.values(field), places.slots())
+        chosen = np.flatnonzero(is_set)
+        runs.append(_joined(np.stack([places.episode, places.step, places.step + 1], 1)[chosen]))
+    return FlaggedSteps(_joined(np.concatenate(runs)), field, len(episodes.lengths))
+
+
+def _flag_field(episodes: Episodes, name: str) -> str:
+    if name != MASKS:
+        names = select_fields(name, [*episodes.fields, MASKS])
+        field = episodes.fields.get(name)
+        if field is None or field.dtype != bool or field.shape not in ((), (1,)):
+            raise UsageError(
+                f"anchors needs a field with one bool per step, and {name!r} is {field or names}. "
+                "Compute one bool for each step of the view from it, and pass those."
+            )
+    return name
+
+
+def _flag_array(flags: Any, count: int) -> Array:
+    try:
+        array: Array = np.asarray(flags)
+    except ValueError:  # a list for each episode
+        array = np.empty(len(flags), object)
+    if array.dtype != bool or array.shape != (count,):
+        raise UsageError(
+            "anchors must be a forward slice, the name of a bool field, or one bool for each of "
+            f"the view's {count:,} steps in one flat array, not {array.dtype}{list(array.shape)}."
+        )
+    return array
+
+
+def _joined(runs: Array) -> Array:
+    """With each run that goes on from the one before it made a part of that one."""
+    is_first = np.ones(len(runs), bool)
+    is_first[1:] = (runs[1:, 0] != runs[:-1, 0]) | (runs[1:, 1] != runs[:-1, 2])
+    return np.column_stack([runs[is_first, :2], runs[np.roll(is_first, -1), 2]])
 
 
 def _bound(bound: int, lengths: Array) -> Array:

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from epistore.core.fields import MASKS
-from epistore.sampling.anchors import Anchors
+from epistore.sampling.anchors import Anchors, FlaggedSteps
 from epistore.sampling.episodes import Episodes
+from epistore.sampling.rate import Rate
 from epistore.sampling.window_spec import FieldWindow
 
 
@@ -28,8 +29,29 @@ def of_transitions(keys: Iterable[str], n_step: int, gamma: float) -> bytes:
     return f"({[str(key) for key in keys]}, {int(n_step)}, {float(gamma)})".encode()
 
 
-def of_mix(quotas: Sequence[int], sources: Sequence[bytes]) -> bytes:
-    return f"({[int(quota) for quota in quotas]}, {[bytes(each) for each in sources]})".encode()
+def of_mix(quotas: Sequence[int], sources: Sequence[bytes], is_exact: bool) -> bytes:
+    both = f"({[int(quota) for quota in quotas]}, {[bytes(each) for each in sources]})"
+    return (f"{both}exact" if is_exact else both).encode()
+
+
+def of_flagged_steps(steps: FlaggedSteps) -> bytes:
+    return b"anchors" + hashlib.sha256(steps.runs.astype("<i8").tobytes()).digest()
+
+
+def of_rate(rate: Rate) -> bytes:
+    ratios = [f"{ratio.numerator}/{ratio.denominator}" for ratio in rate.steps_per_tick]
+    episodes = hashlib.sha256(rate.number_of.astype("<i8").tobytes()).digest()
+    return f"rate{ratios}".encode() + episodes
+
+
+def of_goals(goals: Mapping[str, Iterable[float | None]]) -> bytes:
+    entries = [[str(name), *(x if x is None else float(x) for x in g)] for name, g in goals.items()]
+    return f"goals{entries}".encode()
+
+
+def of_keys(keys: Iterable[str]) -> bytes:
+    """For `map` and `rename`. A function has no bytes that would outlast a restart."""
+    return f"keys{sorted(map(str, keys))}".encode()
 
 
 def of_data(episodes: Episodes, anchors: Anchors, names: Iterable[str]) -> bytes:

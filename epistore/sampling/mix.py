@@ -8,33 +8,40 @@ from numbers import Real
 import numpy as np
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, FLAG, MASKS, Field, in_group, is_frames, without_next
+from epistore.core.fields import COUNT
 from epistore.core.rows import Array
 from epistore.core.slots import all_or, positions_in
 from epistore.sampling import identity
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.sampler import Batch, Draw, Need, Sampler
+from epistore.sampling.joint_layout import JointLayout
+from epistore.sampling.sampler import Batch, Draw, Need, PartialBatch, Sampler
 
 
 class MixSampler(Sampler):
     """Each source has a quota of an epoch's samples, and takes up that many consecutive indices."""
 
-    def __init__(self, sources: Mapping[str, Sampler], weights: Mapping[str, float] | None) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, Sampler],
+        weights: Mapping[str, float] | None,
+        pad_to: Mapping[str, int] | None = None,
+        is_exact: bool = False,
+    ) -> None:
         self.sources = list(sources.values())
         self._quotas = _quotas({name: len(source) for name, source in sources.items()}, weights)
         self._names, self._weights = list(sources), None if weights is None else dict(weights)
         self._ends = np.cumsum(self._quotas)
-        layout = _joint_layout({name: source.layout for name, source in sources.items()})
-        self._padded = [
-            key
-            for key, field in layout.items()
-            if any(source.layout.get(key, field) != field for source in self.sources)
-        ]
-        dims = {
-            f"{MASKS}/dims/{key}": Field(FLAG.dtype, layout[key].shape[-1:]) for key in self._padded
-        }
-        self._absent = [[key for key in layout if key not in s.layout] for s in self.sources]
-        self.layout = layout | dims | {"source": COUNT}
+        joint = JointLayout(sources, {} if pad_to is None else pad_to)
+        self._pad_to, self._is_exact = dict(pad_to or {}), is_exact
+        self._placements = [joint.placements(source) for source in self.sources]
+        self._constants: list[dict[str, Array | int]] = []
+        """For each source, the keys that are the same in all of its samples."""
+        for number, source in enumerate(self.sources):
+            if "source" in source.layout:
+                raise UsageError('a mix has its own "source". Return another key from `map`.')
+            absent = {key: 0 for key in joint.fields if key not in source.layout}
+            self._constants.append({**absent, **joint.dims_masks(source), "source": number})
+        self.layout = joint.fields | {"source": COUNT}
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -48,15 +55,16 @@ class MixSampler(Sampler):
 
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
         for number, chosen, own in self.by_source(draw):
-            source, target, narrowed = self.sources[number], positions_in(at, chosen), dict(out)
-            out["source"][target] = number
-            for key in self._absent[number]:
-                out[key][target] = 0
-            for key in self._padded:
-                width = source.layout[key].shape[-1]
-                narrowed[key] = out[key][..., :width]
-                out[key][target, ..., width:] = 0
-                out[f"{MASKS}/dims/{key}"][target] = np.arange(out[key].shape[-1]) < width
+            source, target = self.sources[number], positions_in(at, chosen)
+            narrowed = PartialBatch(source.layout, out)
+            for key, value in self._constants[number].items():
+                if key in out:
+                    out[key][target] = value
+            for key, placement in self._placements[number].items():
+                if key in out:
+                    narrowed[key] = out[key][:, *placement.own]
+                    for index in placement.padding:
+                        out[key][target, *index] = "" if out[key].dtype.hasobject else 0
             source.fill(own, narrowed, target)
 
     def _within_source(self, number: int, draw: Draw) -> Draw:
@@ -89,15 +97,20 @@ class MixSampler(Sampler):
                 ends += [end - quota + whole, end - extras + spread]
         return np.concatenate(ends) if ends else np.zeros(0, np.int64)
 
+    def quotas(self) -> list[int] | None:
+        return self._quotas if self._is_exact else None
+
     def stores(self) -> list[Episodes]:
         return [episodes for source in self.sources for episodes in source.stores()]
 
     def over(self, stores: Sequence[Episodes]) -> Sampler:
         sources = zip(self._names, self.sources, stores, strict=True)  # each reads one store
-        return MixSampler({name: each.over([own]) for name, each, own in sources}, self._weights)
+        changed = {name: source.over([episodes]) for name, source, episodes in sources}
+        return MixSampler(changed, self._weights, self._pad_to, self._is_exact)
 
     def identity(self) -> bytes:
-        return identity.of_mix(self._quotas, [source.identity() for source in self.sources])
+        sources = [source.identity() for source in self.sources]
+        return identity.of_mix(self._quotas, sources, self._is_exact)
 
 
 def _quotas(counts: Mapping[str, int], weights: Mapping[str, float] | None) -> list[int]:
@@ -115,43 +128,3 @@ def _quotas(counts: Mapping[str, int], weights: Mapping[str, float] | None) -> l
             raise UsageError(f"the source {name!r} has a weight but no windows. Leave it out.")
     scale = max(counts[name] / share for name, share in shares.items() if share)
     return [round(share * scale) for share in shares.values()]
-
-
-def _joint_layout(layouts: Mapping[str, Mapping[str, Field]]) -> dict[str, Field]:
-    joint: dict[str, Field] = {}
-    for key in dict.fromkeys(key for layout in layouts.values() for key in layout):
-        having = {name: layout[key] for name, layout in layouts.items() if key in layout}
-        lacking = [name for name in layouts if name not in having]
-        if lacking and not is_frames(without_next(key.removeprefix(f"{MASKS}/"))):
-            raise UsageError(
-                f"{key!r} is in the source {next(iter(having))!r} but not in {lacking[0]!r}, and "
-                "only cameras may be absent. Choose the same `fields` for each source."
-            )
-        fields = list(having.values())
-        joint[key] = max(fields, key=lambda field: field.shape[-1:])
-        steps = {layouts[name].get(f"{MASKS}/{key}") for name in having}
-        if len(set(fields)) > 1 and not (
-            in_group(key, "actions") and _differ_in_width(fields, steps)
-        ):
-            found = ", ".join(f"{field} in {name!r}" for name, field in having.items())
-            raise UsageError(
-                f"{key!r} is {found}, and only the width of actions may differ. "
-                f"{_remedy(key, fields, steps)}, or leave the field out."
-            )
-    return joint
-
-
-def _remedy(key: str, fields: list[Field], masks: set[Field | None]) -> str:
-    if len(masks) > 1:
-        return "Give the sources the same offsets"
-    if len({field.dtype for field in fields}) > 1:
-        return "Convert it to one dtype, with a transform at ingest"
-    if is_frames(without_next(key)):
-        return "Give the frames one size, with resize= on the windows or --resize at ingest"
-    return "Give it one shape, with a transform at ingest"
-
-
-def _differ_in_width(fields: list[Field], masks: set[Field | None]) -> bool:
-    """Whether they differ only in a last axis that is not an axis of steps."""
-    has_width = all(m is not None and len(m.shape) < len(fields[0].shape) for m in masks)
-    return has_width and len({(f.dtype, len(f.shape), f.shape[:-1]) for f in fields}) == 1

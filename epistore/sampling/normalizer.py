@@ -4,14 +4,15 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
-from epistore.core.fields import Field, is_bfloat16, without_next
+from epistore.core.fields import RESERVED, Field, is_bfloat16
 from epistore.core.indices import select_fields
 from epistore.core.rows import Array
+from epistore.sampling.keys import field_of, goal_names, without_mask
 
 # The statistics that each method maps to -1 and 1.
 _RANGES = {"minmax": ("min", "max"), "quantile": ("q01", "q99")}
@@ -20,19 +21,33 @@ _METHODS = ("zscore", *_RANGES)
 _MAX_ROUNDING = 1e-4
 
 
-class HasStatistics(Protocol):
+class Steps(Protocol):
+    """A store or a view."""
+
     @property
     def fields(self) -> Mapping[str, Field]: ...
 
     def stats(self, field: str) -> dict[str, Array]: ...
 
 
+@runtime_checkable
+class Samples(Protocol):
+    """Windows, transitions or a mix."""
+
+    def __getitem__(self, index: Any) -> dict[str, Any]: ...
+
+    def rename(self, names: Mapping[str, str]) -> "Samples": ...
+
+    def stats(self, field: str, per_offset: bool = False) -> dict[str, Array]: ...
+
+
 class Normalizer:
     """Maps each value of a field to `(value - center) / scale`, for NumPy and torch alike."""
 
     def __init__(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
-        """Takes each field's "center" and "scale". `fit` and `load` are the usual ways to one."""
+        """Takes each field's "center", "scale" and maybe "clip". See `fit` and `load`."""
         self._fields: dict[str, tuple[Array, Array]] = {}
+        self._clipped = {name for name, entry in fields.items() if entry.get("clip")}
         self._tensors: dict[object, Any] = {}
         for name, entry in fields.items():
             center, scale = (np.array(entry[key], np.float64) for key in ("center", "scale"))
@@ -44,24 +59,47 @@ class Normalizer:
             self._fields[name] = center, scale
 
     @classmethod
-    def fit(cls, store: HasStatistics, methods: Mapping[str, str]) -> Self:
-        """From a store or view, and for each field or glob "zscore", "minmax" or "quantile".
+    def fit(
+        cls,
+        store: Steps | Samples,
+        methods: Mapping[str, str],
+        *,
+        clip: bool = False,
+        per_offset: bool = False,
+    ) -> Self:
+        """From a store, view or windows, and for each field "zscore", "minmax" or "quantile".
 
-        The last two map the range, or the 1st and 99th percentile, to -1 and 1. A dimension
-        that is constant, or varies only by rounding, is shifted and not scaled.
+        The last two map the range, or the 1st and 99th percentile, to -1 and 1, and `clip` cuts
+        off what lies beyond. A dimension that is constant, or varies only by rounding, is shifted
+        and not scaled. With `per_offset` each step of a window has a scale of its own.
         """
+        if clip and not any(method in _RANGES for method in methods.values()):
+            raise UsageError('clip cuts at -1 and 1, so it needs "minmax" or "quantile".')
+        if isinstance(store, Samples):
+            empty = store[:0]
+            dtypes = {k: v.dtype for k, v in empty.items() if k.partition("/")[0] not in RESERVED}
+        elif per_offset:
+            raise UsageError("a store has no offsets. Fit on its windows, or leave per_offset out.")
+        else:
+            dtypes = {name: field.dtype for name, field in store.fields.items()}
         fields = {}
         for pattern, method in methods.items():
             if method not in _METHODS:
                 raise UsageError(f"there is no method {method!r}. {suggest(str(method), _METHODS)}")
-            for name in select_fields(pattern, store.fields):
-                stats = store.stats(name)
-                low, high = (stats[key] for key in _RANGES.get(method, _RANGES["minmax"]))
-                center, scale = (low + high) / 2, (high - low) / 2
-                if method == "zscore":
-                    center, scale = stats["mean"], stats["std"]
-                is_constant = high - low <= _rounding(stats, store.fields[name].dtype)
-                fields[name] = {"center": center, "scale": np.where(is_constant, 1, scale)}
+            for name in select_fields(pattern, dtypes):
+                if isinstance(store, Samples):
+                    stats = store.stats(name, per_offset)
+                    # An offset or a dimension that is padding in every window is left as it is.
+                    stats = {k: np.where(np.isnan(stats["min"]), 0, v) for k, v in stats.items()}
+                else:
+                    stats = store.stats(name)
+                fields[name] = _entry(stats, method, dtypes[name])
+                fields[name]["clip"] = clip and method in _RANGES
+        # A robot's goal comes without the keys that mark it as one, so it is saved by name.
+        for goal in () if per_offset else goal_names(dtypes):
+            fields = {
+                f"{goal}/{n}": e for n, e in fields.items() if f"{goal}/{n}" in dtypes
+            } | fields
         return cls(fields)
 
     @classmethod
@@ -73,17 +111,22 @@ class Normalizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         fields = {
-            n: {"center": c.tolist(), "scale": s.tolist()} for n, (c, s) in self._fields.items()
+            name: {"center": center.tolist(), "scale": scale.tolist()}
+            | ({"clip": True} if name in self._clipped else {})
+            for name, (center, scale) in self._fields.items()
         }
         Path(path).write_text(json.dumps({"fields": fields}, indent=1))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """A new dict, in which the known fields and their `next/` fields are normalised."""
+        """A new dict, in which the known fields, their `next/` fields and goals are normalised."""
         return self._map(batch, inverse=False)
 
     def invert(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A new dict with the known fields in their own units again."""
         return self._map(batch, inverse=True)
+
+    def __contains__(self, field: str) -> bool:
+        return field in self._fields
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tensors": {}}
@@ -91,7 +134,8 @@ class Normalizer:
     def _map(self, batch: Mapping[str, Any], inverse: bool) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise UsageError('a normalizer takes a dict, such as {"actions": actions}.')
-        names = {key: key if key in self._fields else without_next(key) for key in batch}
+        goals, keys = goal_names(batch), (key for key in batch if key == without_mask(key))
+        names = {key: key if key in self._fields else field_of(key, goals) for key in keys}
         known = {key: name for key, name in names.items() if name in self._fields}
         if not known:
             raise UnknownFieldError(f"{list(batch)} has none of the fields {list(self._fields)}.")
@@ -99,6 +143,8 @@ class Normalizer:
         for key, name in known.items():
             values, center, scale = self._operands(name, batch[key])
             mapped[key] = values * scale + center if inverse else (values - center) / scale
+            if name in self._clipped and not inverse:
+                mapped[key] = mapped[key].clip(-1, 1)
         return mapped
 
     def _operands(self, name: str, values: Any) -> tuple[Any, Any, Any]:
@@ -118,6 +164,15 @@ class Normalizer:
         if key not in self._tensors:
             self._tensors[key] = values.new_tensor(center), values.new_tensor(scale)
         return values, *self._tensors[key]
+
+
+def _entry(stats: Mapping[str, Array], method: str, dtype: np.dtype[Any]) -> dict[str, Any]:
+    low, high = (stats[key] for key in _RANGES.get(method, _RANGES["minmax"]))
+    center, scale = (low + high) / 2, (high - low) / 2
+    if method == "zscore":
+        center, scale = stats["mean"], stats["std"]
+    is_constant = high - low <= _rounding(stats, dtype)
+    return {"center": center, "scale": np.where(is_constant, 1, scale)}
 
 
 def _rounding(stats: Mapping[str, Array], dtype: np.dtype[Any]) -> Array | float:

@@ -1,7 +1,7 @@
 """What windows, transitions and mixes have in common: they turn indices into a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -47,6 +47,26 @@ def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.empty(shape, dtype)
 
 
+def empty_batch(layout: Mapping[str, Field], keys: Iterable[str], count: int) -> Batch:
+    return {key: np.empty((count, *layout[key].shape), layout[key].dtype) for key in keys}
+
+
+def served(field: Field, steps: tuple[int, ...] = ()) -> Field:
+    """A stored field as a key of a sample, with these axes of steps."""
+    return Field(field.array_dtype, steps + field.array_shape, names=field.names)
+
+
+class PartialBatch(dict[str, Array]):
+    """Holds only the keys that are wanted, and at least one. Writes to any other go nowhere."""
+
+    def __init__(self, layout: Mapping[str, Field], arrays: Batch) -> None:
+        super().__init__(arrays)
+        self._layout = layout
+
+    def __missing__(self, key: str) -> Array:
+        return empty_batch(self._layout, [key], len(next(iter(self.values()))))[key]
+
+
 class Sampler(ABC):
     layout: dict[str, Field]
     """The dtype and shape of each key of one sample."""
@@ -56,7 +76,10 @@ class Sampler(ABC):
 
     @abstractmethod
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        """Write sample b of the draw to row b of each array of `out`, or to row `at[b]`."""
+        """Write sample b of the draw to row b of each array of `out`, or to row `at[b]`.
+
+        If `out` is a `PartialBatch`, the fields that it lacks are not read.
+        """
 
     @abstractmethod
     def needs(self, draw: Draw) -> Iterator[Need]:
@@ -69,6 +92,10 @@ class Sampler(ABC):
     @abstractmethod
     def identity(self) -> bytes:
         """Equal for the same samples of the same data, wherever the store lies. See `identity`."""
+
+    def is_history(self, key: str) -> bool:
+        """Whether the steps of a key lead up to the anchor, so that it is the last that counts."""
+        return False
 
     def quotas(self) -> list[int] | None:
         """The sizes of the consecutive ranges of indices that each batch holds in proportion."""
@@ -107,6 +134,12 @@ class Sampler(ABC):
             self.fill(draw, out)
         return out
 
+    def gather_only(self, draw: Draw, keys: Iterable[str]) -> Batch:
+        out = empty_batch(self.layout, keys, len(draw.indices))
+        if len(draw.indices):
+            self.fill(draw, PartialBatch(self.layout, out))
+        return out
+
     def __getstate__(self) -> dict[str, Any]:
         """Whatever is cached is left out, and derived again from the store."""
         return {
@@ -114,3 +147,34 @@ class Sampler(ABC):
             for name, value in vars(self).items()
             if not isinstance(getattr(type(self), name, None), cached_property)
         }
+
+
+class Wrapper(Sampler):
+    """The samples of another sampler, with other keys or values."""
+
+    source: Sampler
+
+    @abstractmethod
+    def around(self, source: Sampler) -> Sampler:
+        """The same change to another source."""
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def needs(self, draw: Draw) -> Iterator[Need]:
+        return self.source.needs(draw)
+
+    def episode_ends(self) -> Array:
+        return self.source.episode_ends()
+
+    def is_history(self, key: str) -> bool:
+        return key in self.source.layout and self.source.is_history(key)
+
+    def quotas(self) -> list[int] | None:
+        return self.source.quotas()
+
+    def stores(self) -> list[Episodes]:
+        return self.source.stores()
+
+    def over(self, stores: Sequence[Episodes]) -> Sampler:
+        return self.around(self.source.over(stores))

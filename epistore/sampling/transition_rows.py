@@ -15,9 +15,9 @@ class TransitionRows:
     def __init__(self, episodes: Episodes, places: Places, n_step: int) -> None:
         self._episodes = episodes
         self.places = places
-        first = (places.first_row + places.step)[:, None]
-        self.first = Slots(places.part, first)
+        self.first = places.slots()
         """The anchor itself."""
+        first = self.first.rows
         self.count: Array | int = 1
         """How many steps each transition spans."""
         self.spanned = self.first

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, Field, in_group, is_frames
+from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, Field, in_group
 from epistore.core.indices import require_scalar, select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Slots, Values, all_or, positions_in, take
@@ -15,13 +15,19 @@ from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors
 from epistore.sampling.computed import summed_rewards
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.sampler import Batch, Draw, Need, Sampler
+from epistore.sampling.keys import observations_among
+from epistore.sampling.sampler import Batch, Draw, Need, Sampler, served
 from epistore.sampling.transition_rows import TransitionRows
 
 
 class TransitionSampler(Sampler):
     def __init__(
-        self, episodes: Episodes, n_step: int, gamma: float, fields: str | Iterable[str] | None
+        self,
+        episodes: Episodes,
+        n_step: int,
+        gamma: float,
+        fields: str | Iterable[str] | None,
+        next_actions: bool = False,
     ) -> None:
         if not isinstance(n_step, int | np.integer) or n_step < 1 or not 0 <= gamma <= 1:
             raise UsageError(f"n_step counts from 1 and gamma is 0 to 1, not {n_step} and {gamma}.")
@@ -29,27 +35,22 @@ class TransitionSampler(Sampler):
         self.n_step = int(n_step)
         self._gamma = float(gamma)
         stored = episodes.fields
-        if fields is None:
-            names = [name for name, field in stored.items() if field.kind == "array"]
-            observed = [name for name in names if is_frames(name) or in_group(name, "observations")]
-        else:
-            observed = select_fields(fields, stored)
+        observed = observations_among(stored) if fields is None else select_fields(fields, stored)
         self.actions = [name for name in stored if in_group(name, "actions")]
         self.observed = [n for n in observed if n not in (*self.actions, "rewards", "discount")]
+        self.with_next = self.observed + (self.actions if next_actions else [])
+        """The fields that are served as "next/<field>" too."""
+        self._without_next = [] if next_actions else self.actions
         for name in {"rewards", "terminated", "truncated"}.intersection(stored):
             require_scalar(name, stored)
-        for name in self.observed:
+        for name in self.with_next:
             if stored.get(f"next/{name}", stored[name]) != stored[name]:
                 raise UsageError(
                     f"next/{name} is {stored[f'next/{name}']} but {name} is {stored[name]}. "
                     "Ingest them alike, or leave the field out of `fields`."
                 )
-
-        def served(name: str) -> Field:
-            return Field(stored[name].array_dtype, stored[name].array_shape)
-
-        layout = {name: served(name) for name in (*self.observed, *self.actions)}
-        layout |= {f"next/{name}": served(name) for name in self.observed}
+        layout = {name: served(stored[name]) for name in (*self.observed, *self.actions)}
+        layout |= {f"next/{name}": served(stored[name]) for name in self.with_next}
         rewards = summed_rewards(stored)
         layout |= {} if rewards is None else {"rewards": rewards}
         layout["discount"] = Field(np.dtype(np.float32))
@@ -65,10 +66,12 @@ class TransitionSampler(Sampler):
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
         rows, target = self.rows(draw.indices), all_or(at)
         valid, spanned = rows.valid(rows.spanned), rows.spanned
-        for name in self.actions:
-            draw.through(self.values[name]).gather(Read(rows.first, out[name][:, None], at))
-        for name in self.observed:
-            self._fill_observation(name, draw, rows, out, at)
+        for name in self._without_next:
+            if name in out:
+                draw.through(self.values[name]).gather(Read(rows.first, out[name][:, None], at))
+        for name in self.with_next:
+            if name in out or f"next/{name}" in out:
+                self._fill_with_next(name, draw, rows, out, at)
             out[f"{MASKS}/next/{name}"][target] = self.has_next(name, rows)
         for name in (*self.observed, *self.actions):
             out[f"{MASKS}/{name}"][target] = valid[:, 0]
@@ -92,7 +95,7 @@ class TransitionSampler(Sampler):
         has_next: Array = rows.valid(rows.following)[:, 0] | self._ends_in_final(name, rows)
         return has_next
 
-    def _fill_observation(
+    def _fill_with_next(
         self, name: str, draw: Draw, rows: TransitionRows, out: Batch, at: Array | None
     ) -> None:
         now, following = Read(rows.first, out[name][:, None], at), out[f"next/{name}"][:, None]
@@ -114,7 +117,7 @@ class TransitionSampler(Sampler):
     def needs(self, draw: Draw) -> Iterator[Need]:
         rows = self.rows(draw.indices)
         yield from (Need(self.values[name], rows.first) for name in (*self.observed, *self.actions))
-        for name in self.observed:
+        for name in self.with_next:
             if f"next/{name}" in self.values:
                 yield Need(self.values[f"next/{name}"], rows.last())
             else:
@@ -141,9 +144,9 @@ class TransitionSampler(Sampler):
 
     @cached_property
     def values(self) -> dict[str, Values]:
-        names = (*self.observed, *self.actions, *(f"next/{name}" for name in self.observed))
+        names = (*self.observed, *self.actions, *(f"next/{name}" for name in self.with_next))
         return {name: self.episodes.values(name) for name in names if name in self.episodes.fields}
 
     @cached_property
     def _has_final(self) -> dict[str, Array]:
-        return {name: self.episodes.has_final(name) for name in self.observed}
+        return {name: self.episodes.has_final(name) for name in self.with_next}

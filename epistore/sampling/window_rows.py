@@ -10,11 +10,14 @@ from epistore.sampling.anchors import Places
 class Pattern:
     """The offsets of a window from its anchor."""
 
-    def __init__(self, offsets: Array, align_right: bool) -> None:
+    def __init__(self, offsets: Array, align_right: bool, row_of: Array | None = None) -> None:
+        """Where episodes differ in their offsets, `row_of` names each one's row of `offsets`."""
         self.offsets = offsets
         self.align_right = align_right
+        self.row_of = row_of
         self.low, self.high = int(offsets.min()), int(offsets.max())
-        self.is_consecutive = len(offsets) > 1 and bool((np.diff(offsets) == 1).all())
+        is_one_row = row_of is None and len(offsets) > 1
+        self.is_consecutive = is_one_row and bool((np.diff(offsets) == 1).all())
 
 
 class WindowRows:
@@ -26,9 +29,12 @@ class WindowRows:
     def __init__(self, places: Places, pattern: Pattern) -> None:
         self.parts = places.part
         self._pattern = pattern
+        self._offsets = pattern.offsets
+        if pattern.row_of is not None:
+            self._offsets = pattern.offsets[pattern.row_of[places.episode]]
         self._anchor_rows = places.first_row + places.step
         self._rows: Array | None = None
-        self.inside = np.ones((len(places.step), len(pattern.offsets)), bool)
+        self.inside = np.ones((len(places.step), pattern.offsets.shape[-1]), bool)
         """Which slots lie within their episode."""
         reaches_out = (places.step < -pattern.low) | (places.length - places.step <= pattern.high)
         (self._padded,) = reaches_out.nonzero()
@@ -43,7 +49,7 @@ class WindowRows:
 
     def rows(self) -> Array:
         if self._rows is None:
-            self._rows = self._anchor_rows[:, None] + self._pattern.offsets
+            self._rows = self._anchor_rows[:, None] + self._offsets
             if self.has_padding:
                 self._rows[self._padded] = self._padded_rows
         return self._rows
@@ -61,7 +67,8 @@ class WindowRows:
         return positions_in(at, self._padded[windows]), slots
 
     def _pad(self, places: Places) -> None:
-        steps = places.step[self._padded, None] + self._pattern.offsets
+        offsets = self._offsets if self._offsets.ndim == 1 else self._offsets[self._padded]
+        steps = places.step[self._padded, None] + offsets
         length = places.length[self._padded, None]
         inside = (steps >= 0) & (steps < length)
         if self._pattern.align_right:

@@ -12,10 +12,12 @@ from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, Field
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Values, all_or
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors
+from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, flagged_steps
 from epistore.sampling.computed import attr_array, attr_values, values_of
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.sampler import Batch, Draw, Need, Sampler
+from epistore.sampling.keys import observations_among
+from epistore.sampling.rate import FPS, Rate
+from epistore.sampling.sampler import Batch, Draw, Need, Sampler, served
 from epistore.sampling.window_rows import Pattern, WindowRows
 from epistore.sampling.window_spec import FieldWindow
 
@@ -27,16 +29,18 @@ class WindowSampler(Sampler):
         self,
         episodes: Episodes,
         windows: Mapping[str, FieldWindow],
-        anchors: slice,
+        anchors: Any,
         is_padded: bool,
         align: str,
         attrs: Iterable[str],
+        rate: float | None = None,
     ) -> None:
         if align not in ("left", "right"):
             raise UsageError(f'align takes "left" or "right", not {align!r}.')
         self.episodes = episodes
         self.windows = windows
-        self._chosen = anchors
+        self._chosen = anchors if isinstance(anchors, slice) else flagged_steps(episodes, anchors)
+        self._ticks_per_second = rate
         self._is_padded = is_padded
         self._align = align
         self._attr_keys = tuple(attrs)
@@ -45,9 +49,8 @@ class WindowSampler(Sampler):
     def _lay_out(self) -> None:
         self.layout = {}
         for name, window in self.windows.items():
-            field, shape = window.field, window.offsets.shape
-            self.layout[name] = Field(field.array_dtype, shape + field.array_shape)
-            self.layout[f"{MASKS}/{name}"] = Field(FLAG.dtype, shape)
+            self.layout[name] = served(window.field, window.offsets.shape)
+            self.layout[f"{MASKS}/{name}"] = served(FLAG, window.offsets.shape)
         self.layout |= {"episode": COUNT, "step": COUNT}
         for key, values in self._attrs.items():
             if key in self.layout or key in RESERVED:
@@ -58,6 +61,14 @@ class WindowSampler(Sampler):
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def observed(self) -> list[str]:
+        """What a goal is made of: the window's observations and frames, or else the store's."""
+        stored = self.episodes.fields
+        return observations_among(
+            {n: w.field for n, w in self.windows.items()}
+        ) or observations_among(stored)
+
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
         places, target = self.anchors.locate(draw.indices), all_or(at)
         for pattern, names in self._patterns:
@@ -67,7 +78,8 @@ class WindowSampler(Sampler):
                 valid = np.empty_like(valid)
                 self.episodes.values(MASKS).gather(Read(rows.slots(edge=False), valid))
             for name in names:
-                self._fill_field(name, draw.through(self.values[name]), rows, out[name], at)
+                if name in out:
+                    self._fill_field(name, draw.through(self.values[name]), rows, out[name], at)
                 masks = out[f"{MASKS}/{name}"]
                 masks[target] = valid.reshape(-1, *masks.shape[1:])
         out["episode"][target] = places.episode
@@ -94,6 +106,12 @@ class WindowSampler(Sampler):
     def episode_ends(self) -> Array:
         return self.anchors.ends
 
+    def is_history(self, key: str) -> bool:
+        window = self.windows.get(key)
+        if window is None:
+            return False
+        return self._align == "right" or bool(window.offsets.min() < 0 >= window.offsets.max())
+
     def stores(self) -> list[Episodes]:
         return [self.episodes]
 
@@ -101,6 +119,10 @@ class WindowSampler(Sampler):
         other = copy.copy(self)  # which leaves out all that is cached
         (other.episodes,) = (episodes,) = stores
         other._attr_values = {k: attr_values(episodes, k, v) for k, v in self._attr_values.items()}
+        if self._ticks_per_second is not None:
+            other._fps = attr_values(episodes, FPS, self._fps)
+        if isinstance(self._chosen, FlaggedSteps):
+            other._chosen = self._chosen.over(episodes)
         if "values" in vars(self) and other.sizes() >= self.sizes():
             other.values = {n: values_of(episodes, n, known) for n, known in self.values.items()}
         other._lay_out()
@@ -108,14 +130,20 @@ class WindowSampler(Sampler):
 
     def identity(self) -> bytes:
         data = identity.of_data(self.episodes, self.anchors, self.windows)
+        if isinstance(self._chosen, FlaggedSteps):
+            data += identity.of_flagged_steps(self._chosen)
+        if self._rate is not None:
+            data += identity.of_rate(self._rate)
         return identity.of_windows(self.windows, self._align) + data
 
     @cached_property
     def anchors(self) -> Anchors:
-        if self._is_padded:
-            return Anchors(self.episodes, self._chosen)
         offsets = np.concatenate([window.offsets.reshape(-1) for window in self.windows.values()])
-        return Anchors(self.episodes, self._chosen, -int(offsets.min()), int(offsets.max()))
+        reach = np.array([0, 0] if self._is_padded else [offsets.min(), offsets.max()])
+        low, high = reach if self._rate is None else self._rate.steps(reach)[self._rate.number_of].T
+        if isinstance(self._chosen, FlaggedSteps):
+            return FlaggedAnchors(self.episodes, self._chosen, -low, high)
+        return Anchors(self.episodes, self._chosen, -low, high)
 
     @cached_property
     def values(self) -> dict[str, Values]:
@@ -126,9 +154,28 @@ class WindowSampler(Sampler):
         """Fields with the same offsets share their index arithmetic."""
         groups: dict[object, tuple[Pattern, list[str]]] = {}
         for name, window in self.windows.items():
-            pattern = Pattern(window.offsets.reshape(-1), self._align == "right")
+            pattern = self._pattern(window.offsets.reshape(-1))
             groups.setdefault(window.offsets.tobytes(), (pattern, []))[1].append(name)
         return list(groups.values())
+
+    def _pattern(self, offsets: Array) -> Pattern:
+        is_right = self._align == "right"
+        if self._rate is None or not len(steps := self._rate.steps(offsets)):
+            return Pattern(offsets, is_right)
+        if (steps == steps[0]).all():
+            return Pattern(steps[0], is_right)
+        return Pattern(steps, is_right, self._rate.number_of)
+
+    @cached_property
+    def _rate(self) -> Rate | None:
+        return None if self._ticks_per_second is None else Rate(self._ticks_per_second, self._fps)
+
+    @cached_property
+    def _fps(self) -> list[Any]:
+        try:
+            return self.episodes.attr_values(FPS)
+        except UsageError:  # no episode has it, and `Rate` says what to do about that
+            return [None] * len(self.episodes.lengths)
 
     @cached_property
     def _attrs(self) -> dict[str, Array]:

@@ -23,8 +23,20 @@ def record(path, numbers):
 KINDS = {
     "windows": lambda s: s.windows(3, ["actions", "returns_to_go", "timesteps"], attrs="task"),
     "inside": lambda s: s.windows([-2, 0], pad=None),
+    "flagged": lambda s: s.windows(3, anchors="moving", rate=10, pad=None),
+    "goals": lambda s: s.transitions(goals={"goal": epistore.Goals(future=0.5, random=0.5)}),
+    "mapped": lambda s: (
+        s.windows(2)
+        .map(epistore.Relative({"actions": "observations"}))
+        .rename({"actions": "moves"})
+    ),
     "transitions": lambda s: s.transitions(n_step=2),
-    "mix": lambda s: epistore.mix({"a": s.windows(2), "b": s.windows([0, 3])}, {"a": 1, "b": 3}),
+    "mix": lambda s: epistore.mix(
+        {"a": s.windows(2), "b": s.windows([0, 3])},
+        {"a": 1, "b": 3},
+        pad_to={"actions": 4},
+        exact=True,
+    ),
 }
 
 
@@ -57,3 +69,12 @@ def test_a_refreshed_sampler_equals_a_new_one_and_reads_only_new_episodes(
     assert set(refreshed.sizes()) == {5}
     assert_same_samples(refreshed, after)
     assert_same_samples(after.shortened(before.sizes()), before)
+
+
+def test_anchors_from_an_array_cannot_grow(tmp_path):
+    store = record(tmp_path / "s.zarr", [0])
+    sampler = sampler_of(store.windows(1, anchors=np.ones(4, bool)))
+    assert sampler.refreshed() is sampler
+    record(tmp_path / "s.zarr", [1])
+    with pytest.raises(epistore.EpistoreError, match=r"anchors= was given as an array.*bool field"):
+        sampler.refreshed()

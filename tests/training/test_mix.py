@@ -6,6 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import epistore
+from epistore.loading.datasets import sampler_of
 from tests.expected import assert_same
 from tests.stores import episode, make_store, write
 
@@ -62,11 +63,13 @@ def test_an_epoch_has_the_weights_and_every_window(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "length", "message"),
     [
-        ({"observations": np.ones((3, 4))}, 2, r"'observations' is float64\[2, 3\] in 'a'"),
+        ({"observations": np.ones((3, 4, 3))}, 2, r"'observations' is float64\[2, 3\] in 'a'"),
+        ({"frames/top": np.ones((3, 8, 8, 1), "u1")}, 2, "'frames/top' is.*one size"),
+        ({"frames/top": np.ones((3, 8, 8, 3), "u2")}, 2, "'frames/top' is.*one dtype"),
         ({"frames/top": np.ones((3, 9, 9, 3), "u1")}, 2, "'frames/top' is.*--resize"),
-        ({"actions": np.ones((3, 5))}, 2, "'actions' is float32.*float64"),
+        ({"actions": np.ones((3, 5), "i8")}, 2, "'actions' is float32.*int64"),
         ({"more": np.ones(3)}, 2, "'more' is in the source 'b' but not in 'a'"),
-        ({}, 3, "same offsets"),
+        ({}, [[0, 1]], "same offsets"),
     ],
 )
 def test_any_other_difference_is_refused_by_name(tmp_path, fields, length, message):
@@ -77,8 +80,9 @@ def test_any_other_difference_is_refused_by_name(tmp_path, fields, length, messa
 
 def test_steps_of_scalar_actions_are_not_taken_for_a_width(path):
     store = write(path, [{"actions": [1, 2, 3]}])
-    with pytest.raises(epistore.EpistoreError, match="same offsets"):
-        epistore.mix({"a": store.windows(2), "b": store.windows(3)})
+    first = epistore.mix({"a": store.windows(2), "b": store.windows(3)})[0]
+    assert (first["actions"].tolist(), first["masks/actions"].tolist()) == ([1, 2, 0], [1, 1, 0])
+    assert "masks/dims/actions" not in first
     for weights in ({"b": 1}, {"a": -1}, {"a": 0}, {"a": float("nan")}):
         with pytest.raises(epistore.EpistoreError, match="weights"):
             epistore.mix({"a": store.windows(2)}, weights)
@@ -94,7 +98,55 @@ def test_over_many_epochs_of_a_loader_no_window_is_favoured(tmp_path):
 
 
 def test_the_remedy_fits_the_difference(tmp_path):
-    a, b = (write(tmp_path / t, [{"x": np.ones(3, t)}]).windows(1) for t in ("f4", "f8"))
+    a, b = (write(tmp_path / t, [{"x": np.ones(3, t)}]).windows(1) for t in ("f4", "i8"))
     with pytest.raises(epistore.EpistoreError, match="one dtype") as caught:
         epistore.mix({"a": a, "b": b})
     assert "resize" not in str(caught.value)
+
+
+def test_narrower_vectors_and_shorter_windows_are_padded_and_masked(tmp_path):
+    def robot(name, width, dtype, offsets, history):
+        values = np.arange(1, 1 + 6 * width).reshape(6, width).astype(dtype)
+        fields = {"actions": values, "observations": values[::-1], "said": list("abcdef")}
+        fields["frames/top"] = episode(width, 6)["frames/top"]
+        windows = {"actions": offsets, "said": offsets, "observations": history, "frames": history}
+        return write(tmp_path / name, [fields]).windows(windows, pad="edge")
+
+    sources = {"a": robot("a", 2, "f2", 4, [0]), "b": robot("b", 3, "i2", 2, [-2, -1, 0])}
+    mixed = epistore.mix(sources, pad_to={"actions": 5})
+    order = np.random.default_rng(0).permutation(12)
+    batch = mixed[order]
+    for row, index in enumerate(order):
+        own = sources["ab"[index // 6]][index % 6]
+        for key, shape in {"actions": (4, 5), "observations": (3, 3)}.items():
+            expected, real = np.zeros(shape, "f4"), np.zeros(shape[0], bool)
+            count, width = own[key].shape
+            steps = slice(count) if key == "actions" else slice(-count, None)  # a history ends now
+            expected[steps, :width], real[steps] = own[key], own[f"masks/{key}"]
+            assert_same(batch[key][row], expected)
+            assert_same(batch[f"masks/{key}"][row], real)
+            assert_same(batch[f"masks/dims/{key}"][row], np.arange(shape[1]) < width)
+        assert batch["said"][row].tolist() == [*own["said"], "", ""][:4]
+        frames = np.concatenate([np.zeros((2, 8, 8, 3), "u1"), own["frames/top"]])[-3:]
+        assert_same(batch["frames/top"][row], frames)
+
+
+def test_pad_to_covers_next_values_and_goals_and_never_cuts(unlike):
+    goals = {"goal": epistore.Goals(current=1)}
+    sources = {str(n): store.transitions(goals=goals) for n, store in enumerate(unlike)}
+    batch = epistore.mix(sources, pad_to={"observations": 4})[[0, 36]]
+    for key in ("observations", "next/observations", "goal/observations"):
+        assert batch[key].shape == (2, 4)
+        assert batch[f"masks/dims/{key}"].tolist() == [[True, True, True, False]] * 2
+    assert batch["masks/goal/frames/wrist"].tolist() == [False, True]
+    assert_same(batch["goal/frames/wrist"], batch["frames/wrist"])
+    for wrong in ({"actions": 4}, {"rewards": 4}, {"frames/top": 4}, {"action": 9}, 32):
+        with pytest.raises(epistore.EpistoreError, match=r"pad_to|no field 'action'"):
+            epistore.mix(sources, pad_to=wrong)
+
+
+def test_only_an_exact_mix_asks_its_order_for_proportions(unlike):
+    sources, weights = {"a": unlike[0].windows(1), "b": unlike[1].windows(1)}, {"a": 1, "b": 1}
+    exact = epistore.mix(sources, weights, exact=True).map(dict).rename({"actions": "moves"})
+    assert sampler_of(exact).quotas() == [30, 30]
+    assert sampler_of(epistore.mix(sources, weights)).quotas() is None

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epistore.core.errors import UsageError
+from epistore.core.fields import in_group
 from epistore.core.rows import Array, object_rows
+from epistore.sampling.keys import DIMS
 from epistore.sampling.mix import MixSampler
 from epistore.sampling.sampler import Batch, Draw, Sampler
 from epistore.sampling.transitions import TransitionSampler
@@ -33,7 +35,11 @@ class _Outcomes(NamedTuple):
 
 
 def holds_transitions(sampler: Sampler) -> bool:
-    return all(isinstance(source, TransitionSampler) for source in _sources_of(sampler))
+    """Plain ones. RLlib has no columns for goals, next actions or what `map` may make."""
+    return all(
+        isinstance(source, TransitionSampler) and source.with_next == source.observed
+        for source in _sources_of(sampler)
+    )
 
 
 class RllibRows:
@@ -45,7 +51,8 @@ class RllibRows:
                 "RLlib would discount a row of several steps as if it were one. "
                 "Use n_step=1, or windows."
             )
-        if any(source.layout != self._sources[0].layout for source in self._sources):
+        is_padded = any(in_group(key, DIMS) for key in sampler.layout)
+        if is_padded or any(source.layout != self._sources[0].layout for source in self._sources):
             raise UsageError(
                 "RLlib would take an absent camera or padded actions for real. "
                 "Mix transitions that have the same fields."

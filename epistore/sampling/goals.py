@@ -1,0 +1,136 @@
+"""Goals for goal-conditioned learning: other steps of the view, drawn anew in each epoch."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from numbers import Integral, Real
+
+import numpy as np
+
+from epistore.core.errors import UsageError
+from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED
+from epistore.core.hashing import key_of, scramble
+from epistore.core.rows import Array
+from epistore.core.slots import Read, all_or, take
+from epistore.sampling import identity
+from epistore.sampling.anchors import Anchors
+from epistore.sampling.sampler import Batch, Draw, Sampler, Wrapper, served
+from epistore.sampling.transitions import TransitionSampler
+from epistore.sampling.windows import WindowSampler
+
+# Of a sample's 64 random bits, these choose the kind of goal, and the others choose the step.
+_KIND_BITS = 24
+
+
+@dataclass(frozen=True)
+class Goals:
+    """The chances that a goal is the anchor step, a later step of its episode, or any step.
+
+    A future goal lies a geometric number of steps ahead, with a mean of 1 / (1 - `discount`), or
+    with `discount=None` anywhere up to the episode's end. It is at most `max_distance` steps ahead.
+    """
+
+    current: float = 0.0
+    future: float = 0.0
+    random: float = 0.0
+    discount: float | None = 0.99
+    max_distance: int | None = None
+
+    def __post_init__(self) -> None:
+        chances = (self.current, self.future, self.random)
+        is_valid = all(isinstance(chance, Real) and chance >= 0 for chance in chances)
+        if not is_valid or not math.isclose(sum(chances), 1, rel_tol=1e-6):
+            raise UsageError(f"current, future and random must add up to 1, and are {chances}.")
+        if self.discount is not None and not (
+            isinstance(self.discount, Real) and 0 < self.discount < 1
+        ):
+            raise UsageError(f"discount is between 0 and 1, or None, not {self.discount!r}.")
+        if self.max_distance is not None and not (
+            isinstance(self.max_distance, Integral) and self.max_distance >= 1
+        ):
+            raise UsageError(f"max_distance counts steps from 1, not {self.max_distance!r}.")
+
+
+class GoalSampler(Wrapper):
+    source: WindowSampler | TransitionSampler
+
+    def __init__(
+        self, source: WindowSampler | TransitionSampler, goals: Mapping[str, Goals]
+    ) -> None:
+        if not isinstance(goals, Mapping) or not all(isinstance(g, Goals) for g in goals.values()):
+            raise UsageError('goals takes a dict, such as {"goal": epistore.Goals(future=1)}.')
+        if not source.observed:
+            raise UsageError("goals are made of observations or frames, and there are none.")
+        self.source, self._goals = source, dict(goals)
+        self.layout = dict(source.layout)
+        taken = {key.partition("/")[0] for key in self.layout} | RESERVED | {"", "next", "dims"}
+        for name in goals:
+            if not isinstance(name, str) or "/" in name or name in taken:
+                raise UsageError(
+                    f"a goal cannot be called {name!r}. Take one word that no key has."
+                )
+            for field in source.observed:
+                self.layout[f"{name}/{field}"] = served(source.episodes.fields[field])
+                self.layout[f"{MASKS}/{name}/{field}"] = FLAG
+            self.layout |= {f"{name}/episode": COUNT, f"{name}/step": COUNT}
+            self.layout[f"{name}/reached"] = FLAG
+
+    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
+        self.source.fill(draw, out, at)
+        episodes, target = self.source.episodes, all_or(at)
+        # Steps are numbered through the whole view, so that a goal of any kind is one number.
+        anchors = self.source.anchors.locate(draw.indices)
+        last = self._steps.ends[anchors.episode] - 1
+        now = last + 1 - anchors.length + anchors.step
+        reads: dict[str, list[Read]] = {}
+        for name, goals in self._goals.items():
+            numbers = _choose(goals, _random_bits(draw, name), now, last, self._steps.count)
+            places = self._steps.locate(numbers)
+            slots = places.slots()
+            valid = take(episodes.values(MASKS), slots)[:, 0] if episodes.has_masked_steps else True
+            for field in self.source.observed:
+                out[f"{MASKS}/{name}/{field}"][target] = valid
+                if (key := f"{name}/{field}") in out:
+                    reads.setdefault(field, []).append(Read(slots, out[key][:, None], at))
+            out[f"{name}/episode"][target] = places.episode
+            out[f"{name}/step"][target] = places.step
+            out[f"{name}/reached"][target] = numbers == now
+        for field, wanted in reads.items():
+            draw.through(episodes.values(field)).gather(*wanted)
+
+    def around(self, source: Sampler) -> Sampler:
+        assert isinstance(source, WindowSampler | TransitionSampler)
+        return GoalSampler(source, self._goals)
+
+    def identity(self) -> bytes:
+        goals = {name: astuple(goals) for name, goals in self._goals.items()}
+        return self.source.identity() + identity.of_goals(goals)
+
+    @cached_property
+    def _steps(self) -> Anchors:
+        return Anchors(self.source.episodes, slice(None))
+
+
+def _random_bits(draw: Draw, name: str) -> Array:
+    """64 for each sample. They depend on the seed, its epoch, its index and the goal's name."""
+    key = key_of(draw.seed, zlib.crc32(name.encode()))
+    starts = scramble(np.array(draw.epochs, np.uint64, ndmin=1), key)
+    return scramble(starts + draw.indices.astype(np.uint64), key)
+
+
+def _choose(goals: Goals, bits: Array, now: Array, last: Array, count: int) -> Array:
+    """The rule of OGBench's goal-conditioned datasets."""
+    kind = (bits & np.uint64(2**_KIND_BITS - 1)).astype(np.int64) / 2**_KIND_BITS
+    uniform = (bits >> np.uint64(_KIND_BITS)).astype(np.int64) / 2 ** (64 - _KIND_BITS)
+    if goals.max_distance is not None:
+        last = np.minimum(last, now + goals.max_distance)
+    if goals.discount is None:
+        first = np.minimum(now + 1, last)
+        future = first + np.rint(uniform * (last - first)).astype(np.int64)
+    else:
+        ahead = np.log(1 - uniform) / math.log(goals.discount)
+        future = np.minimum(now + 1 + ahead.astype(np.int64), last)
+    other = np.where(kind < 1 - goals.random, future, (uniform * count).astype(np.int64))
+    return np.where(kind < goals.current, now, other)

@@ -1,0 +1,37 @@
+"""The keys of a batch. One field may come under several: as next/<field>, as a goal, as a mask."""
+
+from collections.abc import Collection, Mapping
+
+from epistore.core.fields import MASKS, Field, in_group, is_frames
+
+DIMS = f"{MASKS}/dims"
+GOAL_KEYS = ("episode", "step", "reached")
+
+
+def observations_among(fields: Mapping[str, Field]) -> list[str]:
+    """The observations and frames that are arrays."""
+    names = [name for name, field in fields.items() if field.kind == "array"]
+    return [name for name in names if is_frames(name) or in_group(name, "observations")]
+
+
+def goal_names(keys: Collection[str]) -> list[str]:
+    names = (str(key).partition("/")[0] for key in keys if str(key).endswith("/reached"))
+    return [name for name in names if all(f"{name}/{own}" in keys for own in GOAL_KEYS)]
+
+
+def without_mask(key: str) -> str:
+    """The key that a mask belongs to. Any other key is left as it is."""
+    return key.removeprefix(f"{DIMS}/" if key.startswith(f"{DIMS}/") else f"{MASKS}/")
+
+
+def field_of(key: str, goals: Collection[str]) -> str:
+    """`frames/top` for `next/frames/top`, `<goal>/frames/top` and the masks of all three."""
+    key = without_mask(key)
+    first, _, rest = key.partition("/")
+    return rest if rest and (first == "next" or (first in goals and rest not in GOAL_KEYS)) else key
+
+
+def camera_keys(keys: Collection[str]) -> set[str]:
+    """The keys of frames, and of their masks."""
+    goals = goal_names(keys)
+    return {key for key in keys if is_frames(field_of(key, goals))}

@@ -1,0 +1,264 @@
+"""Actions relative to the robot's state, in training and on the robot."""
+
+import copy
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from epistore.core.errors import UnknownFieldError, UsageError, suggest
+from epistore.core.fields import MASKS, Field
+from epistore.core.rows import Array
+from epistore.sampling import rotations
+from epistore.sampling.dimensions import Pair, as_dims
+from epistore.sampling.keys import DIMS
+
+_ABSOLUTE = "absolute"
+# Logged quaternions are rounded, but one that is further than this from length 1 is something else.
+_UNIT_TOLERANCE = 0.05
+
+
+class Relative:
+    """Takes every step of a field relative to the last step of its reference in the same window.
+
+    `fields` maps each field to its reference. `dims` are numbers or names, by default all, and
+    `reference_dims` are the reference's if they lie elsewhere. They are subtracted, unless `pose`
+    names the form of a rotation: then they are one or more poses, each a position and a rotation,
+    and become inverse(reference) @ pose.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, str],
+        dims: Iterable[int | str] | None = None,
+        *,
+        reference_dims: Iterable[int | str] | None = None,
+        pose: str | None = None,
+    ) -> None:
+        is_dict = isinstance(fields, Mapping) and fields
+        if not is_dict or not all(isinstance(name, str) for name in (*fields, *fields.values())):
+            raise UsageError('Relative takes a dict, such as {"actions": "observations/state"}.')
+        if pose is not None and pose not in rotations.FORMS:
+            raise UsageError(f"there is no pose {pose!r}. {suggest(str(pose), rotations.FORMS)}")
+        chosen = as_dims(dims), as_dims(reference_dims)
+        self._pairs = {name: Pair(reference, *chosen) for name, reference in fields.items()}
+        self._pose = pose
+        self._numberings: list[dict[str, Pair]] = []
+        """What the names of dimensions have stood for, in the windows that it was mapped over."""
+        self._is_for_windows = False
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            saved = json.loads(Path(path).read_bytes())
+            pairs = {
+                name: Pair(
+                    pair["reference"], as_dims(pair["dims"]), as_dims(pair["reference_dims"])
+                )
+                for name, pair in saved["fields"].items()
+            }
+            loaded = cls({name: pair.reference for name, pair in pairs.items()}, pose=saved["pose"])
+            loaded._pairs, loaded._is_for_windows = pairs, saved["windows"]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path}: not a saved Relative ({error}).") from error
+        return loaded
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        fields = {name: pair._asdict() for name, pair in self._numbered_pairs().items()}
+        saved = {"fields": fields, "pose": self._pose, "windows": self._is_for_windows}
+        Path(path).write_text(json.dumps(saved, indent=1))
+
+    def for_fields(self, fields: Mapping[str, Field]) -> Self:
+        """A copy for one robot's `store.fields`, in which names of dimensions are numbers."""
+        for name in self:
+            if name not in fields:
+                raise UnknownFieldError(f"there is no field {name!r}. {suggest(name, fields)}")
+        masks = (fields.get(f"{MASKS}/{pair.reference}") for pair in self._pairs.values())
+        numbered = copy.copy(self)
+        numbered._is_for_windows = any(mask is not None and mask.shape != () for mask in masks)
+        self._is_for_windows |= numbered._is_for_windows
+        numbered._pairs = {name: pair.numbered(name, fields) for name, pair in self._pairs.items()}
+        if numbered._pairs not in self._numberings:
+            self._numberings.append(numbered._pairs)
+        return numbered
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of its fields and their references."""
+        return iter([*self._pairs, *(pair.reference for pair in self._pairs.values())])
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A new dict. Where a reference step is not real, the field's mask becomes false.
+
+        A reference that is itself made relative leaves its last step in "absolute/<reference>".
+        """
+        pairs, changed = self._pairs_in(batch), dict(batch)
+        for name, pair in pairs.items():
+            axes = self._sample_axes(batch, name, pair.reference)
+            origin = _last_step(_as_array(batch[pair.reference]), axes)
+            is_real = np.ones(origin.shape[:-1], bool)
+            if (mask := batch.get(f"{MASKS}/{pair.reference}")) is not None:
+                is_real = _last_step(_as_array(mask)[..., None], axes)[..., 0]
+                if (own := batch.get(f"{MASKS}/{name}")) is not None:
+                    spread = is_real.reshape(is_real.shape + (1,) * (np.ndim(own) - axes))
+                    changed[f"{MASKS}/{name}"] = _like(own, _as_array(own) & spread)
+            changed[name] = self._move(batch, name, pair, origin, is_real)
+            if pair.reference in pairs:
+                changed[f"{_ABSOLUTE}/{pair.reference}"] = _like(batch[pair.reference], origin)
+        return changed
+
+    def invert(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A new dict with the fields absolute again. References must be in their own units."""
+        pairs, changed = self._pairs_in(batch), dict(batch)
+        references = {pair.reference for pair in pairs.values()}
+        for name, pair in pairs.items():
+            if (key := f"{_ABSOLUTE}/{pair.reference}") in batch:
+                origin = _as_array(batch[key])
+                changed.pop(key, None)
+            else:
+                axes = self._sample_axes(batch, name, pair.reference)
+                origin = _last_step(_as_array(batch[pair.reference]), axes)
+            if name not in references or f"{_ABSOLUTE}/{name}" in batch:
+                changed[name] = self._move(batch, name, pair, origin, None)
+        return changed
+
+    def _numbered_pairs(self) -> dict[str, Pair]:
+        if not any(pair.has_names for pair in self._pairs.values()):
+            return self._pairs
+        if len(self._numberings) != 1:
+            cause = "lie elsewhere in each source" if self._numberings else "are not known yet"
+            raise UsageError(
+                f"the dimensions that this Relative names {cause}. "
+                "Use relative.for_fields(store.fields), with the store of the robot in question."
+            )
+        return self._numberings[0]
+
+    def _pairs_in(self, batch: Mapping[str, Any]) -> dict[str, Pair]:
+        """Those that the batch has. The next action is relative to the next observation."""
+        if not isinstance(batch, Mapping):
+            raise UsageError('a Relative takes a dict, such as {"actions": ..., "state": ...}.')
+        own = self._numbered_pairs()
+        following = {
+            f"next/{name}": pair._replace(reference=f"next/{pair.reference}")
+            for name, pair in own.items()
+            if f"next/{name}" in batch and name != pair.reference
+        }
+        pairs = {name: pair for name, pair in (following | own).items() if name in batch}
+        if not pairs:
+            raise UnknownFieldError(f"{list(batch)} has none of the fields {list(own)}.")
+        for name, (reference, *_) in pairs.items():
+            if reference not in batch and f"{_ABSOLUTE}/{reference}" not in batch:
+                raise UnknownFieldError(f"{name!r} is relative to {reference!r}, which is absent.")
+        return pairs
+
+    def _sample_axes(self, batch: Mapping[str, Any], name: str, reference: str) -> int:
+        """How many axes count samples: 1 in a batch, and 0 in a single sample."""
+        if "step" in batch:
+            return int(np.ndim(batch["step"]))
+        own, other = np.shape(batch[name]), np.shape(batch[reference])
+        if len(own) != 2 or len(other) != 2:
+            return int(min(len(own), len(other)) > 1)
+        if own[0] == other[0] > 1 and self._is_for_windows:
+            raise UsageError(
+                f"{name!r} and {reference!r} both have {own[0]} rows, which may be samples or "
+                "steps. Give both the axes (samples, steps, dimensions)."
+            )
+        return int(own[0] == other[0])
+
+    def _move(
+        self, batch: Mapping[str, Any], name: str, pair: Pair, origin: Array, is_real: Array | None
+    ) -> Any:
+        """From absolute to relative, given which origins are real, and otherwise back."""
+        values, samples = _as_array(batch[name]), origin.shape[:-1]
+        has_no_width = np.shape(batch.get(f"{MASKS}/{name}", True)) == values.shape
+        if has_no_width or values.shape[:-1][: len(samples)] != samples:
+            raise UsageError(
+                f"{name!r} has the shape {values.shape}, and {pair.reference!r} has "
+                f"{origin.shape} without its steps. Both must be vectors, of the same samples."
+            )
+        own, other = pair.indices(name, values.shape[-1], origin.shape[-1])
+        self._refuse_padding(batch, name, pair.reference, own, other)
+        moved: Array = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
+        origin = origin[..., other]
+        spread = origin.reshape(*samples, *(1,) * (values.ndim - origin.ndim), len(other))
+        chosen = slice(own[0], own[-1] + 1) if own == list(range(own[0], own[-1] + 1)) else own
+        if self._pose is not None:
+            form = rotations.FORMS[self._pose]
+            poses, origins = (_as_poses(name, v, form) for v in (values[..., chosen], spread))
+            if is_real is not None and form.width == 4:
+                _check_quaternions(pair.reference, origins[is_real][..., 3:])
+            poses = _moved_poses(poses, origins, form, is_back=is_real is None)
+            moved[..., chosen] = poses.reshape(*values.shape[:-1], len(own))
+        elif is_real is None:
+            moved[..., chosen] += spread
+        else:
+            moved[..., chosen] -= spread
+        return _like(batch[name], moved)
+
+    def _refuse_padding(
+        self, batch: Mapping[str, Any], name: str, reference: str, own: list[int], other: list[int]
+    ) -> None:
+        """Where a mix has padded only one of two joints, or a part of a pose."""
+        masks = [(batch.get(f"{DIMS}/{name}"), own), (batch.get(f"{DIMS}/{reference}"), other)]
+        if any(mask is not None for mask, _ in masks):
+            a, b = (True if mask is None else _as_array(mask)[..., dims] for mask, dims in masks)
+            if not np.all(a == b if self._pose is None else a & b):
+                raise UsageError(
+                    f"some of these dimensions of {name!r} or {reference!r} are a mix's padding. "
+                    "Map the Relative over each source, before the mix."
+                )
+
+
+def _last_step(values: Array, sample_axes: int) -> Array:
+    last: Array = values[(slice(None),) * sample_axes + (-1,) * (values.ndim - sample_axes - 1)]
+    return last
+
+
+def _as_poses(name: str, values: Array, form: rotations.Form) -> Array:
+    count, rest = divmod(values.shape[-1], 3 + form.width)
+    if rest:
+        raise UsageError(
+            f"a pose has 3 dimensions of position and then {form.width} of rotation, and "
+            f"{values.shape[-1]} of {name!r} are chosen. Choose whole poses with dims=."
+        )
+    return values.astype(np.float64).reshape(*values.shape[:-1], count, 3 + form.width)
+
+
+def _check_quaternions(name: str, quaternions: Array) -> None:
+    lengths = np.linalg.norm(quaternions, axis=-1)
+    for length in lengths[abs(lengths - 1) > _UNIT_TOLERANCE]:
+        raise UsageError(
+            f"{name!r} has a quaternion of length {length:.3g}, not 1. Check that dims= gives the "
+            "position and then the rotation, and that the values are not normalised yet."
+        )
+
+
+def _moved_poses(poses: Array, origins: Array, form: rotations.Form, is_back: bool) -> Array:
+    rotation, turn = form.to_quaternion(poses[..., 3:]), form.to_quaternion(origins[..., 3:])
+    if is_back:
+        position = rotations.rotate(turn, poses[..., :3]) + origins[..., :3]
+        rotation = rotations.multiply(turn, rotation)
+    else:
+        turn = rotations.inverse(turn)
+        position = rotations.rotate(turn, poses[..., :3] - origins[..., :3])
+        # A log may flip a quaternion's sign at any step, which a policy should not learn.
+        rotation = rotations.shorter_way(rotations.multiply(turn, rotation))
+    return np.concatenate([position, form.from_quaternion(rotation)], axis=-1)
+
+
+def _as_array(values: Any) -> Array:
+    if hasattr(values, "new_tensor"):
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    return np.asarray(values)
+
+
+def _like(original: Any, values: Array) -> Any:
+    """A tensor on the same device, if the original is one."""
+    if not hasattr(original, "new_tensor"):
+        return values
+    import torch  # whoever gave a tensor has imported it
+
+    return torch.tensor(values, device=original.device)

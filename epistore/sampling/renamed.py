@@ -1,0 +1,58 @@
+"""The same samples under other keys. No value is copied."""
+
+from collections.abc import Mapping
+
+from epistore.core.errors import UnknownFieldError, UsageError, suggest
+from epistore.core.fields import RESERVED, in_group
+from epistore.core.rows import Array
+from epistore.sampling import identity
+from epistore.sampling.keys import field_of, goal_names, without_mask
+from epistore.sampling.sampler import Batch, Draw, PartialBatch, Sampler, Wrapper
+
+
+class RenamedSampler(Wrapper):
+    def __init__(self, source: Sampler, names: Mapping[str, str]) -> None:
+        _check(names, source)
+        self.source, self._names = source, dict(names)
+        self._old_keys: dict[str, str] = {}
+        goals = goal_names(source.layout)
+        for old in source.layout:
+            new = _renamed(old, names, goals)
+            if self._old_keys.setdefault(new, old) != old:
+                raise UsageError(f"{self._old_keys[new]!r} and {old!r} would both be {new!r}.")
+        self.layout = {new: source.layout[old] for new, old in self._old_keys.items()}
+
+    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
+        arrays = {old: out[new] for new, old in self._old_keys.items() if new in out}
+        if arrays:
+            self.source.fill(draw, PartialBatch(self.source.layout, arrays), at)
+
+    def around(self, source: Sampler) -> Sampler:
+        return RenamedSampler(source, self._names)
+
+    def is_history(self, key: str) -> bool:
+        return self.source.is_history(self._old_keys[key])
+
+    def identity(self) -> bytes:
+        return self.source.identity() + identity.of_keys(self.layout)
+
+
+def _check(names: Mapping[str, str], source: Sampler) -> None:
+    if not isinstance(names, Mapping) or not all(
+        isinstance(name, str) and name for pair in names.items() for name in pair
+    ):
+        raise UsageError('rename takes a dict of names, such as {"frames/high": "frames/base"}.')
+    for old, new in names.items():
+        for name in RESERVED.intersection([old.partition("/")[0], new.partition("/")[0]]):
+            raise UsageError(f"{old!r} cannot become {new!r}: a batch has its own {name!r}.")
+        if not any(in_group(key, old) for key in source.layout):
+            known = [key for key in source.layout if key == without_mask(key)]
+            raise UnknownFieldError(f"there is no field {old!r}. {suggest(old, known)}")
+
+
+def _renamed(key: str, names: Mapping[str, str], goals: list[str]) -> str:
+    """A name of the key itself goes before one of its field, and a field's before its group's."""
+    for tail in (without_mask(key), field_of(key, goals)):
+        if old := max((name for name in names if in_group(tail, name)), key=len, default=None):
+            return key.removesuffix(tail) + names[old] + tail.removeprefix(old)
+    return key
