@@ -28,12 +28,17 @@ _FORMATS = (
     "stable_worldmodel:StableWorldModel",
     "d3rlpy:D3rlpy",
     "d4rl:D4rl",
+    "maniskill:ManiSkill",
+    "robotwin:RoboTwin",
+    "robomind:RoboMind",
     "rllib:Rllib",
     "maze:Maze",
     "trajectories:Trajectories",
     "flat_npz:FlatNpz",
     "episode_npz:EpisodeNpz",
+    "table:AnyTable",
 )
+_LAST_RESORT = "table"
 _IN_STORE = re.compile(r"(.*)/parts/[^/]+/episode/checksums/")
 
 
@@ -58,11 +63,15 @@ def detect(listing: Listing, name: str | None, note: Callable[[str], None]) -> D
     if name is not None and name not in known:
         raise UsageError(f"there is no format {name!r}. {suggest(name, known)}")
     candidates = list(known.values()) if name is None else [known[name]]
-    found = _claims(listing, candidates)
+    # What reads any container would also claim the stray files beside every other dataset.
+    particular = [format for format in candidates if format.name != _LAST_RESORT]
+    found = _claims(listing, particular)
     for _ in range(2):  # an archive of archives, but no deeper
         if not found and any(map(is_archive, listing)):
             listing = listing.with_archives_opened()
-            found = _claims(listing, candidates)
+            found = _claims(listing, particular)
+    if not found and name in (None, _LAST_RESORT) and not any(map(_store_of, listing)):
+        found = _claims(listing, [known[_LAST_RESORT]])
     if not found and name is not None and (files := known[name].assume(listing)):
         found = [Detected(known[name], files, listing)]
     if not found:
@@ -86,7 +95,9 @@ def configure(format: type[Format], options: Mapping[str, object]) -> Format:
     values = {}
     for key, value in options.items():
         if key not in types:
-            raise UsageError(f"{format.name} has no option {key!r}. {suggest(key, types)}")
+            is_general = hasattr(formats()[_LAST_RESORT], key)
+            hint = f"--format {_LAST_RESORT} has it." if is_general else suggest(key, types)
+            raise UsageError(f"{format.name} has no option {key!r}. {hint}")
         if isinstance(value, str) and get_origin(types[key]) is tuple:
             value = value.split(",")
         try:
@@ -109,9 +120,13 @@ def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
     return found
 
 
+def _store_of(file: File) -> re.Match[str] | None:
+    return _IN_STORE.match(file.address)
+
+
 def _unrecognised(listing: Listing, candidates: list[type[Format]]) -> SourceError:
     for file in listing:
-        if store := _IN_STORE.match(file.address):
+        if store := _store_of(file):
             return SourceError(
                 f"{store[1]}: it is a store, not a source. Open it by its local path, copy it to "
                 "one with `epistore stage`, or join it to another with `epistore merge`."

@@ -131,9 +131,11 @@ def test_one_more_observation_text_and_other_memory_layouts(folder, path):
 
 @pytest.mark.parametrize(("key", "flags"), [("dones", [0, 1, 0, 1]), ("is_first", [1, 0, 1, 0])])
 def test_several_episodes_are_not_taken_for_one(folder, path, key, flags):
-    np.savez(folder / "0.npz", obs=np.ones(4), actions=np.ones(4), **{key: flags})
-    with pytest.raises(SourceError, match="another episode starts at row 2"):
+    np.savez(folder / "0.npz", obs=np.ones(2), actions=np.ones(2), **{key: flags[:2]})
+    np.savez(folder / "1.npz", obs=np.ones(4), actions=np.ones(4), **{key: flags})
+    with pytest.raises(SourceError, match="another episode starts at row 2.*--format table"):
         epistore.ingest(folder, path)
+    assert epistore.ingest(folder, path, format="table").seq_lengths.tolist() == [2, 2, 2]
 
 
 def test_stray_files_change_nothing(folder, path):

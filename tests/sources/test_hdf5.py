@@ -183,7 +183,7 @@ def test_a_column_slices_like_an_array_in_any_order(tmp_path_factory, slices, ch
     with pytest.MonkeyPatch.context() as patch, open_hdf5(File.on_disk(source)) as root:
         patch.setattr("epistore.sources.containers.hdf5._READ_AHEAD_BYTES", 64)
         patch.setattr("epistore.sources.containers.hdf5._MAX_CHUNKS_PER_READ", 3)
-        column = root.column("x")
+        column = root.dataset("x")
         for start, length in slices:
             assert_same(column[start : start + length], values[start : start + length])
 

@@ -10,7 +10,11 @@ import pytest
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.containers.arrow import column_rows, read_table
-from epistore.sources.containers.json_lines import parse_json, read_json_lines
+from epistore.sources.containers.json_lines import lines_of, parse_json, parse_line
+
+
+def read_json_lines(file):
+    return [(line.number, parse_line(file, line, "Mend it.")) for line in lines_of(file)]
 
 
 def file_with(tmp_path, data):

@@ -1,11 +1,13 @@
 """What the containers' arrays have in common."""
 
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from epistore.core.errors import SourceError
+from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import Array
 
 
@@ -29,3 +31,40 @@ class BadArray:
 
     def __getitem__(self, rows: slice) -> Array:
         raise SourceError(self.message)
+
+
+class JoinedArray:
+    """Arrays of numbers or vectors side by side, as one vector per row."""
+
+    def __init__(self, parts: Sequence[SourceArray]) -> None:
+        self._parts = parts
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+        self.shape = (parts[0].shape[0], sum(math.prod(part.shape[1:]) for part in parts))
+
+    def __getitem__(self, rows: slice) -> Array:
+        return np.column_stack([part[rows] for part in self._parts])
+
+
+@dataclass(frozen=True)
+class DerivedArray:
+    """Rows that are computed from another array's when they are asked for."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read: Callable[[slice], Array]
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.read(slice(*rows.indices(self.shape[0])[:2]))
+
+
+def converted(array: SourceArray, dtype: np.dtype[Any]) -> SourceArray:
+    return DerivedArray(dtype, array.shape, lambda rows: array[rows].astype(dtype))
+
+
+def described(arrays: Mapping[str, SourceArray]) -> str:
+    """The names, types and shapes, for a message."""
+    forms = (
+        f"{key} {'unreadable' if isinstance(a, BadArray) else f'{a.dtype}{list(a.shape)}'}"
+        for key, a in arrays.items()
+    )
+    return some_of(forms, 30) or "no arrays"

@@ -81,13 +81,13 @@ class Group:
             raise SourceError(f"{member.place}: expected a group, found an array. Check --format.")
         return member
 
-    def column(self, name: str) -> "Column":
+    def dataset(self, name: str) -> "Hdf5Array":
         member = self.member(name)
-        if not isinstance(member, Column):
+        if not isinstance(member, Hdf5Array):
             raise SourceError(f"{member.place}: expected an array, found a group. Check --format.")
         return member
 
-    def member(self, name: str) -> "Group | Column":
+    def member(self, name: str) -> "Group | Hdf5Array":
         import h5py
 
         if "/" in name or name not in self:
@@ -112,26 +112,26 @@ class Group:
                 raise _leads_outside(place, "a link to nothing or to another link") from error
             if isinstance(found, h5py.h5g.GroupID):
                 return Group(self.file, path, h5py.Group(found))
-            return Column(self.file, place, h5py.Dataset(found, readonly=True))
+            return Hdf5Array(self.file, place, h5py.Dataset(found, readonly=True))
 
-    def array(self, name: str) -> "Column | BadArray":
-        """Like `column`, but if it cannot be opened the error waits until it is read."""
+    def array(self, name: str) -> "Hdf5Array | BadArray":
+        """Like `dataset`, but if it cannot be opened the error waits until it is read."""
         try:
-            return self.column(name)
+            return self.dataset(name)
         except SourceError as error:
             return BadArray(str(error))
 
-    def columns(self, skip: tuple[str, ...] = ()) -> dict[str, "Column"]:
+    def datasets(self, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:
         """Like `arrays`, but all of them must open."""
         arrays = self.arrays(skip)
         for array in arrays.values():
             if isinstance(array, BadArray):
                 raise SourceError(array.message)
-        return cast(dict[str, Column], arrays)
+        return cast(dict[str, Hdf5Array], arrays)
 
-    def arrays(self, skip: tuple[str, ...] = ()) -> dict[str, "Column | BadArray"]:
+    def arrays(self, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array | BadArray"]:
         """Every array at any depth by its path from here, but for the members in `skip`."""
-        found: dict[str, Column | BadArray] = {}
+        found: dict[str, Hdf5Array | BadArray] = {}
         pending = [(self, name, name) for name in reversed(self.names()) if name not in skip]
         # Links can form a cycle, or a few groups can stand for an astronomical number of paths.
         for _ in range(_MAX_MEMBERS):
@@ -142,7 +142,7 @@ class Group:
                 break
             try:
                 member = parent.member(name)
-                if isinstance(member, Column):
+                if isinstance(member, Hdf5Array):
                     found[path] = member
                 else:
                     pending += [(member, n, f"{path}/{n}") for n in reversed(member.names())]
@@ -154,7 +154,7 @@ class Group:
         )
 
 
-class Column:
+class Hdf5Array:
     """An HDF5 dataset, sliced like an array along its first axis.
 
     Numbers come in native byte order, strings as `str` (or `bytes` if they are binary). It reads

@@ -35,11 +35,6 @@ def read_json(file: File) -> Any:
     return parse_json(file.read(), file)
 
 
-def read_json_lines(file: File) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The number and the object of each line. To go on past a bad one, use `lines_of`."""
-    return ((line.number, parse_line(file, line, _FETCH)) for line in lines_of(file))
-
-
 def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
     """The lines, unparsed. They may start from the offset and number of one seen before."""
     with file.open() as stream:

@@ -1,4 +1,4 @@
-"""The arrays of an `.npz` file, streamed from the zip and never unpickled."""
+"""The arrays of `.npz` and `.npy` files, streamed. NumPy's own loader would run their pickles."""
 
 import math
 import re
@@ -6,9 +6,10 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,7 +19,9 @@ from epistore.core.rows import BLOCK_BYTES, Array, decode_text
 from epistore.io.file import File
 from epistore.io.limits import MAX_RECORD_BYTES, check_expansion
 from epistore.io.listing import Listing
+from epistore.sources.containers.arrays import BadArray
 from epistore.sources.containers.chunked import ChunkedArray
+from epistore.sources.containers.pickles import unpickle
 
 # RuntimeError is zipfile's word for an encrypted member or an unknown compression.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
@@ -70,14 +73,25 @@ def open_npz(file: File) -> Iterator[dict[str, "Member"]]:
             archive = stack.enter_context(zipfile.ZipFile(content))
             entries = _entries(archive)
             check_expansion(file, file.size, sum(entry.file_size for entry in entries.values()))
-        yield {key: Member(f"{file}, {key}", archive, e, stack) for key, e in entries.items()}
+        yield {
+            key: Member(f"{file}, {key}", partial(archive.open, entry), entry.file_size, stack)
+            for key, entry in entries.items()
+        }
+
+
+def open_npy(file: File, stack: ExitStack) -> "Member":
+    return Member(str(file), file.open, file.size, stack)
 
 
 class Member:
     """One array of an open file. If its header is bad, `error` says so, and reading it raises."""
 
     def __init__(
-        self, place: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, stack: ExitStack
+        self,
+        place: str,
+        open: Callable[[], AbstractContextManager[IO[bytes]]],
+        size: int,
+        stack: ExitStack,
     ) -> None:
         self.place = place
         self.error: str | None = None
@@ -85,13 +99,13 @@ class Member:
         self.dtype: np.dtype[Any] = np.dtype(np.uint8)
         try:
             with _naming(place):
-                self._stream = stream = stack.enter_context(archive.open(entry))
+                self._stream = stream = stack.enter_context(open())
                 self.shape, self._is_fortran, self.dtype = (
                     np.lib.format.read_array_header_1_0(stream)
                     if np.lib.format.read_magic(stream) == (1, 0)
                     else np.lib.format.read_array_header_2_0(stream)
                 )
-                self._offset, size = stream.tell(), entry.file_size
+                self._offset = stream.tell()
                 if not self.dtype.hasobject and self._offset + self.nbytes != size:
                     raise ValueError(f"{size:,} bytes do not hold {self.dtype}{list(self.shape)}")
         except SourceError as error:
@@ -125,6 +139,19 @@ class Member:
 
         return ChunkedArray(self.dtype, self.shape, starts, decode)
 
+    def value(self) -> Any:
+        """The array without reading its rows, or the plain values of one that is pickled."""
+        if self.error:
+            return BadArray(self.error)
+        if not self.dtype.hasobject:
+            return self.streamed() if self.shape else self.whole()
+        try:
+            with _naming(self.place):
+                self._stream.seek(self._offset)
+                return unpickle(self._stream.read(), self.place)
+        except SourceError as error:
+            return BadArray(str(error), self.shape)
+
     def check(self) -> None:
         """Read to the end, to learn of damage before any row is used."""
         with _naming(self.place):
@@ -134,8 +161,7 @@ class Member:
     def _read(self, at: int, shape: tuple[int, ...]) -> Array:
         if self.dtype.hasobject:
             raise SourceError(
-                f"{self.place}: it is pickled, and pickles in .npz files are never loaded. "
-                "Save it as numbers or text."
+                f"{self.place}: it is pickled. Read its plain values with --format table."
             )
         size = math.prod(shape) * self.dtype.itemsize
         if size > MAX_RECORD_BYTES:

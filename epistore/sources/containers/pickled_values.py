@@ -9,16 +9,18 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from epistore.core.errors import SourceError
 from epistore.core.rows import Array, object_rows
 from epistore.io.limits import MAX_NESTING
 
 # An array with an axis of length 0 takes no bytes, so nothing else bounds its other axes.
 _MAX_EMPTY_ROWS = 2**24
 _MAX_KEY_LENGTH = 4096
+_MAX_ATTRIBUTES = 256  # each is copied, and a pickle may give one state to many objects
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
@@ -30,6 +32,39 @@ class Blank:
     def __init__(self, build: Callable[[Any], object]) -> None:
         self.build = build
         self.value: object = self
+
+
+class Unknown:
+    """A class or function that has no stand-in. It can only be what a `Record` was made from."""
+
+    def __init__(self, path: str, place: object) -> None:
+        self._path, self._place = path, place
+
+    def __call__(self, *_arguments: object) -> NoReturn:
+        raise SourceError(
+            f"{self._place}: the pickle asks for {self._path[:200]!r}, which is not allowed "
+            "because loading it could run code. Save the data as plain lists, dicts and arrays."
+        )
+
+
+class Record(dict[Any, Any]):
+    """The attributes of an instance of an unknown class."""
+
+    def take(self, state: object) -> None:
+        """The state is a dict, or for a class with slots a pair of them."""
+        for part in state if type(state) is tuple and len(state) == 2 else (state,):
+            if part is not None and type(part) is not dict:
+                raise ValueError("an object's state is not a dict of its attributes")
+            if len(part or ()) > _MAX_ATTRIBUTES:
+                raise ValueError(f"an object has over {_MAX_ATTRIBUTES} attributes")
+            self.update(part or {})
+
+
+def instance_of(cls: object, _base: object, items: object) -> Record | tuple[Any, ...]:
+    """What stands for a new instance. `items` are those of a named tuple, or else empty."""
+    if type(cls) is not Unknown or not (items is None or type(items) is tuple):
+        raise TypeError
+    return items or Record()
 
 
 def array_from(buffer: Any, dtype: Any, shape: Any, order: Any = "C", axes: Any = None) -> Array:
@@ -93,6 +128,8 @@ def check_structure(root: object, limit: int) -> None:
             children = [*value, *value.values()]
         elif isinstance(value, list | tuple):
             children = value
+        elif type(value) is Unknown:
+            value()
         elif callable(value) or type(value) is Blank:
             raise ValueError("it holds a function or an unfinished array")
         if children:
@@ -195,6 +232,9 @@ GLOBALS: dict[str, object] = {
     "builtins.set": _list,
     "collections.OrderedDict": dict_from,
     "collections.defaultdict": lambda factory=None: {},
+    "collections.deque": lambda items=(), maxlen=None: _list(items),
+    "copy_reg._reconstructor": instance_of,
+    "copyreg._reconstructor": instance_of,
     "numpy.dtype": _blank_dtype,
     "numpy.ndarray": _blank_array,
     "ray.cloudpickle.cloudpickle_fast._numpy_frombuffer": array_from,

@@ -5,7 +5,8 @@ eight bytes that claim a large memo index make it allocate a gigabyte, and a dee
 crashes the interpreter. Its opcodes cannot be replaced. So this builds on the standard library's
 Python version of it, and replaces those that hash, call or allocate.
 
-Sets come out as lists, ordered and default dicts as dicts.
+Sets and deques come out as lists, ordered and default dicts as dicts. An instance of an unknown
+class comes out as the dict of its state, and a named tuple as a tuple: the class is never imported.
 """
 
 import io
@@ -18,7 +19,15 @@ from typing import Any
 
 from epistore.core.errors import SourceError
 from epistore.io.limits import expansion_limit
-from epistore.sources.containers.pickled_values import GLOBALS, Blank, check_structure, dict_from
+from epistore.sources.containers.pickled_values import (
+    GLOBALS,
+    Blank,
+    Record,
+    Unknown,
+    check_structure,
+    dict_from,
+    instance_of,
+)
 
 _OBJECT_BYTES = 64  # what one opcode may allocate
 _FLOAT_RUN = re.compile(rb"(?:G.{8})++", re.DOTALL)
@@ -92,12 +101,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def find_class(self, module: str, name: str) -> object:
         path = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if path not in self._globals:
-            raise SourceError(
-                f"{self._place}: the pickle asks for {path[:200]!r}, which is not allowed because "
-                "loading it could run code. Save the data as plain lists, dicts and NumPy arrays."
-            )
-        return self._globals[path]
+        return self._globals[path] if path in self._globals else Unknown(path, self._place)
 
     def load_floats(self) -> None:
         """Trajectories saved as plain lists are little else, so a run is taken at once."""
@@ -121,9 +125,17 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         arguments = self._pop_arguments()
         self.stack[-1] = self.stack[-1](*arguments)
 
+    def load_newobj(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = instance_of(self.stack[-1], None, arguments)
+
     def load_build(self) -> None:
         if type(self.stack[-2]) is dict:  # an OrderedDict's attributes, as on torch's state dicts
             self.stack.pop()
+            return
+        if type(self.stack[-2]) is Record:
+            state = self.stack.pop()
+            self.stack[-1].take(state)
             return
         state, blank = self._pop_arguments(), self.stack[-1]
         if type(blank) is not Blank:
@@ -153,7 +165,7 @@ class _Memo(dict[int, Any]):
 
 # These make instances of classes, or reach for objects outside the pickle.
 _REFUSED = (
-    pickle.INST + pickle.OBJ + pickle.NEWOBJ + pickle.NEWOBJ_EX + pickle.PERSID
+    pickle.INST + pickle.OBJ + pickle.NEWOBJ_EX + pickle.PERSID
     + pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
 )  # fmt: skip
 _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
@@ -169,5 +181,6 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.BINFLOAT: Unpickler.load_floats,
     pickle.PUT: Unpickler.load_put,
     pickle.REDUCE: Unpickler.load_reduce,
+    pickle.NEWOBJ: Unpickler.load_newobj,
     pickle.BUILD: Unpickler.load_build,
 }

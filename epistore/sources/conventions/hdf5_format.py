@@ -44,6 +44,14 @@ def is_cut(file: File) -> bool:
     return is_unreadable and (_is_signed(file) or file.is_lfs_pointer)
 
 
+def hdf5_files(listing: Listing, recognises: Callable[[Outline], bool]) -> list[File]:
+    """The recognised files and, if there are any, those that look like damaged ones."""
+    files = [file for file in listing if file.suffix in _SUFFIXES]
+    outlines = zip(files, map(outline_of, files), strict=True)
+    series = {_series(file) for file, outline in outlines if outline and recognises(outline)}
+    return [file for file in files if series and (_series(file) in series or is_cut(file))]
+
+
 @dataclass(frozen=True)
 class Hdf5Format(Format):
     @classmethod
@@ -55,13 +63,7 @@ class Hdf5Format(Format):
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
-        """The recognised files and, if there are any, those that look like damaged ones."""
-        files = [file for file in listing if file.suffix in _SUFFIXES]
-        outlines = zip(files, map(outline_of, files), strict=True)
-        series = {
-            _series(file) for file, outline in outlines if outline and cls.recognises(outline)
-        }
-        return [file for file in files if series and (_series(file) in series or is_cut(file))]
+        return hdf5_files(listing, cls.recognises)
 
     @classmethod
     def assume(cls, listing: Listing) -> list[File]:

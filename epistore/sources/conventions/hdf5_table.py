@@ -10,8 +10,8 @@ import numpy as np
 from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import Array
 from epistore.sources.containers.arrays import SourceArray
-from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
-from epistore.sources.conventions.hdf5_series import as_attrs, split_by_length
+from epistore.sources.containers.hdf5 import Group, Hdf5Array, open_hdf5
+from epistore.sources.conventions.series import as_attrs, split_by_length
 from epistore.sources.conventions.step_table import Note, as_flags
 from epistore.sources.conventions.units import UNIT_BYTES, each_episode
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -39,7 +39,7 @@ class TableUnit(Unit):
         **options: Any,
     ) -> list[Unit]:
         """Units for the episodes that are the rows `starts[i]:stops[i]`."""
-        columns = [array for array in arrays if isinstance(array, Column)]
+        columns = [array for array in arrays if isinstance(array, Hdf5Array)]
         if not len(starts):
             return []
         step_bytes = sum(column.nbytes // max(1, column.shape[0]) for column in columns)
@@ -77,7 +77,7 @@ def table_arrays(
     root: Group, measure: str, required: Sequence[str], skip: tuple[str, ...], note: Note
 ) -> dict[str, SourceArray]:
     """The arrays that are fields. The one named `measure` says how many rows they have."""
-    model = root.column(measure)
+    model = root.dataset(measure)
     if not model.shape:
         raise SourceError(f"{model.place}: it is one value, not one per step. Check --format.")
     steps, others = split_by_length(root.arrays(skip), model.shape[0], required)
@@ -87,5 +87,5 @@ def table_arrays(
 
 
 def flags_of(array: SourceArray, rows: range) -> Array:
-    place = array.place if isinstance(array, Column) else ""  # any other fails to be read
+    place = array.place if isinstance(array, Hdf5Array) else ""  # any other fails to be read
     return as_flags(array[rows.start : rows.stop], place)

@@ -10,8 +10,8 @@ from epistore.core.fields import Field
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.json_lines import plain
 from epistore.sources.containers.npz import Member
-from epistore.sources.conventions.hdf5_series import Series, Transitions
 from epistore.sources.conventions.observations import classify, names_a_camera
+from epistore.sources.conventions.series import Series, Transitions
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.source import Request
 
@@ -48,6 +48,10 @@ def name_fields(
             series[key] = Series(found.name, array, found.layout)
         else:
             series[key] = Series(key, array, is_scalar=key == "discount")
+    if renamed := [
+        f"{k} as {series[k].name}" for k in (main, action, reward) if k and k != series[k].name
+    ]:
+        note(f"stored under other names: {', '.join(renamed)}")
     return series
 
 

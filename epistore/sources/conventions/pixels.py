@@ -1,11 +1,12 @@
-"""Frames that a source holds as floats or wide integers, although uint8 would do."""
+"""Frames whose pixels a source holds in another type, or in another order of colours."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from epistore.core.errors import SourceError
-from epistore.core.rows import Array, LazyRows
+from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.rows import Array, EncodedImages, LazyRows, Rows
 
 
 def as_uint8(pixels: Array) -> Array | None:
@@ -25,3 +26,20 @@ def uint8_rows(rows: LazyRows, message: str) -> LazyRows:
 
     field = replace(rows.field, dtype=np.dtype(np.uint8))
     return LazyRows(len(rows), field, lambda: map(convert, rows.blocks()))
+
+
+def unswapped(images: Rows, place: str, note: Callable[[str], None]) -> Rows:
+    """Image files that OpenCV made from RGB, which it takes for BGR. Other rows are left alone."""
+    if not (isinstance(images, EncodedImages) and len(images)):
+        return images
+    try:
+        field = images.field
+    except EpisodeError as error:
+        raise SourceError(f"{place}: {error}") from error
+    if field.shape[2] != 3:
+        return images
+    note(
+        "red and blue are swapped back in the JPEG cameras, as their recorder needs, so "
+        "they are stored as pixels. If another program wrote them, use -o jpeg_order=rgb"
+    )
+    return LazyRows(len(images), field, lambda: (frame[..., ::-1] for frame in images.blocks()))

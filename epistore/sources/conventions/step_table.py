@@ -59,26 +59,22 @@ def bounds_from_ends(ends: Array) -> Array:
     return np.union1d(np.flatnonzero(ends) + 1, [0, len(ends)])
 
 
-def end_keys(option: tuple[str, ...], default: tuple[str, ...]) -> tuple[str, ...]:
-    """The flags that the option `ends` stands for."""
-    return () if option == ("none",) else option or default
+def end_flags(
+    place: str, arrays: Mapping[str, SourceArray], keys: Sequence[str]
+) -> dict[str, Array]:
+    """The flags that the option `ends` names."""
+    for key in (key for key in keys if key not in arrays and key != "none"):
+        raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, arrays)}")
+    return {key: as_flags(arrays[key][:], f"{place}, {key}") for key in keys if key != "none"}
 
 
 def episode_bounds(
-    place: str,
-    arrays: Mapping[str, SourceArray],
-    ends: Sequence[str],
-    max_steps: int | None,
-    note: Note,
+    length: int, ends: Mapping[str, Array], max_steps: int | None, note: Note
 ) -> Array:
     """The bounds of episodes that end at a flag in any of `ends`, or after `max_steps` steps."""
     if max_steps is not None and max_steps < 1:
         raise UsageError(f"max_steps is a number of steps, so it cannot be {max_steps}.")
-    is_end = np.zeros(next(iter(arrays.values())).shape[0], bool)
-    for key in ends:
-        if key not in arrays:
-            raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, arrays)}")
-        is_end |= as_flags(arrays[key][:], f"{place}, {key}")
+    is_end = np.logical_or.reduce([np.zeros(length, bool), *ends.values()])
     bounds = bounds_from_ends(is_end)
     if max_steps is not None:
         for at in np.flatnonzero(np.diff(bounds) > max_steps):

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.errors import SourceError
 from epistore.core.fields import in_group
-from epistore.core.rows import EncodedImages, LazyRows, Rows
+from epistore.core.rows import Rows
 from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.hdf5 import Group, open_hdf5
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_series import (
+from epistore.sources.conventions.pixels import unswapped
+from epistore.sources.conventions.series import (
     Series,
     as_attrs,
     below,
@@ -66,19 +67,7 @@ class _EpisodeFile(Unit):
 
     def _rows(self, series: Series, length: int, note: Note) -> Rows:
         images = series.rows(0, length)
-        if not (self.swaps and length and isinstance(images, EncodedImages)):
-            return images
-        try:
-            field = images.field
-        except EpisodeError as error:
-            raise SourceError(f"{self.name}, {series.name}: {error}") from error
-        if field.shape[2] != 3:
-            return images
-        note(
-            "red and blue are swapped back in the JPEG cameras, as ALOHA's recorder needs, so "
-            "they are stored as pixels. If another program wrote them, use -o jpeg_order=rgb"
-        )
-        return LazyRows(length, field, lambda: (frame[..., ::-1] for frame in images.blocks()))
+        return unswapped(images, f"{self.name}, {series.name}", note) if self.swaps else images
 
 
 def _series(key: str, array: SourceArray, note: Note) -> Series:

@@ -15,7 +15,8 @@ from epistore.core.rows import Array
 from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.hdf5 import Group, open_hdf5
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_series import (
+from epistore.sources.conventions.hdf5_table import Cut, TableUnit, flags_of, table_arrays
+from epistore.sources.conventions.series import (
     Series,
     as_attrs,
     count_steps,
@@ -23,8 +24,7 @@ from epistore.sources.conventions.hdf5_series import (
     split_by_length,
     wanted,
 )
-from epistore.sources.conventions.hdf5_table import Cut, TableUnit, flags_of, table_arrays
-from epistore.sources.conventions.step_table import Note, end_keys, episode_bounds, mark_incomplete
+from epistore.sources.conventions.step_table import Note, end_flags, episode_bounds, mark_incomplete
 from epistore.sources.conventions.units import each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -55,8 +55,10 @@ class D3rlpy(Hdf5Format):
             return _plan_episodes(root, request)
         columns = _flat_arrays(root, request.note)
         default = ("episode_terminals" if "episode_terminals" in columns else "terminals",)
-        ends = end_keys(self.ends, default)
-        bounds = episode_bounds(root.place, columns, ends, self.max_steps, request.note)
+        ends = end_flags(root.place, columns, self.ends or default)
+        bounds = episode_bounds(
+            next(iter(columns.values())).shape[0], ends, self.max_steps, request.note
+        )
         if self.late_rewards:
             request.note("rewards move one row earlier; an episode's last row is its final one")
         elif "version" not in root:
@@ -109,12 +111,12 @@ def _flat_arrays(root: Group, note: Note) -> dict[str, SourceArray]:
 
 
 def _plan_episodes(root: Group, request: Request) -> list[Unit]:
-    if "version" in root and root.column("version").value() == "2.0":
+    if "version" in root and root.dataset("version").value() == "2.0":
         raise SourceError(
             f"{root.file}: version 2.0 is a layout that d3rlpy itself no longer reads. "
             "Save the dataset again with a current d3rlpy."
         )
-    keys = "|".join(map(re.escape, root.column("columns").value()))
+    keys = "|".join(map(re.escape, root.dataset("columns").value()))
     pattern = re.compile(rf"({keys})_([0-9]{{1,18}})(?:_([0-9]+))?")
     members: defaultdict[int, dict[str, str]] = defaultdict(dict)
     strays = []
@@ -125,7 +127,7 @@ def _plan_episodes(root: Group, request: Request) -> list[Unit]:
             strays.append(name)
     if strays:
         request.note(f"left out, for not being in the file's columns: {some_of(strays)}")
-    count = root.column("num_episodes").value()
+    count = root.dataset("num_episodes").value()
     if count != len(members):
         message = f"{root.file}: num_episodes is {count}, but it holds {len(members)}"
         if not request.skip_bad:
@@ -161,7 +163,7 @@ def _episode(root: Group, request: Request, members: tuple[int, dict[str, str]])
     present = {key.split("/")[0] for key in names}
     if missing := [key for key in (*_KEYS, "terminated") if key not in present]:
         raise SourceError(f"{place}: {missing[0]} is missing. Go on without it with --skip-bad.")
-    terminated = bool(np.any(root.column(names["terminated"]).value()))
+    terminated = bool(np.any(root.dataset(names["terminated"]).value()))
     usual = {path: columns[path] for key in _KEYS[::-1] for path in columns if in_group(path, key)}
     length = count_steps(_named(usual, request.note).values(), request)
     steps, others = split_by_length(columns, length, _KEYS)

@@ -1,47 +1,50 @@
 """D4RL's flat HDF5 files, and V-D4RL's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from epistore.core.errors import SourceError, UsageError
-from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_series import Series, Transitions, cut_episode, wanted
-from epistore.sources.conventions.hdf5_table import Cut, TableUnit, flags_of, table_arrays
+from epistore.sources.conventions.hdf5_table import Cut, TableUnit, table_arrays
+from epistore.sources.conventions.series import Series, Transitions, cut_episode, wanted
 from epistore.sources.conventions.step_table import (
     Note,
     bounds_from_starts,
-    end_keys,
-    episode_bounds,
     mark_incomplete,
     squeezed,
 )
+from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.layouts import Steps
+from epistore.sources.conventions.tables.table import Agreement, Table
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _KEYS = ("observations", "actions", "rewards", "terminals")
-_FLAGS = {"terminals": "terminated", "timeouts": "truncated"}
 _VISUAL_KEYS = ("observation", "action", "reward", "discount", "step_type")
 _FIRST, _MIDDLE, _LAST = range(3)
 
 
 @dataclass(frozen=True)
-class D4rl(Hdf5Format):
+class D4rl(Hdf5Format, TableFormat):
     name: ClassVar[str] = "d4rl"
-
-    ends: tuple[str, ...] = ()
-    """The flags that end an episode, or "none". By default `terminals` and `timeouts`."""
-    max_steps: int | None = None
-    """The environment's step limit, which the file does not record."""
+    marks: ClassVar[Mapping[str, str]] = {"terminated": "terminals", "truncated": "timeouts"}
 
     @classmethod
     def recognises(cls, outline: Outline) -> bool:
         return outline.issuperset(_KEYS) or outline.issuperset(_VISUAL_KEYS)
+
+    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        if self.says_arrays or not self.has_rows_of_steps(files[0], request):
+            return self.general().plan(files, listing, request)
+        units = super().plan(files, listing, request)
+        names = set[str]().union(*(u.agreed.not_repeating for u in units if isinstance(u, _Steps)))
+        return [replace(u, agreed=Agreement(names)) if isinstance(u, _Steps) else u for u in units]
 
     def plan_file(self, root: Group, request: Request) -> list[Unit]:
         if "terminals" not in root:
@@ -50,50 +53,36 @@ class D4rl(Hdf5Format):
             return _plan_visual(root, request)
         if "metadata" in root:
             request.note("metadata is left out: it describes the file, not its steps")
-        arrays = _arrays(root, request.note)
-        ends = end_keys(self.ends, tuple(key for key in _FLAGS if key in arrays))
-        bounds = episode_bounds(root.place, arrays, ends, self.max_steps, request.note)
-        if self == D4rl():
-            _note_doubts(np.diff(bounds), "timeouts" in arrays, request.note)
-        try:
-            whole = _transitions(arrays, request.note).not_repeating(request, bounds)
-        except SourceError:
-            if not request.skip_bad:
-                raise
-            # Keeping them all loses nothing, and reading finds the damaged episodes.
-            whole = {each.name for each in _transitions(arrays, request.note).series.values()}
-        options = {"ends": ends, "max_steps": self.max_steps, "not_repeating": frozenset(whole)}
-        return _Steps.covering(root, arrays.values(), bounds[:-1], bounds[1:], **options)
+        if "timeouts" not in root and not self.says_bounds:
+            request.note(
+                "there are no timeouts, so a time limit is either unmarked or counted as terminated"
+            )
+        arrays, agreed = _arrays(root, request.note), Agreement()
+        agreed.add(table := self.table_of(root.place, arrays, request), request)
+        starts, stops = table.bounds.edges[:-1], table.bounds.edges[1:]
+        return _Steps.covering(root, arrays.values(), starts, stops, format=self, agreed=agreed)
 
-    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        units = super().plan(files, listing, request)
-        names = frozenset().union(*(u.not_repeating for u in units if isinstance(u, _Steps)))
-        return [replace(u, not_repeating=names) if isinstance(u, _Steps) else u for u in units]
+    def table_of(self, place: str, arrays: dict[str, SourceArray], request: Request) -> Table:
+        ends = self.ends or tuple(key for key in self.marks.values() if key in arrays)
+        unused = [k for name, k in self.marks.items() if k not in ends and not request.wants(name)]
+        arrays = {key: array for key, array in arrays.items() if key not in unused}
+        return replace(self, ends=ends).table(Steps(place, arrays, False), request)
+
+    def name_fields(self, place: str, arrays: Mapping[str, SourceArray], note: Note) -> Transitions:
+        return Transitions.of(arrays, "observations", note)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Steps(TableUnit):
-    ends: tuple[str, ...]
-    max_steps: int | None
-    not_repeating: frozenset[str]
+    format: D4rl
+    agreed: Agreement
 
     def cutter(self, root: Group, request: Request) -> Cut:
-        arrays = _arrays(root, request.note)
-        transitions = _transitions(arrays, request.note)
-        flags = {n: arrays[key] for key, n in _FLAGS.items() if key in arrays and request.wants(n)}
+        table = self.format.table_of(root.place, _arrays(root, request.note), request)
 
         def cut(place: str, steps: range) -> SourceEpisode:
-            episode = transitions.cut(place, steps, self.not_repeating, request)
-            episode.fields |= {name: flags_of(flag, steps) for name, flag in flags.items()}
-            at_limit = len(steps) == self.max_steps
-            if self.max_steps is not None:
-                truncated = np.array(episode.fields.get("truncated", np.zeros(len(steps), bool)))
-                truncated[-1] |= at_limit
-                episode.fields["truncated"] = truncated
-            is_tail = steps.stop == arrays["terminals"].shape[0] and not at_limit
-            if is_tail and not any(flags_of(arrays[key], steps[-1:])[0] for key in self.ends):
-                mark_incomplete(episode, request.note)
-            return episode
+            number = int(table.bounds.edges.searchsorted(steps.start))
+            return replace(table.episode(number, self.agreed, request), place=place)
 
         return cut
 
@@ -101,23 +90,6 @@ class _Steps(TableUnit):
 def _arrays(root: Group, note: Note) -> dict[str, SourceArray]:
     required = (*_KEYS, "timeouts", "next_observations")
     return table_arrays(root, "terminals", required, ("metadata",), note)
-
-
-def _transitions(arrays: dict[str, SourceArray], note: Note) -> Transitions:
-    return Transitions.of(
-        {k: c for k, c in arrays.items() if k not in _FLAGS}, "observations", note
-    )
-
-
-def _note_doubts(lengths: Array, has_timeouts: bool, note: Note) -> None:
-    if np.count_nonzero(lengths[:-1] == 1) > 1:
-        remedy = "-o ends=timeouts" if has_timeouts else "-o ends=none -o max_steps=N"
-        note(
-            "some episodes have one step. In maze data terminals can mean 'goal reached' "
-            f"without a reset: if so, use {remedy}"
-        )
-    if not has_timeouts:
-        note("there are no timeouts, so a time limit is either unmarked or counted as terminated")
 
 
 def _plan_visual(root: Group, request: Request) -> list[Unit]:

@@ -16,7 +16,6 @@ from epistore.io.listing import Listing
 from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.containers.npz import Member, array_sizes, claim, open_npz
-from epistore.sources.conventions.hdf5_series import cut_episode, wanted
 from epistore.sources.conventions.npz_steps import (
     ACTION_KEYS,
     MAX_ATTR_BYTES,
@@ -30,6 +29,7 @@ from epistore.sources.conventions.npz_steps import (
     step_arrays,
     transitions,
 )
+from epistore.sources.conventions.series import cut_episode, wanted
 from epistore.sources.conventions.step_table import (
     as_flags,
     bounds_from_starts,
@@ -37,7 +37,10 @@ from epistore.sources.conventions.step_table import (
     squeezed,
     unless_dropped,
 )
-from epistore.sources.source import Format, Request, SourceEpisode, Unit
+from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.layouts import Steps
+from epistore.sources.conventions.tables.options import AmbiguousError
+from epistore.sources.source import Request, SourceEpisode, Unit
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _ENDS = ("is_last", "done", "dones", "terminated", "truncated")
@@ -49,7 +52,7 @@ _CHUNK_NAME = re.compile(r"[^-]+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)"
 
 
 @dataclass(frozen=True)
-class EpisodeNpz(Format):
+class EpisodeNpz(TableFormat):
     name = "episode_npz"
 
     reset_row: bool | None = None
@@ -64,6 +67,8 @@ class EpisodeNpz(Format):
         return [file for file in listing if file.suffix == ".npz"]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        if self.says_arrays or self.says_bounds or not self._fits(files[0], request):
+            return self.general().plan(files, listing, request)
         sizes = {file: array_sizes(file) for file in files}
         chunks = {f: _CHUNK_NAME.fullmatch(f.path.stem) for f in files if "is_first" in sizes[f]}
         streams = _chains({file: name for file, name in chunks.items() if name}, request)
@@ -92,6 +97,27 @@ class EpisodeNpz(Format):
                 )
         return units
 
+    def _fits(self, file: File, request: Request) -> bool:
+        """Whether a file is one episode under the names above. The first stands for all."""
+        keys = array_sizes(file)
+        if "is_first" in keys or not keys or self.reset_row is not None:
+            return True
+        if not _is_episode(keys) and not first_of(OBSERVATION_KEYS, keys) and "action" not in keys:
+            return False
+        with suppress(SourceError), open_npz(file) as members:
+            if any(
+                members[key].dtype.hasobject
+                for key in (*OBSERVATION_KEYS, *ACTION_KEYS)
+                if key in keys
+            ):
+                return False
+            arrays = {k: m.value() for k, m in members.items() if not m.dtype.hasobject}
+            with suppress(AmbiguousError):
+                table = self.table(Steps(str(file), arrays, False), Request(request.wants))
+                return len(table) <= 1 and self.has_rows_of_steps(file, request)
+            return False
+        return self.has_rows_of_steps(file, request)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _EpisodeFile(Unit):
@@ -114,6 +140,11 @@ class _EpisodeFile(Unit):
             ]
             arrays = {**longer, **step_arrays(rest, length, request.note, required=large)}
             _refuse_several_episodes(self.name, arrays, request)
+            request.note("each file is one episode. To cut them, use -o ends=KEY or -o max_steps=N")
+            if key := first_of(("done", "dones"), arrays):
+                request.note(
+                    f"{key} is not taken as termination. If it is, add --rename {key}=terminated"
+                )
             if longer:
                 kept = wanted(name_fields(arrays, _observed(arrays), request.note), request)
                 episode = cut_episode(self.name, kept, range(length), with_final=longer)
@@ -228,8 +259,8 @@ def _refuse_several_episodes(
         restarts = flags[1:] if key == "is_first" else flags[:-1] & ~flags[1:]
         if restarts.any():
             raise SourceError(
-                f"{place}: by {key}, another episode starts at row {restarts.argmax() + 1}. Save "
-                "one episode per file, or use --format flat_npz -o ends=KEY with the end flag."
+                f"{place}: by {key}, another episode starts at row {restarts.argmax() + 1}. To cut "
+                "files there, with every row as a step, use --format table."
             )
 
 

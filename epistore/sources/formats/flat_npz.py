@@ -2,53 +2,40 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.containers.arrays import BadArray
 from epistore.sources.containers.npz import Member, array_sizes, claim, first_key, open_npz
-from epistore.sources.conventions.hdf5_series import cut_episode, wanted
 from epistore.sources.conventions.npz_steps import (
     ACTION_KEYS,
-    MAX_ATTR_BYTES,
     OBSERVATION_KEYS,
     REWARD_KEYS,
-    as_attr,
     count_rows,
     first_of,
     next_key,
     step_arrays,
     transitions,
 )
-from epistore.sources.conventions.step_table import (
-    as_flags,
-    bounds_from_starts,
-    end_keys,
-    episode_bounds,
-    mark_incomplete,
-)
-from epistore.sources.source import Format, Request, SourceEpisode, Unit
+from epistore.sources.conventions.series import wanted
+from epistore.sources.conventions.tables.bounds import BoundsFinder
+from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.table import Agreement, Table, per_episode
+from epistore.sources.source import Request, SourceEpisode, Unit
 
 _STARTS, _TERMINALS, _TIMEOUTS = "episode_starts", "terminals", "timeouts"
-_FLAGS = {_TERMINALS: "terminated", _TIMEOUTS: "truncated"}
+_MARKS = {"terminated": _TERMINALS, "truncated": _TIMEOUTS, "starts": _STARTS}
 _VALIDATION = "-val"
 
 
 @dataclass(frozen=True)
-class FlatNpz(Format):
-    name = "flat_npz"
-
-    ends: tuple[str, ...] = ()
-    """The flags that end an episode, or "none". By default `terminals` and `timeouts`, unless
-    there is `episode_starts`."""
-    max_steps: int | None = None
-    """The environment's step limit."""
+class FlatNpz(TableFormat):
+    name: ClassVar[str] = "flat_npz"
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
@@ -65,12 +52,12 @@ class FlatNpz(Format):
         return [file for file in listing if file.suffix == ".npz"]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        not_repeating: set[str] = set()
+        if self.says_arrays or not self._fits(files[0], request):
+            return self.general().plan(files, listing, request)
+        agreed = Agreement()
         for file in (file for file in files if next_key(array_sizes(file))):
             with suppress(SourceError), open_npz(file) as members:  # reading it reports its damage
-                table = _FlatArrays(str(file), members, self, request)
-                steps = transitions(table.arrays, (), request.note)
-                not_repeating |= steps.not_repeating(request, table.bounds, not_repeating)
+                agreed.add(self.table_of(str(file), members, request), request)
         units: list[Unit] = []
         for file in sorted(files, key=_is_validation):
             sizes = array_sizes(file)
@@ -88,120 +75,73 @@ class FlatNpz(Format):
                     size=size,
                     splits=splits,
                     format=self,
-                    not_repeating=frozenset(not_repeating),
+                    agreed=agreed,
                 )
             )
         return units
+
+    def table_of(self, place: str, members: Mapping[str, Member], request: Request) -> Table:
+        length = count_rows(members, request)
+        if length is None or not (_is_flat(members) or self.says_bounds):
+            raise SourceError(
+                f"{place}: it needs observations, actions, and {_TERMINALS} or {_STARTS}, but "
+                f"holds {', '.join(members)}. For other names use --format table."
+            )
+        steps = step_arrays(members, length, request.note, required=_MARKS.values())
+        for key in _MARKS.values():
+            # IL-Datasets writes a start flag for each dimension of the action.
+            if key in steps and len(steps[key].shape) == 2:
+                steps[key] = steps[key][:][:, 0]
+        marks = {kind: key for kind, key in _MARKS.items() if key in steps}
+        flags = tuple(key for key in (_TERMINALS, _TIMEOUTS) if key in steps)
+        options = self if _STARTS in steps else replace(self, ends=self.ends or flags)
+        bounds = BoundsFinder(place, steps, length, marks, request.note).find(options, False)
+        others = {
+            key: BadArray("", ()) if member.dtype.hasobject else member.value()
+            for key, member in members.items()
+            if key not in steps
+        }
+        attrs = per_episode(others, len(bounds.edges) - 1, request.note)
+        fields = {key: array for key, array in steps.items() if key not in marks.values()}
+        return Table(place, transitions(fields, (), request.note), bounds, (), attrs)
+
+    def _fits(self, file: File, request: Request) -> bool:
+        """Whether every row is a step, under the names above, and the marks are flags."""
+        with suppress(SourceError), open_npz(file) as members:
+            seen, rows = first_of(OBSERVATION_KEYS, members), count_rows(members, request) or 0
+            marks = [members[k] for k in (_STARTS, *self.ends) if k in members and members[k].shape]
+            if not seen or members[seen].dtype.hasobject or any(m.shape[0] < rows for m in marks):
+                return False
+            if not (_is_flat(members) or self.says_bounds):
+                return False
+        return self.has_rows_of_steps(file, request)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FlatFile(Unit):
     format: FlatNpz
-    not_repeating: frozenset[str]
+    agreed: Agreement
 
     def count(self, request: Request) -> int:
         with open_npz(self.files[0]) as members:
-            return (
-                len(_FlatArrays(self.name, members, self.format, Request(request.wants)).bounds) - 1
-            )
+            return len(self.format.table_of(self.name, members, Request(request.wants)))
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_npz(self.files[0]) as members:
-            table = _FlatArrays(self.name, members, self.format, request)
-            steps = transitions(table.arrays, (), request.note)
-            kept = wanted(steps.series, request)
+            table = self.format.table_of(self.name, members, request)
             if request.skip_bad:  # else episodes before a failed checksum would be kept
-                for key in kept:
+                for key in wanted(table.steps.series, request):
                     members[key].check()
-            if has_final := _is_ogbench(members):
+            if _is_ogbench(members):
                 request.note(
                     "an episode's last row is its final observation, and that row's action is left "
                     "out; terminals only ends the recording, so it is stored as truncated"
                 )
-            attrs = table.attrs(request)
-            for number, (start, stop) in enumerate(pairwise(table.bounds.tolist())):
-                place, rows = f"{self.name}, episode {number}", range(start, stop)
-                if has_final:
-                    episode = cut_episode(place, kept, rows[:-1], (), kept.keys() - ACTION_KEYS)
-                else:
-                    episode = steps.cut(place, rows, self.not_repeating, request)
-                for name, flags in table.endings.items():
-                    episode.fields[name] = flags[start + has_final : stop]
-                episode.attrs = {key: values[number] for key, values in attrs.items()}
-                if number == table.cut_off:
-                    mark_incomplete(episode, request.note)
-                yield episode
-
-
-class _FlatArrays:
-    """A file's arrays, and where its episodes start and end."""
-
-    def __init__(
-        self, place: str, members: Mapping[str, Member], format: FlatNpz, request: Request
-    ) -> None:
-        length = count_rows(members, request)
-        has_bounds = _is_flat(members) or format != FlatNpz()
-        if length is None or not has_bounds or not first_of(OBSERVATION_KEYS, members):
-            raise SourceError(
-                f"{place}: it needs observations, actions, and {_TERMINALS} or {_STARTS}, but "
-                f"holds {', '.join(members)}. Name another end flag with -o ends=KEY, or for one "
-                "episode per file use --format episode_npz."
-            )
-        self._length = length
-        self.arrays = step_arrays(members, length, request.note)
-        self._others = {key: value for key, value in members.items() if key not in self.arrays}
-        self._place = place
-        flags = {key: self._take_flags(key) for key in (_STARTS, *_FLAGS) if key in members}
-        self.endings = {name: flags[key] for key, name in _FLAGS.items() if key in flags}
-        self.cut_off: int | None = None
-        """The episode that the file starts or ends within."""
-        if _STARTS in flags and format == FlatNpz():
-            request.note(
-                f"episodes start where {_STARTS} is set. Choose end flags with -o ends=KEY,KEY"
-            )
-            self.bounds = bounds_from_starts(flags[_STARTS])
-            self.cut_off = None if flags[_STARTS][:1].all() else 0
-        else:
-            self._cut_at_ends(flags, format, request)
-        if _is_ogbench(members):
-            ends = np.logical_or.reduce(list(self.endings.values()))
-            self.endings = {"terminated": np.zeros_like(ends), "truncated": ends}
-
-    def _cut_at_ends(self, flags: dict[str, Array], format: FlatNpz, request: Request) -> None:
-        arrays = {**self.arrays, **flags}
-        keys = end_keys(format.ends, tuple(key for key in _FLAGS if key in flags))
-        self.bounds = episode_bounds(self._place, arrays, keys, format.max_steps, request.note)
-        at_limit = np.zeros(self._length, bool)
-        if format.max_steps is not None:
-            at_limit[self.bounds[1:] - 1] = np.diff(self.bounds) == format.max_steps
-            self.endings["truncated"] = at_limit | self.endings.get("truncated", False)
-        if not any(array[-1:].any() for array in (at_limit, *map(arrays.__getitem__, keys))):
-            self.cut_off = len(self.bounds) - 2
-
-    def attrs(self, request: Request) -> dict[str, list[Any]]:
-        """For each array that has no row per step, its value for each episode."""
-        episodes = len(self.bounds) - 1
-        attrs = {}
-        for key, member in self._others.items():
-            if member.dtype.hasobject:
-                request.note(f"{key} is pickled, so it is left out")
-            elif member.shape[:1] == (episodes,) and member.dtype.kind in "biufU":
-                attrs[key] = member.whole().tolist()
-            elif (episodes == 1 or not member.shape) and member.nbytes <= MAX_ATTR_BYTES:
-                attrs[key] = [as_attr(member)] * episodes
-            else:
-                request.note(f"{key} has a row neither per step nor per episode, so it is left out")
-        return attrs
-
-    def _take_flags(self, key: str) -> Array:
-        if key not in self.arrays:
-            raise SourceError(
-                f"{self._place}, {key}: it does not have {self._length} rows like the "
-                "observations, so the episodes cannot be told apart. Mend the file."
-            )
-        flags = self.arrays.pop(key)[:]
-        # IL-Datasets writes a start flag for each dimension of the action.
-        return as_flags(flags[:, 0] if flags.ndim == 2 else flags, f"{self._place}, {key}")
+                ends = np.logical_or.reduce(list(table.bounds.endings.values()))
+                table.bounds.endings = {"terminated": np.zeros_like(ends), "truncated": ends}
+                table.last_row_is_final = table.steps.series.keys() - ACTION_KEYS
+            for number in range(len(table)):
+                yield table.episode(number, self.agreed, request)
 
 
 def _is_flat(keys: Collection[str]) -> bool:

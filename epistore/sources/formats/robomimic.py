@@ -16,15 +16,16 @@ from epistore.core.fields import in_group, is_frames, without_next
 from epistore.core.rows import LazyRows, Rows, blocks_of, field_of, object_rows, to_array
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Column, Group, open_hdf5
+from epistore.sources.containers.hdf5 import Group, Hdf5Array, open_hdf5
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_series import (
+from epistore.sources.conventions.series import (
     Series,
     Transitions,
     as_attrs,
     below,
     count_steps,
     split_by_length,
+    stated_fps,
 )
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.units import each_episode, in_runs
@@ -62,7 +63,7 @@ class Robomimic(Hdf5Format):
         demo_bytes = root.file.size // len(demos)
         with suppress(SourceError):  # reading the demo will report it
             arrays = data.group(demos[0]).arrays(skip=("next_obs",)).values()
-            demo_bytes = max(demo_bytes, sum(a.nbytes for a in arrays if isinstance(a, Column)))
+            demo_bytes = max(demo_bytes, sum(a.nbytes for a in arrays if isinstance(a, Hdf5Array)))
         return [
             _Demos(
                 name=f"{data.place}/{run[0]}",
@@ -124,7 +125,7 @@ def _flipped(rows: Rows) -> LazyRows:
     return LazyRows(len(rows), field_of(rows), lambda: (b[:, ::-1] for b in blocks_of(rows)))
 
 
-def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[str, Column]]:
+def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[str, Hdf5Array]]:
     """The number of steps, the arrays that are fields, and the other arrays."""
     # Isaac Lab writes an empty group for a demo that ended at once.
     if not (arrays := group.arrays(skip=("initial_state",))):
@@ -135,7 +136,7 @@ def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[s
     steps, others = split_by_length(arrays, length, _PER_STEP)
     if "initial_state" in group:  # one row, which must not pass for a step in a one-step demo
         initial = group.member("initial_state")
-        found = initial.columns() if isinstance(initial, Group) else {"": initial}
+        found = initial.datasets() if isinstance(initial, Group) else {"": initial}
         others |= {f"initial_state/{key}".rstrip("/"): column for key, column in found.items()}
     if "dones" in steps:
         request.note(
@@ -166,7 +167,7 @@ def _survey(units: Iterable[_Demos], request: Request) -> tuple[set[str], set[tu
 
 def _splits_by_demo(root: Group, demos: list[str], note: Note) -> dict[str, tuple[str, ...]]:
     splits: dict[str, tuple[str, ...]] = dict.fromkeys(demos, ())
-    masks = root.group("mask").columns() if "mask" in root else {}
+    masks = root.group("mask").datasets() if "mask" in root else {}
     for split, column in masks.items():
         named = column.value()
         members = set(map(str, named if isinstance(named, list) else [named]))
@@ -177,7 +178,7 @@ def _splits_by_demo(root: Group, demos: list[str], note: Note) -> dict[str, tupl
     return splits
 
 
-def _attrs(found: dict[str, Any], others: Mapping[str, Column], note: Note) -> dict[str, Any]:
+def _attrs(found: dict[str, Any], others: Mapping[str, Hdf5Array], note: Note) -> dict[str, Any]:
     values = {name: value for name, value in found.items() if name not in _COUNTS}
     for name in values.keys() & _JSON_ATTRS:
         with suppress(TypeError, ValueError, RecursionError):  # then it stays as it is
@@ -186,6 +187,9 @@ def _attrs(found: dict[str, Any], others: Mapping[str, Column], note: Note) -> d
         if isinstance(values.get(name), dict) and (words := values[name].get(key)):
             # As LIBERO's own scripts read it: it may be in pieces, and in quotes.
             values["task"] = "".join(words).strip('"')
+    environment = values.get("env_args")
+    settings = environment.get("env_kwargs") if isinstance(environment, dict) else None
+    values |= stated_fps(values.get("env_info")) | stated_fps(settings)
     attrs = as_attrs({**values, **others}, note)
     for name in others.keys() & attrs.keys():
         if below(name, "initial_state") is not None and others[name].shape[:1] == (1,):

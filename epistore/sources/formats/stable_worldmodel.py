@@ -12,8 +12,8 @@ from epistore.core.rows import Array, to_array
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_series import Series, cut_episode, wanted
 from epistore.sources.conventions.hdf5_table import Cut, TableUnit
+from epistore.sources.conventions.series import Series, cut_episode, wanted
 from epistore.sources.conventions.step_table import Note, as_flags
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -107,7 +107,7 @@ def _has_late_rewards(arrays: dict[str, SourceArray], first: int) -> bool:
 
 
 def _episode_rows(root: Group) -> tuple[Array, Array]:
-    arrays = [root.column(key) for key in _INDEX]
+    arrays = [root.dataset(key) for key in _INDEX]
     for array in arrays:
         if len(array.shape) != 1 or array.shape != arrays[0].shape or array.dtype.kind not in "iu":
             raise SourceError(f"{array.place}: expected one integer per episode. Record it again.")
@@ -128,7 +128,7 @@ def _episode_rows(root: Group) -> tuple[Array, Array]:
 
 def _arrays(root: Group, rows: int, note: Note) -> dict[str, SourceArray]:
     """The arrays with a row per step. A recording that was stopped leaves extra rows in some."""
-    per_episode = root.column("ep_len").shape[0]
+    per_episode = root.dataset("ep_len").shape[0]
     arrays: dict[str, SourceArray] = {}
     for key, array in root.arrays(skip=_INDEX).items():
         if isinstance(array, BadArray):

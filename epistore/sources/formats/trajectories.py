@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,7 +25,8 @@ from epistore.sources.conventions.columns import (
     merged,
     stacked_columns,
 )
-from epistore.sources.source import Format, Request, SourceEpisode, Unit
+from epistore.sources.conventions.tables.format import TableFormat, TablesUnit
+from epistore.sources.source import Request, SourceEpisode, Unit
 
 _SUFFIXES = (".pkl", ".pickle", ".pck", ".p")
 # A list whose first item is a dict, in any protocol.
@@ -45,7 +47,7 @@ _KEYS = {
 
 
 @dataclass(frozen=True)
-class Trajectories(Format):
+class Trajectories(TableFormat):
     name: ClassVar[str] = "trajectories"
 
     @classmethod
@@ -60,6 +62,8 @@ class Trajectories(Format):
         return [file for file in listing if file.suffix in _SUFFIXES]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        if self != Trajectories() or (len(files) > 1 and _starts_with_a_step(files[0])):
+            return self.general().plan(files, listing, request)
         if others := set(self.assume(listing)).difference(files):
             names = some_of(sorted(map(str, others)))
             request.note(f"pickles that are not lists of trajectories are left out: {names}")
@@ -80,13 +84,19 @@ class _Pickle(Unit):
     schema: Schema | None
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        trajectories = _load(self.files[0], request)
+        if _are_steps(items := _items(self.files[0])):
+            table = TablesUnit(
+                name=self.name, files=self.files, size=self.size, format=TableFormat()
+            )
+            yield from table.read(request)
+            return
+        trajectories = _trajectories(self.files[0], items, request)
         schema = self.schema or _survey(trajectories, request)
         for trajectory in trajectories:
             yield _episode(trajectory, schema, request)
 
     def count(self, request: Request) -> int:
-        return len(_items(self.files[0]))
+        return super().count(request) if _are_steps(items := _items(self.files[0])) else len(items)
 
 
 def _is_trajectories(file: File) -> bool:
@@ -114,7 +124,7 @@ def _survey(trajectories: Iterable[_Trajectory | SourceError], request: Request)
 def _loadable(files: list[File], request: Request) -> Iterator[_Trajectory | SourceError]:
     for file in files:
         try:
-            yield from _load(file, request)
+            yield from _trajectories(file, _items(file), request)
         except SourceError:
             if not request.skip_bad:
                 raise
@@ -145,8 +155,22 @@ def _items(file: File) -> list[Any]:
     return list(items)
 
 
-def _load(file: File, request: Request) -> list[_Trajectory | SourceError]:
-    items = _items(file)
+def _are_steps(items: list[Any]) -> bool:
+    """Whether the first item has a single reward or action, as a replay buffer's items have."""
+    first = items[0] if items and isinstance(items[0], dict) else {}
+    values = (first.get(key) for key in ("rewards", "actions"))
+    return any(np.isscalar(value) or getattr(value, "shape", None) == () for value in values)
+
+
+def _starts_with_a_step(file: File) -> bool:
+    with suppress(SourceError):  # reading it reports its damage
+        return _are_steps(_items(file))
+    return False
+
+
+def _trajectories(
+    file: File, items: list[Any], request: Request
+) -> list[_Trajectory | SourceError]:
     per_step = _keys_with_a_value_per_step(items, request)
     trajectories: list[_Trajectory | SourceError] = []
     for number, item in enumerate(items):

@@ -8,9 +8,10 @@ import numpy as np
 from epistore.core.errors import EpisodeError, SourceError
 from epistore.core.fields import in_group
 from epistore.core.rows import Array, to_array
-from epistore.sources.containers.hdf5 import Column
-from epistore.sources.conventions.hdf5_series import Series, as_attrs, below
-from epistore.sources.conventions.step_table import Note, as_flags
+from epistore.sources.containers.arrays import BadArray, SourceArray
+from epistore.sources.containers.hdf5 import Hdf5Array
+from epistore.sources.conventions.series import Series, as_attrs, below
+from epistore.sources.conventions.step_table import Note, as_flags, unless_dropped
 from epistore.sources.formats.minari.metadata import FLAGS, PER_ACTION, Metadata
 from epistore.sources.source import Request, SourceEpisode
 
@@ -19,7 +20,7 @@ _REQUIRED = (*PER_ACTION, "observations")
 
 def make_episode(
     place: str,
-    arrays: Mapping[str, Column | Array],
+    arrays: Mapping[str, SourceArray],
     attrs: Mapping[str, Any],
     metadata: Metadata,
     request: Request,
@@ -40,12 +41,16 @@ def make_episode(
         path: array.shape[0] - (group == "observations")
         for group in _REQUIRED
         for path, array in arrays.items()
-        if in_group(path, group) and array.shape
+        if in_group(path, group) and array.shape and not isinstance(array, BadArray)
     }
     length = lengths.get(next(filter(is_kept, lengths), ""), next(iter(lengths.values()), 0))
     episode, others = SourceEpisode(place, {}), {}
     for path in dict.fromkeys([*filter(arrays.__contains__, metadata.spaces), *arrays]):
         group, array = path.split("/")[0], arrays[path]
+        if isinstance(array, BadArray):
+            with unless_dropped(metadata.expected_name(path), request.wants):
+                raise SourceError(array.message)
+            continue
         extra_rows = array.shape[0] - length if _holds_steps(array) else None
         if group not in _REQUIRED and extra_rows not in (0, 1):
             others[path] = array
@@ -75,11 +80,11 @@ def make_episode(
     return episode
 
 
-def _holds_steps(column: Column | Array) -> bool:
-    return isinstance(column, np.ndarray) or column.holds_steps
+def _holds_steps(column: SourceArray) -> bool:
+    return not isinstance(column, Hdf5Array) or column.holds_steps
 
 
-def _series(path: str, column: Column | Array, metadata: Metadata, note: Note) -> Series:
+def _series(path: str, column: SourceArray, metadata: Metadata, note: Note) -> Series:
     # Minari wrote JPEG frames before it had the flag `jpeg_encoding`, so the shapes decide.
     declared = metadata.spaces[path].shape if path in metadata.spaces else ()
     is_bytes = column.dtype in (np.dtype(object), np.dtype(np.uint8))
@@ -96,6 +101,6 @@ def _series(path: str, column: Column | Array, metadata: Metadata, note: Note) -
 def _decoded(series: Series, shape: tuple[int, ...], place: str) -> Array:
     """An action that Minari saved as JPEG because it is shaped like an image."""
     try:
-        return to_array(series.rows(0, series.column.shape[0])).reshape(-1, *shape)
+        return to_array(series.rows(0, series.array.shape[0])).reshape(-1, *shape)
     except EpisodeError as error:
         raise SourceError(f"{place}, {series.name}: {error}") from error

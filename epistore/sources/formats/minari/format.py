@@ -39,7 +39,9 @@ class Minari(Format):
         return [f for f in listing if f in found or (found and f.name == f"namespace_{_METADATA}")]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        request.note("of the dataset's metadata, only dataset_id and env_id go to the attrs")
+        request.note(
+            "of the dataset's metadata, only dataset_id, env_id and any rate go to the attrs"
+        )
         units: list[Unit] = []
         for folder, named in _by_folder(files).items():
             try:
@@ -149,7 +151,7 @@ class _Hdf5Episodes(Unit):
             group = root.group(name)
             columns = {
                 re.sub(r"(?<=/)_index_(?=[0-9]+(/|$))", "", path): column
-                for path, column in group.columns().items()
+                for path, column in group.arrays().items()
             }
             return make_episode(
                 group.place, columns, _nested(group.attrs()), self.metadata, request

@@ -10,6 +10,7 @@ from epistore.core.errors import SourceError
 from epistore.core.fields import Field
 from epistore.sources.containers.json_lines import parse_json
 from epistore.sources.conventions.observations import classify
+from epistore.sources.conventions.series import stated_fps
 
 _SPACES = {"observation_space": "observations", "action_space": "actions"}
 # The files decide the dtypes. The declared one only tells pictures from other values.
@@ -34,6 +35,7 @@ class Metadata:
                     spaces.update(_fields(space, path))
             environment = _embedded(values, "env_spec", place) or {}
             attrs = {"dataset_id": values.get("dataset_id"), "env_id": environment.get("id")}
+            attrs |= stated_fps(environment.get("kwargs")) | stated_fps(values)
             count = values.get("total_episodes")
             return cls(
                 None if count is None else int(count),

@@ -19,6 +19,7 @@ from epistore.sources.containers.arrow import (
 )
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import is_core
+from epistore.sources.conventions.tables.bounds import find_marks
 from epistore.sources.formats.rllib.batch import (
     LABELS,
     REMEDY,
@@ -44,9 +45,10 @@ def is_rllib_table(file: File) -> bool | None:
     except SourceError:
         return None
     names = set(schema.names)
-    return (
-        _holds_chunks(schema) or "policy_batches" in names or {"obs", "actions", "rewards"} <= names
-    )
+    # Flags or ids under names that RLlib does not use would be passed over.
+    is_marked_otherwise = bool(find_marks(names).keys() - {"counter"})
+    has_keys = {"obs", "actions", "rewards"} <= names
+    return is_unmistakable(schema) or (has_keys and not is_marked_otherwise)
 
 
 def is_unmistakable(schema: Any) -> bool:

@@ -1,7 +1,7 @@
-"""From the named arrays of an HDF5 or npz file to the fields and attrs of an episode."""
+"""From the named arrays of a file to the fields and attrs of an episode."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from statistics import mode
 from typing import Any
@@ -12,7 +12,8 @@ from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import BYTES, Field, in_group, is_frames
 from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows, sliced_rows
 from epistore.sources.containers.arrays import BadArray, SourceArray
-from epistore.sources.containers.hdf5 import Column
+from epistore.sources.containers.hdf5 import Hdf5Array
+from epistore.sources.containers.json_lines import plain
 from epistore.sources.conventions.observations import Layout, Observation, classify, names_a_camera
 from epistore.sources.conventions.step_table import (
     Note,
@@ -26,6 +27,7 @@ from epistore.sources.source import Request, SourceEpisode
 # Attrs are parsed whenever episodes are selected by them, so they must stay small.
 _MAX_ATTR_VALUES = 1024
 _MAX_ATTR_CHARACTERS = 2**13
+_RATES = ("fps", "control_freq", "control_frequency", "control_hz", "frame_rate")
 _SMALLEST_IMAGE_FILE = 64
 # JPEG's with the start of its first marker, because two bytes turn up in a vector by chance.
 _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
@@ -37,12 +39,14 @@ class Series:
     """An array of the source with one row per step, under its name in the store."""
 
     name: str
-    column: SourceArray
+    array: SourceArray
     layout: Layout | None = None
     is_encoded: bool = False
     """Whether each row is an image file, which may be followed by zeros."""
     is_scalar: bool = False
     """Whether it is one number per step, like the rewards, even if it is saved as (T, 1)."""
+    names: tuple[str, ...] | None = None
+    """What each of its dimensions is called."""
 
     @classmethod
     def observed(cls, name: str, array: SourceArray, note: Note) -> "Series":
@@ -71,15 +75,15 @@ class Series:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.column.dtype
+        return self.array.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.column.shape
+        return self.array.shape
 
     def __getitem__(self, rows: slice) -> Array:
         try:
-            return self.column[rows]
+            return self.array[rows]
         except SourceError as error:
             raise advising_drop(error, self.name) from error
 
@@ -110,14 +114,14 @@ def wanted(series: Mapping[str, Series], request: Request) -> dict[str, Series]:
 
 def count_steps(candidates: Iterable[Series], request: Request) -> int:
     """The length that most of the kept arrays have. A dropped one may have any."""
-    sound = [each for each in candidates if each.shape and not isinstance(each.column, BadArray)]
+    sound = [each for each in candidates if each.shape and not isinstance(each.array, BadArray)]
     kept = [each for each in sound if request.wants(each.name)] or sound
     return mode(each.shape[0] for each in kept) if kept else 0
 
 
 def split_by_length(
-    arrays: Mapping[str, Column | BadArray], length: int, required: Collection[str]
-) -> tuple[dict[str, SourceArray], dict[str, Column]]:
+    arrays: Mapping[str, Hdf5Array | BadArray], length: int, required: Collection[str]
+) -> tuple[dict[str, SourceArray], dict[str, Hdf5Array]]:
     """The arrays that are fields, and the others. All in the `required` groups are fields."""
     steps: dict[str, SourceArray] = {}
     others = {}
@@ -139,19 +143,38 @@ def split_by_length(
 
 
 def as_attrs(values: Mapping[str, Any], note: Note) -> dict[str, Any]:
-    """Attributes, and arrays that are not per step, as far as they are small enough for attrs."""
+    """Attributes, and arrays that are not per step, as far as they are small enough for attrs.
+
+    A rate among them is also given as `fps`.
+    """
     attrs, moved = {}, []
     for name, value in values.items():
-        if isinstance(value, Column) and math.prod(value.shape) <= _MAX_ATTR_VALUES:
+        if isinstance(value, Hdf5Array) and math.prod(value.shape) <= _MAX_ATTR_VALUES:
             moved.append(name)
             value = value.value()
-        if isinstance(value, Column) or len(str(value)) > _MAX_ATTR_CHARACTERS:
+        if isinstance(value, Hdf5Array) or len(str(value)) > _MAX_ATTR_CHARACTERS:
             note(f"{name} is left out: it is not per step, and too large for the attrs")
         else:
             attrs[f"extra/{name}" if name in ("source", "splits") else name] = value
     if moved:
         note(f"in the attrs, for not having one row per step: {some_of(moved)}")
-    return attrs
+    return stated_fps(attrs) | attrs
+
+
+def whole(array: SourceArray) -> Any:
+    """All of an array as a JSON value. It may have no axis at all."""
+    if isinstance(array, Hdf5Array):
+        return array.value()
+    return plain(array[:] if array.shape else array)
+
+
+def stated_fps(values: object) -> dict[str, float]:
+    """`{"fps": rate}` if this is a dict that states the steps a second, and else nothing."""
+    for name in _RATES if isinstance(values, Mapping) else ():
+        rate = values.get(name)  # type: ignore[attr-defined]
+        if type(rate) in (int, float) and 0 < rate < math.inf:
+            return {"fps": rate}
+    return {}
 
 
 def cut_episode(
@@ -170,6 +193,8 @@ def cut_episode(
     for key, each in series.items():
         start, stop = steps.start + (key in late), steps.stop + (key in late)
         episode.fields[each.name] = each.rows(start, stop)
+        if each.names is not None:
+            episode.names[each.name] = each.names
         if key in with_final:
             episode.final[each.name] = each.step(stop)
     return episode
@@ -181,7 +206,7 @@ class Transitions:
     def __init__(self, series: Mapping[str, Series], nexts: Mapping[str, SourceArray]) -> None:
         self.series = series
         self._nexts = {
-            key: replace(series[key], name=f"next/{series[key].name}", column=array)
+            key: replace(series[key], name=f"next/{series[key].name}", array=array)
             for key, array in nexts.items()
         }
 
@@ -196,6 +221,10 @@ class Transitions:
         rest = (key for key in arrays if not (key.startswith("next_") and key[5:] in nexts))
         return cls({key: Series.at(key, arrays[key], observations, note) for key in rest}, nexts)
 
+    def map(self, change: Callable[[Series], Series]) -> None:
+        self.series = {key: change(each) for key, each in self.series.items()}
+        self._nexts = {key: change(each) for key, each in self._nexts.items()}
+
     def not_repeating(
         self, request: Request, bounds: Array | None = None, known: Collection[str] = ()
     ) -> set[str]:
@@ -208,9 +237,15 @@ class Transitions:
         }
 
     def cut(
-        self, place: str, steps: range, not_repeating: Collection[str], request: Request
+        self,
+        place: str,
+        steps: range,
+        not_repeating: Collection[str],
+        request: Request,
+        but: Collection[str] = (),
     ) -> SourceEpisode:
-        episode = cut_episode(place, wanted(self.series, request), steps)
+        series = {key: each for key, each in self.series.items() if key not in but}
+        episode = cut_episode(place, wanted(series, request), steps)
         for key, after in self._nexts.items():
             name = self.series[key].name
             repeats = name not in not_repeating

@@ -1,0 +1,257 @@
+"""Finding the tables of steps in a file: its groups, list items, numbered arrays or first axis."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from epistore.core.errors import SourceError, some_of
+from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.io.listing import natural_key
+from epistore.sources.containers.arrays import BadArray, DerivedArray, SourceArray, described
+from epistore.sources.containers.hdf5 import Group
+from epistore.sources.conventions.step_table import Note
+from epistore.sources.conventions.tables.bounds import find_marks
+from epistore.sources.conventions.tables.groups import AnyGroup, Values
+from epistore.sources.conventions.tables.options import AmbiguousError, Layout, TableOptions
+from epistore.sources.conventions.tables.roles import has_role, keys_of, leading_role
+
+Arrays = Mapping[str, SourceArray]
+GroupPath = tuple[str, ...]
+
+_MAX_DEPTH = 4
+_NUMBERED = re.compile(r"([^/]+?)[_.-]?([0-9]+)(/.*)?")
+# A shorter second axis is more likely a few agents, or a chunk of actions, than time.
+_MIN_STEPS = 10
+
+
+class Steps(NamedTuple):
+    """Arrays whose rows are steps, and others that describe them."""
+
+    place: str
+    arrays: Arrays
+    is_episode: bool
+
+
+def table_paths(
+    group: AnyGroup, options: TableOptions, note: Note, depth: int = 0
+) -> list[GroupPath]:
+    """The groups that hold steps, in order."""
+    names = group.names()
+    if isinstance(group, Values) and group.is_list:
+        if _items_are_steps(group, options):
+            return [()]
+    elif has_role(leading_role(options), names, options):
+        return [()]
+    found: dict[str, list[GroupPath]] = {}
+    for name in names if depth < _MAX_DEPTH else ():
+        with suppress(SourceError):
+            member = group.member(name)
+            if isinstance(member, Group | Values):
+                found[name] = table_paths(member, options, note, depth + 1)
+    # One that is named like the others is a damaged one, and reading it says so.
+    usual = {_without_numbers(name): paths[0] for name, paths in found.items() if paths}
+    if usual and (strays := [name for name in names if _without_numbers(name) not in usual]):
+        note(f"left out, for lying beside the episodes and not in them: {some_of(strays)}")
+    return [
+        (name, *path)
+        for name in names
+        if _without_numbers(name) in usual
+        for path in found.get(name) or [usual[_without_numbers(name)]]
+    ]
+
+
+def split(steps: Steps, options: TableOptions, note: Note) -> Iterator[Steps]:
+    """The arrays as they are, or each episode's if they are numbered or stacked."""
+    layout = options.layout or layout_of(steps, options, note)
+    if layout == "steps":
+        yield steps
+    elif layout == "numbered":
+        note("the number in an array's name is its episode. If not, use -o layout=steps")
+        shared = {key: array for key, array in steps.arrays.items() if not array.shape}
+        numbered = _by_number(steps.arrays)
+        if not numbered:
+            raise SourceError(f"{steps.place}: no name has a number: {described(steps.arrays)}.")
+        if rest := [k for k in steps.arrays if k not in shared and not _NUMBERED.fullmatch(k)]:
+            note(f"left out, for having no episode's number: {some_of(rest)}")
+        shared = {key: array for key, array in shared.items() if not _NUMBERED.fullmatch(key)}
+        for number, arrays in numbered.items():
+            yield Steps(f"{steps.place}, episode {number}", shared | arrays, True)
+    else:
+        yield from _along_axis(steps, layout, options, note)
+
+
+def layout_of(steps: Steps, options: TableOptions, note: Note) -> Layout:
+    arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
+    actions, seen, rewards = (
+        [arrays[key] for key in keys_of(role, arrays, options)]
+        for role in (leading_role(options), "observations", "rewards")
+    )
+    if _is_numbered(arrays, options):
+        return "numbered"
+    if not actions or not actions[0].shape[0]:
+        return "steps"
+    if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *seen[:1], *rewards))):
+        return "steps" if steps.is_episode else "episodes_first"
+    if not _may_be_stacked(actions[0], seen, rewards):
+        return "steps"
+    count, width = actions[0].shape[:2]
+    marks = find_marks(arrays)
+    flags = _end_flags(arrays, (count, width))
+    along_first, along_second = _changes((seen or actions)[0])
+    has_lengths = "lengths" in marks and arrays[marks["lengths"]].shape == (count,)
+    if has_lengths or (flags[:, -1].any() and not flags[:, :-1].any()):
+        return "episodes_first"
+    is_longer = bool(seen) and seen[0].shape[1] == width + 1
+    if (is_longer or 2 * along_second < along_first) and not steps.is_episode:
+        if not flags[:, :-1].any() or options.says_bounds:
+            return "episodes_first"
+    elif steps.is_episode or width < _MIN_STEPS or 2 * along_first < along_second:
+        note(
+            "the first axis is taken as time. If the second is episodes that ran side by side, "
+            "use -o layout=steps_first, and if it is time, -o layout=episodes_first"
+        )
+        return "steps"
+    raise AmbiguousError(
+        f"{steps.place}: it holds {described(steps.arrays)}, which can be read in several ways. "
+        f"For {count} episodes of {width} steps use -o layout=episodes_first, and add -o ends=KEY "
+        "if each holds several; if they are padded after their end flag, -o layout=padded; for "
+        f"{width} episodes of {count} steps, -o layout=steps_first; if each of the {count} rows is "
+        "one step, -o layout=steps."
+    )
+
+
+def _items_are_steps(group: Values, options: TableOptions) -> bool:
+    """A step's action and observation differ in length, and an episode's have one."""
+    lengths = set()
+    for item in filter(None, map(group.member, group.names()[:8])):
+        if item.is_list or not has_role(leading_role(options), item.names(), options):
+            continue
+        arrays = item.arrays()
+        actions, seen, rewards = (
+            [arrays[key].shape for key in keys_of(role, arrays, options)]
+            for role in (leading_role(options), "observations", "rewards")
+        )
+        if not actions:
+            continue
+        if not actions[0] or not any(
+            shape and shape[0] - actions[0][0] in (0, 1) for shape in seen or actions
+        ):
+            return True
+        has_rewards = bool(rewards) and rewards[0][:1] == actions[0][:1]
+        if actions[0][0] > 1 and (has_rewards or len(actions[0]) > 1):
+            return False
+        is_discrete = (
+            arrays[next(iter(keys_of(leading_role(options), arrays, options)))].dtype.kind in "iu"
+        )
+        if actions[0][0] > 1 and is_discrete and not rewards and seen and len(seen[0]) > 1:
+            return False
+        lengths.add(actions[0][0])
+    return len(lengths) == 1
+
+
+def _by_number(arrays: Arrays) -> dict[str, dict[str, SourceArray]]:
+    found: dict[str, dict[str, SourceArray]] = defaultdict(dict)
+    for key, array in arrays.items():
+        if name := _NUMBERED.fullmatch(key):
+            found[name[2]][name[1] + (name[3] or "")] = array
+    return {number: found[number] for number in sorted(found, key=natural_key)}
+
+
+def _is_numbered(arrays: Arrays, options: TableOptions) -> bool:
+    """`action_0` and `action_1` are episodes, unless they are columns of one table."""
+    role = leading_role(options)
+    if not all(map(_NUMBERED.fullmatch, keys_of(role, arrays, options))):
+        return False
+    episodes = [each for each in _by_number(arrays).values() if keys_of(role, each, options)]
+    lengths = {each[key].shape[0] for each in episodes for key in keys_of(role, each, options)}
+    has_vectors = any(len(array.shape) > 1 for each in episodes for array in each.values())
+    shared = {a.shape[0] for key, a in arrays.items() if not _NUMBERED.fullmatch(key)}
+    are_whole = all(len(each) > 1 for each in episodes)
+    return len(lengths) > 1 or (has_vectors and are_whole and not lengths & shared)
+
+
+def _is_ragged(array: SourceArray) -> bool:
+    return array.dtype == object and isinstance(array[:1][0], np.ndarray)
+
+
+def _may_be_stacked(
+    actions: SourceArray, seen: list[SourceArray], rewards: list[SourceArray]
+) -> bool:
+    """Whether the arrays share their second axis too."""
+    if len(actions.shape) < 2 or (width := actions.shape[1]) < 2:
+        return False
+    if any(each.shape[1:2] != (width,) for each in rewards):
+        return False
+    if seen and seen[0].shape[1:2] not in ((width,), (width + 1,)):
+        return False
+    has_more_axes = bool(seen) and len(seen[0].shape) > 2
+    return bool(rewards) or len(actions.shape) > 2 or (has_more_axes and width >= _MIN_STEPS)
+
+
+def _changes(array: SourceArray) -> tuple[float, float]:
+    """The mean change along each of the first two axes. It is the smaller along time."""
+    if array.dtype.kind not in "biuf" or array.shape[0] < 2:
+        return 0, 0
+    rows = BLOCK_BYTES // max(1, int(np.prod(array.shape[1:])))
+    sample = array[: max(2, min(64, rows))][:, :256]
+    values = np.nan_to_num(sample.reshape(*sample.shape[:2], -1)[..., :4096].astype(np.float32))
+    first, second = (float(np.abs(np.diff(values, axis=axis)).mean()) for axis in (0, 1))
+    return first, second
+
+
+def _end_flags(arrays: Arrays, shape: tuple[int, int]) -> Array:
+    flags = np.zeros(shape, bool)
+    for kind, key in find_marks(arrays).items():
+        if kind in ("terminated", "truncated", "done") and arrays[key].shape in (
+            shape,
+            (*shape, 1),
+        ):
+            flags |= (arrays[key][:].reshape(shape) != 0) ^ key.lower().startswith("not_")
+    return flags
+
+
+def _along_axis(steps: Steps, layout: Layout, options: TableOptions, note: Note) -> Iterator[Steps]:
+    arrays = dict(steps.arrays)
+    if layout == "steps_first":  # rows are the only thing that can be read alone
+        arrays = {k: np.swapaxes(a[:], 0, 1) if a.shape[1:] else a for k, a in arrays.items()}
+    leading = arrays[next(iter(keys_of(leading_role(options), arrays, options)))]
+    if len(leading.shape) < 2 and leading.dtype != object:
+        raise SourceError(f"{steps.place}: it has no axis of episodes: {described(arrays)}.")
+    count, width = (*leading.shape, 0)[:2]
+    axis = "second" if layout == "steps_first" else "first"
+    note(f"the {axis} axis of the arrays is episodes. If not, choose another -o layout=")
+    lengths = np.full(count, width)
+    key = options.lengths or find_marks(arrays).get("lengths")
+    if key in arrays and arrays[str(key)].shape == (count,) and width:
+        lengths = arrays.pop(str(key))[:].astype(np.int64)
+        if not ((lengths >= 0) & (lengths <= width)).all():
+            raise SourceError(f"{steps.place}, {key}: a length is not in 0..{width}. Mend it.")
+        note(f"rows past an episode's length in {key} are padding, and are left out")
+    elif layout == "padded":
+        flags = _end_flags(arrays, (count, width))
+        lengths = np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, width) if width else lengths
+        note("rows past an episode's first end flag are padding, and are left out")
+    if rest := [key for key, array in arrays.items() if array.shape[:1] not in ((), (count,))]:
+        note(f"left out, for not having a row per episode: {some_of(rest)}")
+    for number, length in enumerate(lengths.tolist()):
+        rows = {k: _row(a, number, width, length) for k, a in arrays.items() if k not in rest}
+        yield Steps(f"{steps.place}, episode {number}", rows, layout != "steps_first")
+
+
+def _row(array: SourceArray, number: int, width: int, length: int) -> SourceArray:
+    """One episode of an array, cut from `width` to `length` steps."""
+    if not array.shape or isinstance(array, BadArray):
+        return array
+    if len(array.shape) == 1:
+        return np.asarray(array[number : number + 1][0])
+    rows = array.shape[1] - (width - length) * (array.shape[1] - width in (0, 1))
+    shape = (rows, *array.shape[2:])
+    return DerivedArray(array.dtype, shape, lambda steps: array[number : number + 1][0][steps])
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"[0-9]+", "#", name)

@@ -1,0 +1,174 @@
+"""Which arrays are the observations, actions and rewards: by their usual names, or as told."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from epistore.core.errors import SourceError, UsageError, some_of, suggest
+from epistore.core.fields import in_group, is_frames, matches
+from epistore.sources.containers.arrays import BadArray, JoinedArray, SourceArray
+from epistore.sources.conventions.series import Series, Transitions
+from epistore.sources.conventions.step_table import Note
+from epistore.sources.conventions.tables.options import TableOptions
+
+# In order of preference: beside `obs`, `states` is the simulator's and keeps its name.
+_WORDS = {
+    "actions": ("actions?", "acts?|acs?"),
+    "observations": ("observations?", "obs(?:es)?|ob", "states?"),
+    "rewards": ("rewards?", "rews?"),
+}
+_OBSERVED = re.compile(f"^(?:{'|'.join(_WORDS['observations'])})(?![a-z])", re.I)
+_NEXT = re.compile(r"^(?:next|new)[_. /]?|[_. ](?:next|tp1)(?![a-z])", re.I)
+# `action_mask` and `obs_mean` are about the actions and observations, and no part of them.
+_ABOUT = re.compile(
+    r"(?:log_?)?probs?|logp|logits|masks?|mean|std|min|max|dims?|space|names?|type|is_pad|next|tp1"
+    r"|dist.*|.*time(?:stamp)?s?",
+    re.I,
+)
+
+
+def keys_of(role: str, keys: Collection[str], options: TableOptions) -> dict[str, str]:
+    """The arrays of a role, each with what its name adds to the role's: "rgb" for `obs_rgb`."""
+    if not (patterns := getattr(options, role)):
+        return _usual_keys(role, tuple(keys))
+    found = {}
+    for pattern in patterns:
+        is_alone = len(patterns) == 1 or _OBSERVED.fullmatch(pattern)
+        for key in keys:
+            if matches(key, pattern) or key == pattern:
+                found[key] = key[len(pattern) + 1 :] if is_alone and in_group(key, pattern) else key
+    return found
+
+
+def has_role(role: str, names: Collection[str], options: TableOptions) -> bool:
+    """Whether a group with members of these names has it, without looking into its subgroups."""
+    firsts = [pattern.partition("/")[0] for pattern in getattr(options, role)]
+    is_above = any(fnmatchcase(name, first) for first in firsts for name in names)
+    return is_above or bool(keys_of(role, names, options))
+
+
+def leading_role(options: TableOptions) -> str:
+    """The role that marks a table of steps and gives its length."""
+    return "observations" if options.actions == ("none",) else "actions"
+
+
+def name_fields(
+    place: str, arrays: Mapping[str, SourceArray], options: TableOptions, note: Note
+) -> Transitions:
+    """The arrays of steps under the store's names."""
+    rest = dict(arrays)
+    series: dict[str, Series] = {}
+    nexts: dict[str, SourceArray] = {}
+    for role in _WORDS:
+        keys = keys_of(role, rest, options)
+        _refuse_unmatched(place, role, getattr(options, role), arrays)
+        own = {key: rest.pop(key) for key in keys}
+        after = _next_keys(own, rest) if role == "observations" else {}
+        if len(joined := _to_join(own, getattr(options, role))) > 1:
+            name = (
+                role if len(joined) == len(own) or _only_frames(own, joined) else f"{role}/vector"
+            )
+            parts = {key: own.pop(key) for key in joined}
+            series[joined[0]] = Series(name, _joined(place, parts), names=_dimensions(parts))
+            if all(key in after for key in joined):
+                nexts[joined[0]] = _joined(place, {after[k]: rest.pop(after[k]) for k in joined})
+            note(f"{name} is joined from {some_of(joined, 8)}. Choose others with -o {role}=")
+        for key, array in own.items():
+            below = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
+            if role == "observations":
+                series[key] = Series.observed(below, array, note)
+            else:
+                series[key] = Series(f"{role}/{below}" if below and len(keys) > 1 else role, array)
+            if key in after:
+                nexts[key] = rest.pop(after[key])
+        if renamed := [f"{key} as {series[key].name}" for key in own if key != series[key].name]:
+            note(f"stored under other names: {some_of(renamed, 8)}. Choose others with -o {role}=")
+        if not keys and role == "observations":
+            note("no array is named like observations. Say which are with -o observations=NAME")
+    taken = tuple({each.name.partition("/")[0] for each in series.values()} - {"observations"})
+    for key, array in rest.items():
+        if not key.lower().startswith("next") and _is_camera(key, array):
+            series[key] = Series.observed(key.removeprefix("frames/"), array, note)
+        else:
+            series[key] = Series.own(key, array, note, taken)
+    return Transitions(series, nexts)
+
+
+@lru_cache(maxsize=64)  # a source may have a million tables, all with the same names
+def _usual_keys(role: str, keys: tuple[str, ...]) -> dict[str, str]:
+    # A reward is one number, so `reward_ctrl` is one of its terms.
+    for ending in ("(?:/(.+))?", r"(?:[_. \[-]|(?=[0-9]))(.+?)\]?")[: 1 + (role != "rewards")]:
+        for word in _WORDS[role]:
+            pattern = re.compile(f"(?:expert_)?(?:{word}){ending}", re.I)
+            found = {key: match[1] or "" for key in keys if (match := pattern.fullmatch(key))}
+            if found := {k: v for k, v in found.items() if "/" in k or not _ABOUT.fullmatch(v)}:
+                return found
+    return {}
+
+
+def _refuse_unmatched(
+    place: str, role: str, patterns: Sequence[str], keys: Collection[str]
+) -> None:
+    for pattern in patterns:
+        if pattern != "none" and not any(matches(key, pattern) for key in keys):
+            raise UsageError(f"{role}: {place} has no array {pattern!r}. {suggest(pattern, keys)}")
+
+
+def _next_keys(observed: Collection[str], others: Collection[str]) -> dict[str, str]:
+    """For each observation, the array that holds what followed it: `next_obs` for `observation`."""
+    plain = {_NEXT.sub("", key).lower(): key for key in others if _NEXT.search(key)}
+    if not (found := {key: plain[key.lower()] for key in observed if key.lower() in plain}):
+        loose = {
+            _OBSERVED.sub("", name): key for name, key in plain.items() if _OBSERVED.match(name)
+        }
+        pairs = ((key, loose.get(_OBSERVED.sub("", key.lower()))) for key in observed)
+        found = {key: after for key, after in pairs if after}
+    return found
+
+
+def _to_join(arrays: Mapping[str, SourceArray], patterns: Sequence[str]) -> list[str]:
+    """Unasked, only single numbers are joined. The members of a group stay apart."""
+    if patterns:
+        keys = [key for key in arrays if not any(key.startswith(f"{p}/") for p in patterns)]
+    else:
+        keys = [key for key in arrays if "/" not in key and len(arrays[key].shape) == 1]
+    return [key for key in keys if len(arrays[key].shape) <= 2 and not _is_camera(key, arrays[key])]
+
+
+def _only_frames(arrays: Mapping[str, SourceArray], but: Collection[str]) -> bool:
+    return all(_is_camera(key, array) for key, array in arrays.items() if key not in but)
+
+
+def _is_camera(key: str, array: SourceArray) -> bool:
+    return is_frames(Series.observed(key, array, lambda line: None).name)
+
+
+def _joined(place: str, parts: Mapping[str, SourceArray]) -> SourceArray:
+    length = next(iter(parts.values())).shape[0]
+    for key, part in parts.items():
+        if isinstance(part, BadArray):
+            return part
+        if part.dtype.kind in "OSU" or part.shape[0] != length:
+            found = f"has {part.shape[0]} rows"
+            with suppress(SourceError):
+                found = f"holds {_first_text(part)!r:.40}" if part.shape[0] == length else found
+            return BadArray(
+                f"{place}, {key}: it {found}, and a part of a vector takes {length} rows of "
+                "numbers. Mend it, or name the parts with -o actions= or -o observations=.",
+                (length,),
+            )
+    return JoinedArray(list(parts.values()))
+
+
+def _first_text(array: SourceArray) -> object:
+    cells = array[:].tolist()
+    return next((cell for cell in cells if not re.fullmatch(r"[-+.0-9eE]+", str(cell))), cells[0])
+
+
+def _dimensions(parts: Mapping[str, SourceArray]) -> tuple[str, ...]:
+    widths = {key: part.shape[1] if part.shape[1:] else 1 for key, part in parts.items()}
+    return tuple(
+        f"{k}[{n}]" if width > 1 else k for k, width in widths.items() for n in range(width)
+    )
