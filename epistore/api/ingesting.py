@@ -38,11 +38,11 @@ def ingest(
 ) -> Store:
     """Import a source into the store at `path`, and open it.
 
-    The source is a path, glob or URL, a list of them, an iterable of episode dicts, or a
-    `ray.data.Dataset` of episodes or of RLlib's rows. The other arguments are the flags of
-    `epistore ingest`, with `options` for `-o`. `transform` takes each episode and returns it
-    changed, or None to drop it. The lines of the summary go to the logger "epistore". Running the
-    same ingest again resumes it, or does nothing if it is done.
+    The source is a path, glob or URL, a store or a view, a list of them, an iterable of episode
+    dicts, or a `ray.data.Dataset` of episodes or of RLlib's rows. The other arguments are the
+    flags of `epistore ingest`, with `options` for `-o`. `transform` takes each episode and returns
+    it changed, or None to drop it. The lines of the summary go to the logger "epistore". Running
+    the same ingest again resumes it, or does nothing if it is done.
     """
     settings = Settings.parse(
         format=format,

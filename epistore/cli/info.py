@@ -33,6 +33,9 @@ def info(
     everything: Annotated[
         bool, Option("--all", help="Check every step and frame, however long it takes.")
     ] = False,
+    episodes: Annotated[
+        bool, Option("--episodes", help="List each episode's length, return, task and warnings.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
     format: Annotated[str | None, Option(help="A source's format, if it is not detected.")] = None,
     option: Annotated[
@@ -55,14 +58,18 @@ def info(
         )
     with progress("Checking") as show:
         if stores:
-            report = inspect_store(opening.open(stores[0], partial=True), everything, show)
+            report = inspect_store(
+                opening.open(stores[0], partial=True), everything, show, episodes
+            )
         else:
-            report = inspect_source(paths, settings, everything, show)
+            report = inspect_source(paths, settings, everything, show, episodes)
     if as_json:
         say(json.dumps(report, allow_nan=False))
     else:
         _say_description(report)
         _say_episodes(report)
+        if episodes:
+            _say_episode_list(report["episode_list"])
         say()
         _say_warnings(report["warnings"])
         is_all = everything or report["checked"]["everything"]
@@ -95,6 +102,9 @@ def _say_description(report: Report) -> None:
     say(f"{report['path']}: {', '.join([*counts, size])}")
     rows = [(name, *_cells(field)) for name, field in report["fields"].items()]
     say_table(zip(*filter(any, zip(*rows, strict=True)), strict=True))  # without empty columns
+    if named := {name: f["names"] for name, f in report["fields"].items() if f["names"]}:
+        say("dimensions:")
+        say_table((name, printable(", ".join(names), 400)) for name, names in named.items())
 
 
 def _cells(field: Report) -> Iterator[str]:
@@ -125,6 +135,21 @@ def _say_episodes(report: Report) -> None:
         )
     for note in report["notes"]:
         say(f"note: {note}")
+
+
+def _say_episode_list(entries: list[Report]) -> None:
+    rows = [
+        (
+            str(entry["episode"]),
+            f"{entry['length']:,}",
+            "" if entry["return"] is None else _number(entry["return"]),
+            printable(entry["task"] or "", 60),
+            ", ".join(" ".join(filter(None, warning.values())) for warning in entry["warnings"]),
+        )
+        for entry in entries
+    ]
+    say()
+    say_table([("episode", "length", "return", "task", "warnings"), *rows])
 
 
 def _say_warnings(warnings: list[Report]) -> None:

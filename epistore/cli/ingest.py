@@ -11,16 +11,22 @@ from epistore.cli.arguments import key_values
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, reporting, say, say_notes, say_table
 from epistore.core.errors import UsageError
-from epistore.ingesting.estimate import estimate
+from epistore.ingesting.estimate import camera_sizes, estimate
 from epistore.ingesting.plan import make_plan
 from epistore.ingesting.settings import Settings
+from epistore.inspection.roles import is_camera
 from epistore.io.url import shown
+from epistore.store import Store
+
+_OTHER_CODECS = ("raw", "zstd", "jpeg", "h264")
 
 
 def ingest(
     paths: Annotated[
         list[str],
-        Argument(metavar="SOURCE... STORE", help="Files, folders, globs or URLs; then the store."),
+        Argument(
+            metavar="SOURCE... STORE", help="Files, folders, globs, URLs or stores; then the store."
+        ),
     ],
     format: Annotated[
         str | None, Option(metavar="NAME", help="The format, if it is not detected.")
@@ -33,7 +39,8 @@ def ingest(
         str,
         Option(
             metavar="NAME",
-            help="For frames: auto, raw, zstd, lz4, or jpeg, which alone loses detail.",
+            help="For frames: auto, keep, raw, zstd or lz4; or with loss, h264[:CRF] or "
+            "jpeg[:QUALITY].",
         ),
     ] = "auto",
     resize: Annotated[str | None, Option(metavar="HxW", help="Resize all frames.")] = None,
@@ -94,7 +101,19 @@ def ingest_and_summarise(sources: list[str], path: str | Path, **arguments: Any)
     with reporting("Ingesting") as notes:
         store = ingesting.ingest(sources, path, **arguments)
     say_contents(store)
+    _say_other_codecs(store)
     say_notes(notes)
+
+
+def _say_other_codecs(store: Store) -> None:
+    cameras = [name for name, field in store.fields.items() if is_camera(name, field)]
+    if cameras and len(store):
+        say("Estimated size with another --codec:")
+        sizes = {name: camera_sizes(store, name, _OTHER_CODECS) for name in cameras}
+        say_table(
+            (name, *(f"{codec} {byte_size(size)}" for codec, size in by_codec.items()))
+            for name, by_codec in sizes.items()
+        )
 
 
 def _say_estimate(sources: list[str], settings: Settings, skip_bad: bool) -> None:

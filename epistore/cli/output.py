@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import typer
 
+from epistore.core.byte_size import byte_size as byte_size
 from epistore.core.errors import counted as counted
 from epistore.core.errors import escaped
 from epistore.core.progress import LISTENER, Listener, Progress
@@ -25,14 +26,6 @@ def say_table(rows: Iterable[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def byte_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
 
 
 @contextmanager

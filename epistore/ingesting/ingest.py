@@ -5,6 +5,7 @@ The store's content changes in one last commit. A new store also lists its parts
 which is safe because it opens only with `partial=True` until it is complete.
 """
 
+import dataclasses
 import hashlib
 import tempfile
 import time
@@ -18,14 +19,18 @@ from epistore.core.errors import SourceError, StoreError, UsageError, counted, s
 from epistore.core.fields import notes_on_names
 from epistore.core.progress import LISTENER, Progress, unreported
 from epistore.format import nodes
+from epistore.format.part import Part
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
 from epistore.format.record import FieldEntry, PendingIngest, Record, TaskResult, to_fields
 from epistore.ingesting.estimate import check_room
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.receipts import differences, taken_files, with_failed, without_taken
-from epistore.ingesting.settings import Settings
+from epistore.ingesting.settings import KEEPS_VIDEO, Settings
+from epistore.ingesting.store_source import check_target
+from epistore.ingesting.summary import camera_summary
 from epistore.ingesting.task import Results, Task, check_fits
+from epistore.ingesting.video_choice import reason_in_store
 from epistore.writing.transaction import Transaction
 
 Mode = Literal["new", "append", "overwrite"]
@@ -61,9 +66,11 @@ def run_ingest(
         )
         taken = taken_files(earlier if mode == "append" else [])
         plan = make_plan(source, settings, Path(scratch), skip_bad, taken)
+        check_target([span.unit for span in plan.spans], root, mode == "overwrite")
         planning_notes = len(plan.notes)
         if mode == "append" and plan.is_repeatable:
-            plan = without_taken(plan, earlier)
+            reason = plan.keeps_video or reason_in_store(plan.settings, record)
+            plan = without_taken(dataclasses.replace(plan, keeps_video=reason), earlier)
         elif mode == "append" and record.parts:
             plan.notes.append(
                 "an iterable cannot be recognised again, so all of it was appended, also any "
@@ -73,7 +80,7 @@ def run_ingest(
             if mode == "new":
                 _require_done(transaction, plan, earlier)
             headline = f"Already done: {root} holds this source, so there is nothing to do."
-            _say_summary(headline, plan.notes[planning_notes:])
+            _say_summary([headline], plan.notes[planning_notes:])
             return
         ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
         ingest.run(executor, skip_bad, Path(scratch), progress)
@@ -109,6 +116,10 @@ class _Ingest:
         self._has_receipt = self._resumed
         if self._resumed and record.pending is not None:
             transaction.owner = record.pending.name
+            # It goes on as it began, which another release may have decided otherwise.
+            began = read_receipt(transaction.root, transaction.owner).settings
+            self._plan = dataclasses.replace(plan, keeps_video=began.get(KEEPS_VIDEO, ""))
+            self._receipt = self._plan.receipt()
             for number, result in record.pending.done.items():
                 if transaction.has_folders(part.path for part in result.parts):
                     self._accept(int(number), result)
@@ -243,10 +254,14 @@ class _Ingest:
             f"{self._plan.settings.format or 'an iterable'} in "
             f"{time.monotonic() - self._start:.1f} s."
         )
-        _say_summary(headline, [*dict.fromkeys(notes), *(f"skipped: {line}" for line in skipped)])
+        root, fields = self._transaction.root, to_fields(record.fields)
+        sizes, advice = camera_summary(self._plan, [Part(root, part, fields) for part in parts])
+        notes = [*dict.fromkeys(notes), *advice, *(f"skipped: {line}" for line in skipped)]
+        _say_summary([headline, *sizes], notes)
 
 
-def _say_summary(headline: str, notes: list[str]) -> None:
-    LISTENER.get().headline(headline)
+def _say_summary(headlines: list[str], notes: list[str]) -> None:
+    for line in headlines:
+        LISTENER.get().headline(line)
     for line in notes:
         LISTENER.get().note(line)

@@ -1,39 +1,35 @@
 """Planning an ingest: which episodes of which units, in which tasks."""
 
 import dataclasses
-import errno
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from epistore.core.errors import (
-    EpisodeError,
-    EpistoreError,
-    SourceError,
     UsageError,
     some_of,
     suggest,
 )
 from epistore.format.receipt import Receipt
+from epistore.ingesting import store_source
 from epistore.ingesting.ray_source import is_ray_dataset, units_of_dataset
-from epistore.ingesting.settings import Settings, parse_shard
+from epistore.ingesting.settings import DECLARATION, KEEPS_VIDEO, Settings, parse_shard
 from epistore.ingesting.shaping import Shaper
-from epistore.ingesting.transforming import TransformError
+from epistore.ingesting.units import Source as Source
+from epistore.ingesting.units import blaming, classify, count_episodes, sound_episodes
+from epistore.ingesting.video_choice import reason_in_source
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources import registry
 from epistore.sources.iterable import IterableUnit
-from epistore.sources.source import Request, SourceEpisode, Unit
-
-Location = str | os.PathLike[str]
-Source = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
+from epistore.sources.source import Request, Unit
 
 # A task is at least one part, so its size trades parallelism against the number of files.
 # It does not depend on the number of workers: any number of them makes the same store.
@@ -52,6 +48,12 @@ class Span:
     start: int = 0
     stop: int | None = None
 
+    @property
+    def share(self) -> float:
+        """How much of the unit it is, if that is known without reading, or else 1."""
+        count = self.unit.episodes
+        return ((self.stop or count) - self.start) / count if count else 1
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -63,6 +65,14 @@ class Plan:
     """The names of fields that planning met. Reading may never meet those that are dropped."""
     whole: str = ""
     """For a shard, a digest of the plan that it was cut from."""
+    declaration: dict[str, Any] | None = None
+    """As `Unit.declaration` gives it, for the fields that are kept, by their stored names."""
+    keeps_video: str = ""
+    """Why the codec "auto" stands for "keep", if it does."""
+
+    @property
+    def codec(self) -> str:
+        return "keep" if self.keeps_video else self.settings.codec
 
     @property
     def is_repeatable(self) -> bool:
@@ -72,6 +82,9 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(span.unit.size for span in self.spans)
+
+    def file_sizes(self) -> dict[str, int]:
+        return {name: size for span in self.spans for name, size in span.unit.file_sizes().items()}
 
     def tasks(self) -> list["Plan"]:
         target = min(max(self.size // _TASKS_WANTED, MIN_TASK_BYTES), _MAX_TASK_BYTES)
@@ -86,8 +99,9 @@ class Plan:
         return [dataclasses.replace(self, spans=spans) for spans in tasks]
 
     def receipt(self) -> Receipt:
+        found = {DECLARATION: self.declaration, KEEPS_VIDEO: self.keeps_video}
         return Receipt(
-            settings=self.settings.to_json(),
+            settings=self.settings.to_json() | {key: v for key, v in found.items() if v},
             files=stamps_of(file for span in self.spans for file in span.unit.files),
             units={span.unit.name: (span.start, span.stop) for span in self.spans},
             tasks=tuple(len(task.spans) for task in self.tasks()),
@@ -138,7 +152,12 @@ def make_plan(
         settings, units = _units_of_source(source, settings, scratch, request)
     _find_dropped(units, shaper, request)
     limit = settings.episode_limit(lambda: sum(count_episodes(unit, request) for unit in units))
-    plan = Plan(settings, list(_limited(units, limit, request)), notes, tuple(shaper.offered))
+    spans = list(_limited(units, limit, request))
+    size = round(sum(span.unit.size * span.share for span in spans))
+    with closing(sound_episodes(units, request)) as episodes:
+        keeps_video = reason_in_source(settings, size, episodes)
+    declaration = _declaration(units, settings)
+    plan = Plan(settings, spans, notes, tuple(shaper.offered), "", declaration, keeps_video)
     return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
 
 
@@ -146,34 +165,15 @@ def stamps_of(files: Iterable[File]) -> dict[str, tuple[int, int]]:
     return {str(file): (file.size, file.stamp) for file in files}
 
 
-def count_episodes(unit: Unit, request: Request) -> int:
-    try:
-        with blaming(unit.name):
-            return unit.count(request)
-    except SourceError:
-        if not request.skip_bad or not unit.is_foreign:
-            raise
-        return 1  # so that the ingest reads the unit, and lists it as skipped
-
-
-@contextmanager
-def blaming(place: str) -> Iterator[None]:
-    """Turn whatever a parser or a library raises on a damaged source into one clear message."""
-    try:
-        yield
-    except (EpistoreError, TransformError):
-        raise
-    except Exception as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-            # Not a SourceError, which `skip_bad` would pass over: the file may well be sound.
-            raise EpistoreError(
-                f"{place}: out of memory while reading it. Allow the process more memory, or "
-                "use fewer --workers."
-            ) from error
-        raise SourceError(
-            f"{place}: cannot be read ({type(error).__name__}: {error}). "
-            "The file is damaged, or laid out in a way that epistore does not know."
-        ) from error
+def _declaration(units: list[Unit], settings: Settings) -> dict[str, Any] | None:
+    first = next((unit for unit in units if unit.episodes != 0), None)
+    if first is None or (declaration := first.declaration()) is None:
+        return None
+    # A shaper of its own, since a declared field need not exist and must not count as offered.
+    stored = Shaper(settings, lambda line: None).stored_names(declaration["features"])
+    return declaration | {
+        "features": {new: declaration["features"][old] for old, new in stored.items()}
+    }
 
 
 def _find_dropped(units: list[Unit], shaper: Shaper, request: Request) -> None:
@@ -184,8 +184,8 @@ def _find_dropped(units: list[Unit], shaper: Shaper, request: Request) -> None:
     if not shaper.unmatched_drops() or not all(unit.is_foreign for unit in units):
         return
     count = 0
-    for count, names in enumerate(_field_names(units, request), 1):
-        for name in names:
+    for count, episode in enumerate(sound_episodes(units, request), 1):
+        for name in episode.fields:
             shaper.wants(name)
         if count == _EPISODES_TO_FIND_DROPPED or not shaper.unmatched_drops():
             break
@@ -193,44 +193,22 @@ def _find_dropped(units: list[Unit], shaper: Shaper, request: Request) -> None:
         shaper.check_dropped(has_seen_all=count < _EPISODES_TO_FIND_DROPPED)
 
 
-def _field_names(units: list[Unit], request: Request) -> Iterator[list[str]]:
-    """Of each episode that can be read. Errors and notes are left to the ingest itself."""
-    for unit in units:
-        with suppress(SourceError, EpisodeError), blaming(unit.name):
-            items = unit.read(dataclasses.replace(request, note=lambda line: None))
-            yield from (list(item.fields) for item in items if isinstance(item, SourceEpisode))
-
-
 def _units_of_source(
     source: Source, settings: Settings, scratch: Path, request: Request
 ) -> tuple[Settings, list[Unit]]:
-    locations, episodes = _classify(source)
+    locations, episodes = classify(source)
+    if stores := store_source.stores_among(locations):
+        if settings.format not in (None, store_source.FORMAT) or settings.options:
+            raise UsageError("format and options are about files, and this source is a store.")
+        units = store_source.units_of_stores(stores, request)
+        return dataclasses.replace(settings, format=store_source.FORMAT), units
     if episodes is None:
-        return _units_of(Listing.of(locations, scratch), settings, request)
+        return _units_of(Listing.of(list(map(os.fspath, locations)), scratch), settings, request)
     if settings.format is not None or settings.options:
         raise UsageError("format and options are about files, and this source is episodes.")
     count = len(source) if isinstance(source, Sized) and settings.split is None else None
     unit = IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)
     return settings, [unit]
-
-
-def _classify(source: Source) -> tuple[list[str], Iterable[Mapping[str, Any]] | None]:
-    """The source as locations or as episodes."""
-    if isinstance(source, str | os.PathLike):
-        return [os.fspath(source)], None
-    is_indexed = hasattr(source, "__getitem__") and not isinstance(source, Mapping | bytes)
-    if not is_indexed and (isinstance(source, Mapping | bytes) or not isinstance(source, Iterable)):
-        raise UsageError(
-            "a source is a path, a list of paths, or an iterable of episode dicts, "
-            f"not a {type(source).__name__}. Put a single episode in a list."
-        )
-    items: Iterator[Any] = iter(source)
-    head: list[Any] = [next(items, None)]
-    if head[0] is None:
-        raise SourceError("the source is empty: there is nothing to ingest.")
-    if isinstance(head[0], str | os.PathLike):
-        return [os.fspath(location) for location in chain(head, items)], None
-    return [], chain(head, items)
 
 
 def _units_of(

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from epistore.core.errors import SourceError, some_of
 from epistore.format.receipt import Receipt
 from epistore.ingesting.plan import Plan, Span, stamps_of
-from epistore.ingesting.settings import Settings
+from epistore.ingesting.settings import Settings, chosen_settings
+from epistore.ingesting.store_source import FORMAT as STORE_FORMAT
 from epistore.sources import registry
 
 # These options only choose among the source's episodes. Any other changes what is stored of them.
@@ -20,6 +21,7 @@ _SELECTING = ("limit", "shard", "split")
 
 def differences(before: Receipt, now: Receipt) -> str:
     """What changed between two ingests, in words. Empty if they are the same."""
+    before, now = (replace(r, settings=chosen_settings(r.settings)) for r in (before, now))
     settings = _settings_of(before, now.settings)
     changes = [*_changed_settings(settings, now.settings)]
     # Metadata files that only `now` lists may just have been unknown to an earlier release.
@@ -68,7 +70,7 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
         for name, episodes in receipt.units.items():
             taken.setdefault(name, []).append(episodes)
     # The same files may make other units when fewer of them are named.
-    settings = now.settings | {"limit": None, "shard": None}
+    settings = plan.settings.to_json() | {"limit": None, "shard": None}
     whole = {name for receipt in receipts if receipt.settings == settings for name in receipt.files}
     spans = []
     for span in plan.spans:
@@ -107,10 +109,10 @@ def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
 
 def _settings_of(receipt: Receipt, now: dict[str, Any]) -> dict[str, Any]:
     """A receipt's settings as this release would write them: what it lacks has its default."""
-    same_format = receipt.settings.get("format") == now["format"]
+    same_format = receipt.settings.get("format") == now["format"] != STORE_FORMAT
     options = dataclasses.asdict(registry.formats()[now["format"]]()) if same_format else {}
     defaults = Settings(options=options).to_json()
-    settings = defaults | receipt.settings
+    settings = defaults | chosen_settings(receipt.settings)
     settings["options"] = defaults["options"] | settings["options"]
     if str(now["transform"]).startswith(f"{settings['transform']} "):  # see `transform_digest`
         settings["transform"] = now["transform"]

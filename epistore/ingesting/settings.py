@@ -15,6 +15,14 @@ from epistore.writing.encoding import check_codec
 
 Transform = Callable[[Episode], Mapping[str, Any] | None]
 
+# A receipt has these beside the settings, where they apply. They are what planning found, not what
+# the user chose, so two ingests that differ only in them are the same.
+DECLARATION, KEEPS_VIDEO = "declaration", "keeps_video"
+
+
+def chosen_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in (DECLARATION, KEEPS_VIDEO)}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -66,7 +74,9 @@ class Settings:
     @classmethod
     def from_json(cls, values: Mapping[str, Any], transform: Transform | None) -> Self:
         try:
-            return cls.parse(**{**cls().to_json(), **values, "transform": transform})
+            return cls.parse(
+                **{**cls().to_json(), **chosen_settings(values), "transform": transform}
+            )
         except TypeError as error:
             raise StoreError(f"the options of an earlier ingest are damaged ({error}).") from error
 

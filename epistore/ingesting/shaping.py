@@ -58,7 +58,7 @@ class Shaper:
         if kept and not any(map(len, kept)):
             self._note("episodes without steps are left out")
             return None
-        names = self._stored_names(tuple(source.fields))
+        names = self._checked_names(tuple(source.fields))
         fields = {new: source.fields[old] for old, new in names.items()}
         final = {names[old]: value for old, value in source.final.items() if old in names}
         dimensions = {names[old]: each for old, each in source.names.items() if old in names}
@@ -94,7 +94,11 @@ class Shaper:
             attrs["fps"] = fps
         return attrs
 
-    def _stored_names(self, offered: tuple[str, ...]) -> dict[str, str]:
+    def stored_names(self, offered: Iterable[str]) -> dict[str, str]:
+        """What each field that is kept is called in the store."""
+        return _as_folder_names({name: self._renamed(name) for name in offered if self.wants(name)})
+
+    def _checked_names(self, offered: tuple[str, ...]) -> dict[str, str]:
         if offered not in self._names:
             renamed = {name: self._renamed(name) for name in offered if self.wants(name)}
             self._check_patterns(renamed)

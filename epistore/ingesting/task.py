@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpisodeError, SourceError
 from epistore.core.fields import Field, check_same_fields
 from epistore.format.record import TaskResult, to_entries
-from epistore.ingesting.plan import Plan, Span, blaming
+from epistore.ingesting.plan import Plan, Span
 from epistore.ingesting.shaping import Shaper
 from epistore.ingesting.transforming import TransformError
+from epistore.ingesting.units import blaming
 from epistore.sources.source import Request, SourceEpisode
 from epistore.writing.pipeline import OtherFieldsError, Pipeline
 
@@ -31,7 +32,7 @@ class EpisodeReader:
         self.notes: dict[str, None] = {}
         self.skipped: list[str] = []
         self._skip_bad = skip_bad
-        self._shaper = Shaper(plan.settings, self.note)
+        self._shaper = Shaper(replace(plan.settings, codec=plan.codec), self.note)
         self._request = Request(self._shaper.wants, self.note, plan.settings.split, skip_bad)
         for name in plan.offered:
             self._shaper.wants(name)
@@ -109,8 +110,7 @@ class Task:
     def run(self, tick: Tick) -> TaskResult:
         """`tick` is called before each write, so it can stop the task by raising."""
         reader = EpisodeReader(self.plan, self.skip_bad)
-        codec = self.plan.settings.codec
-        pipeline = Pipeline(self.root, self.owner, codec, self.fields, reader.note)
+        pipeline = Pipeline(self.root, self.owner, self.plan.codec, self.fields, reader.note)
         first, size_done, failed_units = "", 0, []
         try:
             for span in self.plan.spans:

@@ -10,8 +10,10 @@ from matplotlib.colors import to_rgba
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 
+from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.inspection.roles import is_floats
+from epistore.inspection.wording import printable
 from epistore.reading.view import View, episodes_of
 
 # About one per pixel: a longer episode is drawn as the least and greatest value of each bin.
@@ -19,6 +21,9 @@ _MAX_BINS = 1200
 # More dimensions than colours that can be told apart are drawn as a heat map.
 _MAX_LINES = 16
 _MAX_HEAT_ROWS = 128
+_LEGEND_ROWS, _MAX_LABEL_LETTERS = 8, 24
+# In pixels: a letter of a legend, and the line and gaps of one of its columns.
+_LETTER_WIDTH, _KEY_WIDTH = 6, 24
 # Beyond this, matplotlib's arithmetic on an axis overflows.
 _MAX_VALUE = 1e300
 _COLOURS = [colormaps["tab20"](number) for number in (*range(0, 20, 2), *range(1, 20, 2))]
@@ -27,10 +32,10 @@ _COLOURS = [colormaps["tab20"](number) for number in (*range(0, 20, 2), *range(1
 @dataclass(frozen=True)
 class _Bins:
     steps: Array
-    """The middle of each."""
+    """The step in the middle of each bin."""
     width: int
     low: Array
-    """By bin and dimension, as `high` is. NaN where there is no valid, finite value."""
+    """The least value by bin and dimension; `high` has the greatest. NaN where none is valid."""
     high: Array
     non_finite: Array
     masked: Array
@@ -43,9 +48,24 @@ def draw_curves(axes: Axes, view: View, episode: int, name: str) -> None:
     if dimensions > _MAX_LINES:
         _draw_heat_map(axes, bins, dimensions)
     else:
-        _draw_lines(axes, bins, is_discrete=not is_floats(field))
+        _draw_lines(axes, bins, _labels(field), is_discrete=not is_floats(field))
     _mark(axes, bins.masked, bins.width, "masked", to_rgba("black", 0.15), bottom=0)
     _mark(axes, bins.non_finite, bins.width, "NaN or inf", to_rgba("magenta"), bottom=0.9)
+
+
+def legend_width(field: Field) -> int:
+    """The pixels that a field's legend needs, to the right of its curves."""
+    if not (labels := _labels(field)):
+        return 0
+    return -(-len(labels) // _LEGEND_ROWS) * (_KEY_WIDTH + _LETTER_WIDTH * max(map(len, labels)))
+
+
+def _labels(field: Field) -> list[str]:
+    """What each line is called: by the name of its dimension, or else by its number."""
+    if (dimensions := math.prod(field.shape)) > _MAX_LINES:
+        return []
+    names = field.names if field.names and len(field.names) == dimensions else range(dimensions)
+    return [printable(str(name), _MAX_LABEL_LETTERS) for name in names]
 
 
 def _mark(
@@ -80,7 +100,7 @@ def _binned(view: View, episode: int, name: str, dimension_stride: int) -> _Bins
     return _Bins(np.arange(count) * width + (width - 1) / 2, width, low, high, non_finite, masked)
 
 
-def _draw_lines(axes: Axes, bins: _Bins, is_discrete: bool) -> None:
+def _draw_lines(axes: Axes, bins: _Bins, labels: list[str], is_discrete: bool) -> None:
     # Going to each bin's least and then its greatest value keeps a spike of one step in sight.
     steps = bins.steps.repeat(2)
     values = np.stack([bins.low, bins.high], axis=1).reshape(len(steps), -1)
@@ -89,7 +109,6 @@ def _draw_lines(axes: Axes, bins: _Bins, is_discrete: bool) -> None:
             steps,
             line,
             color=_COLOURS[dimension],
-            label=str(dimension),
             linewidth=1.2 if bins.width == 1 else 0.6,
             drawstyle="steps-mid" if is_discrete else "default",
             marker="." if len(bins.steps) <= 40 else "",
@@ -100,9 +119,11 @@ def _draw_lines(axes: Axes, bins: _Bins, is_discrete: bool) -> None:
     axes.grid(color="0.88", linewidth=0.6)
     if values.shape[1] > 1:
         axes.legend(
+            axes.lines,
+            labels,
             loc="center left",
             bbox_to_anchor=(1, 0.5),
-            ncols=-(-values.shape[1] // 8),
+            ncols=-(-len(labels) // _LEGEND_ROWS),
             frameon=False,
             fontsize=7,
             handlelength=1,

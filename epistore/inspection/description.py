@@ -12,7 +12,7 @@ _FIELDS_IN_HTML = 200
 
 
 def describe(store: View) -> dict[str, Any]:
-    """The sizes are the whole store's, and take a look at each file of each part."""
+    """The sizes are the whole store's, also for a view. Finding them opens every column."""
     snapshot = episodes_of(store).snapshot
     fields = {name: _describe_stored(store, name) for name in store.fields}
     return {
@@ -33,6 +33,7 @@ def describe_field(field: Field, has_final: bool) -> dict[str, Any]:
         "kind": field.kind,
         "dtype": field.dtype.name,
         "shape": list(field.shape),
+        "names": field.names and list(field.names),
         "final": has_final,
         "codecs": None,
         "bytes": None,

@@ -20,7 +20,10 @@ _HELD_OUT = frozenset({"val", "valid", "validation", "test", "eval"})
 
 
 def identifying_fields(fields: Mapping[str, Field]) -> list[str]:
-    """What was seen and done. Copies of an episode may differ in ids, labels and attrs."""
+    """The fields that tell episodes apart: observations and actions.
+
+    Copies of an episode may differ in ids, labels and attrs.
+    """
     names = [n for n, field in fields.items() if field.kind == "array" and not is_identifier(n)]
     if any(map(is_observed, names)):
         return [name for name in names if is_observed(name) or in_group(name, "actions")]
@@ -28,7 +31,7 @@ def identifying_fields(fields: Mapping[str, Field]) -> list[str]:
 
 
 def min_length(names: Sequence[str]) -> int:
-    """Without frames, episodes of one step agree by chance."""
+    """The fewest steps of a duplicate. Without frames, single steps are often equal by chance."""
     return 1 if any(map(is_frames, names)) else 2
 
 
@@ -49,7 +52,10 @@ class Fingerprint:
 
 
 def is_leak(splits: Iterable[Splits]) -> bool:
-    """Whether copies that are in these splits spoil one. Subsets, such as "20_percent", overlap."""
+    """Whether equal episodes in these splits are a leak, as between training and validation.
+
+    Sharing a split is no leak otherwise, since subsets such as "20_percent" are meant to overlap.
+    """
     tagged = set(splits) - {frozenset()}
     names = {name.lower() for name in chain.from_iterable(tagged)}
     if names & _TRAINING and names & _HELD_OUT:

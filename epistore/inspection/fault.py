@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["unreadable", "non_finite", "constant", "black", "frozen", "duplicate", "split_leak"]
+Kind = Literal[
+    "unreadable",
+    "incomplete",
+    "non_finite",
+    "constant",
+    "black",
+    "frozen",
+    "duplicate",
+    "split_leak",
+]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from epistore.core.progress import Progress
 from epistore.inspection.pixels import Camera, captioned
-from epistore.inspection.sheet import LEFT, RIGHT, TITLE_HEIGHT, Sheet
+from epistore.inspection.sheet import LEFT, TITLE_HEIGHT, Sheet
 from epistore.inspection.wording import printable
 from epistore.reading.view import View
 
@@ -97,15 +97,17 @@ class _Film:
         background = sheet.draw(
             episode, (-0.5, length - 0.5), [int(tick) for tick in ticks if 0 <= tick < length], ()
         )
-        cameras = [Camera(self._view, episode, name) for name in self._boxes]
+        pictures = {
+            name: Camera(self._view, episode, name).pictures(steps, width, height)
+            for name, (_, _, width, height) in self._boxes.items()
+        }
         for step in steps:
             image = background.crop((0, 0, *self.size))
-            for camera in cameras:
-                left, top, width, height = self._boxes[camera.name]
-                name = printable(camera.name.removeprefix("frames/"), 40)
-                image.paste(captioned(camera.picture(step, width, height), name), (left, top))
+            for name, (left, top, _, _) in self._boxes.items():
+                caption = printable(name.removeprefix("frames/"), 40)
+                image.paste(captioned(next(pictures[name]), caption), (left, top))
             if sheet.curves_bottom > sheet.curves_top:
-                x = LEFT + (step + 0.5) / length * (_WIDTH - LEFT - RIGHT)
+                x = LEFT + (step + 0.5) / length * (_WIDTH - LEFT - sheet.right)
                 ImageDraw.Draw(image).line(
                     (x, sheet.curves_top, x, sheet.curves_bottom), "black", 2
                 )

@@ -8,12 +8,11 @@ from PIL import Image
 from epistore.core.errors import UsageError
 from epistore.core.progress import Progress
 from epistore.inspection.pixels import Camera, captioned
-from epistore.inspection.sheet import LEFT, RIGHT, TITLE_HEIGHT, Sheet, wrapped
+from epistore.inspection.sheet import LEFT, TITLE_HEIGHT, Sheet, right_margin, wrapped
 from epistore.reading.view import View
 
 _TILES, _TILE, _GAP = 10, 140, 4
 _MAX_TILE_HEIGHT = 200
-_WIDTH = LEFT + _TILES * _TILE + RIGHT
 _MAX_HEIGHT = 2**15
 
 
@@ -25,13 +24,14 @@ def draw_filmstrips(
     progress: Progress,
 ) -> Image.Image:
     sizes = {name: _tile_size(*view.fields[name].shape[:2]) for name in cameras}
-    sheet = Sheet(view, curves, _WIDTH, sum(height + _GAP for _, height in sizes.values()))
+    width = LEFT + _TILES * _TILE + right_margin(view, curves)
+    sheet = Sheet(view, curves, width, sum(height + _GAP for _, height in sizes.values()))
     if sheet.height * len(episodes) > _MAX_HEIGHT:
         raise UsageError(
             f"the picture would be {sheet.height * len(episodes):,} pixels high, and the limit is "
             f"{_MAX_HEIGHT:,}. Choose fewer --episodes or --field, or write an .mp4."
         )
-    picture = Image.new("RGB", (_WIDTH, sheet.height * len(episodes)))
+    picture = Image.new("RGB", (width, sheet.height * len(episodes)))
     for number, episode in enumerate(episodes):
         picture.paste(_draw_episode(view, episode, sheet, sizes), (0, number * sheet.height))
         progress((number + 1) / len(episodes), number + 1)
@@ -60,8 +60,7 @@ def _draw_episode(
     picture = sheet.draw(episode, (-overhang, length - 1 + overhang), steps, labels)
     for camera, top in zip(cameras, tops, strict=False):
         width, height = sizes[camera.name]
-        for number, step in enumerate(steps):
+        for number, tile in enumerate(camera.pictures(steps, width, height)):
             middle = LEFT + (number + 0.5) * _TILES * _TILE / count
-            tile = captioned(camera.picture(step, width, height), f"{step:,}")
-            picture.paste(tile, (round(middle - width / 2), top))
+            picture.paste(captioned(tile, f"{steps[number]:,}"), (round(middle - width / 2), top))
     return picture

@@ -1,4 +1,4 @@
-"""Surveying a source: its episodes in order, as an ingest would read them, by default the first."""
+"""Inspecting a source: its episodes as an ingest would read them, by default only the first."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from epistore.ingesting.task import EpisodeReader
 from epistore.inspection.cameras import steps_to_check
 from epistore.inspection.description import describe_field
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, min_length
-from epistore.inspection.survey import Survey
+from epistore.inspection.findings import Findings
 
 # By default, no further episode is read after so many, or after so many bytes of values.
 BUDGET_EPISODES = 20_000
@@ -30,7 +30,11 @@ BUDGET_BYTES = 2**31
 
 @np.errstate(all="ignore")
 def inspect_source(
-    locations: Sequence[str], settings: Settings, everything: bool, progress: Progress
+    locations: Sequence[str],
+    settings: Settings,
+    everything: bool,
+    progress: Progress,
+    with_list: bool = False,
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
         plan = make_plan(locations, settings, Path(scratch), skip_bad=True)
@@ -49,8 +53,8 @@ def inspect_source(
     if tally is None or not tally.has_whole_episode:
         empty = f"{some_of(files, 1) or 'the source'}: it holds no episodes. Check the options."
         raise SourceError(next(iter(reader.skipped), empty))
-    survey = tally.survey
-    survey.unreadable = reader.skipped
+    findings = tally.findings
+    findings.unreadable = reader.skipped
     counts = [span.unit.episodes for span in plan.spans]
     listed = None if None in counts else sum(filter(None, counts))
     description = {
@@ -62,20 +66,22 @@ def inspect_source(
         "steps": sum(tally.lengths) if is_whole else None,
         "parts": None,
         "bytes": sum(size for size, _ in files.values()),
-        "fields": {n: describe_field(f, n in tally.finals) for n, f in survey.fields.items()},
+        "fields": {n: describe_field(f, n in tally.finals) for n, f in findings.fields.items()},
         "notes": list(dict.fromkeys([*plan.notes, *reader.notes])),
     }
-    report = survey.report(description, np.array(tally.lengths), tally.masked, unconfirmed=0)
+    report = findings.report(description, np.array(tally.lengths), tally.masked, unconfirmed=0)
     for warning in report["warnings"]:
         for first in warning["episodes"][:1]:  # a source's episodes have no numbers of their own
             warning["message"] += f" Episode {first} is {tally.places[first]}."
+    if with_list:
+        report["episode_list"] = findings.episode_list(np.array(tally.lengths))
     return report
 
 
 def _episodes(
     plan: Plan, reader: EpisodeReader
 ) -> Generator[tuple[float, Span, str, ValidEpisode], None, None]:
-    """Each with the share of the source that is read after it."""
+    """Each episode, after the share of the source that is done once it has been read."""
     done, total = 0, max(1, plan.size)
     for span in plan.spans:
         for count, (place, episode) in enumerate(reader.read(span), 1):
@@ -91,10 +97,10 @@ def _shared_folder(addresses: list[str]) -> str:
 
 
 class _Tally:
-    """Hands a survey the episodes of a source, whose rows can be read only once."""
+    """Runs all checks in one pass over each episode, as a source's rows can be read only once."""
 
     def __init__(self, first: ValidEpisode, everything: bool) -> None:
-        self.survey = Survey(first.fields)
+        self.findings = Findings(first.fields)
         self.places: list[str] = []
         self.lengths: list[int] = []
         self.finals: set[str] = set()
@@ -106,40 +112,40 @@ class _Tally:
 
     @property
     def spent(self) -> float:
-        """The share of the budget."""
+        """How much of the budget has been used, from 0 to 1."""
         shares = len(self.lengths) / BUDGET_EPISODES, self._bytes / BUDGET_BYTES
         return 0 if self._everything else max(shares)
 
     def add(self, place: str, episode: ValidEpisode) -> None:
-        survey, number = self.survey, len(self.lengths)
+        findings, number = self.findings, len(self.lengths)
         self.places.append(place)
         self.lengths.append(episode.length)
         self.masked += episode.length - int(np.count_nonzero(episode.masks))
         self.finals.update(episode.final)
-        survey.add_attrs(json.loads(episode.attrs_json))
-        check_same_fields(episode.fields, survey.fields)
+        findings.add_attrs(json.loads(episode.attrs_json))
+        check_same_fields(episode.fields, findings.fields)
         fingerprint = Fingerprint(episode.masks)
         for name, rows in episode.rows.items():
             with NamingField(name):
-                if name in survey.cameras:
+                if name in findings.cameras:
                     steps = steps_to_check(episode.masks, self._everything)
-                    survey.cameras[name].add(number, self._frames(name, rows, steps, fingerprint))
-                elif name in survey.values or name in self._identifying:
+                    findings.cameras[name].add(number, self._frames(name, rows, steps, fingerprint))
+                elif name in findings.values or name in self._identifying:
                     for start, block in self._blocks(name, rows, fingerprint):
-                        if name in survey.values:
+                        if name in findings.values:
                             valid = episode.masks[start : start + len(block)]
-                            survey.add_steps(name, np.full(len(block), number), block, valid)
+                            findings.add_steps(name, np.full(len(block), number), block, valid)
         for name, rows in episode.final.items():
-            if name in survey.finals:
-                survey.finals[name].add(np.array([number]), to_array(rows))
+            if name in findings.finals:
+                findings.finals[name].add(np.array([number]), to_array(rows))
         if self._identifying and episode.length >= min_length(self._identifying):
-            survey.digests[number] = fingerprint.digest()
+            findings.digests[number] = fingerprint.digest()
         self.has_whole_episode = True
 
     def _blocks(
         self, name: str, rows: Rows, fingerprint: Fingerprint
     ) -> Iterator[tuple[int, Array]]:
-        """Each with its first step."""
+        """Each block of rows, after the number of its first step."""
         start = 0
         for block in blocks_of(rows):
             self._bytes += block.nbytes

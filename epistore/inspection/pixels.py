@@ -1,12 +1,13 @@
 """Frames of any dtype and number of channels as RGB that a person can look at."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 
 from epistore.core.rows import Array
+from epistore.inspection.blocks import read_blocks
 from epistore.inspection.cameras import steps_to_check
 from epistore.reading.view import View
 
@@ -23,7 +24,7 @@ class Camera:
         field = view.fields[name]
         self.height, self.width, count = field.shape
         steps = steps_to_check(np.ones(view.seq_lengths[episode], bool), everything=False)
-        sample = [self._read(step) for step in steps.tolist()]
+        sample = list(self._frames(steps))
         self._channels = _channels_to_show(sample)
         shown = range(count)[self._channels]
         self.remark = ""
@@ -41,8 +42,11 @@ class Camera:
             self._range = low, high
             self.remark = f"{self.remark}\n{low:.3g} to {high:.3g}".strip()
 
-    def picture(self, step: int, width: int, height: int) -> Image.Image:
-        frame = self._read(step)[..., self._channels]
+    def pictures(self, steps: Sequence[int], width: int, height: int) -> Iterator[Image.Image]:
+        for frame in self._frames(np.asarray(steps)):
+            yield self._picture(frame[..., self._channels], width, height)
+
+    def _picture(self, frame: Array, width: int, height: int) -> Image.Image:
         if self._range is not None:
             frame = _coloured(frame, *self._range)
         image = Image.fromarray(np.broadcast_to(frame, (*frame.shape[:2], 3)))
@@ -51,9 +55,9 @@ class Camera:
             (width, height), Image.Resampling.NEAREST if is_blocky else Image.Resampling.BICUBIC
         )
 
-    def _read(self, step: int) -> Array:
-        frame: Array = self._view.read(self._episode, [step], [self.name])[self.name][0]
-        return frame.real
+    def _frames(self, steps: Array) -> Iterator[Array]:
+        for block in read_blocks(self._view, self._episode, self.name, steps):
+            yield from block.real
 
 
 def _channels_to_show(sample: list[Array]) -> slice:

@@ -12,13 +12,13 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from epistore.inspection.curves import draw_curves
+from epistore.inspection.curves import draw_curves, legend_width
 from epistore.inspection.roles import has_returns
 from epistore.inspection.wording import printable
 from epistore.reading.view import View
 
 # All sizes are in pixels.
-LEFT, RIGHT = 170, 90
+LEFT, _MIN_RIGHT = 170, 90
 TITLE_HEIGHT = 56
 _CURVE_HEIGHT, _SINGLE_CURVE_HEIGHT, _GAP, _AXIS_HEIGHT = 120, 64, 10, 26
 _DPI = 100
@@ -34,6 +34,7 @@ class Sheet:
     def __init__(self, view: View, curves: Sequence[str], width: int, frames_height: int) -> None:
         self._view = view
         self.width = width
+        self.right = right_margin(view, curves)
         self.curves_top = top = TITLE_HEIGHT + frames_height
         self._rows: dict[str, tuple[int, int]] = {}
         for name in curves:
@@ -54,7 +55,7 @@ class Sheet:
         # The defaults come first: a user's own settings might send a dataset's text through TeX.
         with style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
-            # The extra keeps a size from being rounded down.
+            # A tenth of a pixel more, or rounding could make the figure a pixel too small.
             figure = Figure(((self.width + 0.1) / _DPI, (self.height + 0.1) / _DPI), _DPI)
             canvas = FigureCanvasAgg(figure)
             task, facts = self._titles(episode)
@@ -86,11 +87,15 @@ class Sheet:
         return printable(title, room // 10), printable(", ".join(facts), room // 8)
 
     def _axes(self, figure: Figure, top: int, height: int) -> Axes:
-        x, width = LEFT / self.width, 1 - (LEFT + RIGHT) / self.width
+        x, width = LEFT / self.width, 1 - (LEFT + self.right) / self.width
         return figure.add_axes((x, 1 - (top + height) / self.height, width, height / self.height))
 
     def _write(self, figure: Figure, x: float, y: float, text: str, **look: Any) -> None:
         figure.text(x / self.width, 1 - y / self.height, text, va="center", **look)
+
+
+def right_margin(view: View, curves: Sequence[str]) -> int:
+    return max([_MIN_RIGHT, *(legend_width(view.fields[name]) + _GAP for name in curves)])
 
 
 def wrapped(name: str) -> str:

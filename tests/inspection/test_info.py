@@ -12,8 +12,10 @@ from typer.testing import CliRunner
 
 import epistore
 from epistore.cli.app import app
-from epistore.inspection import of_source
+from epistore.inspection import of_source, of_store
 from tests.expected import Expected
+from tests.inspection.kept import kept_store
+from tests.sources.videos import numbered_frames
 from tests.stores import edit_record, episode, make_store, npz_source, write
 
 
@@ -132,3 +134,60 @@ def test_a_store_prints_briefly_and_without_its_data(path):
     assert lines[1].split(maxsplit=1) == ["frames/top", "uint8[8, 8, 3]"]
     assert (len(lines), lines[-1]) == (21, "  and 15 more>")
     assert "sensor_29" in store._repr_html_()
+
+
+def test_each_episode_is_listed_with_its_warnings(path):
+    episodes = [
+        epistore.Episode(episode(n, 3 + n), names={"actions": ["x", "y"]}) for n in range(3)
+    ]
+    episodes[0].attrs["task"], episodes[1].attrs["incomplete"] = "push", True
+    episodes[2]["rewards"][0] = np.nan
+    epistore.ingest(episodes, path)
+    report = report_of(path, "--episodes")
+    assert [tuple(entry.values()) for entry in report["episode_list"]] == [
+        (0, 3, 6, "push", []),
+        (1, 4, 10, None, [{"kind": "incomplete", "field": None}]),
+        (2, 5, None, None, [{"kind": "non_finite", "field": "rewards"}]),
+    ]
+    assert report["fields"]["actions"]["names"] == ["x", "y"]
+    text = info(path, "--episodes").stdout
+    assert re.search(r"0 +3 +6 +push\n +1 +4 +10 +incomplete\n +2 +5 +non_finite rewards\n", text)
+    assert "  actions  x, y\n" in text
+    assert "warning: the recording of episode 1 is incomplete." in text
+
+
+def test_a_source_lists_the_same_episodes_as_its_store(path, tmp_path):
+    npz_source(tmp_path / "source", range(3))
+    epistore.ingest(tmp_path / "source", path)
+    source, store = (
+        report_of(p, "--episodes")["episode_list"] for p in (tmp_path / "source", path)
+    )
+    assert (source, [entry["length"] for entry in source]) == (store, [3, 3, 3])
+
+
+@pytest.mark.parametrize(("distance", "is_far"), [(2, False), (250, True)])
+def test_kept_video_is_checked_and_far_keyframes_are_noted(
+    path, tmp_path, caplog, distance, is_far
+):
+    frames = numbered_frames(60)
+    frames[:30] = 0
+    kept_store(tmp_path / "source", path, frames, distance)
+    report = report_of(path)
+    assert report["fields"]["frames/camera_0"]["codecs"] == ["video"]
+    assert [warning["kind"] for warning in report["warnings"]] == ["black"]
+    assert report_of(path, "--all")["checked"]["fields"]["frames/camera_0"] == 60
+    for text in (info(path).stdout, caplog.text):
+        assert bool(re.search("far apart.*shuffle_buffer.*--codec h264", text)) == is_far
+
+
+def test_far_keyframes_make_the_sample_of_episodes_smaller(tmp_path, monkeypatch):
+    monkeypatch.setattr(of_store, "BUDGET_BYTES", 2**22)
+    checked = []
+    for distance in (2, 250):
+        frames = numbered_frames(100, size=(64, 64))
+        store = kept_store(
+            tmp_path / f"{distance}", tmp_path / f"{distance}.zarr", frames, distance
+        )
+        many = epistore.ingest(store.select([0] * 4), tmp_path / f"many{distance}")
+        checked.append(report_of(many.path)["checked"]["fields"]["frames/camera_0"])
+    assert checked == [4 * 8, 8]

@@ -4,6 +4,7 @@ import av
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.axes import Axes
 from PIL import Image, ImageSequence
 from typer.testing import CliRunner
 
@@ -11,6 +12,7 @@ import epistore
 from epistore.cli.app import app
 from epistore.inspection import film
 from tests.expected import Expected
+from tests.inspection.kept import kept_store
 from tests.stores import make_store, write
 
 BLUE, MAGENTA = (31, 119, 180), (255, 0, 255)  # the first curve, and NaN
@@ -173,3 +175,23 @@ def test_a_refusal_writes_nothing(path, tmp_path, monkeypatch, arguments, messag
     with pytest.raises(epistore.EpistoreError, match=message):
         show(".", *arguments.split())
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_curves_are_labelled_with_their_names_which_fit_the_picture(path, monkeypatch):
+    names = [f"_left_wrist_rotate_{n}" for n in range(14)]
+    actions = np.arange(70.0).reshape(5, 14)
+    epistore.ingest([epistore.Episode({"actions": actions}, names={"actions": names})], path)
+    legends, legend = [], Axes.legend
+    monkeypatch.setattr(Axes, "legend", lambda *a, **k: legends.append(legend(*a, **k)))
+    pixels = picture(path)
+    assert [text.get_text() for text in legends[0].get_texts()] == names
+    assert legends[0].get_window_extent().x1 <= pixels.shape[1]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".gif"])
+def test_kept_video_is_drawn_as_its_decoded_frames_are(path, tmp_path, suffix):
+    kept = kept_store(tmp_path / "source", path, coloured(12, 200, (32, 48)).copy(), 250)
+    raw = epistore.ingest(tmp_path / "source", tmp_path / "raw.zarr", codec="raw")
+    for store in (kept, raw):
+        show(store.path, "-o", store.path.with_suffix(suffix))
+    assert path.with_suffix(suffix).read_bytes() == raw.path.with_suffix(suffix).read_bytes()

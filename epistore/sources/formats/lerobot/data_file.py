@@ -20,7 +20,12 @@ from epistore.sources.containers.arrow import column_rows, is_numeric, open_parq
 from epistore.sources.conventions.observations import classify
 from epistore.sources.conventions.step_table import as_flags, squeezed
 from epistore.sources.formats.lerobot.metadata import Feature
-from epistore.sources.formats.lerobot.names import camera_names, observation_name, other_name
+from epistore.sources.formats.lerobot.names import (
+    camera_names,
+    declared_name,
+    observation_name,
+    other_name,
+)
 from epistore.sources.source import Request, SourceEpisode
 
 EPISODE = "episode_index"
@@ -157,10 +162,9 @@ class DataFile:
 
     def _expected_name(self, key: str) -> str:
         """The column's field, if it has the shape and dtype that are declared."""
-        if (observed := observation_name(key)) is None or key in self._cameras:
-            return self._cameras.get(key) or other_name(key, self._types)
         dtype = np.uint8 if "uint8" in str(self._types[key]) else np.float64
-        return classify(observed, Field(np.dtype(dtype), self._shape(key)), lambda line: None).name
+        field = Field(np.dtype(dtype), self._shape(key))
+        return self._cameras.get(key) or declared_name(key, field, self._types)
 
     def _may_be_picture(self, key: str, name: str) -> bool:
         return name.startswith("observations") and len(self._shape(key)) != 1

@@ -4,6 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.sources.conventions.observations import classify
 from epistore.sources.formats.lerobot.metadata import Feature
 
 _CAMERA_PREFIX = re.compile(r"^(observations?\.)?((images?|videos?)\.)?")
@@ -37,3 +41,20 @@ def other_name(key: str, keys: Collection[str]) -> str:
     if action := _ACTION.fullmatch(key):
         return f"actions/{action[1]}" if action[1] else "actions"
     return key if key == "reward" and "next.reward" in keys else _OUTCOMES.get(key, key)
+
+
+def declared_name(key: str, field: Field, keys: Collection[str]) -> str:
+    """The field of a column that is not a declared camera, if its steps are of this type."""
+    if (observed := observation_name(key)) is None:
+        return other_name(key, keys)
+    return classify(observed, field, lambda line: None).name
+
+
+def declared_names(features: Mapping[str, Feature]) -> dict[str, str]:
+    """The field of each feature, judging by `info.json` alone."""
+    names = camera_names(features)
+    for key in (key for key in features if key not in names):
+        dtype = np.dtype(np.uint8 if features[key].dtype == "uint8" else np.float64)
+        name = declared_name(key, Field(dtype, features[key].sides), features)
+        names[key] = f"extra/{key}" if name in names.values() else name
+    return {key: names[key] for key in features}

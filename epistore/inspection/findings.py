@@ -1,5 +1,7 @@
-"""All that is learnt by reading episodes, be they a store's or a source's."""
+"""What `epistore info` learns by reading the episodes of a store or a source."""
 
+import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,10 +22,11 @@ from epistore.inspection.roles import (
     is_observed,
 )
 from epistore.inspection.values import ValueCheck
+from epistore.inspection.wording import numbered
 
 
-class Survey:
-    """It keeps a few numbers per episode and per dimension, and nothing per step."""
+class Findings:
+    """Keeps a few numbers per episode and per dimension. Memory does not grow with the steps."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.fields = fields
@@ -39,11 +42,12 @@ class Survey:
             if is_floats(fields[name])
         }
         self.splits: list[Splits] = []
-        """Per episode."""
+        """The splits that each episode is in."""
         self.digests: dict[int, bytes] = {}
-        """Of the episodes that may equal another."""
+        """By episode, a digest of its values. Only possible duplicates need to have one."""
         self.unreadable: list[str] = []
-        self._tasks: Counter[str] = Counter()
+        self._tasks: list[str | None] = []
+        self._incomplete: list[int] = []
         self._known_splits: dict[Splits, Splits] = {}
         self._returns: dict[int, float] = {}
 
@@ -53,11 +57,12 @@ class Survey:
         names = [] if names is None else names if isinstance(names, list) else [names]
         splits = frozenset(map(str, names))
         self.splits.append(self._known_splits.setdefault(splits, splits))
-        if attrs.get("task") is not None:
-            self._tasks[str(attrs["task"])] += 1
+        if attrs.get("incomplete") is True:
+            self._incomplete.append(len(self._tasks))
+        self._tasks.append(None if attrs.get("task") is None else sys.intern(str(attrs["task"])))
 
     def add_steps(self, name: str, episodes: Array, values: Array, valid: Array) -> None:
-        """Some steps of one of `self.values`: each one's episode, its value and its mask."""
+        """Check some steps of a field in `self.values`. Each array has one entry per step."""
         if name == "rewards" and has_returns(self.fields):
             starts = np.flatnonzero(np.diff(episodes, prepend=-1))
             rewards = np.where(valid, values.reshape(-1).astype(np.float64), 0)
@@ -90,7 +95,7 @@ class Survey:
             "lengths": _spread(lengths),
             "returns": _spread(np.fromiter(self._returns.values(), np.float64)),
             "splits": dict(splits),
-            "tasks": dict(self._tasks.most_common()),
+            "tasks": dict(Counter(t for t in self._tasks if t is not None).most_common()),
             "checked": {
                 "everything": is_whole and not (unconfirmed or self.unreadable),
                 "episodes": len(lengths),
@@ -101,8 +106,31 @@ class Survey:
             "warnings": [vars(fault) for fault in self._all_faults()],
         }
 
+    def episode_list(self, lengths: Array) -> list[dict[str, Any]]:
+        """An entry for each episode that was seen. A return that is not finite is None."""
+        warnings: list[list[dict[str, str | None]]] = [[] for _ in lengths]
+        for fault in self._all_faults():
+            for episode in fault.episodes:
+                warnings[episode].append({"kind": fault.kind, "field": fault.field})
+        returns = {
+            episode: total for episode, total in self._returns.items() if math.isfinite(total)
+        }
+        return [
+            {
+                "episode": episode,
+                "length": length,
+                "return": returns.get(episode),
+                "task": self._tasks[episode],
+                "warnings": warnings[episode],
+            }
+            for episode, length in enumerate(lengths.tolist())
+        ]
+
     def _all_faults(self) -> Iterator[Fault]:
         yield from (Fault("unreadable", line) for line in self.unreadable)
+        if self._incomplete:
+            message = f"the recording of {numbered('episode', self._incomplete)} is incomplete."
+            yield Fault("incomplete", message, episodes=self._incomplete)
         yield from duplicate_faults(self.digests, self.splits)
         for camera in self.cameras.values():
             yield from camera.faults()
@@ -111,7 +139,7 @@ class Survey:
 
 
 def _is_worth_reading(name: str, field: Field) -> bool:
-    """Flags and counters cannot be NaN, and may be constant."""
+    """Floats may be NaN. Other numbers are read only if they are trained on, for their range."""
     is_trained_on = is_observed(name) or name.partition("/")[0] in ("actions", "rewards")
     return is_floats(field) or (is_numbers(field) and is_trained_on and not is_identifier(name))
 
