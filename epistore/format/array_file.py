@@ -40,6 +40,10 @@ def index_bytes(sizes: Array) -> bytes:
     return entries + crc32c(entries).to_bytes(_CRC_BYTES, "little")
 
 
+def index_size(chunks: int) -> int:
+    return chunks * _ENTRY_BYTES + _CRC_BYTES
+
+
 class ArrayFile:
     """Making one checks the metadata and the file's size. It keeps no descriptor open."""
 
@@ -58,7 +62,7 @@ class ArrayFile:
         if self.chunks:
             with self._opened() as stream:
                 self.size = stream.seek(0, os.SEEK_END)
-        self._index_start = self.size - _CRC_BYTES - self.chunks * _ENTRY_BYTES
+        self._index_start = self.size - index_size(self.chunks)
         if self.chunks:
             self._check_size()
 

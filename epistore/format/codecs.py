@@ -9,10 +9,7 @@ import numpy as np
 import simplejpeg
 from numcodecs import blosc, zstd
 
-from epistore.core.clips import Clip
-from epistore.core.fields import Field
 from epistore.core.rows import Array, as_bytes
-from epistore.core.video import decode
 from epistore.format import batch_decoding
 from epistore.format.disk import Bytes
 from epistore.format.h264 import encode_h264
@@ -90,8 +87,8 @@ def _clip(frame: Array) -> bytes:
     return next(encode_h264([frame]))
 
 
-def _clip_into(chunk: Bytes, frame: Array) -> None:
-    [(_, frame[...])] = decode(Clip(bytes(chunk)), [0], Field(frame.dtype, frame.shape[-3:]))
+def _needs_clip(chunk: Bytes, frame: Array) -> None:
+    raise ValueError("a chunk of video holds many frames: decode it as a Clip")
 
 
 def _check_size(size: int, frame: Array) -> None:
@@ -115,4 +112,4 @@ LZ4 = Codec(
 )
 JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], encode_jpeg, _jpeg_into)
 CODECS = {codec.name: codec for codec in (RAW, ZSTD, LZ4, JPEG)}
-VIDEO = Codec("video", lambda _: [{"name": "epistore.video"}], _clip, _clip_into, format=2)
+VIDEO = Codec("video", lambda _: [{"name": "epistore.video"}], _clip, _needs_clip, format=2)

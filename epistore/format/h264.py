@@ -16,9 +16,9 @@ from epistore.core.rows import Array
 if TYPE_CHECKING:
     from av import VideoCodecContext
 
-DEFAULT_CRF = 20
-# Short closed groups, whose B-frames nothing refers to: any frame is at most the third to decode.
-_SETTINGS = "keyint=4:min-keyint=4:scenecut=0:bframes=2:b-adapt=0:b-pyramid=none:rc-lookahead=4"
+DEFAULT_CRF = 22
+# Closed groups of three frames: a keyframe, a B-frame that nothing refers to, and a P-frame.
+_SETTINGS = "keyint=3:min-keyint=3:scenecut=0:bframes=1:b-adapt=0:rc-lookahead=3"
 _OPTIONS = {"preset": "veryfast", "tune": "fastdecode", "flags": "+global_header"}
 # x264 spends its bits by the second, so one rate for all gives a CRF one meaning.
 _RATE = Fraction(30)

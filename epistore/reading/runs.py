@@ -1,15 +1,18 @@
 """Reading from columns that are not one mapped array: compressed frames, video and text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
+from epistore.core.errors import StoreError
 from epistore.core.fields import Field
 from epistore.core.resize import Resize
 from epistore.core.rows import Array, object_rows
 from epistore.core.slots import Read
-from epistore.format.column import Column, Run
+from epistore.format.column import Column, RowError, Run
+from epistore.format.part import Part
 
 
 def read_in_runs(
@@ -52,6 +55,23 @@ def read_in_runs(
         for repeat in np.flatnonzero(origins != np.arange(len(origins))).tolist():
             origin = origins[repeat]
             outs[targets[repeat]][places[repeat]] = outs[targets[origin]][places[origin]]
+
+
+@contextmanager
+def naming_steps(name: str, parts: Sequence[Part], columns: Mapping[int, Column]) -> Iterator[None]:
+    """Says which episode and step a row is that fails within the block. `columns` are by part."""
+    try:
+        yield
+    except RowError as error:
+        [number] = (n for n, column in dict(columns).items() if str(column.file.path) == error.path)
+        bounds = parts[number].episode_bounds(name)
+        within = int(np.searchsorted(bounds, error.row, "right")) - 1
+        episode = sum(part.entry.episodes for part in parts[:number]) + within
+        raise StoreError(
+            f"{error.path}: the store is damaged: {name} of episode {episode}, step "
+            f"{error.row - bounds[within]}, does not decode ({error.cause}). `epistore verify "
+            "--decode` lists all such episodes. Restore them, or drop them with `epistore compact`."
+        ) from error
 
 
 def _wanted(read: Read, target: int, out: Array, field: Field) -> Array:

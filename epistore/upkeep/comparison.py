@@ -10,19 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from epistore.core.clips import Clip
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpistoreError, UsageError, some_of
 from epistore.core.fields import MASKS, is_frames, without_next
 from epistore.core.progress import Progress, unreported
 from epistore.core.rows import Array, Encoded, LazyRows, Rows, blocks_of, field_of, identical
+from epistore.core.video import decode
 from epistore.format.array_file import fits_jpeg
-from epistore.format.codecs import JPEG
+from epistore.format.codecs import VIDEO
+from epistore.format.h264 import fits_h264
 from epistore.format.receipt import Receipt, read_receipt
 from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform
 from epistore.ingesting.task import EpisodeReader
 from epistore.reading.view import View, episodes_of
-from epistore.writing.encoding import Encoder
+from epistore.writing.encoding import Encoder, parse_codec
 
 
 def find_differences(
@@ -132,30 +135,40 @@ def _differing(store: View, index: int, episode: ValidEpisode, codec: str) -> It
 
 
 def _holds(store: View, index: int, name: str, blocks: Iterator[Array]) -> bool:
-    start = 0
+    """Both sides are read once and in order, since a read of video starts again at a keyframe."""
+    part, episode = episodes_of(store).snapshot.locate(index)
+    stored = blocks_of(part.column(name).stored_rows(*part.bounds[episode : episode + 2].tolist()))
+    held = next(stored)
     for block in blocks:
-        steps = range(start, start := start + len(block))
-        if not identical(store.read(index, steps, [name])[name], block):
+        while len(held) < len(block):
+            held = np.concatenate([held, next(stored)]) if len(held) else next(stored)
+        if not identical(held[: len(block)], block):
             return False
+        held = held[len(block) :]
     return True
 
 
 def _stored_forms(name: str, rows: Rows, codec: str) -> Iterator[Iterator[Array]]:
-    """The values that an ingest may have stored for these rows. Only JPEG changes them."""
-    if codec != JPEG.name or not is_frames(without_next(name)) or not fits_jpeg(field_of(rows)):
+    """The values that an ingest may have stored for these rows. Only JPEG and H.264 change them."""
+    fits = {"jpeg": fits_jpeg, "h264": fits_h264}.get(parse_codec(codec)[0])
+    if fits is None or not is_frames(without_next(name)) or not fits(field_of(rows)):
         yield blocks_of(rows)
         return
-    yield _through_jpeg(name, rows)
+    yield _through(codec, name, rows)
     if isinstance(rows, Encoded):  # the first release encoded JPEG files again after a transform
-        yield _through_jpeg(name, LazyRows(len(rows), rows.field, rows.blocks))
+        yield _through(codec, name, LazyRows(len(rows), rows.field, rows.blocks))
 
 
-def _through_jpeg(name: str, rows: Rows) -> Iterator[Array]:
-    encoded = Encoder(JPEG.name, lambda note: None).encode_rows(name, rows)
-    for piece in encoded.pieces:
-        frame = np.empty((1, *encoded.field.shape), np.uint8)
-        JPEG.decode_into(piece, frame)
-        yield frame
+def _through(codec: str, name: str, rows: Rows) -> Iterator[Array]:
+    field, used, pieces = Encoder(codec, lambda note: None).encode_rows(name, rows)
+    for piece in pieces:
+        if used is VIDEO:
+            clip = Clip(bytes(piece))
+            yield from (pixels[None] for _, pixels in decode(clip, range(len(clip)), field))
+        else:
+            frame = np.empty((1, *field.shape), np.uint8)
+            used.decode_into(piece, frame)
+            yield frame
 
 
 def _comparable(attrs: dict[str, Any]) -> str:

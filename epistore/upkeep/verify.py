@@ -1,7 +1,9 @@
 """Checking every byte of a store against its checksums."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +11,20 @@ import numpy as np
 from epistore.core.errors import StoreError, some_of
 from epistore.core.fields import MASKS, groups_of
 from epistore.core.progress import Progress, unreported
+from epistore.core.rows import blocks_of
 from epistore.format import nodes
+from epistore.format.codecs import RAW
+from epistore.format.column import RowError
 from epistore.format.part import ATTRS, CHECKSUMS, SEQ_LENGTHS, Part
 from epistore.format.receipt import read_receipt
 from epistore.format.record import PARTS, read_whole_record, to_fields
 
 
-def find_damage(root: Path, progress: Progress = unreported) -> list[str]:
-    """One line for each damaged field of each part, naming the episodes."""
+def find_damage(root: Path, progress: Progress = unreported, decode: bool = False) -> list[str]:
+    """One line for each damaged field of each part, naming the episodes.
+
+    `decode` also decodes every frame, which finds what was damaged already in the source.
+    """
     record = read_whole_record(root)
     problems: list[str] = []
     with _checking("the store's own records", problems):
@@ -25,13 +33,13 @@ def find_damage(root: Path, progress: Progress = unreported) -> list[str]:
             read_receipt(root, name)
     first, total = 0, sum(entry.episodes for entry in record.parts)
     for entry in record.parts:
-        problems += damage_in(Part(root, entry, to_fields(record.fields)), first)
+        problems += damage_in(Part(root, entry, to_fields(record.fields)), first, decode)
         first += entry.episodes
         progress(first / total, first)
     return problems
 
 
-def damage_in(part: Part, first: int) -> list[str]:
+def damage_in(part: Part, first: int, decode: bool = False) -> list[str]:
     """The lines for one part, whose episodes count from `first`."""
     problems: list[str] = []
     episodes = f"episodes {first} to {first + part.entry.episodes - 1}"
@@ -45,6 +53,8 @@ def damage_in(part: Part, first: int) -> list[str]:
                 line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).file.path}"
                 problems.append(f"{line}: the bytes are not those that were written.")
             _check_structure(part, name)
+            if decode and not failing:
+                problems += _undecodable(part, name, first)
     return problems
 
 
@@ -63,6 +73,18 @@ def _check_structure(part: Part, name: str) -> None:
         nodes.check_group(part.root / part.folder_of(name) / group)
     if name == MASKS and column.rows - np.count_nonzero(column.read()) != part.entry.masked:
         raise nodes.damaged(column.file.path, "the commit record counts other masked steps")
+
+
+def _undecodable(part: Part, name: str, first: int) -> Iterator[str]:
+    column = part.column(name)
+    if column.codec is RAW:
+        return
+    for episode, (start, stop) in enumerate(pairwise(part.episode_bounds(name).tolist()), first):
+        try:
+            deque(blocks_of(column.stored_rows(start, stop)), maxlen=0)
+        except RowError as error:
+            cause = f"step {error.row - start} does not decode ({error.cause})"
+            yield f"{name} of episode {episode}: {error.path}: {cause}."
 
 
 def _failing_episodes(part: Part, name: str) -> list[int]:

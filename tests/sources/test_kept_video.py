@@ -1,17 +1,24 @@
 """Kept video, held to a plain decode of its file in order."""
 
+import re
 from contextlib import closing
 
+import av
 import numpy as np
 import pytest
 
 import epistore
+from epistore.core.colours import DepthScale
 from epistore.core.rows import to_array
 from epistore.io.file import File
 from epistore.sources.containers import video_packets
+from epistore.sources.containers.bitstreams import READERS
 from epistore.sources.containers.video import Video
+from epistore.upkeep.verify import find_damage
 from tests.expected import assert_same
-from tests.sources.videos import moving_frames, write_video
+from tests.sources.builders import lerobot
+from tests.sources.videos import moving_frames, numbered_frames, write_video
+from tests.stores import record_of, write
 
 X264 = "scenecut=0:b-adapt=0:"
 X265 = "scenecut=0:b-adapt=0:log-level=none:pools=none:"
@@ -83,3 +90,139 @@ def test_a_stored_episode_is_trimmed_without_encoding(tmp_path, encoding):
     for start in range(30):
         assert_same(trimmed.read(start)["frames/top"], frames[start + 3 : start + 10])
     assert_same(to_array(rows), frames[3:])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_lerobot_set_is_kept_at_its_size_with_the_pixels_of_raw(tmp_path, path, version):
+    expected = lerobot.write_dataset(tmp_path / "set", version, g="4")
+    store = epistore.ingest(tmp_path / "set", path, codec="keep")
+    assert codecs_of(store) == {"video"}
+    assert record_of(path)["format"] == 2
+    for index, episode in enumerate(expected):
+        assert_same(store.read(index)["frames/top"], episode.fields["frames/top"])
+    epistore.verify(path, tmp_path / "set")
+    assert record_of(epistore.ingest(tmp_path / "set", tmp_path / "auto").path)["format"] == 1
+
+
+@pytest.mark.parametrize("codec", ["h264", "h264:30", "jpeg:50"])
+def test_a_store_that_was_encoded_anew_is_compared_with_its_source(tmp_path, path, codec):
+    lerobot.write_dataset(tmp_path / "set", 3)
+    epistore.ingest(tmp_path / "set", path, codec=codec)
+    epistore.verify(path, tmp_path / "set")
+    write_video(next(tmp_path.glob("set/**/file-000.mp4")), numbered_frames(14, 50))
+    with pytest.raises(epistore.EpistoreError, match="frames/top of episode 0: differs"):
+        epistore.verify(path, tmp_path / "set")
+
+
+@pytest.mark.parametrize(
+    "name", ["v21_agilex", "v21_internvla_partial", "v30_cosmos_bridge", "v30_cosmos_fractal"]
+)
+def test_real_video_is_kept(samples, path, name):
+    file = min((samples / "lerobot" / name).rglob("*.mp4"))
+    with closing(Video(File.on_disk(file))) as video:
+        store = keep(file, [range(len(video))], path)
+        steps = [0, 1, 17, 18, 28]
+        assert_same(store.read(0, steps)["frames/top"], to_array(video.rows(steps)))
+    assert store._snapshot.parts[0].column("frames/top").size < 1.02 * file.stat().st_size
+
+
+def test_depth_is_kept_and_served_in_metres(tmp_path, path):
+    codes = np.random.default_rng(0).integers(4096, size=(6, 32, 48), dtype=np.uint16)
+    lossless = {"x265-params": "lossless=1:log-level=none:keyint=2"}
+    write_video(tmp_path / "a.mp4", codes, codec="libx265", pixels="gray12le", **lossless)
+    with closing(Video(File.on_disk(tmp_path / "a.mp4"), is_depth=True)) as video:
+        metres = video.rows(range(6), DepthScale(1, 3, 0, is_logarithmic=False))
+        store = write(path, [{"frames/top": metres, "frames/codes": video.rows(range(6))}], "keep")
+    assert codecs_of(store) == {"video"}
+    assert_same(store.read(0)["frames/codes"], codes[..., None])
+    np.testing.assert_allclose(store.read(0)["frames/top"], 1 + codes[..., None] / 4095 * 2, 1e-6)
+    small = store.windows(1, resize=(16, 24))[2]["frames/top"]
+    assert_same(small[0], store.read(0)["frames/top"][2, 1::2, 1::2])
+
+
+def remux(target, sources, shift=0, **tags):
+    """The packets of files end to end, under the first one's header."""
+    with av.open(str(target), "w") as output:
+        stream, start = None, 0
+        for source in sources:
+            with av.open(str(source)) as video:
+                stream = stream or output.add_stream_from_template(video.streams.video[0])
+                for name, value in tags.items():
+                    setattr(stream.codec_context, name, value)
+                packets = [packet for packet in video.demux(video=0) if packet.size]
+                for packet in packets:
+                    packet.pts += (start + shift) * packet.duration
+                    packet.dts += (start + shift) * packet.duration
+                    packet.stream = stream
+                    output.mux(packet)
+                start += len(packets)
+
+
+def test_colour_tags_that_only_the_container_has_are_kept(tmp_path, path):
+    untagged = write_video(tmp_path / "a.mp4", moving_frames(5))
+    remux(tmp_path / "b.mkv", [tmp_path / "a.mp4"], colorspace=1, color_range=2)
+    store = keep(tmp_path / "b.mkv", [range(5)], path)
+    assert codecs_of(store) == {"video"}
+    with closing(Video(File.on_disk(tmp_path / "b.mkv"))) as video:
+        assert_same(store.read(0)["frames/top"], to_array(video.rows(range(5))))
+    assert not np.array_equal(store.read(0)["frames/top"], untagged)
+
+
+def test_frames_that_an_edit_list_hides_still_lead_in(tmp_path, path):
+    frames = write_video(tmp_path / "a.mp4", moving_frames(20))
+    remux(tmp_path / "b.mp4", [tmp_path / "a.mp4"], shift=-5)
+    store = keep(tmp_path / "b.mp4", [range(15)], path)
+    assert codecs_of(store) == {"video"}
+    assert_same(store.read(0)["frames/top"], frames[5:])
+
+
+def test_episodes_of_one_file_may_be_encoded_differently(tmp_path, path, caplog):
+    files = [tmp_path / "a.mp4", tmp_path / "b.mp4"]
+    settings = (f"bframes=0:keyint=4:repeat-headers=1:{own}" for own in ("cabac=0", "crf=35"))
+    pairs = zip(files, settings, strict=True)
+    frames = [write_video(file, moving_frames(8), **{"x264-params": own}) for file, own in pairs]
+    remux(tmp_path / "c.mp4", files)
+    store = keep(tmp_path / "c.mp4", [range(8), range(8, 16), range(6, 10)], path)
+    for index in (0, 1, 0, 1):
+        assert_same(store.read(index, [6, 1])["frames/top"], frames[index][[6, 1]])
+    assert_same(store.read(2)["frames/top"], np.concatenate(frames)[6:10])
+    assert store._snapshot.parts[0].entry.episodes == 2
+    assert "its encoding changes within an episode" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("a.mkv", {"codec": "ffv1"}, "a store cannot hold ffv1 video"),
+        ("a.mp4", {"x264-params": "keyint=8:intra-refresh=1:scenecut=0"}, "have no keyframe"),
+    ],
+)
+def test_what_cannot_be_kept_is_decoded_with_a_note(tmp_path, path, caplog, name, options, reason):
+    frames = write_video(tmp_path / name, moving_frames(70), **options)
+    with closing(Video(File.on_disk(tmp_path / name), start=6)) as video:
+        first = int(video.nearest(np.array(6.0)))
+        store = write(path, [{"frames/top": video.rows(range(first, first + 10))}], "keep")
+    assert_same(store.read(0)["frames/top"], frames[60:])
+    assert reason in caplog.text
+    assert record_of(path)["format"] == 1
+
+
+def test_packed_b_frames_are_recognised():
+    with pytest.raises(ValueError, match="packed"):
+        READERS["mpeg4"](b"\0\0\1\xb6\x40frame\0\0\1\xb6\x80frame", b"")
+
+
+def test_a_packet_that_was_damaged_in_the_source_is_found_by_decoding(tmp_path, path):
+    write_video(tmp_path / "a.mp4", moving_frames(12), g="4", bf="0")
+    data = bytearray((tmp_path / "a.mp4").read_bytes())
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        at, size = [(packet.pos, packet.size) for packet in container.demux()][8]
+    data[at + 9 : at + size] = b"\xff" * (size - 9)
+    (tmp_path / "a.mp4").write_bytes(data)
+    store = keep(tmp_path / "a.mp4", [range(4), range(4, 12)], path)
+    assert find_damage(path) == []
+    [problem] = find_damage(path, decode=True)
+    assert re.fullmatch(r"frames/top of episode 1: .*: step 4 does not decode .*", problem)
+    with pytest.raises(epistore.EpistoreError, match="does not decode"):
+        store.read(1, [5])
+    assert_same(store.read(1, [3])["frames/top"], store.read(1, slice(4))["frames/top"][3:])
