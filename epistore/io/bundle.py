@@ -52,6 +52,7 @@ class BundlePath:
     """A `ReadablePath` within a bundle. As text it is the place that the files came from."""
 
     origin: str
+    file: str
     table: Table
     open_bundle: Callable[[], int]
     name: str = ""
@@ -59,9 +60,13 @@ class BundlePath:
     def __str__(self) -> str:
         return f"{self.origin}/{self.name}".rstrip("/")
 
+    def __fspath__(self) -> str:
+        """Being a path on disk tells a reader that it may try to map the open file."""
+        return self.file
+
     def __truediv__(self, name: str, /) -> "BundlePath":
         inner = f"{self.name}/{name}".lstrip("/")
-        return BundlePath(self.origin, self.table, self.open_bundle, inner)
+        return BundlePath(self.origin, self.file, self.table, self.open_bundle, inner)
 
     def read_bytes(self) -> bytes:
         with self.open() as file:
@@ -82,6 +87,11 @@ class _Member(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+    def fileno(self) -> int:
+        if self._start:
+            raise io.UnsupportedOperation("only the first file of a bundle can be mapped")
+        return self._bundle
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)[: max(0, self._size - self._position)]

@@ -1,8 +1,8 @@
 """A folder of files that processes share, which drops those used longest ago to keep its size.
 
-An entry is one file, which is renamed into place when it is whole and never changes. It is opened
-for each read and never mapped. So deleting one frees its space at once, and cannot harm a reader:
-the next read finds it missing and makes it again.
+An entry is one file, which is renamed into place when it is whole and never changes. No reader
+holds one for longer than a batch. So deleting one frees its space, and cannot harm a reader: the
+next read finds it missing and makes it again.
 
     entries/KEY           its modification time is when it was last used
     drafts/KEY            locked while that entry is being made
@@ -48,10 +48,13 @@ class Cache:
         own = folder / "epistore-cache"  # so that nothing of the user's is ever evicted
         self._entries, self._drafts, self._usage = own / "entries", own / "drafts", own / "usage"
 
+    def path_of(self, key: str) -> str:
+        return f"{self._entries}/{key}"
+
     def touch(self, key: str) -> bool:
         """Mark an entry as used. False if it is not there."""
         try:
-            os.utime(f"{self._entries}/{key}")
+            os.utime(self.path_of(key))
         except OSError:
             return False
         return True
@@ -59,13 +62,13 @@ class Cache:
     def open(self, key: str, make: Callable[[], int]) -> int:
         """If the entry is missing, one caller runs `make`, which calls `add`. The others wait."""
         with suppress(OSError):
-            return os.open(f"{self._entries}/{key}", os.O_RDONLY)
+            return os.open(self.path_of(key), os.O_RDONLY)
         with ExitStack() as stack:
             with suppress(OSError):  # `add` will say what is wrong with the folder
                 self._drafts.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(self._drafts / key))
                 stack.callback(_remove, self._drafts / key)
-                return os.open(self._entries / key, os.O_RDONLY)
+                return os.open(self.path_of(key), os.O_RDONLY)
             return make()
 
     def add(self, key: str, size: int, write: Callable[[Path], Path], waits: bool = False) -> int:

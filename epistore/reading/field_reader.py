@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ _MIN_PREFETCHED_BYTES = 2**24
 # and afterwards for as many parts of a batch as takes no noticeable time.
 _BYTES_PER_SIZE_CHECK = 2**20
 _SAMPLED_PARTS = 4
+
+T = TypeVar("T")
 
 
 class FieldReader:
@@ -128,7 +131,7 @@ def copy_back(reads: Sequence[Read], direct: Sequence[Read]) -> None:
             read.out[all_or(read.at)] = done.out
 
 
-def sampled(parts: Sequence[Part]) -> Sequence[Part]:
+def sampled(parts: Sequence[T]) -> Sequence[T]:
     """A few parts to judge a cost from. Always the same ones, so that all ranks agree on it."""
     return parts[:: max(1, -(-len(parts) // _SAMPLED_PARTS))]
 

@@ -1,20 +1,26 @@
 """A store that is opened by URL, or through a cache, against the episodes that were written."""
 
+import gc
 import os
 import pickle
 import shutil
 import threading
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import epistore
 from epistore.core.slots import Slots
+from epistore.format.codecs import ZSTD
+from epistore.format.video import VideoColumn
 from epistore.io.threads import BACKGROUND
 from epistore.reading.view import episodes_of
 from tests.expected import assert_same
 from tests.format import every_kind
 from tests.processes import eventually
+from tests.sources.builders import lerobot
 from tests.stores import edit_record, episode, flip_bit, make_store, python, shard_of, write
 
 CAMERA = "frames/top"
@@ -86,6 +92,42 @@ def test_batches_equal_the_local_ones(codec, is_copied, web, path, cache, monkey
         assert loaders[0].state_dict() == loaders[1].state_dict()
     assert_equal(store.stats("actions"), local.stats("actions"))
     assert store.returns.tolist() == local.returns.tolist()
+
+
+@pytest.mark.parametrize("is_mapped", [True, False])
+@pytest.mark.parametrize("codec", ["keep", "h264"])
+def test_video_reads_as_from_disk_in_one_call(codec, is_mapped, web, path, cache, monkeypatch):
+    if is_mapped:
+        monkeypatch.setattr("epistore.reading.cached.part._MIN_MAPPED_BYTES", 0)
+    lerobot.build(path.with_name("source"))
+    local = epistore.ingest(path.with_name("source"), path, codec=codec)
+    windows = epistore.open(web.upload(path), cache=cache).windows([-1, 0], fields=CAMERA)
+    expected = local.windows([-1, 0], fields=CAMERA)[np.arange(0, len(windows), 5)]
+    with mock.patch.object(VideoColumn, "read_runs", wraps=VideoColumn.read_runs) as read_runs:
+        assert_equal(windows[np.arange(0, len(windows), 5)], expected)
+    assert read_runs.call_count == 1
+    del read_runs
+    gc.collect()
+    assert not [m.path for m in psutil.Process().memory_maps() if str(cache) in m.path]
+    shutil.rmtree(cache)
+    served = 0
+    for batch in epistore.Loader(windows, 4, shuffle_buffer="100kB", numpy=True):
+        for at, (number, step) in enumerate(zip(batch["episode"], batch["step"], strict=True)):
+            assert_same(batch[CAMERA][at], local.read(number, [step - 1, step])[CAMERA])
+            served += 1
+    assert served == len(windows)
+
+
+def test_a_frame_that_does_not_decode_is_named_as_on_disk(web, path, cache):
+    local, _ = make_store(path, [3, 4], "zstd")
+    store = epistore.open(web.upload(path), cache=cache)
+    broken = mock.patch.dict(vars(ZSTD), decode_into=mock.Mock(side_effect=ValueError("bad")))
+    messages = []
+    for each in (local, store):
+        with broken, pytest.raises(epistore.EpistoreError, match="does not decode") as caught:
+            each.read(1, [2])
+        messages.append(str(caught.value).replace(str(each.path), ""))
+    assert messages[0] == messages[1]
 
 
 def test_only_what_is_asked_for_is_fetched_and_only_once(web, path, cache):
@@ -266,6 +308,13 @@ def test_a_store_at_a_url_is_staged_and_not_changed(web, path, cache, tmp_path):
         with pytest.raises(epistore.EpistoreError, match="needs a store on disk"):
             change(store)
     assert_reads(epistore.stage(store, tmp_path / "copy.zarr"), episodes)
+
+
+def test_a_store_at_a_url_is_a_source_whose_frames_are_fetched_once(web, path, cache, tmp_path):
+    _, episodes = make_store(path, [3, 2], "raw", size=32)
+    store = epistore.open(web.upload(path), cache=cache)
+    assert_reads(epistore.ingest(store, tmp_path / "copy.zarr", workers=1), episodes)
+    assert len(list(filter(is_episode, web.requests))) == 2
 
 
 def test_the_default_cache_is_the_users(web, path, tmp_path, monkeypatch):

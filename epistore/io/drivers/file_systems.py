@@ -13,6 +13,7 @@ from epistore.core.errors import UsageError, suggest
 from epistore.core.extras import require
 from epistore.io.drivers.http import CHUNK_BYTES, range_header
 from epistore.io.path import Answer, Driver, RemotePath
+from epistore.io.threads import THREADS
 from epistore.io.transfer import retried, status_of
 from epistore.io.url import Url
 
@@ -89,7 +90,10 @@ class S3(FileSystem):
     def _system(self, url: Url) -> tuple[Any, str]:
         key, _, secret = map(unquote, url.login.partition(":"))
         login = {"key": key, "secret": secret} if secret else {}
-        options = {"anon": True} if self.is_anonymous else login
+        options: dict[str, Any] = {"anon": True} if self.is_anonymous else login
+        # botocore's own 10 connections would make most threads of a fetch wait.
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": 2 * THREADS, **configured}
         system = require("s3fs", "s3", url).S3FileSystem(use_listings_cache=False, **options)
         system.retries = 1  # botocore retries below it, and we do above
         return system, f"{url.host}/{url.path}"

@@ -1,18 +1,20 @@
 """A part that is fetched, and the excerpts of its columns."""
 
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
 from epistore.core.errors import StoreError
 from epistore.core.fields import FINAL, FLAG, MASKS, TEXT, Field
-from epistore.core.rows import Array
+from epistore.core.rows import Array, Rows
 from epistore.format import nodes
 from epistore.format.column import Column
+from epistore.format.disk import Bytes
 from epistore.format.kinds import open_column, start_column
 from epistore.format.part import ATTRS, FINAL_MASKS, SEQ_LENGTHS, Part
 from epistore.format.record import PartEntry
@@ -20,6 +22,11 @@ from epistore.io.bundle import BundlePath, Table, join_files, read_table
 from epistore.io.cache import key_of
 from epistore.io.cached_path import CachedPath, afresh, passing_through
 from epistore.io.transfer import ChangedError, MissingError
+
+# Small columns whose values are read straight from a part. Each is one excerpt.
+_READ_WHOLE = (ATTRS, MASKS, FINAL_MASKS)
+# From here on, mapping a file for one batch costs less than reading it.
+_MIN_MAPPED_BYTES = 2**21
 
 T = TypeVar("T")
 
@@ -31,31 +38,48 @@ class CachedPart(Part):
         super().__init__(root, entry, fields)
         self.cache = root.cache
         self._origin = Part(root, entry, fields)
-        self._whole: dict[str, Column] = {}
+        self._served: dict[str, Column] = {}
         self._has_final: dict[str, Array] | None = None
 
     def column(self, name: str) -> Column:
-        if name not in (ATTRS, FINAL_MASKS):
-            return self.at_origin(lambda part: part.column(name))
-        if name not in self._whole:  # `Part` reads these two by itself, so they are excerpts
-            self._whole[name] = Excerpt(self, name, 0, self.entry.episodes).column()
-        return self._whole[name]
+        if name not in self._served:
+            if name in _READ_WHOLE:
+                column = Excerpt(self, name, 0, self.entry.episodes).column()
+            else:
+                column = copy(self.origin_column(name))
+                # Copying an episode to another store must not take unchecked bytes either.
+                vars(column)["stored_rows"] = partial(self._stored_rows, name)
+            self._served[name] = column
+        return self._served[name]
+
+    def origin_column(self, name: str) -> Column:
+        return self.at_origin(lambda part: _settled(part.column(name)))
+
+    def checked_pieces(self, name: str, episode: int) -> Iterator[Bytes]:
+        column = Excerpt(self, name, episode, episode + 1).column()
+        return (piece for _, piece in column.pieces([0, column.rows]))
+
+    def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
+        bounds = self.episode_bounds(name)
+        episode = int(bounds.searchsorted(start, side="right")) - 1
+        first, column = int(bounds[episode]), Excerpt(self, name, episode, episode + 1).column()
+        return column.stored_rows(start - first, stop - first)
 
     def checksums(self, name: str) -> Array:
         return self.at_origin(lambda part: part.checksums(name))
 
     def field_of(self, name: str) -> Field:
         known = self.fields.get(name.removeprefix(f"{FINAL}/"))
-        return known or {ATTRS: TEXT, MASKS: FLAG}.get(name) or self._origin.column(name).field
+        return known or {ATTRS: TEXT, MASKS: FLAG}.get(name) or self.origin_column(name).field
 
     def load_bounds(self) -> None:
-        self.bounds = self.at_origin(_computing("bounds"))
+        self.bounds = self.at_origin(partial(_computed, name="bounds"))
 
     @property
     def has_final(self) -> dict[str, Array]:
         if self._has_final is None:
             self.checksums(SEQ_LENGTHS)  # so that the header is not fetched under a lock
-            self._has_final = _computing("has_final")(self)
+            self._has_final = _computed(self, "has_final", Part)
         return self._has_final
 
     def at_origin(self, ask: Callable[[Part], T]) -> T:
@@ -73,11 +97,6 @@ class CachedPart(Part):
         return answer
 
 
-def _computing(name: str) -> Callable[[Part], Any]:
-    """A cached property without its lock, which before Python 3.12 all instances share."""
-    return cast(Callable[[Part], Any], vars(Part)[name].func)
-
-
 class Excerpt:
     """The episodes `first:stop` of a column, which the cache holds as a column of their own.
 
@@ -89,22 +108,39 @@ class Excerpt:
         self._part, self._name, self._first, self._stop = part, name, first, stop
         self._cache = part.cache
         self._bounds = part.episode_bounds(name)[first : stop + 1]
-        self._address = f"{part.root}/{part.folder_of(name)}/{name}"
+        self._address = f"{part.root}/{part.folder_of(name)}/{name}[{self._bounds[0]}:]"
         self._column: Column | None = None
-        self.key = key_of(self._address, first, stop)
+        self.key = key_of(self._address, stop)
 
-    def fetch(self) -> None:
-        os.close(self._cache.open(self.key, self._add))
+    def fetch(self) -> int:
+        """Returns its size in the cache."""
+        with open(self._cache.open(self.key, self._add), "rb", buffering=0) as bundle:
+            return bundle.seek(0, os.SEEK_END)
 
     def column(self) -> Column:
         """Its rows count from the excerpt's first."""
         if self._column is None:
-            bundle, table = self._open_whole()
-            size = os.fstat(bundle).st_size
-            os.close(bundle)
-            folder = BundlePath(self._address, table, partial(self._open, table, size))
-            self._column = open_column(folder, self._part.field_of(self._name), self._rows)
+            self._column = self._open_column()
         return self._column
+
+    def column_for_one_batch(self) -> Column:
+        """A large one is mapped, since a kind may take a whole episode to decode a few rows.
+
+        Its file keeps its disk space for as long as the column is held, even if it is evicted.
+        """
+        column = self.column()
+        if column.lead_in and column.size >= _MIN_MAPPED_BYTES:
+            column = self._open_column()
+            column.file.map()
+        return column
+
+    def _open_column(self) -> Column:
+        bundle, table = self._open_whole()
+        size = os.fstat(bundle).st_size
+        os.close(bundle)
+        reopen = partial(self._open, table, size)
+        folder = BundlePath(self._address, self._cache.path_of(self.key), table, reopen)
+        return _settled(open_column(folder, self._part.field_of(self._name), self._rows))
 
     @property
     def _rows(self) -> int:
@@ -138,7 +174,7 @@ class Excerpt:
     def _add(self) -> int:
         def add(origin: Part) -> int:
             checksums = origin.checksums(self._name)[self._first : self._stop]
-            column = origin.column(self._name)
+            column = _settled(origin.column(self._name))
             start, stop = column.byte_range(int(self._bounds[0]), int(self._bounds[-1]))
             write = partial(self._write, column, checksums)
             return self._cache.add(self.key, stop - start, write, waits=True)
@@ -161,3 +197,19 @@ class Excerpt:
         files = [path for path in folder.rglob("*") if path.is_file()]
         open_column(folder, column.field, self._rows)  # none was deleted before it was listed
         return join_files(folder, files)
+
+
+def _computed(instance: object, name: str, kind: type | None = None) -> Any:
+    """A cached property without its lock.
+
+    Before Python 3.12 all instances share that lock. Fetching under it would make requests wait
+    for each other, and could deadlock with the cache's own locks.
+    """
+    return getattr(kind or type(instance), name).func(instance)
+
+
+def _settled(column: Column) -> Column:
+    for name, member in vars(type(column)).items():
+        if isinstance(member, cached_property) and name not in vars(column):
+            setattr(column, name, _computed(column, name))
+    return column

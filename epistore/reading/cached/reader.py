@@ -10,10 +10,12 @@ from epistore.core.fields import Field
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.core.slots import Read, ReadCost, Slots, take
+from epistore.format.column import RowError
 from epistore.format.part import is_per_step
 from epistore.io.cache import Cache
 from epistore.io.threads import BACKGROUND, in_parallel
 from epistore.reading.cached.part import CachedPart, Excerpt
+from epistore.reading.cached.prefetcher import Prefetcher
 from epistore.reading.field_reader import as_direct, copy_back, read_cost, sampled
 from epistore.reading.raw_rows import RawRows
 from epistore.reading.runs import read_in_runs
@@ -40,10 +42,12 @@ class CachedReader:
         field: Field,
         parts: Sequence[CachedPart],
         cache: Cache,
+        prefetcher: Prefetcher,
         resize: Resize | None,
     ) -> None:
         self.field = field if resize is None else resize.field(field)
         self._name, self._parts, self._cache, self._resize = name, parts, cache, resize
+        self._prefetcher = prefetcher
         rows = [p.entry.steps if is_per_step(name) else p.entry.episodes for p in parts]
         # Rows are numbered through all parts.
         self._part_starts = np.cumsum([0, *rows])
@@ -67,16 +71,19 @@ class CachedReader:
             self._read_files(direct)
         else:
             for read in direct:
-                self._load(self._missing(read.slots))
+                in_parallel(self._copy_in, self._missing(read.slots))
                 self._copy.gather(read, is_cold=False)
         copy_back(reads, direct)
 
     def will_need(self, slots: Slots) -> None:
-        for number in self._missing(slots):
-            BACKGROUND.start((self, number), partial(self._load_one, number))
+        if self._copy is None:
+            self._prefetcher.announce(map(self._excerpt, self._missing(slots)))
+        else:  # what is copied cannot be evicted, so it may come however early
+            for number in self._missing(slots):
+                BACKGROUND.start((self, number), partial(self._copy_in, number))
 
     def cost(self) -> ReadCost:
-        columns = in_parallel(lambda part: part.column(self._name), sampled(self._parts))
+        columns = in_parallel(lambda part: part.origin_column(self._name), sampled(self._parts))
         return read_cost(columns)._replace(cache_size=self._cache.size)
 
     def dimensions(self, slots: Slots, chosen: slice) -> Array:
@@ -88,9 +95,16 @@ class CachedReader:
     def _read_files(self, reads: Sequence[Read]) -> None:
         by_excerpt = [self._by_excerpt(read) for read in reads]
         needed = np.unique(np.concatenate([_real_parts(read.slots) for read in by_excerpt]))
-        self._load(self._not_cached(needed))
-        columns = {number: self._excerpt(number).column() for number in needed.tolist()}
-        read_in_runs(by_excerpt, self.field, columns, self._first_numbers, self._resize, False)
+        self._prefetcher.note_read(map(self._excerpt, needed.tolist()))
+        in_parallel(Excerpt.fetch, [self._excerpt(number) for number in self._not_cached(needed)])
+        columns = {n: self._excerpt(n).column_for_one_batch() for n in needed.tolist()}
+        try:
+            read_in_runs(by_excerpt, self.field, columns, self._first_numbers, self._resize, False)
+        except RowError as error:  # its row counts from the start of an excerpt
+            number = next(n for n, column in columns.items() if str(column.file.path) == error.path)
+            part, start, _ = self._place_of(number)
+            column = self._parts[part].origin_column(self._name)
+            raise RowError.of(column, start + error.row, ValueError(error.cause)) from None
 
     def _by_excerpt(self, read: Read) -> Read:
         """The same read with excerpts for parts. A sample may span two, so each slot is one."""
@@ -123,14 +137,9 @@ class CachedReader:
         """The others are marked as used, so that they are the last to be evicted."""
         return [n for n in numbers.tolist() if not self._cache.touch(self._excerpt(n).key)]
 
-    def _load(self, numbers: list[int]) -> None:
-        in_parallel(self._load_one, numbers)
-
-    def _load_one(self, number: int) -> None:
-        excerpt = self._excerpt(number)
-        if self._copy is None:
-            excerpt.fetch()
-        elif not self._is_copied[number]:
+    def _copy_in(self, number: int) -> None:
+        if self._copy is not None and not self._is_copied[number]:
+            excerpt = self._excerpt(number)
             self._cache.touch(excerpt.key)
             part, start, _ = self._place_of(number)
             self._copy.fill(part, start, excerpt.column().read())

@@ -17,6 +17,7 @@ from epistore.io.path import RemotePath
 from epistore.io.threads import in_parallel
 from epistore.io.url import UrlPath
 from epistore.reading.cached.part import CachedPart
+from epistore.reading.cached.prefetcher import Prefetcher
 from epistore.reading.cached.reader import CachedReader
 from epistore.reading.origin import fetch_record, record_at
 from epistore.reading.snapshot import Reader, Snapshot, mark_of, marked_record
@@ -34,6 +35,8 @@ class CachedSnapshot(Snapshot):
     ) -> None:
         self._cached_root = CachedPath(origin, cache)
         self._cache = cache
+        self._prefetcher = Prefetcher(cache.size)
+        self._is_mounted = isinstance(origin, Path)
         root = origin if isinstance(origin, Path) else cast(Path, UrlPath(str(origin)))
         super().__init__(root, record, earlier)
         self.origin = origin
@@ -45,10 +48,14 @@ class CachedSnapshot(Snapshot):
         return CachedSnapshot(self.origin, self._cache, record, self.parts)
 
     def _new_part(self, entry: PartEntry) -> Part:
-        return CachedPart(self._cached_root, entry, self.fields)
+        part = CachedPart(self._cached_root, entry, self.fields)
+        if self._is_mounted:
+            part.hold = super()._new_part(entry).hold
+        return part
 
     def _new_reader(self, name: str, field: Field, resize: Resize | None) -> Reader:
-        return CachedReader(name, field, cast(list[CachedPart], self.parts), self._cache, resize)
+        parts = cast(list[CachedPart], self.parts)
+        return CachedReader(name, field, parts, self._cache, self._prefetcher, resize)
 
     def _bounds(self) -> list[Array]:
         """The record of a store from the first release does not hold the episodes' lengths."""
