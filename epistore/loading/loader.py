@@ -197,7 +197,7 @@ class Loader:
             pipeline.group_size = min(
                 pipeline.group_size, 1 if pipeline.threads else WEIGHTED_BATCHES
             )
-        if (choice := ordering.choice) is not None:
+        if (choice := ordering.choice) is not None and not choice.is_idle:
             group = ordering.batch_size * pipeline.group_size
             reach = reach_of(choice, cursor.lanes(), group, self._ranks.get()[1], self._workers)
             reach = reach if cursor.weights is None else reach._replace(lead=0)

@@ -68,6 +68,8 @@ class LaneChoice:
         self.holds_everything = (
             self.total_bytes <= buffer_bytes and self._cache_share * self._count <= 1
         )
+        self.is_idle = not (self.total_bytes or self._cache_share)
+        """Whether there is nothing to buffer or to fetch, as in a local store of vectors."""
         self.good_run = self._shortest_run(_GOOD_WORK, _GOOD_RUN)
 
     def lanes(self, world_size: int) -> Lanes | None:

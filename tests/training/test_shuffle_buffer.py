@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import epistore
 from epistore import Loader
+from epistore.core.colours import frame_pixels
 from epistore.format.frames import FramesColumn
 from epistore.sampling.lanes import LaneOrder, Lanes
 from tests.expected import Expected, assert_same
@@ -136,6 +137,27 @@ def test_a_frame_is_decoded_about_once_an_epoch_by_all_ranks_together(store, dec
     seen = in_lockstep(ranks)
     assert len(set(seen)) == len(seen) > sum(LENGTHS) - 4 * world
     assert sum(decoded) < 1.25 * sum(LENGTHS)
+
+
+def test_video_has_the_plain_pixels_and_each_frame_is_converted_about_once(path, monkeypatch):
+    store, _ = make_store(path, [150] * 6, "h264", size=SIZE)
+    windows = store.windows({"frames/top": [-1, 0]})
+    plain, converted = windows[:]["frames/top"], []
+    monkeypatch.setattr(
+        "epistore.core.video.frame_pixels", lambda *a: converted.append(1) or frame_pixels(*a)
+    )
+    for batch in loader(windows, 400, workers=2):
+        assert_same(batch["frames/top"], plain[150 * batch["episode"] + batch["step"]])
+    assert 900 <= len(converted) < 1.1 * 900
+
+
+@pytest.mark.parametrize("frames", [None, 200])
+def test_an_exact_mix_has_its_proportions_in_every_batch(store, frames):
+    halves = {"a": store.select([0, 2]).windows(2), "b": store.select([4]).windows(2)}
+    mixed = epistore.mix(halves, {"a": 0.75, "b": 0.25}, exact=True)
+    batches = list(Loader(mixed, 8, numpy=True, shuffle_buffer=frames and frames * FRAME))
+    assert all(batch["source"].sum() == 2 for batch in batches[:-1])
+    assert set(places(batches)) == set(places([mixed[:]]))
 
 
 def test_batches_mix_episodes_as_a_full_shuffle_does_and_runs_differ_by_epoch(store):
