@@ -34,10 +34,10 @@ class RelativeMix(PlainMix):
 
 
 class GoalLoader(ours.Loader):
-    options = (("numpy", True),)
-
-    def windows(self, store):
-        return store.transitions(goals={n: epistore.Goals(*each) for n, each in CHANCES.items()})
+    def batches(self):
+        goals = {name: epistore.Goals(*chances) for name, chances in CHANCES.items()}
+        transitions = self.store().transitions(goals=goals)
+        return epistore.Loader(transitions, self.batch, workers=self.workers, numpy=True).forever()
 
 
 class NumpyGoals(Reader):

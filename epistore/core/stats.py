@@ -21,6 +21,8 @@ _MIN_GROUP_VALUES = 2**19
 _COSTLY_GROUP_DIMENSIONS = 2048
 # From here on, counting values of one byte is faster than sorting them.
 _MIN_COUNTED_ROWS = 4096
+# Counting makes several temporary arrays, and is faster if they stay in a core's cache.
+_CACHED_VALUES = 2**14
 
 
 def statistics(
@@ -99,7 +101,8 @@ def _select(blocks: Blocks, ranks: Array, dtype: np.dtype[Any]) -> Array:
     for byte in reversed(range(dtype.itemsize)):
         counts = np.zeros((groups.max() + 1, 256), np.int64)
         for block in blocks():
-            _count_next_byte(_sort_keys(np.ascontiguousarray(block, dtype)), subgroups, counts)
+            for piece in np.array_split(block, 1 + block.size // _CACHED_VALUES):
+                _count_next_byte(_sort_keys(np.ascontiguousarray(piece, dtype)), subgroups, counts)
         below = (np.cumsum(counts, axis=1) - counts)[groups]
         digits = (below <= remaining[..., None]).sum(axis=2) - 1
         remaining -= np.take_along_axis(below, digits[..., None], axis=2)[..., 0]

@@ -15,7 +15,7 @@ from epistore.core.hashing import key_of, scramble
 from epistore.core.rows import Array
 from epistore.core.slots import Read, all_or, take
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors
+from epistore.sampling.anchors import Anchors, Places
 from epistore.sampling.sampler import Batch, Draw, Sampler, Wrapper, served
 from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.windows import WindowSampler
@@ -78,16 +78,12 @@ class GoalSampler(Wrapper):
             self.layout[f"{name}/reached"] = FLAG
 
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        self.source.fill(draw, out, at)
-        episodes, target = self.source.episodes, all_or(at)
-        # Steps are numbered through the whole view, so that a goal of any kind is one number.
         anchors = self.source.anchors.locate(draw.indices)
-        last = self._steps.ends[anchors.episode] - 1
-        now = last + 1 - anchors.length + anchors.step
+        self.source.fill_located(anchors, draw, out, at)
+        episodes, target = self.source.episodes, all_or(at)
         reads: dict[str, list[Read]] = {}
         for name, goals in self._goals.items():
-            numbers = _choose(goals, _random_bits(draw, name), now, last, self._steps.count)
-            places = self._steps.locate(numbers)
+            places = _choose(goals, _random_bits(draw, name), anchors, self._steps)
             slots = places.slots()
             valid = take(episodes.values(MASKS), slots)[:, 0] if episodes.has_masked_steps else True
             for field in self.source.observed:
@@ -96,7 +92,8 @@ class GoalSampler(Wrapper):
                     reads.setdefault(field, []).append(Read(slots, out[key][:, None], at))
             out[f"{name}/episode"][target] = places.episode
             out[f"{name}/step"][target] = places.step
-            out[f"{name}/reached"][target] = numbers == now
+            is_anchor = (places.step == anchors.step) & (places.episode == anchors.episode)
+            out[f"{name}/reached"][target] = is_anchor
         for field, wanted in reads.items():
             draw.through(episodes.values(field)).gather(*wanted)
 
@@ -120,10 +117,11 @@ def _random_bits(draw: Draw, name: str) -> Array:
     return scramble(starts + draw.indices.astype(np.uint64), key)
 
 
-def _choose(goals: Goals, bits: Array, now: Array, last: Array, count: int) -> Array:
-    """The rule of OGBench's goal-conditioned datasets."""
-    kind = (bits & np.uint64(2**_KIND_BITS - 1)).astype(np.int64) / 2**_KIND_BITS
-    uniform = (bits >> np.uint64(_KIND_BITS)).astype(np.int64) / 2 ** (64 - _KIND_BITS)
+def _choose(goals: Goals, bits: Array, anchors: Places, steps: Anchors) -> Places:
+    """The rule of OGBench's goal-conditioned datasets. `steps` are all of the view's."""
+    kind = (bits & np.uint64(2**_KIND_BITS - 1)).view(np.int64) * 2.0**-_KIND_BITS
+    uniform = (bits >> np.uint64(_KIND_BITS)).view(np.int64) * 2.0 ** (_KIND_BITS - 64)
+    now, last = anchors.step, anchors.length - 1
     if goals.max_distance is not None:
         last = np.minimum(last, now + goals.max_distance)
     if goals.discount is None:
@@ -132,5 +130,9 @@ def _choose(goals: Goals, bits: Array, now: Array, last: Array, count: int) -> A
     else:
         ahead = np.log(1 - uniform) / math.log(goals.discount)
         future = np.minimum(now + 1 + ahead.astype(np.int64), last)
-    other = np.where(kind < 1 - goals.random, future, (uniform * count).astype(np.int64))
-    return np.where(kind < goals.current, now, other)
+    places = anchors._replace(step=np.where(kind < goals.current, now, future))
+    if not len(anywhere := np.flatnonzero(kind >= 1 - goals.random)):
+        return places
+    table = np.stack(places)
+    table[:, anywhere] = steps.locate((uniform[anywhere] * steps.count).astype(np.int64))
+    return Places(*table)

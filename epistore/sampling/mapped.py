@@ -41,29 +41,43 @@ class MappedSampler(Wrapper):
             _refuse_after_normalizer(function, source)
             self.function = function.for_fields({key: source.layout[key] for key in self._given})
         self._made = self._try_function()
+        self._types = {key: (field.dtype, field.shape) for key, field in self._made.items()}
+        self._previous: MappedSampler | None = None
+        """A map whose result needs no copy, since our own functions never change their input."""
+        is_own = isinstance(function, Relative | Normalizer)
+        if is_own and isinstance(source, MappedSampler) and source._made.keys() == set(self._given):
+            self._previous = source
         both = source.layout | self._made
         self.layout = {k: f for k, f in both.items() if k in self._made or k in self._passed}
 
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        arrays = {key: out[key] for key in self._passed if key in out}
-        wanted = [key for key in self._made if key in out]
-        if wanted:
-            # As long as `out`, so that one call fills these and what goes straight into the batch.
-            arrays |= empty_batch(self.source.layout, self._given, len(out[wanted[0]]))
-        if arrays:
-            self.source.fill(draw, PartialBatch(self.source.layout, arrays), at)
-        if not wanted:
-            return
-        made = self._call({key: arrays[key][all_or(at)] for key in self._given})
-        found = {key: Field(values.dtype, values.shape[1:]) for key, values in made.items()}
-        if found != self._made:
-            key = next(k for k in found | self._made if found.get(k) != self._made.get(k))
+        passed = {key: out[key] for key in self._passed if key in out}
+        if wanted := [key for key in self._made if key in out]:
+            made, target = self._make(draw, passed, len(out[wanted[0]]), at), all_or(at)
+            for key in wanted:
+                out[key][target] = made[key]
+        elif passed:
+            self.source.fill(draw, PartialBatch(self.source.layout, passed), at)
+
+    def _make(self, draw: Draw, passed: Batch, rows: int, at: Array | None) -> Batch:
+        """Fill the arrays in `passed`, of so many rows, and return the function's result."""
+        if self._previous is not None:
+            given = self._previous._make(draw, passed, rows, at)
+        else:
+            given = empty_batch(self.source.layout, self._given, rows)
+            self.source.fill(draw, PartialBatch(self.source.layout, passed | given), at)
+            if at is not None:
+                given = {key: values.take(at, axis=0) for key, values in given.items()}
+        made = self._call(given)
+        found = {key: (values.dtype, values.shape[1:]) for key, values in made.items()}
+        if found != self._types:
+            key = next(k for k in found | self._types if found.get(k) != self._types.get(k))
+            now = Field(*found[key]) if key in found else None
             raise UsageError(
-                f"the function of map gave {key!r} as {found.get(key)}, after "
-                f"{self._made.get(key)} at first. Keys, dtypes and shapes must not vary by batch."
+                f"the function of map gave {key!r} as {now}, after {self._made.get(key)} at "
+                "first. Keys, dtypes and shapes must not vary by batch."
             )
-        for key in wanted:
-            out[key][all_or(at)] = made[key]
+        return made
 
     def around(self, source: Sampler) -> Sampler:
         return MappedSampler(source, self.function, self._fields)

@@ -12,7 +12,7 @@ from epistore.core.indices import require_scalar, select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Slots, Values, all_or, positions_in, take
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors
+from epistore.sampling.anchors import Anchors, Places
 from epistore.sampling.computed import summed_rewards
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.keys import observations_among
@@ -64,7 +64,10 @@ class TransitionSampler(Sampler):
         return TransitionRows(self.episodes, self.anchors.locate(indices), self.n_step)
 
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        rows, target = self.rows(draw.indices), all_or(at)
+        self.fill_located(self.anchors.locate(draw.indices), draw, out, at)
+
+    def fill_located(self, places: Places, draw: Draw, out: Batch, at: Array | None) -> None:
+        rows, target = TransitionRows(self.episodes, places, self.n_step), all_or(at)
         valid, spanned = rows.valid(rows.spanned), rows.spanned
         for name in self._without_next:
             if name in out:

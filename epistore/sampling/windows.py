@@ -12,7 +12,7 @@ from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, Field
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Values, all_or
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, flagged_steps
+from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, Places, flagged_steps
 from epistore.sampling.computed import attr_array, attr_values, values_of
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.keys import observations_among
@@ -70,7 +70,10 @@ class WindowSampler(Sampler):
         ) or observations_among(stored)
 
     def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        places, target = self.anchors.locate(draw.indices), all_or(at)
+        self.fill_located(self.anchors.locate(draw.indices), draw, out, at)
+
+    def fill_located(self, places: Places, draw: Draw, out: Batch, at: Array | None) -> None:
+        target = all_or(at)
         for pattern, names in self._patterns:
             rows = WindowRows(places, pattern)
             valid = rows.inside
