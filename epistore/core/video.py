@@ -18,14 +18,16 @@ from epistore.core.rows import Array, Encoded
 if TYPE_CHECKING:
     from av import VideoCodecContext, VideoFrame
 
+_NEVER_CONCEAL = {"err_detect": "explode"}
 # A store may come from anywhere, so no decoder but these is ever opened.
 _DECODERS: dict[str, tuple[str, dict[str, str]]] = {
     # Without "strict" it guesses how far frames are reordered, and drops one if it guessed low.
+    # With "explode" it would refuse to start on an open group. It marks what it conceals.
     "h264": ("h264", {"strict": "strict"}),
-    "hevc": ("hevc", {}),
-    "av1": ("libdav1d", {"max_frame_delay": "1"}),
-    "vp9": ("vp9", {}),
-    "mpeg4": ("mpeg4", {}),
+    "hevc": ("hevc", _NEVER_CONCEAL),
+    "av1": ("libdav1d", {"max_frame_delay": "1"} | _NEVER_CONCEAL),
+    "vp9": ("vp9", _NEVER_CONCEAL),
+    "mpeg4": ("mpeg4", _NEVER_CONCEAL),
 }
 _MAX_IDLE_DECODERS = 8
 # Decoders round each side up to whole blocks, and hold their scratch space to the same limit.
@@ -103,7 +105,7 @@ class _Decoder:
         name, options = _DECODERS[stream.codec]
         max_pixels = (height + _MARGIN_PIXELS) * (width + _MARGIN_PIXELS)
         self._context = context = cast("VideoCodecContext", av.CodecContext.create(name, "r"))
-        context.options = {**options, "err_detect": "explode", "max_pixels": str(max_pixels)}
+        context.options = {**options, "max_pixels": str(max_pixels)}
         context.height, context.width, context.thread_count = height, width, 1
         context.extradata = stream.extradata or None
         context.colorspace, context.color_range = stream.colorspace, stream.color_range

@@ -12,6 +12,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from epistore.core.clips import Clip, ClipError, VideoCodec
+from epistore.core.errors import StoreError
 from epistore.core.fields import Field
 from epistore.core.resize import Resize
 from epistore.core.rows import Array, Encoded, Rows
@@ -55,7 +56,12 @@ class VideoWriter:
         self._file = disk.NewFile(path)
 
     def write(self, piece: Bytes, crc: int = 0) -> int:
-        clip = Clip(piece if isinstance(piece, bytes) else piece.data)
+        try:
+            clip = Clip(piece if isinstance(piece, bytes) else piece.data)
+        except ClipError as error:
+            raise StoreError(
+                f"the video that was to be copied is damaged: {error}.{nodes.DAMAGE_REMEDY}"
+            ) from error
         codec = _CODECS.index(clip.stream.codec)
         self._lines.append((len(clip), len(clip.orders), clip.keyframes, clip.lead_in, codec))
         self._sizes.append(len(piece))

@@ -28,6 +28,9 @@ ENCODINGS = {
     "h264, no B-frames.mkv": {"x264-params": X264 + "keyint=7:bframes=0"},
     "h264, open groups.mp4": {"x264-params": X264 + "keyint=8:bframes=3:open-gop=1"},
     "h264, long open groups.mp4": {"x264-params": X264 + "keyint=22:bframes=5:ref=5:open-gop=1"},
+    "h264, open groups that drop earlier frames.mp4": {
+        "x264-params": X264 + "keyint=5:bframes=2:ref=8:b-pyramid=none:open-gop=1"
+    },
     "h264, start codes.avi": {"x264-params": X264 + "keyint=9:bframes=0"},
     "h264, repeated headers.mp4": {"x264-params": X264 + "keyint=9:repeat-headers=1"},
     "h264, intra refresh.mp4": {"x264-params": X264 + "keyint=8:intra-refresh=1"},
