@@ -123,9 +123,9 @@ class Cache:
         with ExitStack() as stack, _locked(self._usage) as usage:
             stack.callback(os.close, entry := os.open(file, os.O_RDONLY))
             os.replace(file, self._entries / key)
-            _remove(draft)
             _add_to(usage, _in_blocks(os.fstat(entry).st_size) - _reserved_by(draft))
             stack.pop_all()
+        _remove(draft)
         return entry
 
     def _abandon(self, draft: Path) -> None:

@@ -1,6 +1,7 @@
 """The cache under a store that is fetched: its size, its sharing, and what it survives."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import shutil
@@ -101,6 +102,18 @@ def test_processes_do_not_fetch_the_same_episode(served):
         reader.join()
     assert [reader.exitcode for reader in readers] == [0, 0, 0]
     assert served.fetches() == 8
+
+
+def test_a_forked_reader_leaves_its_parents_connections_alone(served, monkeypatch):
+    monkeypatch.setattr("epistore.io.transfer.ATTEMPTS", 1)
+    served.check(store := served.open(), 0)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (served.check(store, 1), gc.collect())
+    )
+    child.start()
+    child.join()
+    served.check(store, 2)
+    assert (child.exitcode, served.fetches()) == (0, 3)
 
 
 def test_a_killed_process_leaves_no_lock_and_its_draft_is_removed(served):

@@ -11,7 +11,7 @@ from fsspec.asyn import sync
 
 from epistore.core.errors import UsageError, suggest
 from epistore.core.extras import require
-from epistore.io.drivers.http import CHUNK_BYTES, range_header
+from epistore.io.drivers.http import CHUNK_BYTES, never_collected, range_header
 from epistore.io.path import Answer, Driver, RemotePath
 from epistore.io.threads import THREADS
 from epistore.io.transfer import retried, status_of
@@ -55,7 +55,7 @@ class FileSystem(Driver):
             raise UsageError(f"{url}: its driver is missing. {error}") from None
         login = f"{url.login}@" if url.login else ""
         system, key = fsspec.url_to_fs(f"{url.scheme}://{login}{url.host}/{url.path}")
-        return system, key
+        return never_collected(system), key
 
     def _version(self, info: dict[str, Any]) -> str:
         version = next(filter(None, map(info.get, _VERSION_KEYS)), "")
@@ -96,7 +96,7 @@ class S3(FileSystem):
         options["config_kwargs"] = {"max_pool_connections": 2 * THREADS, **configured}
         system = require("s3fs", "s3", url).S3FileSystem(use_listings_cache=False, **options)
         system.retries = 1  # botocore retries below it, and we do above
-        return system, f"{url.host}/{url.path}"
+        return never_collected(system), f"{url.host}/{url.path}"
 
     def _version(self, info: dict[str, Any]) -> str:
         return str(info.get("ETag") or info["LastModified"]).strip('"')

@@ -22,6 +22,17 @@ _RANGE = re.compile(r"bytes (?:([0-9]+)-[0-9]+|\*)/([0-9]+|\*)")
 _KEPT = "%/:?@!$&'()*+,;=[]~"  # escaping these again would break a signature
 
 
+_systems: dict[int, Any] = {}
+
+
+def never_collected(system: Any) -> Any:
+    """A forked child must not close the connections of a file system that it inherits.
+
+    It shares their epoll set with its parent, whose next answers would then go unnoticed.
+    """
+    return _systems.setdefault(id(system), system)
+
+
 def range_header(start: int, stop: int | None) -> str:
     return f"bytes={start}-{'' if stop is None else stop - 1}"
 
@@ -34,7 +45,7 @@ def request(
 
     For a given `version` of a file, a redirect is followed once and then gone to directly.
     """
-    system = HTTPFileSystem(get_client=_client)
+    system = never_collected(HTTPFileSystem(get_client=_client))
     site, target = re.split(r"(?<![:/])(?=/|$)", address, maxsplit=1)
     url = URL(site + quote(target, _KEPT), encoded=True)
     redirect = _redirect(url, version) if version else []

@@ -194,7 +194,7 @@ class Excerpt:
             writer.finish(self._rows)
         finally:
             writer.abandon()
-        files = [path for path in folder.rglob("*") if path.is_file()]
+        files = [Path(top, name) for top, _, names in os.walk(folder) for name in names]
         open_column(folder, column.field, self._rows)  # none was deleted before it was listed
         return join_files(folder, files)
 
