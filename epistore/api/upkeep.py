@@ -1,23 +1,27 @@
 """The public functions that check or change a store."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from epistore.api.opening import StorePath, open, root_of
 from epistore.core.episode import Episode
 from epistore.core.errors import FaultsError, escaped
-from epistore.core.indices import as_integers, select_fields
+from epistore.core.indices import as_integers
 from epistore.core.progress import LISTENER
 from epistore.ingesting.plan import Source
 from epistore.ingesting.settings import Transform
 from epistore.reading.snapshot import Snapshot
 from epistore.store import Store
-from epistore.upkeep.added_field import write_field
+from epistore.upkeep.added_field import FieldAdder
 from epistore.upkeep.clean import clean_store
 from epistore.upkeep.compact import compact_store
 from epistore.upkeep.comparison import find_differences
+from epistore.upkeep.computation import Computation
+from epistore.upkeep.edit import Edit, edit_store
 from epistore.upkeep.merge import merge_stores
+from epistore.upkeep.repair import repair_store
 from epistore.upkeep.verify import find_damage
 from epistore.writing.encoding import Encoder
 from epistore.writing.transaction import Transaction
@@ -65,21 +69,54 @@ def add_field(
     *,
     fields: str | Iterable[str] | None = None,
     codec: str = "auto",
+    replace: bool = False,
 ) -> Store:
     """Store `compute(episode)`, one row per step, as a new field. No other field is rewritten.
 
-    `fields` names what `compute` needs to see, by default everything.
+    `fields` names what `compute` needs to see, by default everything. Where all that it reads has
+    a final observation, it is called again to give the new field one. A run that was cut off
+    resumes when it is called again.
     """
-    encoder = Encoder(codec, LISTENER.get().note)
+    note = cache(LISTENER.get().note)  # each once
+    encoder = Encoder(codec, note)
     with Transaction(root_of(path), create=False) as transaction:
         store = Store(Snapshot(transaction.root, transaction.require_whole()))
-        names = None if fields is None else select_fields(fields, store.fields)
-        computed = (
-            (length, compute(Episode(store.read(i, fields=names), store.attrs(i), store.final(i))))
-            for i, length in enumerate(store.seq_lengths.tolist())
-        )
-        write_field(transaction, name, computed, encoder)
+        computation = Computation(store, name, compute, fields, note)
+        FieldAdder(transaction, name, computation, encoder).run(replace)
     return open(transaction.root)
+
+
+def edit(
+    path: StorePath | Store,
+    *,
+    attrs: Mapping[int, Mapping[str, Any]] | None = None,
+    trim: Mapping[int, slice] | None = None,
+    rename: Mapping[str, str] | None = None,
+    drop_fields: str | Iterable[str] = (),
+    fps: float | None = None,
+    names: Mapping[str, Sequence[str] | None] | None = None,
+) -> Store:
+    """Correct a store in one atomic step. No frame is encoded again, and only `trim` copies any.
+
+    `attrs` sets some attrs of an episode, and `trim` gives the steps of it to keep. `fps` is set
+    for every episode. `names` says what a field's dimensions are called, under its new name.
+
+        epistore.edit(path, attrs={3: {"success": True}}, trim={3: slice(15, None)})
+    """
+    root = root_of(path, unchanged=bool(attrs or trim))
+    changes = Edit(attrs or {}, trim or {}, rename or {}, drop_fields, fps, names or {})
+    edit_store(root, changes, LISTENER.get().progress)
+    return open(root)
+
+
+def repair(path: StorePath | Store, *, set_aside: bool = False) -> Store:
+    """Rebuild a lost or damaged commit record. What was done goes to the logger "epistore".
+
+    `set_aside` also checks every checksum, and takes damaged episodes out. Nothing is deleted.
+    """
+    root = root_of(path)
+    repair_store(root, set_aside)
+    return open(root, partial=True)
 
 
 def clean(path: StorePath | Store, *, unfinished: bool = False) -> int:

@@ -1,4 +1,4 @@
-"""`epistore verify`, `merge`, `compact`, `clean` and `stage`."""
+"""`epistore verify`, `merge`, `compact`, `repair`, `clean` and `stage`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from typer import Argument, Option
 from epistore.api import opening, upkeep
 from epistore.cli.arguments import episode_numbers
 from epistore.cli.info import say_contents
-from epistore.cli.output import byte_size, counted, reporting, say
+from epistore.cli.output import byte_size, counted, reporting, say, say_notes
 from epistore.core.errors import FaultsError, StoreError
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
@@ -32,7 +32,8 @@ def verify(
             say(line, err=True)
         raise StoreError(
             f"{path}: {counted(len(error.faults), 'fault')} found. Restore those files from a "
-            "copy, ingest again, or leave damaged episodes out with `epistore compact --drop`."
+            "copy, ingest again, or take damaged episodes out with `epistore repair --set-aside` "
+            "or `epistore compact --drop`."
         ) from None
     say(f"{path} is intact{' and equals its source' if source else ''}.")
 
@@ -67,6 +68,22 @@ def compact(
         store = upkeep.compact(path, drop=episodes)
     say_contents(store)
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
+
+
+def repair(
+    path: StorePath,
+    set_aside: Annotated[
+        bool, Option("--set-aside", help="Check all data, and take damaged episodes out.")
+    ] = False,
+) -> None:
+    """Rebuild a lost or damaged commit record. Nothing is deleted.
+
+    Example: epistore repair demos.zarr --set-aside
+    """
+    with reporting("Repairing") as notes:
+        store = upkeep.repair(path, set_aside=set_aside)
+    say_notes(notes)
+    say_contents(store)
 
 
 def clean(

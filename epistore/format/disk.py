@@ -97,6 +97,12 @@ def replace_file(path: Path, data: bytes) -> None:
     sync(path.parent, barrier=True)
 
 
+def rename(source: Path, target: Path) -> None:
+    with _reporting(target):
+        os.rename(source, target)
+    sync(target.parent)
+
+
 def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")
 

@@ -1,6 +1,7 @@
 """Reading a part: whole episodes laid end to end, one column per field."""
 
 import json
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -37,6 +39,8 @@ class PartHeader(Struct, frozen=True):
     """What each column of `episode/checksums` is the checksum of."""
     crc32c: int
     """Of the values of `episode/checksums`."""
+    written: float = msgspec.field(default_factory=time.time)
+    """When, for `repair`. The first release leaves it out."""
 
 
 class EncodedRows(NamedTuple):
@@ -152,17 +156,27 @@ class Part:
                 column.file.path, f"episode {episode} of this part fails its checksum"
             )
 
+    def check_values(self, name: str) -> None:
+        """Raise if a column is not as it was written."""
+        column, expected = self.column(name), self.checksums(name).tolist()
+        found = [0] * len(expected)
+        for episode, piece in column.pieces(self.episode_bounds(name).tolist()):
+            found[episode] = column.checksum(piece, found[episode])
+        if found != expected:
+            raise nodes.damaged(column.file.path, "it fails its checksums")
+
+    def encoded_rows(self, name: str, episode: int) -> EncodedRows:
+        column = self.column(name)
+        return EncodedRows(column.field, column.codec, self.checked_pieces(name, episode))
+
     def encoded(self, episode: int) -> EncodedEpisode:
         """An episode as it is stored, to be written to another part."""
         start, stop = self.bounds[episode : episode + 2].tolist()
         finals = [f"{FINAL}/{name}" for name, has in self.has_final.items() if has[episode]]
         for derived in {SEQ_LENGTHS, FINAL_MASKS}.intersection(self.column_names):
             list(self.checked_pieces(derived, episode))
-        columns = {}
-        for name in (ATTRS, MASKS, *self.fields, *finals):
-            column = self.column(name)
-            pieces = self.checked_pieces(name, episode)
-            columns[name] = EncodedRows(column.field, column.codec, pieces)
+        names = (ATTRS, MASKS, *self.fields, *finals)
+        columns = {name: self.encoded_rows(name, episode) for name in names}
         masked = stop - start - np.count_nonzero(self.column(MASKS).read(start, stop))
         return EncodedEpisode(stop - start, int(masked), columns)
 

@@ -24,6 +24,7 @@ HIGHEST_VERSION = 2
 PARTS = "parts"
 INGESTS = "ingests"
 RETIRED = "retired"
+BACKUP = "backup"
 
 _CHECKSUM = "crc32c"
 _REQUIRED_KEYS = {"format", "lineage", "complete", "fields", "parts", "ingests", "pending"}
@@ -32,6 +33,10 @@ _NAME = r"[0-9A-Za-z][0-9A-Za-z_-]{0,99}"
 Name = Annotated[str, Meta(pattern=rf"\A{_NAME}\Z")]
 PartPath = Annotated[str, Meta(pattern=rf"\A{PARTS}/{_NAME}\Z")]
 Count = Annotated[int, Meta(ge=1, le=2**48)]
+
+
+class DamagedRecordError(StoreError):
+    """A commit record that is lost or cannot be trusted."""
 
 
 def new_name() -> str:
@@ -172,16 +177,31 @@ def read_record(root: Path) -> Record:
         raise StoreError(f"{root}: no such store. Check the path, or make it: `epistore ingest`.")
     if not is_store(root):
         raise StoreError(f"{root}: not an epistore store. `epistore ingest` makes one from it.")
-    return parse_record(root, nodes.attributes_of(nodes.read_document(root)))
+    try:
+        document = nodes.read_document(root)
+    except StoreError as error:
+        if not str(error).endswith(nodes.DAMAGE_REMEDY):
+            raise
+        raise _with_remedy(error) from error
+    return parse_record(root, nodes.attributes_of(document))
+
+
+def _damaged(root: ReadablePath, cause: str) -> DamagedRecordError:
+    return _with_remedy(nodes.damaged(root / nodes.METADATA, cause))
+
+
+def _with_remedy(damage: StoreError) -> DamagedRecordError:
+    cause = str(damage).removesuffix(nodes.DAMAGE_REMEDY)
+    return DamagedRecordError(f"{cause} `epistore repair` rebuilds the commit record.")
 
 
 def parse_record(root: ReadablePath, attributes: Any) -> Record:
     """The record in what `nodes.attributes_of` found in a store's root document."""
     if not isinstance(attributes, dict):
-        raise nodes.damaged(root / nodes.METADATA, "it holds no commit record")
+        raise _damaged(root, "it holds no commit record")
     version = attributes.get("format")
     if type(version) is not int or version < 1:
-        raise nodes.damaged(root / nodes.METADATA, f"the format version is {version!r}")
+        raise _damaged(root, f"the format version is {version!r}")
     if version > HIGHEST_VERSION:
         raise StoreError(
             f"{root}: the store has format version {version}, and this epistore reads up to "
@@ -190,7 +210,7 @@ def parse_record(root: ReadablePath, attributes: Any) -> Record:
     try:
         return _checked(attributes)
     except ValueError as error:
-        raise nodes.damaged(root / nodes.METADATA, str(error).rstrip(".")) from error
+        raise _damaged(root, str(error).rstrip(".")) from error
 
 
 def read_whole_record(root: Path) -> Record:
@@ -206,7 +226,7 @@ def read_whole_record(root: Path) -> Record:
     return record
 
 
-def write_record(root: Path, record: Record) -> Record:
+def write_record(root: Path, record: Record, over_damage: bool = False) -> Record:
     """The commit. Whatever the record names must be synced before. Returns it as it is stored."""
     values = msgspec.to_builtins(record) | {"format": _version_needed(record)}
     values[_CHECKSUM] = _checksum(values)
@@ -217,11 +237,22 @@ def write_record(root: Path, record: Record) -> Record:
             f"{root}: a store cannot hold this ({str(error).rstrip('.')}), so nothing was "
             "committed. Drop or reshape the field."
         ) from error
-    # The root group's other attributes are the user's.
-    before = nodes.read_document(root) if (root / nodes.METADATA).exists() else {}
-    attributes = before.get("attributes", {}) | {"epistore": values}
-    disk.replace_file(root / nodes.METADATA, nodes.group_with(attributes))
+    try:  # the root group's other attributes are the user's
+        attributes = dict(nodes.read_document(root)["attributes"])
+    except (StoreError, LookupError, TypeError, ValueError):
+        if (root / nodes.METADATA).exists() and not over_damage:
+            raise
+        attributes = {}
+    disk.replace_file(root / nodes.METADATA, nodes.group_with(attributes | {"epistore": values}))
     return stored
+
+
+def back_up_record(root: Path, record: Record) -> None:
+    """Keep the copy that `repair` works from."""
+    if not (root / BACKUP).is_dir():
+        disk.make_folder(root / BACKUP)
+        disk.sync(root)
+    write_record(root / BACKUP, record, over_damage=True)
 
 
 def retire_record(root: Path, record: Record) -> None:
@@ -231,6 +262,13 @@ def retire_record(root: Path, record: Record) -> None:
     disk.make_folder(folder)
     write_record(folder, record)
     disk.sync(folder.parent)
+
+
+def record_if_intact(folder: Path) -> Record | None:
+    try:
+        return read_record(folder)
+    except StoreError:
+        return None
 
 
 def _version_needed(record: Record) -> int:

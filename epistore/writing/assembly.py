@@ -12,13 +12,14 @@ import numpy as np
 
 from epistore.core.episode import NamingField
 from epistore.core.errors import StoreError
-from epistore.core.fields import FINAL, groups_of
+from epistore.core.fields import FINAL, MASKS, groups_of
 from epistore.core.rows import Array, as_bytes
 from epistore.format import disk, nodes
 from epistore.format.array_file import crc32c
 from epistore.format.array_writer import write_array
 from epistore.format.kinds import start_column
 from epistore.format.part import (
+    ATTRS,
     CHECKSUMS,
     FINAL_MASKS,
     SEQ_LENGTHS,
@@ -44,6 +45,8 @@ class Assembly:
 
         `names` maps their names there to their names here.
         """
+        if part.has_final:  # it is written anew, and must not get a checksum that hides damage
+            part.check_values(FINAL_MASKS)
         for old, new in names.items():
             self._link(part, old, new)
             if old in part.has_final:
@@ -86,6 +89,12 @@ class Assembly:
         counts = len(lengths), int(lengths.sum()), masked
         format = max(self._formats)
         return PartEntry(self._path, *counts, format=format, lengths=pack_lengths(lengths))
+
+    def finish_in_place_of(self, part: Part, names: Mapping[str, str]) -> PartEntry:
+        """Finish with these fields of a part, and with its masks and its attrs if none are here."""
+        own = {name: name for name in (ATTRS, MASKS) if name not in self._checksums}
+        self.link(part, {**own, **names})
+        return self.finish(np.diff(part.bounds), part.entry.masked)
 
     def abandon(self) -> None:
         with suppress(StoreError):  # the error that led here says more, and `clean` gets the rest

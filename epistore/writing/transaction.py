@@ -9,15 +9,18 @@ from typing import Self
 from epistore.core.errors import StoreError
 from epistore.format import disk, nodes
 from epistore.format.record import (
+    BACKUP,
     INGESTS,
     PARTS,
     RETIRED,
     Record,
+    back_up_record,
     is_generated,
     is_store,
     new_name,
     read_record,
     read_whole_record,
+    record_if_intact,
     retire_record,
     store_path,
     write_record,
@@ -92,6 +95,7 @@ class Transaction:
             )
         if self.record.parts and record.lineage != self.record.lineage:
             retire_record(self.root, self.record)
+        self._back_up(record)  # first, so that the backup never lacks a commit
         self.record = self._stored = write_record(self.root, record)
 
     def has_folders(self, folders: Iterable[str]) -> bool:
@@ -105,15 +109,21 @@ class Transaction:
     def discard(self, folders: Iterable[str]) -> None:
         """Remove those of these parts which no record names."""
         # Read again: a commit that raised may have taken effect all the same.
-        records = [self._read_stored() or Record(), *self._retired_records()]
-        named = {folder for record in records for folder in folders_of(record)}
-        for folder in sorted(set(folders) - named):
-            if is_generated(Path(folder).name):
-                disk.remove(self.root / folder)
+        stored = self._read_stored() or Record()
+        named = {f for record in (stored, *self._retired_records()) for f in folders_of(record)}
+        unnamed = {folder for folder in set(folders) - named if is_generated(Path(folder).name)}
+        backup = record_if_intact(self.root / BACKUP) if unnamed else None
+        is_ahead = backup is not None and not unnamed.isdisjoint(folders_of(backup))
+        if is_ahead:  # it is that of a commit which failed. It goes first, as the disk may be full
+            disk.remove(self.root / BACKUP)
+        for folder in sorted(unnamed):
+            disk.remove(self.root / folder)
+        if is_ahead:
+            self._back_up(stored)
 
     def delete_store(self) -> None:
         """The record goes last, so that what a crash leaves is still known to be a store."""
-        for name in (PARTS, INGESTS, RETIRED, _DRAFT, nodes.METADATA):
+        for name in (BACKUP, PARTS, INGESTS, RETIRED, _DRAFT, nodes.METADATA):
             disk.remove(self.root / name)
 
     def close(self) -> None:
@@ -131,6 +141,12 @@ class Transaction:
         for folder in self._made:
             with suppress(OSError):
                 folder.rmdir()  # fails, as it should, unless the folder is empty
+
+    def _back_up(self, record: Record) -> None:
+        if _is_blank(record):
+            disk.remove(self.root / BACKUP)
+        else:
+            back_up_record(self.root, record)
 
     def _retired_records(self) -> list[Record]:
         documents = self.root.glob(f"{RETIRED}/*/{nodes.METADATA}")

@@ -3,13 +3,27 @@
 import errno
 import os
 import shutil
+import threading
+from functools import wraps
 from pathlib import Path
+
+
+def in_turn(method):
+    """A recording writes from several threads, and a crash is one moment for all of them."""
+
+    @wraps(method)
+    def locked(disk, *arguments):
+        with disk.turn:
+            return method(disk, *arguments)
+
+    return locked
 
 
 class FaultyDisk:
     """Calls `before_step` ahead of each change, and knows what a power cut would lose."""
 
     def __init__(self, before_step=lambda disk: None):
+        self.turn = threading.RLock()
         self.steps = 0
         self.unsynced_content = set()
         self.unsynced_names = set()
@@ -20,6 +34,7 @@ class FaultyDisk:
     def __getattr__(self, name):
         return getattr(os, name)
 
+    @in_turn
     def open(self, path, flags, *mode):
         if flags & os.O_CREAT:
             self._step()
@@ -28,21 +43,25 @@ class FaultyDisk:
         self._paths[fd] = Path(path)
         return fd
 
+    @in_turn
     def write(self, fd, data):
         self._step()
         self.unsynced_content.add(self._paths[fd])
         return os.write(fd, data)
 
+    @in_turn
     def mkdir(self, path):
         self._step()
         os.mkdir(path)
         self.unsynced_names.add(Path(path))
 
+    @in_turn
     def link(self, source, target):
         self._step()
         os.link(source, target)
         self.unsynced_names.add(Path(target))
 
+    @in_turn
     def replace(self, source, target):
         """Taken to reach the disk at once, which is the dangerous order."""
         self._step()
@@ -52,6 +71,10 @@ class FaultyDisk:
         if source in self.unsynced_content:
             self.unsynced_content ^= {source, target}
 
+    def rename(self, source, target):
+        self.replace(source, target)
+
+    @in_turn
     def fsync(self, fd):
         self._step()
         path = self._paths[fd]

@@ -1,13 +1,15 @@
 """Every write, sync and rename of each change is failed in turn, and cut off in turn."""
 
+import itertools
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
 
 import epistore
 from epistore import EpistoreError
-from tests.stores import npz_source, record_of
+from tests.stores import flip_bit, npz_source, record, record_of, shard_of
 from tests.writing.faulty_disk import FaultyDisk, full_at
 
 
@@ -51,7 +53,10 @@ def finished_parts(path):
     return {part["path"] for result in results for part in result["parts"]}
 
 
-@pytest.fixture(params=["ingest", "append", "overwrite", "compact", "merge", "add_field", "writer"])
+INGESTS = ["ingest", "append", "overwrite"]
+
+
+@pytest.fixture(params=[*INGESTS, "compact", "merge", "add_field", "writer", "recording", "edit"])
 def change(request, tmp_path, small_tasks, monkeypatch):
     monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
     monkeypatch.setattr("epistore.ingesting.ingest._WORK_PER_COMMIT", 0)
@@ -64,6 +69,10 @@ def change(request, tmp_path, small_tasks, monkeypatch):
         with epistore.Writer(path, append=True) as writer:
             writer.add(added[0].fields)
 
+    def recording(path):
+        with epistore.Writer(path, append=True) as writer:
+            record(writer, added[0])
+
     run = {
         "ingest": lambda path: epistore.ingest(source, path, workers=1),
         "append": lambda path: epistore.ingest(source, path, workers=1, append=True),
@@ -72,6 +81,8 @@ def change(request, tmp_path, small_tasks, monkeypatch):
         "merge": lambda path: epistore.merge([template], path),
         "add_field": lambda path: epistore.add_field(path, "x", lambda e: e["actions"] * 2),
         "writer": with_writer,
+        "recording": recording,
+        "edit": lambda path: epistore.edit(path, trim={0: slice(2)}, drop_fields="observations"),
     }[request.param]
     change = Change(
         run, None if request.param in ("ingest", "merge") else state(template), [], template
@@ -101,26 +112,76 @@ def test_a_full_disk_at_any_step(change, path, monkeypatch):
     assert step > 40
 
 
-def test_a_kill_or_a_power_cut_at_any_step(change, path, tmp_path, monkeypatch):
+def crashes_of(run, path, monkeypatch):
+    """Copies of the store as a kill or a power cut would leave it, at each step of a change."""
     crashes = {}
 
     def crash(disk):
         for power_cut in (False, True):
-            copy = tmp_path / f"crash {disk.steps} {power_cut}"
+            copy = path.with_name(f"crash {disk.steps} {power_cut}")
             disk.copy_as_after_a_crash(path, copy, power_cut)
             sizes = (
                 (f.relative_to(copy), f.is_file() and f.stat().st_size) for f in copy.rglob("*")
             )
             crashes.setdefault(frozenset(sizes), copy)  # many steps leave the same files
 
-    change.reset(path)
     disk = FaultyDisk(crash)
     with monkeypatch.context() as patch:
         patch.setattr("epistore.format.disk.os", disk)
-        change.run(path)
+        run(path)
     assert not disk.unsynced_content | disk.unsynced_names | disk.unsynced_renames
     assert len(crashes) > 20
-    for copy in crashes.values():
+    return crashes.values()
+
+
+def test_a_kill_or_a_power_cut_at_any_step(change, path, monkeypatch):
+    change.reset(path)
+    for copy in crashes_of(change.run, path, monkeypatch):
         change.check_and_finish(copy)
         epistore.clean(copy)
         assert state(copy) == change.new
+
+
+def test_a_crash_while_parts_are_joined_and_then_a_lost_record(path, monkeypatch):
+    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
+    monkeypatch.setattr("epistore.writing.joining._PARTS_PER_JOIN", 2)
+    monkeypatch.setattr("epistore.writing.joining._GRACE_SECONDS", 0)
+
+    def append(path, value=2):
+        with epistore.Writer(path, append=True, join=True) as writer:
+            writer.add({"x": [value]})
+
+    append(path, 1)
+    new = [{"x": [value], "masks": [True]} for value in (1, 2)]
+    for copy in crashes_of(append, path, monkeypatch):
+        assert (found := state(copy)) in (new[:1], new)
+        (copy / "zarr.json").unlink()
+        epistore.repair(copy)
+        assert state(copy) in (found, new)
+
+
+def test_a_repair_that_fails_or_is_cut_off_can_be_run_again(path, tmp_path, monkeypatch):
+    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
+    template = epistore.ingest([{"x": [1]}, {"x": [2]}], tmp_path / "template").path
+    flip_bit(shard_of(template, "x"), 0)
+    (template / "zarr.json").write_bytes(b"{")
+
+    def repair(path):
+        epistore.repair(path, set_aside=True)
+
+    def check_and_finish(path):
+        repair(path)
+        assert state(path) == [{"x": [2], "masks": [True]}]
+        assert b"{" in [file.read_bytes() for file in path.glob("set-aside/*.json")]
+
+    crashes = crashes_of(repair, shutil.copytree(template, path), monkeypatch)
+    for copy in crashes:
+        check_and_finish(copy)
+    for step in itertools.count(1):
+        copy, disk = shutil.copytree(template, tmp_path / f"full {step}"), full_at(step, True)
+        with monkeypatch.context() as patch, suppress(EpistoreError):
+            patch.setattr("epistore.format.disk.os", disk)
+            repair(copy)
+        check_and_finish(copy)
+        if disk.steps < step:
+            break

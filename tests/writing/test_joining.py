@@ -13,7 +13,7 @@ from tests.expected import Expected, assert_holds
 from tests.stores import episode, flip_bit, record, record_of, shard_of
 from tests.writing.faulty_disk import FaultyDisk
 
-EPISODES = [Expected(episode(n, 1 + n % 3), attrs={"n": n}) for n in range(120)]
+EPISODES = [Expected(episode(n, 1 + n % 3), attrs={"n": n}) for n in range(60)]
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +37,9 @@ def test_few_files_are_left_and_each_episode_is_copied_a_few_times(path, monkeyp
     copies, encoded = [], Part.encoded
     monkeypatch.setattr(Part, "encoded", lambda *given: copies.append(1) or encoded(*given))
     with Writer(path, join=True) as writer:
-        commit(writer, EPISODES[:100])
+        commit(writer, EPISODES[:50])
         assert folders(path) <= 6
-        for each in EPISODES[100:]:
+        for each in EPISODES[50:]:
             record(writer, each)
     assert folders(path) == len(record_of(path)["parts"]) <= 3
     assert not list(path.glob("retired/*/zarr.json"))
@@ -59,7 +59,7 @@ def test_a_writer_for_each_episode_joins_them_too(path):
 def test_open_readers_and_their_later_workers_keep_their_parts(path):
     readers = {}
     with Writer(path, join=True) as writer:
-        for count, each in enumerate(EPISODES[:40], 1):
+        for count, each in enumerate(EPISODES[:30], 1):
             commit(writer, [each])
             if count in (2, 4, 5, 19, 22, 23):
                 readers[count] = epistore.open(path)

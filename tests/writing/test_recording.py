@@ -12,8 +12,18 @@ import pytest
 import epistore
 from epistore import EpistoreError, Writer
 from epistore.writing.assembly import Assembly
-from tests.expected import Expected, assert_holds
-from tests.stores import decoded, encoded, episode, record, record_of, shard_of, steps_of
+from tests.expected import Expected, assert_holds, contents
+from tests.stores import (
+    decoded,
+    encoded,
+    episode,
+    python,
+    record,
+    record_of,
+    shard_of,
+    steps_of,
+    write,
+)
 from tests.writing.faulty_disk import FaultyDisk
 
 
@@ -211,3 +221,38 @@ def test_a_failed_write_is_raised_and_costs_that_episode_only(path, monkeypatch)
                 record(writer, Expected(episode(1, 3000)))
         record(writer, Expected(episode(2, 2)))
     assert_holds(epistore.open(path), [Expected(episode(0, 2)), Expected(episode(2, 2))])
+
+
+def test_two_cameras_are_encoded_as_video_and_joined_as_they_are(path, monkeypatch):
+    monkeypatch.setattr("epistore.writing.joining._PARTS_PER_JOIN", 3)
+    monkeypatch.setattr("epistore.writing.joining._GRACE_SECONDS", 0)
+    episodes = []
+    for number in range(3):
+        top, side = (
+            episode(n, 13, size=size)["frames/top"] for n, size in ((number, 32), (9, 160))
+        )
+        final = {"frames/top": top[0]} if number == 1 else {}
+        episodes.append(Expected({"frames/top": top, "frames/side": side}, final))
+    with Writer(path, "h264") as writer:
+        for each in episodes:
+            record(writer, each)
+    assert_holds(epistore.open(path), contents(write(path.with_name("added"), episodes, "h264")))
+    assert (record_of(path)["format"], len(record_of(path)["parts"])) == (2, 1)
+    epistore.verify(path)
+
+
+def test_a_kill_loses_the_running_episode_only(path):
+    script = """if True:
+        import os, sys, epistore
+        writer = epistore.Writer(sys.argv[1])
+        with writer.episode() as episode:
+            episode.add({"x": 1})
+        with writer.episode() as episode:
+            for _ in range(5000):
+                episode.add({"x": 2})
+            os._exit(0)
+    """
+    python(script, path)
+    assert_holds(epistore.open(path), [Expected({"x": np.array([1])})])
+    epistore.clean(path)
+    assert len(list(path.glob("parts/*-*"))) == 1

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import epistore
+from epistore.writing import joining
 from tests.expected import Expected, assert_holds
-from tests.stores import episode, write
+from tests.stores import episode, record, write
 from tests.writing.faulty_disk import FaultyDisk
 
 codecs = st.sampled_from(["raw", "zstd", "lz4"])
@@ -28,14 +29,17 @@ class StoreMachine(RuleBasedStateMachine):
         self.disk = FaultyDisk()
         self.patch = mock.patch("epistore.format.disk.os", self.disk)
         self.patch.start()
+        self.joins = mock.patch.multiple(joining, _PARTS_PER_JOIN=2, _GRACE_SECONDS=0)
+        self.joins.start()
         self.count = 0
         self.committed, self.added, self.readers = [], [], []
-        self.writer = None
+        self.writer, self.holders = None, []
         epistore.Writer(self.path).close()
 
     def teardown(self):
         self.close()
         self.patch.stop()
+        self.joins.stop()
         shutil.rmtree(self.folder)
 
     def new(self, length):
@@ -49,6 +53,31 @@ class StoreMachine(RuleBasedStateMachine):
         self.writer = self.writer or epistore.Writer(self.path, codec, append=True)
         self.added.append(new := self.new(length))
         self.writer.add(new.fields, new.attrs, new.final)
+
+    @rule(lengths=lengths, codec=codecs)
+    def record(self, lengths, codec):
+        self.writer = self.writer or epistore.Writer(self.path, codec, append=True)
+        for length in lengths:
+            record(self.writer, new := self.new(length))
+            self.committed, self.added = [*self.committed, *self.added, new], []
+
+    @precondition(lambda self: self.committed)
+    @rule(number=st.integers(0, 8), is_trimmed=st.booleans())
+    def edit(self, number, is_trimmed):
+        self.close()
+        old = self.committed[number := number % len(self.committed)]
+        steps = slice(-1 if is_trimmed else None, None)
+        epistore.edit(self.path, attrs={number: {"label": self.count}}, trim={number: steps})
+        fields = {name: rows[steps] for name, rows in old.fields.items()}
+        new = Expected(fields, old.final, old.attrs | {"label": self.count})
+        self.committed = [new if each is old else each for each in self.committed]
+
+    @precondition(lambda self: self.committed)
+    @rule()
+    def lose_the_record_and_repair(self):
+        self.close()
+        (self.path / "zarr.json").write_bytes(b"")
+        epistore.repair(self.path)
 
     @precondition(lambda self: self.writer)
     @rule()
@@ -71,6 +100,8 @@ class StoreMachine(RuleBasedStateMachine):
         shutil.rmtree(self.path)
         (self.folder / "crashed").rename(self.path)
         self.added, self.writer = [], None
+        for store, _ in self.readers:  # the copy has other files, which they must hold anew
+            self.holders.append(pickle.loads(pickle.dumps(store)))
 
     @rule(lengths=lengths, codec=codecs, overwrite=st.booleans())
     def ingest(self, lengths, codec, overwrite):
@@ -104,16 +135,13 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule()
     def open_a_reader(self):
-        self.readers = [
-            *self.readers[-1:],
-            (pickle.dumps(epistore.open(self.path)), self.committed),
-        ]
+        self.readers = [*self.readers[-1:], (epistore.open(self.path), self.committed)]
 
     @invariant()
     def everyone_sees_their_own_commit(self):
         assert_holds(epistore.open(self.path), self.committed)
-        for address, expected in self.readers:
-            assert_holds(pickle.loads(address), expected)
+        for store, expected in self.readers:
+            assert_holds(pickle.loads(pickle.dumps(store)), expected)
 
 
 TestStoreMachine = StoreMachine.TestCase

@@ -1,0 +1,76 @@
+"""Copying a part with fewer steps in some episodes. No frame is encoded again."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from epistore.core.fields import FINAL, MASKS, TEXT
+from epistore.core.rows import Encoded
+from epistore.format.codecs import LZ4, RAW, ZSTD, Codec
+from epistore.format.column import Column
+from epistore.format.disk import Bytes
+from epistore.format.part import ATTRS, EncodedEpisode, EncodedRows, Part
+from epistore.format.record import PartEntry
+from epistore.writing.parts import PartSequence
+from epistore.writing.transaction import Transaction
+
+
+def trimmed_part(
+    transaction: Transaction,
+    part: Part,
+    names: dict[str, str],
+    attrs: list[bytes] | None,
+    cuts: dict[int, range],
+) -> tuple[PartEntry, ...]:
+    """`names` maps each kept field to its new name, and `cuts` an episode to its kept steps."""
+    renamed = {ATTRS: ATTRS, MASKS: MASKS, **names}
+    renamed |= {f"{FINAL}/{old}": f"{FINAL}/{new}" for old, new in names.items()}
+    parts = PartSequence(transaction.root, transaction.owner)
+    try:
+        for number in range(part.entry.episodes):
+            episode = part.encoded(number)
+            kept = {name: rows for name, rows in episode.columns.items() if name in renamed}
+            episode = EncodedEpisode(episode.length, episode.masked, kept)
+            if number in cuts:
+                episode = _trimmed(part, number, episode, cuts[number])
+            columns = {renamed[name]: rows for name, rows in episode.columns.items()}
+            if attrs is not None:
+                columns[ATTRS] = EncodedRows(TEXT, RAW, [attrs[number]])
+            parts.add(EncodedEpisode(episode.length, episode.masked, columns))
+        return parts.finish()
+    finally:
+        parts.abandon()
+
+
+def _trimmed(part: Part, number: int, episode: EncodedEpisode, steps: range) -> EncodedEpisode:
+    """If its end is cut, its final observations become the first step that was cut off."""
+    start, stop = (int(part.bounds[number]) + step for step in (steps.start, steps.stop))
+    columns = dict(episode.columns)
+    for name in (MASKS, *(name for name in part.fields if name in columns)):
+        deque(columns[name].pieces, maxlen=0)  # raises if the episode fails its checksum
+        column = part.column(name)
+        columns[name] = _rows(column, start, stop)
+        if steps.stop < episode.length and (final := columns.get(f"{FINAL}/{name}")):
+            columns[f"{FINAL}/{name}"] = _final(column, stop, final.codec)
+    masked = len(steps) - np.count_nonzero(part.column(MASKS).read(start, stop))
+    return EncodedEpisode(len(steps), int(masked), columns)
+
+
+def _final(column: Column, row: int, codec: Codec) -> EncodedRows:
+    """`codec` is that of the final observation which this one replaces."""
+    if codec is column.codec:
+        return _rows(column, row, row + 1)
+    codec = codec if codec in (LZ4, ZSTD) else RAW  # no other keeps every bit
+    return EncodedRows(column.field, codec, [codec.encode(column.read(row, row + 1)[0])])
+
+
+def _rows(column: Column, start: int, stop: int) -> EncodedRows:
+    pieces: Iterable[Bytes] | None
+    if column.codec is RAW:
+        pieces = (piece for _, piece in column.pieces([start, stop]))
+    else:
+        rows = column.stored_rows(start, stop)
+        pieces = rows.pieces() if isinstance(rows, Encoded) else None
+    assert pieces is not None, "stored frames can always be kept"
+    return EncodedRows(column.field, column.codec, pieces)
