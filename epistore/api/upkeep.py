@@ -28,11 +28,18 @@ from epistore.writing.transaction import Transaction
 
 
 def verify(
-    path: StorePath | Store, source: Source | None = None, *, transform: Transform | None = None
+    path: StorePath | Store,
+    source: Source | None = None,
+    *,
+    transform: Transform | None = None,
+    decode: bool = False,
 ) -> None:
-    """Check every checksum and, given the source, every value. The error lists all faults."""
+    """Check every checksum and, given the source, every value. The error lists all faults.
+
+    `decode` also decodes every frame, which finds those that were damaged in the source.
+    """
     root, progress = root_of(path), LISTENER.get().progress
-    faults = find_damage(root, progress)
+    faults = find_damage(root, progress, decode)
     if source is not None and not faults:
         faults = find_differences(open(root), source, transform, progress)
     if faults:

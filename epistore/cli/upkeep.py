@@ -19,6 +19,7 @@ def verify(
     source: Annotated[
         list[str] | None, Option(help="Also compare every value with this source.")
     ] = None,
+    decode: Annotated[bool, Option("--decode", help="Also decode every frame.")] = False,
 ) -> None:
     """Check every checksum. Any damage is named by field and episode.
 
@@ -26,7 +27,7 @@ def verify(
     """
     try:
         with reporting("Verifying"):
-            upkeep.verify(path, source or None)
+            upkeep.verify(path, source or None, decode=decode)
     except FaultsError as error:
         for line in error.faults:
             say(line, err=True)

@@ -26,6 +26,7 @@ from epistore.writing.encoding import Encoder
 from epistore.writing.transaction import Transaction
 
 _SECONDS_PER_BATCH = 30.0
+_SECONDS_PER_LINE = 10.0
 
 
 class FieldAdder:
@@ -45,6 +46,7 @@ class FieldAdder:
         self._field: dict[str, Field] = {}
         self._episodes = sum(entry.episodes for entry in transaction.record.parts)
         self._resumed = 0
+        self._next_line = time.monotonic() + _SECONDS_PER_LINE
 
     def run(self, may_replace: bool) -> None:
         record, name = self._transaction.record, self._name
@@ -140,12 +142,19 @@ class FieldAdder:
                             save()
                         raise
                     self._add(writer, episode)
-                LISTENER.get().progress((index + 1) / self._episodes, index + 1)
+                self._report(index + 1)
                 if time.monotonic() >= end:
                     break
             return save()
         finally:
             writer.abandon()
+
+    def _report(self, done: int) -> None:
+        """In lines too, since no command shows a bar for this."""
+        LISTENER.get().progress(done / self._episodes, done)
+        if time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_PER_LINE
+            LISTENER.get().note(f"{self._name}: {done:,} of {self._episodes:,} episodes are done")
 
     def _add(self, writer: PartWriter, episode: ValidEpisode) -> None:
         check_same_fields(episode.fields, self._field or episode.fields)

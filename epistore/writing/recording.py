@@ -1,12 +1,12 @@
 """Recording one episode, a step at a time."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from threading import Thread
 from typing import Any, Self
 
 import numpy as np
@@ -188,12 +188,13 @@ def _without_interruption(work: Callable[[], None]) -> None:
         except BaseException as error:
             done.set_exception(error)
 
-    Thread(target=run).start()
+    thread = threading.Thread(target=run)
     try:
+        thread.start()
         done.exception()
     except (KeyboardInterrupt, SystemExit):
         log_note("the episode is being committed first")
-        while not done.done():
+        while thread in threading.enumerate() and not done.done():  # else it never started
             with suppress(KeyboardInterrupt):
                 done.exception()
         raise

@@ -77,7 +77,8 @@ def test_frames_may_be_added_as_video(path):
 
 @pytest.mark.parametrize("seconds", [0, 30])
 @pytest.mark.parametrize("factor", [2, 3], ids=["the same function", "another"])
-def test_a_run_that_was_cut_off_resumes(path, monkeypatch, seconds, factor):
+def test_a_run_that_was_cut_off_resumes(path, monkeypatch, caplog, seconds, factor):
+    monkeypatch.setattr("epistore.upkeep.added_field._SECONDS_PER_LINE", 0)
     monkeypatch.setattr("epistore.upkeep.added_field._SECONDS_PER_BATCH", seconds)
     store, _ = make_store(path, [2] * 7, per_part=4)
     seen, shares = [], []
@@ -98,6 +99,7 @@ def test_a_run_that_was_cut_off_resumes(path, monkeypatch, seconds, factor):
     found = epistore.add_field(path, "x", compute)
     LISTENER.reset(token)
     assert seen == ([0, 5, 6] if factor == 2 else [0, *range(7)])
+    assert "x: 6 of 7 episodes are done" in caplog.text
     assert shares[-2:] == [6 / 7, 1]
     assert_holds(found, with_field(contents(store), "x", lambda e: e["actions"] * factor))
     assert len(list(path.glob("parts/*-*"))) == 4

@@ -122,3 +122,12 @@ def test_a_store_stands_for_its_path_and_a_view_does_not(path, tmp_path):
     assert "x" in epistore.add_field(store, "x", lambda episode: episode["rewards"]).fields
     assert epistore.clean(store) > 0
     epistore.verify(store)
+
+
+def test_verify_decodes_only_when_asked(path, monkeypatch):
+    monkeypatch.setattr("epistore.core.rows.clean_jpeg_shape", lambda file: (16, 16, 3))
+    file = encoded(episode(0, 1, size=16)["frames/top"][0])
+    write(path, [{"frames/top": [file, file[:100]]}])
+    epistore.verify(path)
+    with pytest.raises(EpistoreError, match="frames/top"):
+        epistore.verify(path, decode=True)
