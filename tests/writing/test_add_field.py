@@ -33,6 +33,8 @@ def test_the_final_observation_gets_its_value(store, fields):
     frames, last = shard_of(store.path, "frames/top"), np.array([14.0, 16, 18])
     found = epistore.add_field(store, "features", doubled, fields=fields)
     assert_holds(found, with_field(contents(store), "features", doubled, [last, None, last]))
+    ending = found.transitions(fields=["features"])[2]
+    assert (ending["next/features"].tolist(), ending["masks/next/features"]) == ([14, 16, 18], True)
     assert shard_of(store.path, "frames/top").samefile(frames)
     epistore.clean(found)
     epistore.verify(found)
