@@ -18,7 +18,7 @@ from epistore.sources.conventions.columns import (
     stacked_columns,
 )
 from epistore.sources.conventions.step_table import Wants
-from epistore.sources.formats.rllib.packing import is_packed, unpacked
+from epistore.sources.formats.rllib.packing import is_packed, unpacked, unpacked_alike
 from epistore.sources.source import Request
 
 REMEDY = "Mend it, or go on without the row with --skip-bad."
@@ -103,6 +103,8 @@ def batch_of_steps(
             return merged((convert(f"{name}/{k}", v) for k, v in values.items()), place(0))
         if not is_packed(values[0]):
             return columns_from(name, values, place(0), is_json, wants)
+        if (stacked := unpacked_alike(values)) is not None:
+            return {name: stacked}
         with forgiving(name, (), wants):
             values = [unpacked(value, f"{place(at)}, {name}") for at, value in enumerate(values)]
         return {} if is_packed(values[0]) else columns_from(name, values, place(0), False, wants)
@@ -112,6 +114,24 @@ def batch_of_steps(
     labels = {key: cells[key] for key in LABELS if key in cells}
     steps = max(map(len, [*columns.values(), *labels.values()]), default=0)
     return checked_batch(place, columns, labels, steps, wants)
+
+
+def cells_of_short_batches(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """SampleBatches of one step each, as `batch_of_steps` takes them. None unless they are plain:
+    a list with one item or a packed array with one row, for every key."""
+    cells: dict[str, Any] = {}
+    for key in (key for key in rows[0] if key != "type"):
+        values = [row[key] for row in rows]
+        if is_packed(values[0]):
+            stacked = unpacked_alike(values)
+            if stacked is None or stacked.shape[1:2] != (1,):
+                return None
+            cells[key] = stacked[:, 0]
+        elif set(map(type, values)) == {list} and set(map(len, values)) == {1}:
+            cells[key] = [value[0] for value in values]
+        else:
+            return None
+    return cells
 
 
 def checked_batch(

@@ -1,9 +1,10 @@
 """RLlib's files: telling them from others, their order, and their batches."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from epistore.core.errors import SourceError
@@ -15,6 +16,7 @@ from epistore.sources.formats.rllib.batch import (
     Reading,
     batch_of_steps,
     batches_of_row,
+    cells_of_short_batches,
     each_or_error,
 )
 from epistore.sources.formats.rllib.packing import is_packed
@@ -127,7 +129,7 @@ def _batches_of_json(file: File, reading: Reading) -> Iterator[Batch | SourceErr
         if steps and (
             step.keys() != steps[0][1].keys() or len(steps) >= _MAX_LINES or size > BLOCK_BYTES
         ):
-            yield from each_or_error(partial(_step_batches, file, steps, reading), len(steps))
+            yield from _gathered(file, steps, reading)
             steps, size = [], 0
         if step:
             steps.append((line.number, step))
@@ -135,17 +137,42 @@ def _batches_of_json(file: File, reading: Reading) -> Iterator[Batch | SourceErr
         elif isinstance(row, SourceError):
             yield row
         else:
-            try:
-                yield from batches_of_row(row, f"{file}, line {line.number}", True, reading)
-            except SourceError as error:
-                yield error
+            yield from _batches_of_line(file, line.number, row, reading)
     if steps:
-        yield from each_or_error(partial(_step_batches, file, steps, reading), len(steps))
+        yield from _gathered(file, steps, reading)
 
 
 def _is_step(row: dict[str, Any]) -> bool:
     rewards = row.get("rewards")
+    if row.get("type") == "SampleBatch":
+        return type(rewards) is list and len(rewards) == 1 and "seq_lens" not in row
     return "type" not in row and not (isinstance(rewards, list) or is_packed(rewards))
+
+
+def _gathered(
+    file: File, steps: list[tuple[int, dict[str, Any]]], reading: Reading
+) -> Iterable[Batch | SourceError]:
+    numbers, rows = zip(*steps, strict=True)
+    if "type" not in rows[0]:
+        return each_or_error(partial(_step_batches, file, steps, reading), len(steps))
+    # Only `batches_of_row` tells a Tuple space from steps, and finds the bad row.
+    if (
+        not reading.tuples
+        and reading.wants_policy(None)
+        and (cells := cells_of_short_batches(rows))
+    ):
+        with suppress(SourceError):
+            return [batch_of_steps(cells, lambda n: f"{file}, line {numbers[n]}", True, reading)]
+    return chain.from_iterable(_batches_of_line(file, *step, reading) for step in steps)
+
+
+def _batches_of_line(
+    file: File, number: int, row: dict[str, Any], reading: Reading
+) -> Iterable[Batch | SourceError]:
+    try:
+        return batches_of_row(row, f"{file}, line {number}", True, reading)
+    except SourceError as error:
+        return [error]
 
 
 def _step_batches(
