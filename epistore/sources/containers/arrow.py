@@ -45,8 +45,11 @@ def unpacked_bytes(parquet: Any) -> int:
     return total
 
 
-def read_table(file: File, columns: Sequence[str] | None = None) -> Any:
-    """A Parquet file, or an Arrow file or stream, as a `pyarrow.Table`."""
+def read_table(file: File, columns: Sequence[str] | None = None, checked: bool = True) -> Any:
+    """A Parquet file, or an Arrow file or stream, as a `pyarrow.Table`.
+
+    Unless it is `checked`, call `check_column` before using the values of a column.
+    """
     if file.suffix == ".parquet" or file.head(4) == b"PAR1":
         with open_parquet(file) as parquet:
             return parquet.read(columns, use_threads=False)
@@ -54,8 +57,13 @@ def read_table(file: File, columns: Sequence[str] | None = None) -> Any:
     with _naming(file):
         open_ipc = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
         table = open_ipc(data).read_all()
-        table.validate(full=True)
+        table.validate(full=checked)
         return table if columns is None else table.select(columns)
+
+
+def check_column(column: Any, place: object) -> None:
+    with _naming(place):
+        column.validate(full=True)
 
 
 def column_rows(column: Any, place: object) -> Array:
@@ -133,7 +141,7 @@ def _cell(values: Any, place: object) -> Array:
 
 
 @contextmanager
-def _naming(file: File) -> Iterator[None]:
+def _naming(file: object) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:

@@ -9,20 +9,24 @@ import pyarrow as pa
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.io.file import File
-from epistore.sources.containers.arrow import column_rows, open_parquet, read_table
+from epistore.sources.containers.arrow import check_column, column_rows, open_parquet, read_table
 from epistore.sources.formats.minari.metadata import PER_ACTION, Metadata
 from epistore.sources.source import Request
 
 
 def read_arrays(parts: Sequence[File], metadata: Metadata, request: Request) -> dict[str, Array]:
     """Every leaf by its path. Actions and rewards lose the last row, which only fills the table."""
-    table = pa.concat_tables(read_table(p, _needed(p, metadata, request)) for p in parts)
+    table = pa.concat_tables(
+        read_table(p, _needed(p, metadata, request), checked=False) for p in parts
+    )
     arrays = {}
     for field, column in zip(table.schema, table.columns, strict=True):
         values = column[:-1] if field.name in PER_ACTION else column
         for path, leaf_field, leaf in _leaves(field.name, field, values):
             shape = metadata.spaces[path].shape if path in metadata.spaces else _shape(leaf_field)
             try:
+                if parts[0].suffix != ".parquet":
+                    check_column(leaf, f"{parts[0]}, {path}")
                 arrays[path] = rows = _shaped(leaf, shape, f"{parts[0]}, {path}")
             except SourceError:
                 if request.wants(metadata.expected_name(path)):

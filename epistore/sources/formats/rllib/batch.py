@@ -32,7 +32,7 @@ _NAMES = {
 LABELS = ("eps_id", "agent_id", "module_id")
 """The keys that say whose step it is. They never pass through an array, which could round them."""
 
-_CUTTING = ("dones", "terminateds", "truncateds", "t", "agent_index", *LABELS)
+CUTTING = ("dones", "terminateds", "truncateds", "t", "agent_index", *LABELS)
 """The columns that episodes are told apart by, which are needed even if they are dropped."""
 
 Tuples = set[tuple[str, int]]
@@ -186,10 +186,10 @@ def _sample_batch(
     wants = reading.request.wants
     values = {}
     for key in (key for key in row if key != "type" and row[key] is not None):
-        with nullcontext() if key in _CUTTING else forgiving(_NAMES.get(key, key), (), wants):
+        with nullcontext() if key in CUTTING else forgiving(_NAMES.get(key, key), (), wants):
             values[key] = unpacked(row[key], f"{place}, {key}")
     # Dropped rewards may have any length.
-    measures = ["rewards"] if wants("rewards") else [*_CUTTING, "rewards"]
+    measures = ["rewards"] if wants("rewards") else [*CUTTING, "rewards"]
     steps = next((n for key in measures if (n := _length(values.get(key))) is not None), None)
     if steps is None:
         raise SourceError(f"{place}: rewards is not a list with one per step. {REMEDY}")

@@ -21,6 +21,7 @@ from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import is_core
 from epistore.sources.conventions.tables.bounds import find_marks
 from epistore.sources.formats.rllib.batch import (
+    CUTTING,
     LABELS,
     REMEDY,
     Batch,
@@ -35,6 +36,7 @@ _MAX_ROWS = 4096
 _BATCH_BYTES = 2**20  # decoding takes many times as much
 _SPACES = ("obs", "new_obs", "actions")
 _MARKS = ("type", "new_obs", "dones", "terminateds", "truncateds", "eps_id")
+_ALWAYS_READ = (*_SPACES, *CUTTING, "rewards", "type", "seq_lens", "item")
 
 
 def is_rllib_table(file: File) -> bool | None:
@@ -61,7 +63,9 @@ def is_unmistakable(schema: Any) -> bool:
 def batches_of_parquet(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
     with open_parquet(file) as parquet:
         rows = _rows_at_once(unpacked_bytes(parquet), parquet.metadata.num_rows)
-        yield from batches_of_tables(file, parquet.iter_batches(rows, use_threads=False), reading)
+        columns = [field.name for field in parquet.schema_arrow if _is_needed(field, reading)]
+        tables = parquet.iter_batches(rows, columns=columns, use_threads=False)
+        yield from batches_of_tables(file, tables, reading)
 
 
 def batches_of_tables(
@@ -88,6 +92,12 @@ def only_row(table: Any, place: str) -> dict[str, Any]:
     """A table of one row, whose cells each hold many steps, with the dtypes kept."""
     columns = zip(table.schema, table.columns, strict=True)
     return {field.name: _cell(field, column, place) for field, column in columns}
+
+
+def _is_needed(field: Any, reading: Reading) -> bool:
+    """A dropped column is not decoded, since it may be damaged. Some are always needed."""
+    is_group = pa.types.is_struct(field.type) or _extension(field)[0].endswith("pickled_object")
+    return is_group or field.name in _ALWAYS_READ or reading.request.wants(field.name)
 
 
 def _rows_at_once(size: int, rows: int) -> int:
