@@ -14,7 +14,7 @@ import signal
 import struct
 import tempfile
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +83,7 @@ def pickles(folder, rng):
         np.ones(2, ">i2"),
     ]
     value = [OrderedDict(a=arrays, b=(1, None, b"x", "y", 2.5, 10**30)), {"again": arrays}]
+    value += [argparse.Namespace(obs=arrays), deque([1])]  # read without their classes
     seeds = [pickle.dumps(value, protocol) for protocol in range(6)]
     while True:
         yield lambda: unpickle(mutate(rng.choice(seeds), rng), "fuzz.pkl")

@@ -49,6 +49,7 @@ LAYOUTS = {
     "lengths": _marked(lambda n: {"traj_lengths": n}),
     "padded": _padded,
     "numbered": lambda es: [{f"{k}_{n}": v for n, e in enumerate(es) for k, v in e.items()}],
+    "by array": lambda es: [{k: {f"episode_{n}": e[k] for n, e in enumerate(es)} for k in es[0]}],
     "groups": lambda episodes: [{"data": {f"run_{n}": e for n, e in enumerate(episodes)}}],
     "items": lambda episodes: [episodes],
     "ragged": lambda episodes: [{key: [each[key] for each in episodes] for key in episodes[0]}],
@@ -72,8 +73,8 @@ def _npz(path, content):
 
 
 def _npy(path, content):
-    path.mkdir()
-    for key, value in content.items():
+    for key, value in flatten(content).items():
+        (path / f"hopper_{key}").parent.mkdir(parents=True, exist_ok=True)
         np.save(path / f"hopper_{key}.npy", _as_array(value))
 
 
@@ -116,8 +117,8 @@ _BY_ROW = ("files", "flags", "starts", "ids")
 _BY_ARRAY = (*_BY_ROW, "start rows", "end rows", "lengths", "padded", "numbered")
 CONTAINERS = {
     "npz": (_npz, (*_BY_ARRAY, "ragged")),
-    "npy": (_npy, (*_BY_ARRAY, "ragged")),
-    "hdf5": (_hdf5, (*_BY_ARRAY, "groups")),
+    "npy": (_npy, (*_BY_ARRAY, "ragged", "by array")),
+    "hdf5": (_hdf5, (*_BY_ARRAY, "groups", "by array")),
     "pickle": (_pickle, LAYOUTS),
     "torch": (_torch, LAYOUTS),
     "json": (_json, LAYOUTS),

@@ -1,6 +1,7 @@
 """Files as labs write them: what is decided, what is said of it, and what is refused."""
 
 import collections
+import json
 import pickle
 import sys
 from dataclasses import dataclass
@@ -196,6 +197,7 @@ def test_a_csv_as_people_save_it(ingest, text):
     ("text", "cause"),
     [
         (CLEAN.encode("utf-16-le").decode(), "UTF-16"),
+        (CLEAN.replace("0.25", "left"), "action: it holds 'left'"),
         (CLEAN + "1,2\n", "Expected 4 columns"),
         (CLEAN.replace("4.5", "high"), "obs_y: it holds 'high'"),
         (CLEAN.replace(",", ";").replace("1.5", "1,5"), "decimal mark"),
@@ -245,3 +247,27 @@ def test_a_bad_group_is_named_or_skipped(tmp_path, path):
     with pytest.raises(SourceError, match="a.h5, ep1: "):
         epistore.ingest(write(tmp_path / "a.h5", arrays), path)
     assert len(epistore.ingest(tmp_path / "a.h5", path, skip_bad=True)) == 2
+
+
+def test_a_file_of_one_step_is_not_taken_for_an_episode(ingest):
+    with pytest.raises(SourceError, match="looks like a single step"):
+        ingest({"action": noise(7), "joints": noise(15), "pose": noise(6)}, "a.pkl")
+
+
+def test_episodes_whose_steps_are_dicts(ingest):
+    lines = (json.dumps({"steps": [{"obs": [n, 1], "action": n}] * n}) for n in (2, 3))
+    lists = {"obs": [[{"x": n}] * n for n in (2, 3)], "actions": [[n] * n for n in (2, 3)]}
+    assert column(ingest("\n".join(lines), "a.jsonl"), "actions").tolist() == [2, 2, 3, 3, 3]
+    assert column(ingest(lists, "a.pkl"), "observations/x").tolist() == [2, 2, 3, 3, 3]
+
+
+def test_one_id_throughout_does_not_hide_the_flags(ingest):
+    store = ingest(STEPS | {"demo": np.zeros(19), "dones": DONES}, "a.h5")
+    assert store.seq_lengths.tolist() == LENGTHS
+
+
+def test_the_same_table_in_two_containers_is_not_taken_twice(tmp_path, path):
+    write(tmp_path / "a.h5", STEPS)
+    (tmp_path / "a.csv").write_text(CLEAN)
+    with pytest.raises(SourceError, match="several containers"):
+        epistore.ingest(tmp_path, path)

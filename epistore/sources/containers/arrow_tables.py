@@ -24,6 +24,8 @@ from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.containers.csv_tables import csv_tables, vectors_in
 from epistore.sources.containers.json_lines import lines_of, parse_line
 
+_STEPS = ("steps", "transitions", "trajectory")
+
 
 class _Piece(NamedTuple):
     """Some rows of one array in the scratch file."""
@@ -91,6 +93,11 @@ def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     for name, column in columns:
         if isinstance(column, pa.ChunkedArray):
             column = column.combine_chunks()
+        if name in _STEPS and _is_list_of_structs(column):  # each row is an episode
+            keys = (part.name for part in column.type.value_type)
+            lists = (pa.ListArray.from_arrays(column.offsets, v) for v in column.values.flatten())
+            yield from zip(keys, lists, strict=True)
+            continue
         if not pa.types.is_struct(column.type) or name in ("info", "infos"):
             yield name, column
             continue
@@ -99,6 +106,11 @@ def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield name, parts["bytes"]
         else:
             yield from _leaves((f"{name}/{key}", part) for key, part in parts.items())
+
+
+def _is_list_of_structs(column: Any) -> bool:
+    is_list = pa.types.is_list(column.type) and not column.null_count
+    return bool(is_list and pa.types.is_struct(column.type.value_type))
 
 
 def _rows(column: Any, place: str, note: Callable[[str], None]) -> Array:

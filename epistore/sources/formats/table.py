@@ -6,8 +6,8 @@ from typing import ClassVar
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.conventions.tables.files import SUFFIXES, open_group
 from epistore.sources.conventions.tables.format import TableFormat
-from epistore.sources.conventions.tables.groups import SUFFIXES, open_group
 
 _STUB_BYTES = 1024
 

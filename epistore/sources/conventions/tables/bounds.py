@@ -19,17 +19,17 @@ from epistore.sources.conventions.step_table import (
     squeezed,
 )
 from epistore.sources.conventions.tables.options import AmbiguousError, TableOptions
+from epistore.sources.conventions.tables.roles import EPISODE
 
-_EPISODE = "(?:episode|ep|eps|traj|trajectory|demo|rollout|path|seq)s?"
 _INDEX = "(?:idxs?|index|indices)"
 USUAL_MARKS = {
     "terminated": "(?:is_)?termin(?:als?|ateds?|ations?)",
     "truncated": "(?:is_)?(?:truncat(?:eds?|ions?)|time_?outs?)",
-    "done": "(?:is_)?dones?(?:_float)?|is_last|not_dones?",
-    "ids": f"{_EPISODE}(?:_?(?:ids?|idx|index|num|number|no))?",
-    "lengths": f"(?:{_EPISODE}_?)?lengths|{_EPISODE}_?(?:lens?|length)",
-    "ends": f"{_EPISODE}_?ends?(?:_{_INDEX})?|end_{_INDEX}|indices",
-    "starts": f"{_EPISODE}_?(?:starts?|offsets?)(?:_{_INDEX})?|start_{_INDEX}|is_first",
+    "done": "(?:is_)?dones?(?:_float)?|is_last|not_dones?|next_done",
+    "ids": f"{EPISODE}(?:_?(?:ids?|idx|index|num|number|no))?",
+    "lengths": f"(?:{EPISODE}_?)?lengths|{EPISODE}_?(?:lens?|length)",
+    "ends": f"{EPISODE}_?ends?(?:_{_INDEX})?|end_{_INDEX}|indices",
+    "starts": f"{EPISODE}_?(?:starts?|offsets?)(?:_{_INDEX})?|start_{_INDEX}|is_first",
     "counter": "t|(?:time_?)?steps?|(?:step|frame)_(?:id|idx|index)",
 }
 """The names of the arrays that tell episodes apart, by what they hold."""
@@ -75,10 +75,11 @@ class BoundsFinder:
             bounds = self._as_told(options, flags)
         elif is_episode:
             bounds = Bounds(np.array([0, self._length]))
-            if any(self._flags(key)[:-1].any() for key in flags):
-                self._note("end flags are set within episodes. To cut there, use -o ends=KEY")
         else:
             bounds = self._by_usual_marks(flags)
+        for key in () if options.says_bounds else flags:
+            if not np.isin(np.flatnonzero(self._flags(key)) + 1, bounds.edges).all():
+                self._note(f"{key} is also set within episodes. To cut there, use -o ends={key}")
         self._add_endings(bounds)
         return bounds
 
@@ -105,7 +106,7 @@ class BoundsFinder:
         if not kinds and not flags and self._is_usable("counter"):
             kinds = ["counter"]
         readings = {kind: self._by(kind, self._marks[kind]) for kind in kinds}
-        if len(readings) > 1 and "ids" in readings and len(readings["ids"].edges) == 2:
+        if "ids" in readings and len(readings["ids"].edges) == 2:
             del readings[kinds.pop(0)]  # one id throughout names the file
         if len({each.edges.tobytes() for each in readings.values()}) > 1:
             choices = (f"-o {k}={self._marks[k]} ({len(readings[k].edges) - 1})" for k in kinds)
@@ -124,7 +125,9 @@ class BoundsFinder:
         # Some environments stay done for their last few steps.
         if (is_end[:-1] & ~is_end[1:]).any() or (len(is_end) > 1 and is_end.all()):
             return self._at_flags(flags, None)
-        self._note(f"a file in which nothing marks a second is one episode. Cut it with {_OPTIONS}")
+        self._note(
+            f"a file or group that marks no second episode is one episode. Cut it with {_OPTIONS}"
+        )
         return Bounds(np.array([0, self._length]))
 
     def _at_flags(self, keys: list[str], max_steps: int | None) -> Bounds:

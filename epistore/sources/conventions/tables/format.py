@@ -1,23 +1,22 @@
 """The format that reads any table of steps. A producer's own format states only what differs."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import partial, reduce
 from typing import Any, ClassVar
 
 from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
+from epistore.io.limits import MAX_NESTING
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.hdf5 import Group
 from epistore.sources.containers.json_lines import read_json
-from epistore.sources.containers.npz import open_npy
 from epistore.sources.conventions.pixels import unswapped
 from epistore.sources.conventions.series import Transitions, as_attrs, stated_fps
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.bounds import USUAL_MARKS, BoundsFinder, find_marks
-from epistore.sources.conventions.tables.groups import HDF5, AnyGroup, open_group
+from epistore.sources.conventions.tables.files import HDF5, open_group, place_of, wholes_of
 from epistore.sources.conventions.tables.layouts import (
     GroupPath,
     Steps,
@@ -26,7 +25,7 @@ from epistore.sources.conventions.tables.layouts import (
     table_paths,
 )
 from epistore.sources.conventions.tables.options import AmbiguousError, TableOptions
-from epistore.sources.conventions.tables.roles import name_fields
+from epistore.sources.conventions.tables.roles import EPISODE_NAME, name_fields
 from epistore.sources.conventions.tables.table import (
     Agreement,
     Table,
@@ -34,6 +33,7 @@ from epistore.sources.conventions.tables.table import (
     sort_arrays,
     without_actions,
 )
+from epistore.sources.conventions.tables.values import AnyGroup, Values
 from epistore.sources.conventions.units import UNIT_BYTES, Unreadable, each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -51,7 +51,7 @@ class TableFormat(TableOptions):
         return TableFormat(**{each.name: getattr(self, each.name) for each in fields(TableOptions)})
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        wholes = [self._whole(each, listing) for each in _read_together(files)]
+        wholes = [self._whole(each, listing) for each in wholes_of(files, self)]
         if len(wholes) == 1 and files[0].suffix not in HDF5:
             return list(wholes)  # it is surveyed when it is read, which saves decoding it twice
         agreed = Agreement()
@@ -68,7 +68,7 @@ class TableFormat(TableOptions):
         try:
             with open_group([file], request.note) as root:
                 steps = Steps(root.place, root.arrays(), False)
-                return layout_of(steps, self, request.note) == "steps"
+                return layout_of(steps, self, request.note, expects_steps=True) == "steps"
         except SourceError as error:  # reading the file reports any damage
             return not isinstance(error, AmbiguousError)
 
@@ -83,6 +83,11 @@ class TableFormat(TableOptions):
         options = replace(self, lengths=None) if steps.is_episode else self
         bounds = finder.find(options, steps.is_episode)
         fields, longer, attrs = sort_arrays(steps, bounds, self, request.note)
+        if "is_first" in steps.arrays or "step_type" in steps.arrays:
+            request.note(
+                "a row's action is taken to follow its observation. Recorders that write is_first "
+                "or step_type often store the one that led to it: check that"
+            )
         named = self.name_fields(steps.place, fields, request.note)
         with_final = [key for key in longer if key in named.series]
         return Table(steps.place, named, bounds, with_final, attrs, steps.is_episode)
@@ -99,7 +104,7 @@ class TableFormat(TableOptions):
 
     def _whole(self, files: tuple[File, ...], listing: Listing) -> "TablesUnit":
         # With another file, a folder is another table, and must not pass for one already taken.
-        name = f"{files[0].path.parent}, {len(files)} arrays" if files[1:] else str(files[0])
+        name = f"{place_of(files)}, {len(files)} arrays" if files[1:] else str(files[0])
         description = self.description_of(files[0], listing)
         return TablesUnit(
             name=name,
@@ -190,8 +195,8 @@ class TablesUnit(Unit):
             try:
                 group = reduce(lambda group, name: group.group(name), path, root)
                 attrs = root.attrs() | group.attrs()
-                # A lone `data` group may hold many episodes, but a numbered one is one of them.
-                is_episode = any(letter.isdigit() for name in path[-2:] for letter in name)
+                # A group called `train` may hold many episodes.
+                is_episode = any(map(EPISODE_NAME.fullmatch, path))
                 if is_episode:
                     request.note("each group or list item that has actions is one episode")
                 steps = Steps(group.place, group.arrays(), is_episode)
@@ -209,7 +214,7 @@ class TablesUnit(Unit):
         """Cameras that lie beside a table belong here, where its episode has a length."""
         episode = table.episode(number, agreed, request)
         episode.attrs = attrs | episode.attrs
-        episode.attrs |= stated_fps(episode.attrs)
+        episode.attrs = stated_fps(episode.attrs) | episode.attrs
         if self.format.swaps_colours(self.files[0], request.note):
             for values in (episode.fields, episode.final):
                 for name, rows in values.items():
@@ -221,29 +226,20 @@ class _NoTableError(SourceError):
     """A sound file of something else."""
 
 
-def _some_arrays(root: AnyGroup) -> Mapping[str, SourceArray]:
-    """Of many numbered groups only the first, by the names that options would give them."""
-    names = root.names()
-    is_list = getattr(root, "is_list", False)
-    if names and not is_list and all(name[-1:].isdigit() for name in names):
-        first = root.member(names[0])
-        if first is not None and hasattr(first, "arrays"):
-            return first.arrays()
-    return root.arrays()
-
-
-def _read_together(files: list[File]) -> list[tuple[File, ...]]:
-    """Each file alone, but for the `.npy` files of a folder that hold one array each."""
-    folders: dict[object, list[File]] = defaultdict(list)
-    for file in files:
-        is_array = file.suffix == ".npy"
-        if is_array:
-            with ExitStack() as stack:
-                is_array = not (
-                    open_npy(file, stack).dtype.hasobject and file.path.stem[-1].isdigit()
-                )
-        folders[file.path.parent if is_array else file].append(file)
-    return list(map(tuple, folders.values()))
+def _some_arrays(group: AnyGroup) -> Mapping[str, SourceArray]:
+    """Of many episodes only the first one's, by the names that options would give them."""
+    names = group.names()
+    first = group.member(names[0]) if names else None
+    if not isinstance(first, Group | Values):
+        return group.arrays()
+    if isinstance(group, Values) and group.is_list:
+        arrays = group.arrays()
+        is_ragged = all(array.dtype == object for array in arrays.values())
+        return first.arrays() if is_ragged else arrays
+    is_above = len(names) == 1 or all(name[-1].isdigit() for name in names)
+    return (
+        _some_arrays(first) if is_above and first.place.count("/") < MAX_NESTING else group.arrays()
+    )
 
 
 def _without_strays(
@@ -258,14 +254,21 @@ def _without_strays(
     errors = [error for _, error in found if isinstance(error, SourceError)]
     if not sound:
         raise min(errors, key=lambda error: isinstance(error, _NoTableError))
-    names, suffixes = set(map(series, sound)), {whole.files[0].suffix for whole in sound}
+    names, suffixes = set(map(series, sound)), {w.files[0].suffix: w.name for w in sound}
+    if len(suffixes) > 1 and not suffixes.keys() <= set(HDF5):
+        raise SourceError(
+            "the source holds tables in several containers, which may be the same steps: "
+            f"{some_of(suffixes.values())}. Name one kind, as in 'folder/*{min(suffixes)}'."
+        )
     units: list[Unit] = []
     strays = []
     for whole, outcome in found:
         if isinstance(outcome, list):
             units += outcome
-        elif series(whole) in names or (
-            whole.files[0].suffix in suffixes and not isinstance(outcome, _NoTableError)
+        elif (
+            series(whole) in names
+            or isinstance(outcome, AmbiguousError)
+            or (whole.files[0].suffix in suffixes and not isinstance(outcome, _NoTableError))
         ):
             units.append(Unreadable.of(f"{whole.name}, unreadable", outcome, request))
         else:

@@ -15,15 +15,19 @@ from epistore.sources.containers.arrays import BadArray, DerivedArray, SourceArr
 from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.bounds import find_marks
-from epistore.sources.conventions.tables.groups import AnyGroup, Values
 from epistore.sources.conventions.tables.options import AmbiguousError, Layout, TableOptions
-from epistore.sources.conventions.tables.roles import has_role, keys_of, leading_role
+from epistore.sources.conventions.tables.roles import EPISODE, has_role, keys_of, leading_role
+from epistore.sources.conventions.tables.values import AnyGroup, Values
 
 Arrays = Mapping[str, SourceArray]
 GroupPath = tuple[str, ...]
 
 _MAX_DEPTH = 4
-_NUMBERED = re.compile(r"([^/]+?)[_.-]?([0-9]+)(/.*)?")
+_MAX_ACTION_SIZE = 64
+# `actions_3`, `actions/episode_3` and `episode_3_actions`.
+_NUMBER_LAST = re.compile(f"([^/]+?)(?:[_./-]|[_/]{EPISODE}_?)?([0-9]+)(/.*)?", re.I)
+_NUMBER_FIRST = re.compile(f"(?:{EPISODE}_?)?([0-9]+)_(.+)", re.I)
+_RETURNS = re.compile(f"(?:{EPISODE}_)?ret(?:urn)?s?", re.I)
 # A shorter second axis is more likely a few agents, or a chunk of actions, than time.
 _MIN_STEPS = 10
 
@@ -44,7 +48,9 @@ def table_paths(
     if isinstance(group, Values) and group.is_list:
         if _items_are_steps(group, options):
             return [()]
-    elif has_role(leading_role(options), names, options):
+    elif has_role(
+        leading_role(options), [*names, *(n[1] for n in map(_numbered, names) if n)], options
+    ):
         return [()]
     found: dict[str, list[GroupPath]] = {}
     for name in names if depth < _MAX_DEPTH else ():
@@ -75,16 +81,19 @@ def split(steps: Steps, options: TableOptions, note: Note) -> Iterator[Steps]:
         numbered = _by_number(steps.arrays)
         if not numbered:
             raise SourceError(f"{steps.place}: no name has a number: {described(steps.arrays)}.")
-        if rest := [k for k in steps.arrays if k not in shared and not _NUMBERED.fullmatch(k)]:
+        if rest := [k for k in steps.arrays if k not in shared and not _numbered(k)]:
             note(f"left out, for having no episode's number: {some_of(rest)}")
-        shared = {key: array for key, array in shared.items() if not _NUMBERED.fullmatch(key)}
+        shared = {key: array for key, array in shared.items() if not _numbered(key)}
         for number, arrays in numbered.items():
             yield Steps(f"{steps.place}, episode {number}", shared | arrays, True)
     else:
         yield from _along_axis(steps, layout, options, note)
 
 
-def layout_of(steps: Steps, options: TableOptions, note: Note) -> Layout:
+def layout_of(
+    steps: Steps, options: TableOptions, note: Note, expects_steps: bool = False
+) -> Layout:
+    """With `expects_steps`, a short second axis raises no doubt."""
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
     actions, seen, rewards = (
         [arrays[key] for key in keys_of(role, arrays, options)]
@@ -96,6 +105,12 @@ def layout_of(steps: Steps, options: TableOptions, note: Note) -> Layout:
         return "steps"
     if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *seen[:1], *rewards))):
         return "steps" if steps.is_episode else "episodes_first"
+    if not expects_steps and _may_be_one_step(actions[0], arrays):
+        raise AmbiguousError(
+            f"{steps.place}: it holds {described(steps.arrays)}, which looks like a single step. "
+            "Save an episode's steps together, or if the actions have a row for each step, use "
+            "-o layout=steps."
+        )
     if not _may_be_stacked(actions[0], seen, rewards):
         return "steps"
     count, width = actions[0].shape[:2]
@@ -106,10 +121,13 @@ def layout_of(steps: Steps, options: TableOptions, note: Note) -> Layout:
     if has_lengths or (flags[:, -1].any() and not flags[:, :-1].any()):
         return "episodes_first"
     is_longer = bool(seen) and seen[0].shape[1] == width + 1
-    if (is_longer or 2 * along_second < along_first) and not steps.is_episode:
+    has_returns = any(_RETURNS.fullmatch(k) and a.shape == (count,) for k, a in arrays.items())
+    if (is_longer or has_returns or 2 * along_second < along_first) and not steps.is_episode:
         if not flags[:, :-1].any() or options.says_bounds:
             return "episodes_first"
-    elif steps.is_episode or width < _MIN_STEPS or 2 * along_first < along_second:
+    elif (
+        steps.is_episode or (expects_steps and width < _MIN_STEPS) or 2 * along_first < along_second
+    ):
         note(
             "the first axis is taken as time. If the second is episodes that ran side by side, "
             "use -o layout=steps_first, and if it is time, -o layout=episodes_first"
@@ -126,8 +144,10 @@ def layout_of(steps: Steps, options: TableOptions, note: Note) -> Layout:
 
 def _items_are_steps(group: Values, options: TableOptions) -> bool:
     """A step's action and observation differ in length, and an episode's have one."""
+    if not (items := list(filter(None, map(group.member, group.names()[:8])))):
+        return has_role(leading_role(options), group.arrays(), options)
     lengths = set()
-    for item in filter(None, map(group.member, group.names()[:8])):
+    for item in items:
         if item.is_list or not has_role(leading_role(options), item.names(), options):
             continue
         arrays = item.arrays()
@@ -153,29 +173,46 @@ def _items_are_steps(group: Values, options: TableOptions) -> bool:
     return len(lengths) == 1
 
 
+def _numbered(key: str) -> tuple[str, str] | None:
+    """The number in an array's name, and the name without it."""
+    if name := _NUMBER_FIRST.fullmatch(key):
+        return name[1], name[2]
+    name = _NUMBER_LAST.fullmatch(key)
+    return name and (name[2], name[1] + (name[3] or ""))
+
+
 def _by_number(arrays: Arrays) -> dict[str, dict[str, SourceArray]]:
     found: dict[str, dict[str, SourceArray]] = defaultdict(dict)
     for key, array in arrays.items():
-        if name := _NUMBERED.fullmatch(key):
-            found[name[2]][name[1] + (name[3] or "")] = array
+        if name := _numbered(key):
+            found[name[0]][name[1]] = array
     return {number: found[number] for number in sorted(found, key=natural_key)}
 
 
 def _is_numbered(arrays: Arrays, options: TableOptions) -> bool:
     """`action_0` and `action_1` are episodes, unless they are columns of one table."""
     role = leading_role(options)
-    if not all(map(_NUMBERED.fullmatch, keys_of(role, arrays, options))):
+    if not all(map(_numbered, keys_of(role, arrays, options))):
         return False
     episodes = [each for each in _by_number(arrays).values() if keys_of(role, each, options)]
     lengths = {each[key].shape[0] for each in episodes for key in keys_of(role, each, options)}
     has_vectors = any(len(array.shape) > 1 for each in episodes for array in each.values())
-    shared = {a.shape[0] for key, a in arrays.items() if not _NUMBERED.fullmatch(key)}
+    shared = {a.shape[0] for key, a in arrays.items() if not _numbered(key)}
     are_whole = all(len(each) > 1 for each in episodes)
     return len(lengths) > 1 or (has_vectors and are_whole and not lengths & shared)
 
 
 def _is_ragged(array: SourceArray) -> bool:
     return array.dtype == object and isinstance(array[:1][0], np.ndarray)
+
+
+def _may_be_one_step(actions: SourceArray, arrays: Arrays) -> bool:
+    """Whether the actions are one vector, and most other arrays have other lengths."""
+    if len(actions.shape) > 1 or actions.dtype.kind != "f" or actions.shape[0] > _MAX_ACTION_SIZE:
+        return False
+    others = [each for each in arrays.values() if each is not actions]
+    fitting = [each for each in others if each.shape[0] - actions.shape[0] in (0, 1)]
+    return 2 * len(fitting) < len(others) and all(len(each.shape) == 1 for each in fitting)
 
 
 def _may_be_stacked(

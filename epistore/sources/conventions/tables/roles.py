@@ -13,13 +13,17 @@ from epistore.sources.conventions.series import Series, Transitions
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.options import TableOptions
 
+EPISODE = "(?:episode|ep|eps|traj|trajectory|demo|rollout|path|seq)s?"
+EPISODE_NAME = re.compile(f"(?:{EPISODE}|run|trial)?[_ -]?[0-9]+", re.I)
+
 # In order of preference: beside `obs`, `states` is the simulator's and keeps its name.
 _WORDS = {
     "actions": ("actions?", "acts?|acs?"),
     "observations": ("observations?", "obs(?:es)?|ob", "states?"),
-    "rewards": ("rewards?", "rews?"),
+    "rewards": ("rewards?", "rews?|next[.]reward"),
 }
 _OBSERVED = re.compile(f"^(?:{'|'.join(_WORDS['observations'])})(?![a-z])", re.I)
+_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 _NEXT = re.compile(r"^(?:next|new)[_. /]?|[_. ](?:next|tp1)(?![a-z])", re.I)
 # `action_mask` and `obs_mean` are about the actions and observations, and no part of them.
 _ABOUT = re.compile(
@@ -75,7 +79,8 @@ def name_fields(
             if all(key in after for key in joined):
                 nexts[joined[0]] = _joined(place, {after[k]: rest.pop(after[k]) for k in joined})
             note(f"{name} is joined from {some_of(joined, 8)}. Choose others with -o {role}=")
-        for key, array in own.items():
+        for key in own:
+            array = _unless_mistyped(f"{place}, {key}", own[key])
             below = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
             if role == "observations":
                 series[key] = Series.observed(below, array, note)
@@ -162,9 +167,19 @@ def _joined(place: str, parts: Mapping[str, SourceArray]) -> SourceArray:
     return JoinedArray(list(parts.values()))
 
 
+def _unless_mistyped(place: str, array: SourceArray) -> SourceArray:
+    """One word among numbers makes text of a whole column. Text throughout is an honest field."""
+    if array.dtype == object and len(array.shape) == 1 and not isinstance(array, BadArray):
+        cells = array[:1].tolist() + array[max(1, array.shape[0] - 1) :].tolist()
+        if any(isinstance(cell, str) and _NUMBER.fullmatch(cell) for cell in cells):
+            message = f"{place}: it holds {_first_text(array)!r:.40} as text, among numbers."
+            return BadArray(f"{message} Save numbers only.", array.shape)
+    return array
+
+
 def _first_text(array: SourceArray) -> object:
     cells = array[:].tolist()
-    return next((cell for cell in cells if not re.fullmatch(r"[-+.0-9eE]+", str(cell))), cells[0])
+    return next((cell for cell in cells if not _NUMBER.fullmatch(str(cell))), cells[0])
 
 
 def _dimensions(parts: Mapping[str, SourceArray]) -> tuple[str, ...]:

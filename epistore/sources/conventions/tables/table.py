@@ -35,7 +35,7 @@ class Agreement:
 
     def add(self, table: "Table", request: Request) -> None:
         for each in table.steps.series.values():
-            if each.dtype.kind in "iuf" and not isinstance(each.array, BadArray):
+            if each.dtype.kind in "iuf" and each.shape[0] and not isinstance(each.array, BadArray):
                 known = self.dtypes.get(each.name, each.dtype)
                 self.dtypes[each.name] = np.promote_types(known, each.dtype)
         known_names = self.not_repeating

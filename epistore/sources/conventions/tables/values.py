@@ -1,32 +1,14 @@
-"""Every container as nested groups of arrays, like an HDF5 file."""
+"""Plain Python values as nested groups of arrays, like those of an HDF5 file."""
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import takewhile
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import SourceError
-from epistore.io.file import File
 from epistore.sources.containers.arrays import BadArray, SourceArray
-from epistore.sources.containers.hdf5 import Group, open_hdf5
-from epistore.sources.containers.json_lines import read_json
-from epistore.sources.containers.npz import open_npy, open_npz
-from epistore.sources.containers.pickles import unpickle
-from epistore.sources.containers.pth import load_pth
+from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.columns import columns_from
-from epistore.sources.conventions.step_table import Note
-
-HDF5 = (".hdf5", ".h5", ".hdf")
-PICKLES = (".pkl", ".pickle", ".pck", ".p")
-_TORCH = (".pt", ".pth")
-_ARROW = (".parquet", ".arrow", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson")
-SUFFIXES = (".npz", ".npy", *HDF5, *PICKLES, *_TORCH, *_ARROW, ".json")
-
-_SCRATCH_IN_MEMORY = 2**25
 
 
 class Values:
@@ -45,7 +27,8 @@ class Values:
         return list(self._members)
 
     def attrs(self) -> dict[str, Any]:
-        return {}
+        members = () if self.is_list else self._members.items()
+        return {key: item for key, item in members if type(item) in (str, int, float, bool)}
 
     def member(self, name: str) -> "Values | None":
         """None for one that is no group."""
@@ -69,47 +52,6 @@ class Values:
 
 
 AnyGroup = Group | Values
-
-
-@contextmanager
-def open_group(files: Sequence[File], note: Note) -> Iterator[AnyGroup]:
-    """One file, or the `.npy` files of a folder."""
-    file = files[0]
-    with ExitStack() as stack:
-        value: Any
-        if file.suffix in HDF5 or file.suffix not in SUFFIXES:
-            yield stack.enter_context(open_hdf5(file))
-            return
-        if file.suffix == ".npz":
-            value = {key: each.value() for key, each in stack.enter_context(open_npz(file)).items()}
-        elif len(files) > 1:
-            values = (open_npy(each, stack).value() for each in files)
-            value = dict(zip(npy_names(files), values, strict=True))
-        elif file.suffix == ".npy":
-            value = open_npy(file, stack).value()
-            if isinstance(value, BadArray):
-                raise SourceError(value.message)
-        elif file.suffix in _ARROW:
-            from epistore.sources.containers.arrow_tables import table_arrays
-
-            scratch = stack.enter_context(SpooledTemporaryFile(_SCRATCH_IN_MEMORY))
-            value = table_arrays(file, scratch, note)
-        elif file.suffix == ".json":
-            value = read_json(file)
-        elif file.head(2) == b"PK" or b"\x8a\x0al\xfc\x9c" in file.head(32):  # torch's magic number
-            value = load_pth(file)
-        else:
-            value = unpickle(file.read(), file)
-        yield Values(str(file.path.parent if len(files) > 1 else file), value)
-
-
-def npy_names(files: Sequence[File]) -> list[str]:
-    """Without the words that all of them start with, as in `hopper_0_action.npy`."""
-    stems = [file.path.stem for file in files]
-    words = [re.split(r"(?<=[_.-])", stem) for stem in stems]
-    columns = zip(*(each[:-1] for each in words), strict=False)
-    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-    return ["".join(each[shared:]) for each in words]
 
 
 def _unwrapped(value: Any) -> Any:
@@ -137,12 +79,21 @@ def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, So
     if not is_info and all(isinstance(cell, dict) for cell in cells):
         for key in dict.fromkeys(key for cell in cells for key in cell):
             yield from _rows(f"{prefix}{key}", [cell.get(key) for cell in cells], place)
+    elif path and not is_info and all(map(_is_list_of_dicts, cells)):
+        by_key = [{key: [each.get(key) for each in cell] for key in cell[0]} for cell in cells]
+        yield from _rows(path, by_key, place)
     elif not is_info and (gaps := [at for at, cell in enumerate(cells) if cell is None]):
         if len(gaps) < len(cells):
             message = f"{place}, {path}: row {gaps[0]} has no value. Fill it in."
             yield path, BadArray(message, (len(cells),))
-    elif not path and all(type(cell) is tuple and len(cell) == len(cells[0]) for cell in cells):
+    elif not path and all(
+        type(cell) in (tuple, list) and len(cell) == len(cells[0]) for cell in cells
+    ):
         for position, parts in enumerate(zip(*cells, strict=True)):
             yield from _rows(str(position), parts, place)
     else:
         yield path or "array", columns_from("", cells, place, False, bool)[""]
+
+
+def _is_list_of_dicts(cell: object) -> bool:
+    return isinstance(cell, list) and bool(cell) and all(isinstance(each, dict) for each in cell)
