@@ -1,8 +1,17 @@
 """The forms of argument that several commands take."""
 
 import re
+from typing import Annotated
+
+from typer import Option
 
 from epistore.core.errors import UsageError
+
+Cache = Annotated[
+    str | None,
+    Option(metavar="FOLDER", help="Where a store at a URL is cached. Default: ~/.cache/epistore."),
+]
+CacheSize = Annotated[str | None, Option(metavar="SIZE", help="The cache's limit. Default: 20GB.")]
 
 
 def key_values(flag: str, pairs: list[str] | None) -> dict[str, str]:

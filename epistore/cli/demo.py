@@ -9,7 +9,7 @@ from typer import Argument, Option
 from epistore.api import opening
 from epistore.cli.ingest import ingest_and_summarise
 from epistore.cli.output import say
-from epistore.format.record import is_store
+from epistore.ingesting.store_source import is_store_at
 
 _WORKERS = 2
 _EPISODES = 300
@@ -30,13 +30,13 @@ def demo(
     from epistore.demo.pushing import write_dataset
 
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
-        root = Path(scratch, "demo.zarr")
+        root: str | Path = Path(scratch, "demo.zarr")
         if source is None:
             say("Making a pushing task in the layout of DynaMo's PushT dataset.")
             write_dataset(Path(scratch, "pusht_dataset"))
             ingest_and_summarise([f"{scratch}/pusht_dataset"], root)
-        elif is_store(Path(source)):
-            root = Path(source)
+        elif is_store_at(source):
+            root = source
         else:
             say(f"Taking up to {_EPISODES} episodes, with any frames resized to 96x96.")
             ingest_and_summarise([source], root, limit=_EPISODES, resize=(96, 96))

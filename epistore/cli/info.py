@@ -1,23 +1,22 @@
 """`epistore info`."""
 
 import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from epistore.api import opening
-from epistore.cli.arguments import key_values
+from epistore.cli.arguments import Cache, CacheSize, key_values
 from epistore.cli.output import byte_size, counted, progress, say, say_table
 from epistore.core.errors import UsageError, some_of
-from epistore.format.record import is_store
 from epistore.ingesting.settings import Settings
+from epistore.ingesting.store_source import stores_in
 from epistore.inspection.description import describe
 from epistore.inspection.of_source import inspect_source
 from epistore.inspection.of_store import inspect_store
 from epistore.inspection.wording import printable
+from epistore.io.url import shown
 from epistore.store import Store
 
 Report = dict[str, Any]
@@ -45,22 +44,26 @@ def info(
     split: Annotated[
         str | None, Option(metavar="NAME", help="Only this split of a source.")
     ] = None,
+    cache: Cache = None,
+    cache_size: CacheSize = None,
 ) -> None:
     """Describe a store or a source, and warn of faults in its data.
 
     Example: epistore info pusht.zarr
     """
     settings = Settings(format=format, options=key_values("-o", option), split=split)
-    stores = [p for p in map(os.path.expanduser, paths) if os.path.isdir(p) and is_store(Path(p))]
+    stores = stores_in(paths)
     if stores and (len(paths) > 1 or settings != Settings()):
         raise UsageError(
-            f"{stores[0]}: it is a store. Name it alone: --format, -o and --split are for sources."
+            f"{shown(stores[0])}: it is a store. Name it alone: --format, -o and --split are for "
+            "sources."
         )
+    if not stores and (cache or cache_size):
+        raise UsageError(f"{shown(paths[0])}: it is no store, and only a store is cached.")
     with progress("Checking") as show:
         if stores:
-            report = inspect_store(
-                opening.open(stores[0], partial=True), everything, show, episodes
-            )
+            store = opening.open(stores[0], partial=True, cache=cache, cache_size=cache_size)
+            report = inspect_store(store, everything, show, episodes)
         else:
             report = inspect_source(paths, settings, everything, show, episodes)
     if as_json:

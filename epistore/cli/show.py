@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from epistore.api import opening
-from epistore.cli.arguments import episode_numbers
+from epistore.cli.arguments import Cache, CacheSize, episode_numbers
 from epistore.cli.output import progress, say
 from epistore.core.errors import UsageError, some_of
 from epistore.format.record import looks_like_url
@@ -15,7 +15,7 @@ from epistore.inspection.wording import numbered
 
 
 def show(
-    path: Annotated[Path, Argument(metavar="STORE", help="A store.")],
+    path: Annotated[str, Argument(metavar="STORE", help="A store's path or URL.")],
     episodes: Annotated[
         str | None, Option(metavar="0,3,10-12", help="Default: the first, middle and last.")
     ] = None,
@@ -27,6 +27,8 @@ def show(
         list[str] | None,
         Option(metavar="GLOB", help="What to draw. Default: frames, actions and rewards."),
     ] = None,
+    cache: Cache = None,
+    cache_size: CacheSize = None,
 ) -> None:
     """Draw episodes as a picture or a video. Frames go above the curves of actions and rewards.
 
@@ -34,7 +36,7 @@ def show(
     """
     from epistore.inspection.show import fields_to_show, write_picture  # imports matplotlib
 
-    store = opening.open(path, partial=True)
+    store = opening.open(path, partial=True, cache=cache, cache_size=cache_size)
     if not len(store):
         raise UsageError(f"{store.path}: it has no episodes to show. Ingest some first.")
     if episodes is None:

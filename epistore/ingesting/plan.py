@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from epistore.core.errors import (
+    SourceError,
     UsageError,
     some_of,
     suggest,
@@ -27,6 +28,8 @@ from epistore.ingesting.units import blaming, classify, count_episodes, sound_ep
 from epistore.ingesting.video_choice import reason_in_source
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.io.transfer import RefusedError
+from epistore.reading.view import View
 from epistore.sources import registry
 from epistore.sources.iterable import IterableUnit
 from epistore.sources.source import Request, Unit
@@ -197,18 +200,30 @@ def _units_of_source(
     source: Source, settings: Settings, scratch: Path, request: Request
 ) -> tuple[Settings, list[Unit]]:
     locations, episodes = classify(source)
-    if stores := store_source.stores_among(locations):
-        if settings.format not in (None, store_source.FORMAT) or settings.options:
-            raise UsageError("format and options are about files, and this source is a store.")
-        units = store_source.units_of_stores(stores, request)
-        return dataclasses.replace(settings, format=store_source.FORMAT), units
+    if stores := store_source.opened_stores(locations):
+        return _units_of_stores(stores, settings, request)
     if episodes is None:
-        return _units_of(Listing.of(list(map(os.fspath, locations)), scratch), settings, request)
+        try:
+            listing = Listing.of(list(map(os.fspath, locations)), scratch)
+            return _units_of(listing, settings, request)
+        except (SourceError, RefusedError):
+            if not (stores := store_source.opened_stores(locations, ask_any_url=True)):
+                raise
+        return _units_of_stores(stores, settings, request)
     if settings.format is not None or settings.options:
         raise UsageError("format and options are about files, and this source is episodes.")
     count = len(source) if isinstance(source, Sized) and settings.split is None else None
     unit = IterableUnit(name="episodes", files=(), size=1, episodes=count, items=episodes)
     return settings, [unit]
+
+
+def _units_of_stores(
+    stores: list[View], settings: Settings, request: Request
+) -> tuple[Settings, list[Unit]]:
+    if settings.format not in (None, store_source.FORMAT) or settings.options:
+        raise UsageError("format and options are about files, and this source is a store.")
+    units = store_source.units_of_stores(stores, request)
+    return dataclasses.replace(settings, format=store_source.FORMAT), units
 
 
 def _units_of(

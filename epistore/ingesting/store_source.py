@@ -4,6 +4,7 @@ Each episode is a unit, known by its number and its checksums. Parts would not d
 renames them, and an append would then take their episodes a second time.
 """
 
+import glob
 import hashlib
 import os
 from collections import Counter, deque
@@ -14,15 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from epistore.core.errors import SourceError, StoreError, UsageError
+from epistore.core.errors import EpistoreError, SourceError, StoreError, UsageError
 from epistore.core.fields import FINAL, MASKS
 from epistore.core.hashing import scramble
-from epistore.core.rows import Array, Rows
-from epistore.format.part import ATTRS, Part
+from epistore.core.rows import Array, Rows, to_array
+from epistore.core.slots import Slots, take
+from epistore.format.part import ATTRS
 from epistore.format.record import is_store
 from epistore.ingesting.declaration import declaration_of
+from epistore.io.drivers import remote_path
 from epistore.io.file import File
+from epistore.io.remote import local_path
+from epistore.io.url import is_url, shown
+from epistore.reading.cached.part import CachedPart, Excerpt
+from epistore.reading.cached.snapshot import open_cached
 from epistore.reading.episodes import StoredEpisodes
+from epistore.reading.origin import fetch_record, origin_of
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.view import View, episodes_of
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -41,14 +49,13 @@ class StoredEpisode(Unit):
         fields = {name: f for name, f in self.snapshot.fields.items() if request.wants(name)}
         try:
             ended = [name for name, has in part.has_final.items() if has[number] and name in fields]
-            for name in (ATTRS, MASKS):
-                deque(part.checked_pieces(name, number), maxlen=0)
+            self._rows(ATTRS)
             episode = SourceEpisode(
                 self.name,
-                {name: _checked_rows(part, name, number) for name in fields},
+                {name: self._rows(name) for name in fields},
                 next(part.attrs(number, number + 1)),
-                {name: _checked_final(part, name, number) for name in ended},
-                part.column(MASKS).read(*part.bounds[number : number + 2].tolist()),
+                {name: _only_step(self._rows(f"{FINAL}/{name}")) for name in ended},
+                to_array(self._rows(MASKS)),
                 {name: field.names for name, field in fields.items() if field.names},
             )
         except StoreError as error:
@@ -64,16 +71,60 @@ class StoredEpisode(Unit):
     def declaration(self) -> dict[str, Any] | None:
         return declaration_of(self.snapshot)
 
+    def _rows(self, name: str) -> Rows:
+        """Checked before anything is written, so that a damaged episode can be skipped."""
+        part, number = self.snapshot.locate(self.index)
+        start, stop = part.episode_bounds(name)[number : number + 2].tolist()
+        if not isinstance(part, CachedPart) or name == ATTRS:
+            deque(part.checked_pieces(name, number), maxlen=0)
+            return part.column(name).stored_rows(start, stop)
+        # The cache checks what it fetches. Its reader fetches small rows of many episodes at once.
+        if len(part.field_of(name).shape) < 3:
+            slots = Slots(self.snapshot.part_of[[self.index]], np.arange(start, stop)[None])
+            rows: Array = take(self.snapshot.reader(name), slots)[0]
+            return rows
+        return Excerpt(part, name, number, number + 1).column().stored_rows(0, stop - start)
 
-def stores_among(items: Sequence[Any]) -> list[View]:
-    """The source as stores, or none if it is files."""
-    stores = [view for view in map(_as_store, items) if view is not None]
-    if stores and len(stores) < len(items):
-        raise UsageError(
-            f"{stores[0].path}: it is a store, and other sources are not. Ingest one kind, and "
-            "then the other with --append."
-        )
+
+def is_store_at(location: str | os.PathLike[str]) -> bool:
+    """Of a URL this takes one request."""
+    if (path := local_path(os.fspath(location))) is not None:
+        path = os.path.expanduser(path)
+        return os.path.isdir(path) and is_store(Path(path))
+    url = remote_path(os.fspath(location))
+    if glob.has_magic(url.url.name):
+        return False
+    try:
+        fetch_record(url, partial=True)
+    except EpistoreError:  # reading it as files will tell what is wrong, if anything is
+        return False
+    return True
+
+
+def stores_in(items: Sequence[Any]) -> list[Any]:
+    """Those that are stores. Further URLs are asked only if the first item is one."""
+    stores: list[Any] = []
+    for number, item in enumerate(items):
+        may_ask = number == len(stores) or not (isinstance(item, str) and is_url(item))
+        if isinstance(item, View) or (may_ask and is_store_at(item)):
+            stores.append(item)
     return stores
+
+
+def opened_stores(items: Sequence[Any], ask_any_url: bool = False) -> list[View]:
+    """The source as stores, or none if it is files.
+
+    Most URLs are of files, so by default a server is asked only about a name that ends in .zarr.
+    """
+    first = items[0] if items and isinstance(items[0], str) else ""
+    if is_url(first) and not (ask_any_url or shown(first).rstrip("/").endswith(".zarr")):
+        return []
+    if 0 < len(stores := stores_in(items)) < len(items):
+        raise UsageError(
+            "some sources are stores, and other sources are not. Ingest one kind, and then the "
+            "other with --append."
+        )
+    return [store if isinstance(store, View) else _opened(store) for store in stores]
 
 
 def units_of_stores(stores: Sequence[View], request: Request) -> list[Unit]:
@@ -116,11 +167,15 @@ def check_target(units: Sequence[Unit], root: Path, overwrite: bool) -> None:
             )
 
 
-def _as_store(item: Any) -> View | None:
-    if isinstance(item, View):
-        return item
-    path = os.path.expanduser(item)
-    return View(Snapshot.open(Path(path))) if os.path.isdir(path) and is_store(Path(path)) else None
+def _opened(location: str | os.PathLike[str]) -> View:
+    root = origin_of(location)
+    return View(
+        Snapshot.open(root) if isinstance(root, Path) else open_cached(root, None, None, False)
+    )
+
+
+def _only_step(rows: Rows) -> Any:
+    return rows[0] if isinstance(rows, np.ndarray) else rows
 
 
 def _stamps(episodes: StoredEpisodes, names: Sequence[str]) -> Array:
@@ -133,14 +188,3 @@ def _stamps(episodes: StoredEpisodes, names: Sequence[str]) -> Array:
     for name in (ATTRS, MASKS, *names):
         stamps = scramble(stamps, 0) ^ episodes.checksums(name)
     return stamps.view(np.int64)
-
-
-def _checked_rows(part: Part, name: str, number: int) -> Rows:
-    """Checked before anything is written, so that a damaged episode can be skipped."""
-    deque(part.checked_pieces(name, number), maxlen=0)
-    return part.column(name).stored_rows(*part.episode_bounds(name)[number : number + 2].tolist())
-
-
-def _checked_final(part: Part, name: str, number: int) -> Any:
-    rows = _checked_rows(part, f"{FINAL}/{name}", number)
-    return rows[0] if isinstance(rows, np.ndarray) else rows

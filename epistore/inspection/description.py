@@ -4,6 +4,8 @@ import html
 from typing import Any
 
 from epistore.core.fields import FINAL, Field
+from epistore.format.column import Column
+from epistore.format.part import Part
 from epistore.inspection.wording import printable
 from epistore.reading.view import View, episodes_of
 
@@ -75,10 +77,13 @@ def _rows(view: View, limit: int) -> list[tuple[str, str]]:
 
 
 def _describe_stored(store: View, name: str) -> dict[str, Any]:
-    parts = episodes_of(store).snapshot.parts
-    columns = [part.column(name) for part in parts]
-    finals = [part.column(f"{FINAL}/{name}") for part in parts if name in part.has_final]
-    return describe_field(store.fields[name], bool(finals)) | {
-        "codecs": sorted({column.codec.name for column in columns}),
-        "bytes": sum(column.size for column in (*columns, *finals)),
+    def columns_of(part: Part) -> list[Column]:
+        finals = [part.column(f"{FINAL}/{name}")] if name in part.has_final else []
+        return [part.column(name), *finals]
+
+    by_part = episodes_of(store).snapshot.each_part(columns_of)
+    has_final = any(len(columns) > 1 for columns in by_part)
+    return describe_field(store.fields[name], has_final) | {
+        "codecs": sorted({columns[0].codec.name for columns in by_part}),
+        "bytes": sum(column.size for columns in by_part for column in columns),
     }

@@ -13,16 +13,20 @@ from epistore.core.progress import Progress
 from epistore.core.rows import Array
 from epistore.format.codecs import VIDEO
 from epistore.format.column import Column
+from epistore.format.part import ATTRS
 from epistore.ingesting.summary import keyframe_notes
 from epistore.inspection.blocks import in_blocks, read_blocks
 from epistore.inspection.cameras import SAMPLE_FRAMES, steps_to_check
 from epistore.inspection.description import describe
 from epistore.inspection.duplicates import Fingerprint, identifying_fields, is_leak, min_length
 from epistore.inspection.findings import Findings
+from epistore.reading.cached.snapshot import CachedSnapshot
 from epistore.reading.view import View, episodes_of
 
 # Without --all, at most this much is read of each field, and as much again to confirm duplicates.
 BUDGET_BYTES = 2**30
+# Of a store on a server, at most this much is fetched for each of those.
+FETCH_BYTES = 2**25
 # Fixed costs, as the bytes that could be read in the same time: of locating one step, and of
 # starting to read one episode on its own.
 _STEP_COST = 128
@@ -36,6 +40,9 @@ def inspect_store(
     store: View, everything: bool, progress: Progress, with_list: bool = False
 ) -> dict[str, Any]:
     findings = Findings(store.fields)
+    # This opens every column. On a server it does so for many parts at once.
+    description = describe(store)
+    episodes_of(store).snapshot.each_part(lambda part: part.column(ATTRS))
     for attrs in episodes_of(store).all_attrs():
         findings.add_attrs(attrs)
     budget = math.inf if everything else BUDGET_BYTES
@@ -46,6 +53,7 @@ def inspect_store(
             costs = _sample_costs(store, name)
         else:
             costs = lengths * (store.fields[name].step_bytes + _STEP_COST)
+        costs = np.maximum(costs, _fetch_costs(store, name))
         is_listed = with_list and name == "rewards"  # the list has the return of every episode
         sample = np.sort(order[: _affordable(costs[order], math.inf if is_listed else budget)])
         if name in findings.cameras:
@@ -64,7 +72,7 @@ def inspect_store(
     unconfirmed = sum(map(len, suspects.groups)) - len(confirmed)
     masked = sum(part.masked for part in episodes_of(store).snapshot.record.parts)
     notes = keyframe_notes({name: _columns(store, name) for name in findings.cameras})
-    report = findings.report(describe(store) | {"notes": notes}, lengths, masked, unconfirmed)
+    report = findings.report(description | {"notes": notes}, lengths, masked, unconfirmed)
     return report | ({"episode_list": findings.episode_list(lengths)} if with_list else {})
 
 
@@ -108,6 +116,20 @@ def _sample_costs(store: View, name: str) -> Array:
     return costs
 
 
+def _fetch_costs(store: View, name: str) -> Array:
+    """For each episode, what fetching a field of it takes from `BUDGET_BYTES`. On disk, nothing.
+
+    An episode's field is fetched whole, and small ones come with their neighbours'.
+    """
+    snapshot = episodes_of(store).snapshot
+    columns = _columns(store, name) if isinstance(snapshot, CachedSnapshot) else []
+    if sum(column.size for column in columns) <= FETCH_BYTES:
+        return np.zeros(len(store))
+    step_bytes = np.array([column.size / column.rows for column in columns])[snapshot.part_of]
+    fetched: Array = np.maximum(store.seq_lengths * step_bytes, _EPISODE_COST)
+    return fetched * (BUDGET_BYTES / FETCH_BYTES)
+
+
 def _columns(store: View, name: str) -> list[Column]:
     return [part.column(name) for part in episodes_of(store).snapshot.parts]
 
@@ -136,6 +158,7 @@ class _Suspects:
         lengths = self._store.seq_lengths[episodes]
         costs = np.full(len(episodes), _EPISODE_COST, float)
         for name in self._names:
+            costs += _fetch_costs(self._store, name)[episodes]
             if name in self._sampled:
                 costs += _sample_costs(self._store, name)[episodes] - _EPISODE_COST
             else:

@@ -48,7 +48,7 @@ def test_a_source_is_described_as_its_store_is_and_left_alone(path, tmp_path):
     source, store = report_of(tmp_path / "source" / "*.npz"), report_of(path)
     assert sorted(tmp_path.rglob("*")) == before
     assert list(source) == list(store)
-    different = {key for key in source if source[key] != store[key]}
+    different = {key for key in source if source[key] != store[key]} - {"notes"}
     assert different == {"path", "format", "format_version", "parts", "bytes", "fields"}
     assert (source["path"], source["format"]) == (str(tmp_path / "source"), "episode_npz")
     assert info(tmp_path / "source").stdout.endswith("Checked every step of 4 episodes.\n")
@@ -191,3 +191,20 @@ def test_far_keyframes_make_the_sample_of_episodes_smaller(tmp_path, monkeypatch
         many = epistore.ingest(store.select([0] * 4), tmp_path / f"many{distance}")
         checked.append(report_of(many.path)["checked"]["fields"]["frames/camera_0"])
     assert checked == [4 * 8, 8]
+
+
+def test_a_store_at_a_url_is_described_from_a_sample(path, tmp_path, web, monkeypatch):
+    make_store(path, [20] * 30, "raw", per_part=15, size=64)
+    url, local = web.upload(path), report_of(path)
+    web.lacks = ("index",)
+    monkeypatch.setattr(of_store, "FETCH_BYTES", 2**19)
+    remote = report_of(f"{url}?key=secret", "--cache", tmp_path / "cache", "--cache-size", "50MB")
+    assert {key for key in local if local[key] != remote[key]} == {"path", "checked"}
+    assert (remote["path"], remote["checked"]["fields"]["frames/top"]) == (url, 2 * 8)
+    assert web.sent < local["bytes"] / 8
+    assert any((tmp_path / "cache").iterdir())
+
+
+def test_a_source_at_a_url_is_not_taken_for_a_store(tmp_path, web):
+    npz_source(tmp_path / "source", range(2))
+    assert report_of(web.upload(tmp_path / "source"))["format"] == "episode_npz"

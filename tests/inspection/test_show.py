@@ -195,3 +195,11 @@ def test_kept_video_is_drawn_as_its_decoded_frames_are(path, tmp_path, suffix):
     for store in (kept, raw):
         show(store.path, "-o", store.path.with_suffix(suffix))
     assert path.with_suffix(suffix).read_bytes() == raw.path.with_suffix(suffix).read_bytes()
+
+
+def test_a_store_at_a_url_is_drawn_from_the_episodes_asked_for(path, tmp_path, web):
+    make_store(path, [20] * 10, "raw", size=64)
+    output = tmp_path / "remote.png"
+    show(web.upload(path), "--episodes", "3", "-o", output, "--cache", tmp_path / "cache")
+    assert np.array_equal(Image.open(output), picture(path, "--episodes", "3"))
+    assert web.sent < 2 * 20 * 64 * 64 * 3

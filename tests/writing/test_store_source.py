@@ -151,3 +151,27 @@ def test_lerobots_own_names_outlast_renames_and_a_second_ingest(source, path, tm
         "observations/state": "observation.state",
         "moves": "action",
     }
+
+
+@pytest.mark.parametrize("codec", ["raw", "h264"])
+def test_a_store_on_a_server_is_fetched_once(source, path, tmp_path, web, monkeypatch, codec):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    store, url = rich_store(source, codec), web.upload(source)
+    copy = epistore.ingest(f"{url}?key=secret", path)
+    assert_holds(copy, contents(store))
+    assert not any(b"secret" in content for content, _ in files_of(path).values())
+    frames = [(r.path, r.headers.get("range")) for r in web.requests if "/top/c/" in r.path]
+    assert len(set(frames)) == len(frames)
+    web.lacks = ("index",)
+    for address in (url, f"{web.upload(tmp_path)}/source.zarr/"):
+        assert len(epistore.ingest(address, path, limit=1, overwrite=True)) == 1
+    view = epistore.open(url, cache=tmp_path / "other").select([5, 2])
+    assert_holds(epistore.ingest(view, tmp_path / "some"), contents(store.select([5, 2])))
+
+
+@pytest.mark.parametrize("array", ["frames/top", "actions"])
+def test_damage_on_a_server_is_not_copied(source, path, tmp_path, web, array):
+    rich_store(source)
+    flip_bit(shard_of(source, array), 2)
+    with pytest.raises(EpistoreError, match="episode 0: .*fails its checksum"):
+        epistore.ingest(epistore.open(web.upload(source), cache=tmp_path / "cache"), path)
