@@ -13,15 +13,19 @@ from epistore.loading.loader import Loader
 from epistore.loading.pixels import float_frames
 from epistore.loading.ray_data.dataset import ray_dataset
 from epistore.loading.tf_data import tf_dataset
+from epistore.sampling.goals import Goals
 from epistore.sampling.normalizer import Normalizer
+from epistore.sampling.relative import Relative
 from epistore.store import Store
 from epistore.writing.writer import Writer
 
 __all__ = [
     "Episode",
     "EpistoreError",
+    "Goals",
     "Loader",
     "Normalizer",
+    "Relative",
     "Store",
     "Windows",
     "Writer",

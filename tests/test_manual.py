@@ -113,7 +113,13 @@ def test_links_lead_somewhere(page):
 def public_signatures():
     for name in epistore.__all__:
         value = getattr(epistore, name)
-        if inspect.isfunction(value) or name in ("Episode", "Loader", "Writer"):
+        if inspect.isfunction(value) or name in (
+            "Episode",
+            "Goals",
+            "Relative",
+            "Loader",
+            "Writer",
+        ):
             yield f"epistore.{name}{signature(value)}"
         if inspect.isclass(value) and name not in ("Episode", "EpistoreError"):
             for key in (key for key in dir(value) if not key.startswith("_")):

@@ -16,10 +16,12 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from epistore.core.rows import Array
-from epistore.loading.items import Item, whole_batch
+from epistore.loading.items import Item, WholeBatch, whole_batch
 from epistore.loading.shared_buffers import worker_pool
 from epistore.loading.tensors import to_array, to_tensor, to_tensors
 from epistore.sampling.sampler import Allocate, fresh
+
+_HOOKS: dict[Any, Any] = {}
 
 
 def worker_buffers() -> Allocate | None:
@@ -28,6 +30,10 @@ def worker_buffers() -> Allocate | None:
         return None
     _send_tensors_without_copies()
     return worker_pool().allocate
+
+
+def takes_whole_batches(collate_fn: object) -> bool:
+    return collate_fn is default_collate and _HOOKS.get(Item) is collate_items
 
 
 def collate_items(items: Sequence[Any], *, collate_fn_map: Any = None) -> dict[str, Any]:
@@ -79,7 +85,9 @@ def _from_buffer(memory: Array, dtype: torch.dtype, *layout: Any) -> torch.Tenso
 with suppress(ImportError):
     from torch.utils.data._utils.collate import default_collate_fn_map
 
-    default_collate_fn_map[Item] = collate_items
+    _HOOKS = default_collate_fn_map
+    _HOOKS[Item] = collate_items
+    _HOOKS[WholeBatch] = lambda items, collate_fn_map: to_tensors(items[0].batch)
 
 with suppress(ImportError):
     from torch.utils._pytree import register_pytree_node

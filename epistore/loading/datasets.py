@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, Self, cast
 
@@ -13,17 +14,20 @@ from epistore.core.indices import as_positions
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.loading.buffers import BufferPool
-from epistore.loading.items import Item, to_items
+from epistore.loading.items import Item, WholeBatch, to_items
 from epistore.reading.view import View, episodes_of
 from epistore.sampling.computed import computed_fields
 from epistore.sampling.goals import Goals, GoalSampler
 from epistore.sampling.mapped import BatchFunction, MappedSampler
 from epistore.sampling.mix import MixSampler
 from epistore.sampling.renamed import RenamedSampler
-from epistore.sampling.sampler import Allocate, Draw, Sampler
+from epistore.sampling.sampler import Allocate, Batch, Draw, Sampler
 from epistore.sampling.statistics import sample_statistics
 from epistore.sampling.window_spec import Offsets, Pad, resolve
 from epistore.sampling.windows import WindowSampler
+
+# While a Loader indexes a user's subclass: the epoch and the seed of the sample that it asks for.
+_DRAWN: ContextVar[tuple[int, int] | None] = ContextVar("drawn", default=None)
 
 
 class Dataset:
@@ -43,11 +47,9 @@ class Dataset:
         indices = as_positions(index, len(self), "window")
         if indices.ndim == 0:
             _enable_collate()
-            batch = self._sampler.gather(Draw(indices[None], self._indexed_epoch))
+            batch = self._sampler.gather(self._draw(indices[None]))
             return Item({key: values[0] for key, values in batch.items()})
-        batch = self._sampler.gather(
-            Draw(indices.reshape(-1), self._indexed_epoch), self._buffers.allocate
-        )
+        batch = self._sampler.gather(self._draw(indices.reshape(-1)), self._buffers.allocate)
         return {key: v.reshape(indices.shape + v.shape[1:]) for key, v in batch.items()}
 
     def map(self, function: BatchFunction, fields: str | Iterable[str] | None = None) -> Self:
@@ -77,11 +79,12 @@ class Dataset:
         self._indexed_epoch = int(epoch)
 
     @property
-    def __getitems__(self) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
         """How a DataLoader asks for a batch."""
-        if _is_forwarded(self, sys._getframe(1)):
+        caller = sys._getframe(1)
+        if _is_forwarded(self, caller):
             raise AttributeError("__getitems__ is not forwarded through wrappers")
-        return self._items
+        return self._whole_batch if _goes_to_default_collate(caller) else self._items
 
     def __repr__(self) -> str:
         layout = self._sampler.layout
@@ -103,11 +106,27 @@ class Dataset:
         Dataset.__init__(dataset, sampler)
         return cast("Self", dataset)
 
-    def _items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        if has_own_getitem(self) or np.ndim(indices) != 1:
-            return [self[index] for index in indices]
-        draw = Draw(as_positions(indices, len(self), "window"), self._indexed_epoch)
-        return to_items(self._sampler.gather(draw, _enable_collate() or self._buffers.allocate))
+    def _draw(self, indices: Array) -> Draw:
+        return Draw(indices, *(_DRAWN.get() or (self._indexed_epoch, 0)))
+
+    def _items(self, indices: Sequence[int]) -> list[Any]:
+        batch = self._batch_for_collate(indices)
+        return [self[index] for index in indices] if batch is None else to_items(batch)
+
+    def _whole_batch(self, indices: Sequence[int]) -> list[Any]:
+        """For small samples, a Python object for each costs several times their copying."""
+        batch = self._batch_for_collate(indices)
+        return [self[index] for index in indices] if batch is None else [WholeBatch(batch)]
+
+    def _batch_for_collate(self, indices: Sequence[int]) -> Batch | None:
+        if (
+            has_own_getitem(self)
+            or (positions := as_positions(indices, len(self), "window")).ndim != 1
+        ):
+            return None
+        return self._sampler.gather(
+            self._draw(positions), _enable_collate() or self._buffers.allocate
+        )
 
 
 class Windows(Dataset):
@@ -175,6 +194,27 @@ def sampler_of(dataset: Dataset) -> Sampler:
 def has_own_getitem(dataset: Dataset) -> bool:
     """Whether it is of a user's subclass that changes its samples, which no shortcut may skip."""
     return type(dataset).__getitem__ is not Dataset.__getitem__
+
+
+def own_samples(dataset: Dataset, draw: Draw) -> list[dict[str, Any]]:
+    """One by one, through the `__getitem__` of a user's subclass."""
+    samples = []
+    for index, epoch in np.broadcast(draw.indices, draw.epochs):
+        token = _DRAWN.set((int(epoch), draw.seed))
+        try:
+            samples.append(dataset[int(index)])
+        finally:
+            _DRAWN.reset(token)
+    return samples
+
+
+def _goes_to_default_collate(caller: FrameType) -> bool:
+    """Whether torch itself is asking, and no code of the user's will see the single samples."""
+    if not caller.f_globals.get("__name__", "").startswith("torch.utils.data"):
+        return False
+    from epistore.loading.collate import takes_whole_batches
+
+    return takes_whole_batches(getattr(caller.f_locals.get("self"), "collate_fn", None))
 
 
 def _is_forwarded(dataset: Dataset, caller: FrameType | None) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from epistore.sampling.sampler import Batch
 
@@ -19,6 +19,12 @@ class Item(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+class WholeBatch(NamedTuple):
+    """Stands for all items of a batch, where only the default collate will look at them."""
+
+    batch: Batch
 
 
 def to_items(batch: Batch) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 from epistore.core.fields import is_frames
 from epistore.core.machine import usable_cores
 from epistore.core.rows import Array, object_rows
-from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
+from epistore.loading.datasets import Dataset, has_own_getitem, own_samples, sampler_of
 from epistore.loading.delivery import Delivery
 from epistore.loading.lookahead import Group, Lookahead, Through
 from epistore.loading.threads import threads_for_one_loop
@@ -110,7 +110,7 @@ class Pipeline:
 
     def _gather(self, sampler: Sampler, draw: Draw) -> Batch:
         if has_own_getitem(self._dataset):
-            items = [self._dataset[index] for index in draw.indices.tolist()]
+            items = own_samples(self._dataset, draw)
             return {key: _stacked([item[key] for item in items]) for key in items[0]}
         return sampler.gather(draw, self._delivery.buffers.allocate)
 

@@ -16,6 +16,8 @@ from epistore.sampling.episodes import Episodes
 from epistore.sampling.joint_layout import JointLayout
 from epistore.sampling.sampler import Batch, Draw, Need, PartialBatch, Sampler
 
+_MAX_BATCH_SIZE = 4096
+
 
 class MixSampler(Sampler):
     """Each source has a quota of an epoch's samples, and takes up that many consecutive indices."""
@@ -28,7 +30,8 @@ class MixSampler(Sampler):
         is_exact: bool = False,
     ) -> None:
         self.sources = list(sources.values())
-        self._quotas = _quotas({name: len(source) for name, source in sources.items()}, weights)
+        counts = {name: len(source) for name, source in sources.items()}
+        self._quotas = _quotas(counts, weights, is_exact)
         self._names, self._weights = list(sources), None if weights is None else dict(weights)
         self._ends = np.cumsum(self._quotas)
         joint = JointLayout(sources, {} if pad_to is None else pad_to)
@@ -113,7 +116,9 @@ class MixSampler(Sampler):
         return identity.of_mix(self._quotas, sources, self._is_exact)
 
 
-def _quotas(counts: Mapping[str, int], weights: Mapping[str, float] | None) -> list[int]:
+def _quotas(
+    counts: Mapping[str, int], weights: Mapping[str, float] | None, is_exact: bool
+) -> list[int]:
     if weights is None:
         return list(counts.values())
     if not isinstance(weights, Mapping) or weights.keys() != counts.keys():
@@ -127,4 +132,16 @@ def _quotas(counts: Mapping[str, int], weights: Mapping[str, float] | None) -> l
         if shares[name] and not count:
             raise UsageError(f"the source {name!r} has a weight but no windows. Leave it out.")
     scale = max(counts[name] / share for name, share in shares.items() if share)
+    if is_exact and (whole := _in_whole_numbers(list(shares.values()))):
+        # Rounded quotas would put an odd batch into each epoch, so the epoch grows a little.
+        times = max(-(-count // n) for count, n in zip(counts.values(), whole, strict=True) if n)
+        return [n * times for n in whole]
     return [round(share * scale) for share in shares.values()]
+
+
+def _in_whole_numbers(shares: list[Fraction]) -> list[int] | None:
+    """[3, 7] for 0.3 and 0.7, and [1, 2] for 1/3 and 2/3. None if no batch is large enough."""
+    parts = [(share / sum(shares)).limit_denominator(_MAX_BATCH_SIZE) for share in shares]
+    total = math.lcm(*(part.denominator for part in parts))
+    is_same = sum(parts) == 1 and list(map(bool, parts)) == list(map(bool, shares))
+    return [int(part * total) for part in parts] if is_same and total <= _MAX_BATCH_SIZE else None

@@ -357,3 +357,12 @@ def test_shared_memory_has_no_name_and_so_ends_with_a_killed_job(store, method):
     assert shared
     assert not any(os.path.exists(name.removesuffix(" (deleted)")) for name in shared)
     assert eventually(lambda: all(map(has_ended, workers)))
+
+
+def test_a_subclass_in_a_loader_gets_each_epochs_goals(store):
+    goals = {"goal": epistore.Goals(current=0, future=0, random=1)}
+    loaders = [
+        epistore.Loader(k(store, 1, goals=goals), 104, seed=3) for k in (Doubled, epistore.Windows)
+    ]
+    own, plain = ([b["goal/step"].tolist() for _ in range(2) for b in each] for each in loaders)
+    assert own == plain

@@ -154,9 +154,9 @@ def test_video_has_the_plain_pixels_and_each_frame_is_converted_about_once(path,
 @pytest.mark.parametrize("frames", [None, 200])
 def test_an_exact_mix_has_its_proportions_in_every_batch(store, frames):
     halves = {"a": store.select([0, 2]).windows(2), "b": store.select([4]).windows(2)}
-    mixed = epistore.mix(halves, {"a": 0.75, "b": 0.25}, exact=True)
-    batches = list(Loader(mixed, 8, numpy=True, shuffle_buffer=frames and frames * FRAME))
-    assert all(batch["source"].sum() == 2 for batch in batches[:-1])
+    mixed = epistore.mix(halves, {"a": 0.7, "b": 0.3}, exact=True)
+    batches = list(Loader(mixed, 10, numpy=True, shuffle_buffer=frames and frames * FRAME))
+    assert all(batch["source"].sum() == 3 for batch in batches)
     assert set(places(batches)) == set(places([mixed[:]]))
 
 
