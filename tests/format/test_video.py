@@ -208,3 +208,20 @@ def test_a_clip_opens_no_other_decoder_and_makes_no_larger_frame():
         list(decoding.decode(Clip(content), [0], Field(np.dtype(np.uint8), (8, 8, 3))))
     with pytest.raises(ClipError, match="unknown kind"):
         Clip.pack(Stream("png"), [Packet(b"x", 0, True, False)], [0])
+
+
+def test_a_dataloader_whose_workers_start_afresh_gives_the_pixels_of_raw(stores):
+    from torch.utils.data import DataLoader
+
+    kept, raw = (store.windows(2) for store in stores)
+    [found] = DataLoader(kept, len(kept), num_workers=1, multiprocessing_context="spawn")
+    [expected] = DataLoader(raw, len(raw))
+    assert_same(found[TOP].numpy(), expected[TOP].numpy())
+
+
+def test_a_damaged_clip_is_not_copied(stores):
+    file = folder_of(stores[0].path) / "c/0/0/0/0"
+    file.write_bytes(b"\0\0\0\0" + file.read_bytes()[4:])
+    with pytest.raises(StoreError, match="damaged"):
+        epistore.compact(stores[0].path)
+    assert_same(epistore.compact(stores[0].path, drop=[0]).read(1)[TOP], stores[1].read(2)[TOP])
