@@ -271,3 +271,12 @@ def test_the_same_table_in_two_containers_is_not_taken_twice(tmp_path, path):
     (tmp_path / "a.csv").write_text(CLEAN)
     with pytest.raises(SourceError, match="several containers"):
         epistore.ingest(tmp_path, path)
+
+
+def test_columns_in_another_order_are_not_mixed_up(tmp_path, path):
+    (tmp_path / "1.csv").write_text("obs,act_x,act_y\n0,1,2\n")
+    (tmp_path / "2.csv").write_text("obs,act_y,act_x\n0,2,1\n")
+    with pytest.raises(SourceError, match="2.csv: actions is joined from act_y, act_x"):
+        epistore.ingest(tmp_path, path)
+    store = epistore.ingest(tmp_path, path, options={"actions": "act_x,act_y"})
+    assert column(store, "actions").tolist() == [[1, 2], [1, 2]]

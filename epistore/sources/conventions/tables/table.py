@@ -32,9 +32,17 @@ class Agreement:
     """The fields whose next observations are more than their following row."""
     dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
     """The widest of each field: text does not tell 1 from 1.0."""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The dimensions of each joined vector, which must be in one order throughout."""
 
     def add(self, table: "Table", request: Request) -> None:
         for each in table.steps.series.values():
+            if each.names and (usual := self.names.setdefault(each.name, each.names)) != each.names:
+                raise SourceError(
+                    f"{table.place}: {each.name} is joined from {some_of(each.names, 20)}, but "
+                    f"elsewhere from {some_of(usual, 20)}. Name the columns in one order with "
+                    f"-o {each.name.partition('/')[0]}=A,B."
+                )
             if each.dtype.kind in "iuf" and each.shape[0] and not isinstance(each.array, BadArray):
                 known = self.dtypes.get(each.name, each.dtype)
                 self.dtypes[each.name] = np.promote_types(known, each.dtype)
