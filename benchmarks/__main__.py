@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     access,
+    bucket,
     gpu,
     ingesting,
     many_parts,
@@ -41,6 +42,7 @@ SECTIONS = {
         ingesting.ingesting,
         scale.scale,
         many_parts.many_parts,
+        bucket.bucket,
     )
 }
 

@@ -38,9 +38,10 @@ def bench(
 
     Example: epistore bench pusht.zarr --window 16 --batch-size 64
     """
-    windows = opening.open(path).windows(window, fields=field or None)
+    store = opening.open(path)
+    windows = store.windows(window, fields=field or None)
     if not len(windows):
-        raise UsageError(f"{path}: the store has no episodes to time.")
+        raise UsageError(f"{store.path}: the store has no episodes to time.")
     size = sum(values.nbytes for values in windows[[0]].values())
     say(
         f"{len(windows):,} windows of {byte_size(size)}, batch {batch_size}, {usable_cores()} cores"

@@ -131,7 +131,7 @@ def _fetch_costs(store: View, name: str) -> Array:
 
 
 def _columns(store: View, name: str) -> list[Column]:
-    return [part.column(name) for part in episodes_of(store).snapshot.parts]
+    return episodes_of(store).snapshot.each_part(lambda part: part.column(name))
 
 
 class _Suspects:
@@ -143,7 +143,7 @@ class _Suspects:
         self._snapshot = episodes_of(store).snapshot
         parts = self._snapshot.parts
         # A checksum is of the stored bytes, so it says nothing across codecs.
-        summed = [n for n in self._names if len({p.column(n).codec.name for p in parts}) == 1]
+        summed = [n for n in self._names if len({c.codec.name for c in _columns(store, n)}) == 1]
         # If the checksums of a camera agree, comparing a few of its frames rules out chance.
         self._sampled = [] if everything else [n for n in summed if len(store.fields[n].shape) == 3]
         self.groups = self._agreeing([MASKS, *summed]) if parts and self._names else []
