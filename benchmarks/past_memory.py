@@ -5,16 +5,20 @@ import resource
 import shutil
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import epistore
-from benchmarks import footage
+from benchmarks import footage, lossy_peers, video
 from benchmarks.data import evict, size_of
 from benchmarks.isolated import isolated, peak_memory
 from benchmarks.report import Section, Target
+from benchmarks.serving import CORES
 
 BUFFER = "2GB"
 
@@ -23,6 +27,7 @@ def epoch(path, frames, batch, shuffle_buffer, seconds=None):
     """Windows per second and bytes read from the disk, for an epoch or its first seconds."""
     import torch  # noqa: F401  (before the clock starts)
 
+    memory = peak_memory()
     blocks, start = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
     windows = epistore.open(path).windows({"frames/*": frames, "actions": 16})
     count = 0
@@ -31,7 +36,58 @@ def epoch(path, frames, batch, shuffle_buffer, seconds=None):
         if seconds and time.perf_counter() - start > seconds:
             break
     read = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks)
-    return {"rate": count / (time.perf_counter() - start), "read": read, "peak": peak_memory()}
+    return {
+        "rate": count / (time.perf_counter() - start),
+        "read": read,
+        "gained": peak_memory() - memory,
+    }
+
+
+def decode_in_order(folder):
+    """Frames per second when each core decodes all of the videos to RGB, front to back."""
+    import av
+    from av.video.reformatter import VideoReformatter
+
+    def decode(_):
+        count, reformatter = 0, VideoReformatter()
+        for path in Path(folder).rglob("*.mp4"):
+            with av.open(str(path)) as video:
+                video.streams.video[0].codec_context.thread_count = 1
+                for frame in video.decode(video=0):
+                    reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                    count += 1
+        return count
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CORES) as pool:
+        return sum(pool.map(decode, range(CORES))) / (time.perf_counter() - start)
+
+
+def buffered_video(options):
+    if not options.lossy_peers:
+        return None
+    targets = []
+    for label, peer, frames, of_decoding, of_lerobot in [
+        ("AV1, 2 frames", lossy_peers.LeRobotVideo, 2, 0.6, 3),
+        ("AV1, 8 frames", lossy_peers.LeRobotVideo, 8, None, 8),
+        ("a keyframe every 250, 2 frames", lossy_peers.LeRobotLongGroups, 2, 0.25, 10),
+    ]:
+        workload = video.video_workload(options, long_groups=peer is lossy_peers.LeRobotLongGroups)
+        workload, path = replace(workload, window=frames), workload.prepare(video.Kept)
+        ours = isolated(epoch, path, frames, workload.batch, BUFFER)
+        in_order = isolated(decode_in_order, workload.prepare(peer))
+        lerobot = workload.run("LeRobot", peer, CORES).rate
+        targets += [
+            Target(f"{label}: windows/s", ours["rate"]),
+            Target(f"{label}: / decoding in order", ours["rate"] / in_order, of_decoding),
+            Target(f"{label}: / LeRobot", ours["rate"] / lerobot, of_lerobot),
+            Target(f"{label}: GB of memory gained", ours["gained"] / 1e9),
+        ]
+    about = (
+        f'The same kept video in a Loader with `shuffle_buffer="{BUFFER}"`, batch 16. One whole '
+        "epoch, from opening the store and with the buffer empty."
+    )
+    return Section("Video through a shuffle buffer", about, targets)
 
 
 def larger_than_memory(options):

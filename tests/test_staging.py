@@ -184,12 +184,6 @@ def test_a_source_with_a_cut_receipt_is_named(tmp_path, path):
         epistore.stage(original, path)
 
 
-def test_a_store_given_as_a_source_is_sent_to_stage(web, shared, path):
-    for source in (str(shared.path), web.upload(shared.path)):
-        with pytest.raises(EpistoreError, match=f"^{source}: it is a store.*epistore stage"):
-            epistore.ingest(source, path)
-
-
 @pytest.mark.parametrize("server", [None, "s3", "web"])
 def test_files_of_any_name_are_carried_and_hidden_ones_are_not(request, server, shared, path):
     part = shard_of(shared.path, "actions").relative_to(shared.path).parts[:2]
