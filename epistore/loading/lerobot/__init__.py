@@ -1,0 +1,1 @@
+"""A store as LeRobot sees it. Nothing here imports the `lerobot` package."""

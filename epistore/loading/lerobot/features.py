@@ -1,0 +1,88 @@
+"""Which LeRobot feature each field of a store becomes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epistore.core.fields import COUNT, Field, is_bfloat16, is_frames
+
+SOURCE_KEYS = "lerobot_keys"
+"""The attr that holds the key that each field had in a LeRobot source."""
+
+BOOKKEEPING = {
+    "timestamp": Field(np.dtype(np.float32)),
+    "frame_index": COUNT,
+    "episode_index": COUNT,
+    "index": COUNT,
+    "task_index": COUNT,
+}
+# LeRobot gives these keys a meaning of its own, whatever is declared for them.
+_RESERVED = (*BOOKKEEPING, "task", "language_persistent", "language_events")
+_KEYS = {
+    "frames": "observation.image",
+    "observations": "observation.state",
+    "actions/value": "action",
+    "rewards": "next.reward",
+    "terminated": "next.terminated",
+    "truncated": "next.truncated",
+}
+_PREFIXES = {"frames": "observation.images", "observations": "observation", "actions": "action"}
+_MAX_AXES = 5
+
+
+class Feature(NamedTuple):
+    name: str | None
+    """The field that holds it, or None if it is computed."""
+    field: Field
+    dtype: str
+    """LeRobot's word for it: "video", "image", "string" or a NumPy dtype."""
+
+    @property
+    def is_camera(self) -> bool:
+        return self.dtype in ("video", "image")
+
+    @property
+    def is_depth(self) -> bool:
+        """Such frames keep their unit. The others are scaled from 0..255 to 0..1."""
+        return self.is_camera and self.field.dtype != np.uint8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.field.shape or (1,)
+
+    def declaration(self) -> dict[str, Any]:
+        """Its entry in `info.json`."""
+        names = ("height", "width", "channels") if self.is_camera else self.field.names
+        info = {"info": {"is_depth_map": True}} if self.is_depth else {}
+        return {"dtype": self.dtype, "shape": self.shape, "names": names and list(names), **info}
+
+
+def features_of(fields: Mapping[str, Field], source_keys: Mapping[str, str]) -> dict[str, Feature]:
+    """The fields that LeRobot has a type for, by key, and then the columns that it computes."""
+    features: dict[str, Feature] = {}
+    for name, field in fields.items():
+        if dtype := _dtype(name, field):
+            key = source_keys.get(name) or _usual_key(name, fields)
+            while key in features or key in _RESERVED:
+                key = f"extra.{key}"
+            features[key] = Feature(name, field, dtype)
+    return features | {key: Feature(None, f, f.dtype.name) for key, f in BOOKKEEPING.items()}
+
+
+def _usual_key(name: str, fields: Mapping[str, Field]) -> str:
+    if name == "states" and not {"observations", "observations/state"} & fields.keys():
+        return "observation.state"
+    group, *rest = name.split("/")
+    return _KEYS.get(name) or ".".join([_PREFIXES.get(group, group), *rest])
+
+
+def _dtype(name: str, field: Field) -> str | None:
+    if field.kind == "text":
+        return "string"
+    is_real = field.dtype.kind in "biuf" and not is_bfloat16(field.dtype)
+    if field.kind != "array" or not is_real or not field.step_bytes or len(field.shape) > _MAX_AXES:
+        return None
+    if is_frames(name) and len(field.shape) == 3:
+        return "video" if field.dtype == np.uint8 and field.shape[2] == 3 else "image"
+    return field.dtype.name

@@ -1,0 +1,1 @@
+"""Writing a store or a view as a LeRobot folder."""

@@ -1,0 +1,264 @@
+"""`export`, read back by LeRobot's rules and by an ingest. These need no LeRobot."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import epistore
+from epistore.cli.app import app
+from epistore.upkeep.export import episodes as export_episodes
+from tests.expected import Expected
+from tests.lerobot.folders import V3, Folder, assert_same_item, lines
+from tests.sources.builders import lerobot as builder
+from tests.sources.videos import moving_frames, numbered_frames, write_video
+from tests.stores import episode, flip_bit, make_store, shard_of, write
+
+VERSIONS = pytest.mark.parametrize("version", ["3.0", "2.1"])
+LOSS = "loses detail"
+ENCODINGS = {
+    "av1": {"codec": "libsvtav1", "g": "4", "preset": "12"},
+    "h264": {"x264-params": "keyint=8:min-keyint=8:scenecut=0:bframes=3:b-adapt=0"},
+    "h264-open": {"x264-params": "keyint=8:min-keyint=8:scenecut=0:b-adapt=0:open-gop=1"},
+    "hevc-open": {"codec": "libx265", "x265-params": "keyint=8:scenecut=0:log-level=error"},
+    "vp9": {"codec": "libvpx-vp9", "g": "8", "deadline": "realtime"},
+    "mpeg4": {"codec": "mpeg4", "g": "8", "bf": "2"},
+}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def all_of(store, name):
+    return np.concatenate([store.read(i, fields=[name])[name] for i in range(len(store))])
+
+
+def cut_from_one_video(folder, encoding):
+    """A store whose episodes start and end within the groups of a video. Returns the frames too."""
+    builder.write_dataset(folder / "source", 3)
+    for file, (start, stop) in zip(sorted(folder.rglob("*.mp4")), [(0, 14), (14, 25)], strict=True):
+        write_video(file, moving_frames(25)[start:stop], **ENCODINGS[encoding])
+    store = epistore.ingest(
+        folder / "source", folder / "cut.zarr", codec="keep", drop="frames/wrist"
+    )
+    return store, all_of(store, "frames/top")
+
+
+@VERSIONS
+def test_a_lerobot_set_goes_back_as_it_came(version, path, out, caplog):
+    store = epistore.ingest(V3, path, codec="keep")
+    assert epistore.export(store, out, version=version, workers=2) == out
+    assert LOSS not in caplog.text
+    source, folder = Folder(V3), Folder(out)
+    for index in range(30):
+        assert_same_item(folder.item(index), source.item(index))
+    for key in ("features", "fps", "splits", "total_episodes", "total_frames", "total_tasks"):
+        assert folder.info[key] == source.info[key]
+    again = epistore.ingest(out, out.with_suffix(".zarr"))
+    assert again.fields == store.fields
+    for name in store.fields:
+        np.testing.assert_array_equal(all_of(again, name), all_of(store, name))
+
+
+def test_episodes_share_files_in_version_3(path, out):
+    epistore.export(epistore.ingest(V3, path, codec="keep"), out, workers=1)
+    assert len([*out.rglob("*.mp4"), *out.glob("data/*/*")]) == 2
+    for ours, theirs in zip(Folder(out).episodes, Folder(V3).episodes, strict=True):
+        assert ours.keys() == theirs.keys()
+        for key in (key for key in theirs if not key.startswith("stats/")):
+            assert ours[key] == pytest.approx(theirs[key])
+
+
+@VERSIONS
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_kept_video_is_copied_wherever_the_cut_allows(encoding, version, tmp_path, out, caplog):
+    store, frames = cut_from_one_video(tmp_path, encoding)
+    epistore.export(store, out, version=version, workers=1)
+    found = Folder(out).column(builder.CAMERA)
+    same = [np.array_equal(a, b) for a, b in zip(found, frames, strict=True)]
+    if version == "3.0":
+        assert all(same)
+        assert LOSS not in caplog.text
+    else:  # a file of v2.1 starts with its first step, and the second of each pair has a lead-in
+        assert same == [True] * 5 + [False] * 9 + [True] * 4 + [encoding == "av1"] * 7
+        assert LOSS in caplog.text
+    again = epistore.ingest(out, tmp_path / "again.zarr")
+    np.testing.assert_array_equal(all_of(again, "frames/top"), found)
+
+
+def test_an_episode_of_many_clips_is_copied(path, out, monkeypatch, caplog):
+    monkeypatch.setattr("epistore.format.h264.CLIP_BYTES", 1)
+    store = write(path, [{"frames/top": moving_frames(n)} for n in (14, 1, 7)], codec="h264")
+    epistore.export(store, out, fps=29.97, workers=1)
+    assert LOSS not in caplog.text
+    assert len(list(out.rglob("*.mp4"))) == 1
+    np.testing.assert_array_equal(Folder(out).column(builder.CAMERA), all_of(store, "frames/top"))
+
+
+@pytest.mark.parametrize(("size", "codec"), [((64, 80), "av1"), ((9, 11), "h264")])
+def test_other_frames_are_encoded_and_that_is_said(size, codec, path, out, caplog):
+    frames = numbered_frames(12, size=size)
+    store = write(path, [{"frames/top": frames[:7]}, {"frames/top": frames[7:]}])
+    epistore.export(store, out, fps=10, workers=1)
+    assert f"encoded as video in 2 episodes of 2, which {LOSS}" in caplog.text
+    folder = Folder(out)
+    assert folder.info["features"][builder.CAMERA]["info"]["video.codec"] == codec
+    errors = abs(folder.column(builder.CAMERA)[:, None].astype(int) - frames).mean((2, 3, 4))
+    assert errors.argmin(1).tolist() == list(range(12))
+    assert errors.diagonal().max() < 8
+
+
+@VERSIONS
+def test_any_store_keeps_its_values_and_lists_the_rest(version, path, out, caplog):
+    def recorded(number, splits):
+        fields = episode(number, 3) | {
+            "frames/depth": np.full((3, 8, 8, 1), 40_000 + number, np.uint16),
+            "frames/range": np.full((3, 8, 8, 1), 0.3, np.float32),
+            "frames/stack": np.zeros((3, 8, 8, 9), np.uint8),
+            "grid": np.arange(36, dtype=np.int16).reshape(3, 2, 3, 2),
+            "said": ["é", "", "c"],
+            "blob": [b"x", b"y", b"z"],
+            "timestamp": np.array([100.0, 100.3, 100.4]),
+        }
+        attrs = {"task": f"task {number % 2}", "splits": splits, "success": number > 0}
+        attrs |= {"robot_type": "arm", "camera": {"lens": 4}}
+        return Expected(fields, {"observations": np.zeros(3)}, attrs)
+
+    splits = [["val"], ["train"], ["train"]]
+    store = write(path, map(recorded, range(3), splits)).select([2, 1, 0])
+    epistore.export(store, out, version=version, fps=10, videos=False)
+    for phrase in ("blob is", "frames/stack is", "last action", "attrs: camera", "extra.timestamp"):
+        assert phrase in caplog.text
+    assert LOSS not in caplog.text
+    folder = Folder(out)
+    keys = {"action": "actions", "observation.state": "observations", "next.reward": "rewards"}
+    keys |= {f"observation.images.{n}": f"frames/{n}" for n in ("top", "depth", "range")}
+    for key, name in (
+        keys | {"grid": "grid", "said": "said", "extra.timestamp": "timestamp"}
+    ).items():
+        np.testing.assert_array_equal(folder.column(key), all_of(store, name))
+    np.testing.assert_allclose(folder.column("timestamp"), [0, 0.1, 0.2] * 3)
+    assert (folder.tasks, folder.info["robot_type"]) == (["task 0", "task 1"], "arm")
+    assert folder.column("task_index").tolist() == [0] * 3 + [1] * 3 + [0] * 3
+    assert folder.info["splits"] == {"train": "0:2", "val": "2:3"}
+    assert [row["success"] for row in folder.episodes] == [True, True, False]
+
+
+def test_names_scattered_splits_and_task_numbers_with_gaps(tmp_path, out, caplog):
+    builder.write_dataset(tmp_path / "source", 3)
+    info = json.loads((file := tmp_path / "source/meta/info.json").read_text())
+    info["features"]["action"]["names"] = {"motors": ["x", "y"]}
+    file.write_text(json.dumps(info))
+    store = epistore.ingest(tmp_path / "source", tmp_path / "store.zarr")
+    epistore.export(store.select([1, 3, 1]), out, videos=False)
+    folder = Folder(out)
+    assert folder.info["features"]["action"]["names"] == ["x", "y"]
+    assert (folder.tasks, set(folder.column("task_index"))) == ([builder.TASKS[1]], {0})
+    assert "not ranges" in caplog.text
+    assert [row["splits"] for row in folder.episodes] == [["train"], ["val"], ["train"]]
+
+
+@VERSIONS
+@pytest.mark.parametrize("length", [9, 300])
+def test_statistics_are_true(version, length, path, out):
+    rng = np.random.default_rng(0)
+    episodes = [
+        {
+            "actions": rng.normal(n, size=(n * length, 2)),
+            "frames/top": rng.integers(80 * n, size=(n * length, 24, 24, 3), dtype=np.uint8),
+        }
+        for n in (1, 3)
+    ]
+    epistore.export(write(path, episodes), out, version=version, fps=10, videos=False)
+    if version == "2.1":
+        each = [line["stats"] for line in lines(out / "meta/episodes_stats.jsonl")]
+    else:
+        each = [
+            {
+                key: {n: row[f"stats/{key}/{n}"] for n in ("mean", "std", "q90", "count")}
+                for key in ("action", builder.CAMERA)
+            }
+            for row in Folder(out).episodes
+        ]
+    whole = {name: np.concatenate([e[name] for e in episodes]) for name in episodes[0]}
+    overall = json.loads((out / "meta/stats.json").read_text())
+    for stats, fields in zip([*each, overall], [*episodes, whole], strict=True):
+        actions, pixels = fields["actions"], fields["frames/top"].reshape(-1, 3, 1, 1) / 255
+        for key, values, error in [("action", actions, 1e-9), (builder.CAMERA, pixels, 0.01)]:
+            expected = {"mean": values.mean(0), "std": values.std(0), "count": [len(actions)]}
+            for name, wanted in (expected | {"q90": np.quantile(values, 0.9, 0)}).items():
+                np.testing.assert_allclose(stats[key][name], wanted, atol=error, strict=True)
+
+
+def test_the_command_exports_a_store_at_a_url(path, out, web, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path.with_name("cache")))
+    store = epistore.ingest(V3, path, codec="keep")
+    arguments = ["export", web.upload(path), str(out), "--version", "2.1", "--episodes", "1-2"]
+    result = CliRunner().invoke(app, arguments)
+    assert result.output == f"Exported 2 episodes and 23 steps to {out} as LeRobot v2.1.\n"
+    frames = Folder(out).column("observation.images.cam")
+    np.testing.assert_array_equal(frames, all_of(store, "frames/cam")[7:])
+
+
+def test_nothing_is_overwritten(path, out, monkeypatch):
+    store, _ = make_store(path, [2])
+    (out / "mine").mkdir(parents=True)
+    for target, message in [(out, "overwrites nothing"), (path / "out", "inside the store")]:
+        with pytest.raises(epistore.EpistoreError, match=message):
+            epistore.export(store, target, fps=10)
+    late = out / "late"
+    write_steps = export_episodes.write_steps
+
+    def appear_meanwhile(*arguments):
+        (late / "theirs").mkdir(parents=True)
+        write_steps(*arguments)
+
+    monkeypatch.setattr(export_episodes, "write_steps", appear_meanwhile)
+    with pytest.raises(epistore.EpistoreError, match="cannot be written"):
+        epistore.export(store, late, fps=10)
+    assert sorted(each.name for each in out.rglob("*")) == ["late", "mine", "theirs"]
+
+
+def test_damage_is_not_exported_and_nothing_is_left(path, out):
+    make_store(path, [2, 2, 2])
+    flip_bit(shard_of(path, "actions"), 20)
+    with pytest.raises(epistore.EpistoreError, match="fails its checksum"):
+        epistore.export(path, out, fps=10)
+    assert list(out.parent.iterdir()) == [path]
+
+
+def test_a_killed_export_is_no_dataset(path, out, caplog):
+    make_store(path, [2, 2])
+    script = """
+import os, signal, sys, epistore
+from epistore.loading.lerobot import meta_folder
+meta_folder.write_tasks = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+epistore.export(*sys.argv[1:], fps=10)
+"""
+    assert subprocess.run([sys.executable, "-c", script, path, out]).returncode == -signal.SIGKILL
+    (draft,) = out.parent.glob("out*")
+    assert "unfinished" in draft.name
+    assert not (draft / "meta/info.json").exists()
+    epistore.export(path, out, fps=10)
+    assert f"{draft} belongs to another export" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"format": "rlds"}, "the only format"),
+        ({"version": "2.0"}, "version takes"),
+        ({"workers": 0}, "workers takes"),
+        ({"fps": None}, "steps per second"),
+    ],
+)
+def test_wrong_arguments_are_refused(arguments, message, path, out):
+    with pytest.raises(epistore.EpistoreError, match=message):
+        epistore.export(write(path, [episode(0, 2)]), out, **{"fps": 10} | arguments)
+    assert not out.exists()
