@@ -24,7 +24,6 @@ HIGHEST_VERSION = 2
 PARTS = "parts"
 INGESTS = "ingests"
 RETIRED = "retired"
-BACKUP = "backup"
 
 _CHECKSUM = "crc32c"
 _REQUIRED_KEYS = {"format", "lineage", "complete", "fields", "parts", "ingests", "pending"}
@@ -247,14 +246,6 @@ def write_record(root: Path, record: Record, over_damage: bool = False) -> Recor
     return stored
 
 
-def back_up_record(root: Path, record: Record) -> None:
-    """Keep the copy that `repair` works from."""
-    if not (root / BACKUP).is_dir():
-        disk.make_folder(root / BACKUP)
-        disk.sync(root)
-    write_record(root / BACKUP, record, over_damage=True)
-
-
 def retire_record(root: Path, record: Record) -> None:
     """Keep a record that is being replaced: a reader's workers may yet open that snapshot."""
     nodes.ensure_group(root / RETIRED)
@@ -262,13 +253,6 @@ def retire_record(root: Path, record: Record) -> None:
     disk.make_folder(folder)
     write_record(folder, record)
     disk.sync(folder.parent)
-
-
-def record_if_intact(folder: Path) -> Record | None:
-    try:
-        return read_record(folder)
-    except StoreError:
-        return None
 
 
 def _version_needed(record: Record) -> int:

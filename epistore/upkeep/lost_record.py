@@ -10,15 +10,14 @@ from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, counted, some_of
 from epistore.format import nodes
+from epistore.format.backup import BACKUP, record_if_intact
 from epistore.format.record import (
-    BACKUP,
     INGESTS,
     PARTS,
     RETIRED,
     PartEntry,
     Record,
     is_generated,
-    record_if_intact,
     to_entries,
     to_fields,
 )

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from epistore.core.errors import StoreError, counted, some_of
 from epistore.core.progress import LISTENER
 from epistore.format import disk, nodes
+from epistore.format.backup import back_up_record
 from epistore.format.part import Part
 from epistore.format.record import (
     DamagedRecordError,
     PartEntry,
-    back_up_record,
     new_name,
     read_record,
     store_path,

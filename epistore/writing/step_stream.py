@@ -1,6 +1,8 @@
 """Encoding and writing the steps of one episode in the background, as they come."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from queue import Full, Queue
 from threading import Thread
@@ -64,6 +66,10 @@ class StepStream:
             raise self._errors[0]
 
     def _deal(self) -> None:
+        if hasattr(os, "SCHED_BATCH"):
+            # Waking this thread, or those that it starts, must not push the caller off its core.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         threads = [Thread(target=self._write, args=[name], daemon=True) for name in self._blocks]
         for thread in threads:
             thread.start()

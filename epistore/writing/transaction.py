@@ -8,19 +8,17 @@ from typing import Self
 
 from epistore.core.errors import StoreError
 from epistore.format import disk, nodes
+from epistore.format.backup import BACKUP, back_up_record, record_if_intact
 from epistore.format.record import (
-    BACKUP,
     INGESTS,
     PARTS,
     RETIRED,
     Record,
-    back_up_record,
     is_generated,
     is_store,
     new_name,
     read_record,
     read_whole_record,
-    record_if_intact,
     retire_record,
     store_path,
     write_record,
