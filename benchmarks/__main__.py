@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     access,
     bucket,
+    codecs,
     gpu,
     ingesting,
     many_parts,
@@ -18,31 +19,38 @@ from benchmarks import (
     scale,
     serving,
     small_rows,
+    tables,
+    video,
 )
 from benchmarks.isolated import ROOT
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        serving.frames,
-        serving.vectors,
-        serving.jpeg,
-        serving.pusht,
+        codecs.codecs,
+        video.video,
+        video.long_groups,
+        past_memory.buffered_video,
         past_memory.larger_than_memory,
         past_memory.learning,
-        past_memory.million_episodes,
+        bucket.bucket,
+        gpu.gpu,
+        serving.frames,
+        serving.jpeg,
+        serving.pusht,
+        serving.vectors,
         small_rows.transitions,
         small_rows.priorities,
-        small_rows.statistics,
         sampling.relative_mix,
         sampling.goals,
-        gpu.gpu,
+        small_rows.statistics,
         access.cold,
         access.single_reads,
         ingesting.ingesting,
+        tables.tables,
         scale.scale,
+        past_memory.million_episodes,
         many_parts.many_parts,
-        bucket.bucket,
     )
 }
 
@@ -51,13 +59,14 @@ def parse_options():
     parser = argparse.ArgumentParser("tools/bench", description=__doc__)
     add = parser.add_argument
     add("footage", nargs="?", type=Path, help="a video or a store to take frames from")
-    add("--only", nargs="+", choices=SECTIONS, help="print these sections, and write no docs")
+    add("--only", nargs="+", choices=SECTIONS, help="run only these sections")
+    add("--write", action="store_true", help="with --only: also put them on the figures page")
     add("--lossy-peers", action="store_true", help="also LeRobot and stable-worldmodel")
     add("--pusht", type=Path, help="Diffusion Policy's PushT replay buffer")
     add(
         "--video-source", type=Path, action="append", default=[], help="a dataset to time ingest on"
     )
-    add("--work", type=Path, help="keep the data here, on a real disk, for further runs (15 GB)")
+    add("--work", type=Path, help="keep the data here, on a real disk, for further runs (70 GB)")
     add("--seconds", type=float, default=1.5, help="timed per trial")
     add(
         "--rounds",
@@ -79,15 +88,16 @@ def main():
         scratch = options.work or stack.enter_context(tempfile.TemporaryDirectory(dir=os.curdir))
         options.work = Path(scratch).resolve()
         options.work.mkdir(parents=True, exist_ok=True)
-        sections = []
+        writes = options.size == 1 and (options.write or not options.only)
         for name in options.only or SECTIONS:
             if (section := SECTIONS[name](options)) is None:
                 print(f"{name}: skipped, for want of its data or hardware\n")
-            else:
-                print(section.markdown(), end="\n\n", flush=True)
-                sections.append(section)
-    if not options.only and options.size == 1:
-        report.write_page(ROOT / "docs", sections, options.footage)
+                continue
+            print(section.markdown(), end="\n\n", flush=True)
+            if writes:
+                report.write_page(ROOT / "docs" / "figures.md", [section], options.footage)
+            if writes and section.title == codecs.TITLE:
+                codecs.draw(ROOT / "docs" / "speed.png", section)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The results as a page of the docs, and its chart."""
+"""The results, as they are printed and as a page of the docs. Only the first shows targets."""
 
 import os
 import platform
@@ -17,15 +17,16 @@ class Target:
     at_most: float | None = None
 
     def row(self):
+        measured = f"{self.measured:,.0f}" if self.measured >= 100 else f"{self.measured:.3g}"
         if self.at_least is None and self.at_most is None:
-            return self.what, f"{self.measured:,.3g}", "", ""
+            return self.what, measured, "", ""
         is_met = (
             self.measured <= self.at_most
             if self.at_least is None
             else self.measured >= self.at_least
         )
         wanted = f"≤ {self.at_most:g}" if self.at_least is None else f"≥ {self.at_least:g}"
-        return self.what, f"{self.measured:,.3g}", wanted, "met" if is_met else "**missed**"
+        return self.what, measured, wanted, "met" if is_met else "**missed**"
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Section:
     targets: list[Target]
     results: list = field(default_factory=list)
 
-    def markdown(self):
+    def markdown(self, with_targets=True):
         head = (
             "reader",
             "workers",
@@ -50,22 +51,25 @@ class Section:
                 r.name,
                 "auto" if r.workers is None else r.workers,
                 f"{r.rate:,.0f}",
-                f"{r.cpu * 1e6:,.{int(r.cpu < 1e-4)}f}",
-                f"{r.pss / 1e6:,.0f}",
-                f"{r.first_batch * 1e3:,.0f}",
+                "" if r.cpu is None else f"{r.cpu * 1e6:,.{int(r.cpu < 1e-4)}f}",
+                "" if r.pss is None else f"{r.pss / 1e6:,.0f}",
+                "" if r.first_batch is None else f"{r.first_batch * 1e3:,.0f}",
                 f"{r.disk / 1e6:,.0f}",
             )
             for r in self.results
         ]
-        targets = _table(("figure", "measured", "target", ""), [t.row() for t in self.targets])
+        shown = slice(None if with_targets else 2)
+        figures = [target.row()[shown] for target in self.targets]
+        targets = _table(("figure", "measured", "target", "")[shown], figures)
         return "\n\n".join(
             filter(None, [f"## {self.title}", self.about, _table(head, rows), targets])
         )
 
 
-def write_page(folder: Path, sections, footage):
+def write_page(page: Path, sections, footage):
+    """Sections that were not measured stay as they are, and new ones go last."""
     packages = ", ".join(
-        f"{name} {version(name)}" for name in ("numpy", "torch", "torchrl", "h5py", "zarr")
+        f"{name} {version(name)}" for name in ("numpy", "torch", "av", "torchrl", "h5py", "zarr")
     )
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     head = (
@@ -75,10 +79,10 @@ def write_page(folder: Path, sections, footage):
         f"Python {platform.python_version()}, {packages}. "
         f"Frames: {f'`{footage.name}`' if footage else 'made up'}."
     )
-    (folder / "figures.md").write_text(
-        "\n\n".join([head, *(s.markdown() for s in sections)]) + "\n"
-    )
-    _draw(folder / "speed.png", sections[:2])
+    texts = [f"## {text.strip()}" for text in page.read_text().split("\n## ")[1:]]
+    texts += [section.markdown(with_targets=False) for section in sections]
+    by_title = {text.partition("\n")[0]: text for text in texts}
+    page.write_text("\n\n".join([head, *by_title.values()]) + "\n")
 
 
 def _table(head, rows):
@@ -91,26 +95,3 @@ def _processor():
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     return names[0] if names else platform.machine()
-
-
-def _draw(path, sections):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    for axes, section in zip(figure.subplots(1, len(sections)), sections, strict=True):
-        best = {
-            r.name: r.rate
-            for r in sorted(section.results, key=lambda r: r.rate)
-            if "(" not in r.name
-        }
-        colours = [
-            "#1f6feb" if "epistore" in n else "#444" if "limit" in n else "#b0b7c0" for n in best
-        ]
-        axes.bar_label(
-            axes.barh(list(best), list(best.values()), color=colours), fmt="{:,.0f}", padding=3
-        )
-        axes.set(title=section.title, xlabel="shuffled windows per second", xticks=[])
-        axes.set_xlim(0, max(best.values()) * 1.22)
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
-    figure.savefig(path, dpi=110)

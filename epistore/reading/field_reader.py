@@ -14,7 +14,7 @@ from epistore.format.array_file import ArrayFile
 from epistore.format.column import Column
 from epistore.format.part import Part, is_per_step
 from epistore.reading.raw_rows import RawRows
-from epistore.reading.runs import read_in_runs
+from epistore.reading.runs import naming_steps, read_in_runs
 from epistore.reading.warmth import Warmth, disk_reads
 
 # Smaller fields are soon cached whole, whatever the kernel reads around a fault.
@@ -68,9 +68,10 @@ class FieldReader:
             else:
                 rest.append(read)
         if rest:
-            read_in_runs(
-                rest, self.field, self._columns, self._first_numbers, self._resize, is_cold
-            )
+            with naming_steps(self._name, self._parts, self._columns):
+                read_in_runs(
+                    rest, self.field, self._columns, self._first_numbers, self._resize, is_cold
+                )
         copy_back(reads, direct)
         if self.warmth:
             self.warmth.observe(reads_before)

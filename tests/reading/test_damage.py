@@ -141,3 +141,13 @@ def test_an_unknown_codec_is_newer_and_not_damage(path):
         store.read(0)
     assert "damaged" not in str(caught.value)
     assert store.read(0, fields="rewards")["rewards"].tolist() == [1, 2]
+
+
+def test_a_frame_that_does_not_decode_is_named_by_episode_and_step(path):
+    store, _ = make_store(path, [2, 3, 4, 7], "h264", per_part=2)
+    column = store._snapshot.parts[1].column("frames/top")
+    content = bytearray(column.file.path.read_bytes())
+    content[column.byte_range(0, 11)[1] - 1] ^= 1
+    column.file.path.write_bytes(content)
+    with pytest.raises(EpistoreError, match="frames/top of episode 3, step 6, does not decode"):
+        epistore.open(path).read(3)

@@ -1,0 +1,93 @@
+"""Speed against size on disk, for each codec and each peer, on the same video."""
+
+import numpy as np
+
+import epistore
+from benchmarks import lossy_peers, peers, video
+from benchmarks.data import size_of
+from benchmarks.isolated import isolated
+from benchmarks.lossy_peers import episodes_of_clip
+from benchmarks.past_memory import BUFFER, epoch
+from benchmarks.report import Section
+from benchmarks.serving import CORES
+from benchmarks.trial import Result
+
+TITLE = "Speed against size"
+
+
+class Raw(video.KeptInLoader):
+    stores_in, codec = "raw.zarr", "raw"
+
+    def write(self):
+        epistore.ingest(episodes_of_clip(self.data), self.path, codec=self.codec)
+
+
+class Jpeg(Raw):
+    stores_in, codec = "jpeg.zarr", "jpeg"
+
+
+class H264(video.H264, video.KeptInLoader):
+    pass
+
+
+class Memmap(peers.Memmap):
+    stores_in = "memmap"
+
+    def write(self):
+        self.path.mkdir()
+        with (self.path / "frames").open("wb") as file:
+            file.writelines(episode["frames/top"].data for episode in episodes_of_clip(self.data))
+
+    def open(self):
+        frames = np.memmap(self.path / "frames", np.uint8, "r").reshape(-1, 480, 640, 3)
+        return {"frames/top": np.asarray(frames), "actions": super().open()["actions"]}
+
+
+def codecs(options):
+    if not options.lossy_peers:
+        return None
+    workload = video.video_workload(options)
+    readers = {"raw": Raw, "jpeg": Jpeg, "h264": H264, "keep": video.KeptInLoader}
+    results = [workload.run(f"epistore {name}", reader) for name, reader in readers.items()]
+    for name in ("h264", "keep"):
+        path = workload.prepare(readers[name])
+        found = isolated(epoch, path, workload.window, workload.batch, BUFFER)
+        label = f"epistore {name}, shuffle buffer"
+        results.append(Result(label, None, found["rate"], None, None, None, size_of(path)))
+    results += [
+        workload.run("LeRobot", lossy_peers.LeRobotVideo, 0, CORES),
+        workload.run("LeRobot, Lance", lossy_peers.LeRobotLance, CORES),
+        workload.run("np.memmap", Memmap, 0, CORES),
+    ]
+    about = (
+        f"{workload.data.bounds[-1]:,} frames of 640x480, 2 a window, batch {workload.batch}, "
+        f"shuffled. The shuffle buffer is {BUFFER}, and is timed over a whole epoch."
+    )
+    return Section(TITLE, about, [], results)
+
+
+def draw(path, section):
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter
+
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for result in section.results:
+        colour = "#1f6feb" if "epistore" in result.name else "#6e7781"
+        axes.scatter(result.disk / 1e6, result.rate, 60, colour)
+        is_below = result.name in ("LeRobot", "epistore keep, shuffle buffer")
+        axes.annotate(
+            f"{result.name}: {result.rate:,.0f}",
+            (result.disk / 1e6, result.rate),
+            (-8 if result.disk > 1e9 else 8, -10 if is_below else 2),
+            textcoords="offset points",
+            ha="right" if result.disk > 1e9 else "left",
+            color=colour,
+        )
+    axes.set(xscale="log", yscale="log", xlabel="MB on disk", ylabel="shuffled windows per second")
+    axes.set_title("The same 640x480 footage, two frames a window", loc="left")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+        axis.set_minor_formatter(FuncFormatter(lambda value, _: ""))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
