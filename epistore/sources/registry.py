@@ -23,6 +23,7 @@ _FORMATS = (
     "replay_buffer:ReplayBuffer",
     "pusht:PushT",
     "rlds:Rlds",
+    "mcap:Mcap",
     "robomimic:Robomimic",
     "aloha:Aloha",
     "stable_worldmodel:StableWorldModel",

@@ -1,0 +1,114 @@
+"""Finding MCAP recordings, and what all of them must agree on."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import ClassVar
+
+from epistore.core.errors import SourceError, some_of
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.formats.mcap.decoding import CONVERT, decode
+from epistore.sources.formats.mcap.episode import EpisodeBuilder
+from epistore.sources.formats.mcap.images import is_camera
+from epistore.sources.formats.mcap.options import McapOptions, is_named
+from epistore.sources.formats.mcap.recordings import is_bag_metadata, recordings
+from epistore.sources.formats.mcap.records import MAGIC, McapFile
+from epistore.sources.formats.mcap.signals import joints_of
+from epistore.sources.formats.mcap.topics import Spool
+from epistore.sources.formats.mcap.video import codec_of
+from epistore.sources.source import Request, SourceEpisode, Unit
+
+_OTHER_BAGS = {".bag": b"#ROSBAG V", ".db3": b"SQLite format 3"}
+_PREVIEW_MESSAGES = 2000
+_PREVIEW_BYTES = 2**26
+_USUAL_VIDEO_RATIO = 100
+
+
+@dataclass(frozen=True)
+class Mcap(McapOptions):
+    name: ClassVar[str] = "mcap"
+
+    @classmethod
+    def detect(cls, listing: Listing) -> list[File]:
+        """Other ROS bags are claimed too, to be told how to convert."""
+        found = [file for file in listing if _is_mcap(file) or _is_other_bag(file)]
+        return found + list(filter(is_bag_metadata, listing)) if found else []
+
+    @classmethod
+    def assume(cls, listing: Listing) -> list[File]:
+        return [file for file in listing if file.head(len(MAGIC)) == MAGIC]
+
+    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
+        bags = list(filter(_is_other_bag, files))
+        files = [file for file in files if not (file in bags or is_bag_metadata(file))]
+        advice = f"Convert each with `{CONVERT}`, from the package rosbags"
+        if not files:
+            kind = "a ROS 1 bag" if bags[0].suffix == ".bag" else "a ROS 2 bag in SQLite"
+            raise SourceError(f"{bags[0]}: it is {kind}, and only MCAP is read. {advice}.")
+        if bags:
+            request.note(f"bags that are not MCAP are not read: {some_of(bags)}. {advice}")
+        found = recordings(files, listing, self.episodes, request.note)
+        joints, has_video = self._preview(found[0].files[0])
+        options = replace(self, joints=tuple(dict.fromkeys([*self.joints, *joints])))
+        return [
+            _RecordingUnit(
+                name=each.name,
+                files=each.files,
+                metadata_files=each.metadata,
+                size=sum(f.size for f in each.files) * (_USUAL_VIDEO_RATIO if has_video else 1),
+                episodes=1,
+                options=options,
+                fault=each.fault,
+            )
+            for each in found
+        ]
+
+    def _preview(self, file: File) -> tuple[list[str], bool]:
+        """The joints at the start of a file, the observed ones first, and whether it has video.
+
+        All fields of all episodes take this order, so an action lines up with its state.
+        """
+        joints: dict[str, dict[str, None]] = {}
+        has_video, size = False, 0
+        with suppress(SourceError):  # reading it will report that, or skip it
+            for message in islice(McapFile(file).messages(), _PREVIEW_MESSAGES):
+                if (size := size + len(message.data)) > _PREVIEW_BYTES:
+                    break
+                topic = message.channel.topic
+                if topic not in joints or joints[topic]:
+                    names = joints.setdefault(topic, {})
+                    with suppress(ValueError):
+                        values = decode(message.channel, message.data)
+                        has_video |= is_camera(message.channel) and codec_of(values) is not None
+                        names |= dict.fromkeys(j for p in values for j in joints_of(values, p))
+
+        def rank(topic: str) -> tuple[bool, bool, str]:
+            return not is_named(topic, self.observations), is_named(topic, self.actions), topic
+
+        return [joint for topic in sorted(joints, key=rank) for joint in joints[topic]], has_video
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RecordingUnit(Unit):
+    options: McapOptions
+    fault: str
+
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        if self.fault:
+            raise SourceError(self.fault)
+        files = [McapFile(file) for file in self.files]
+        with tempfile.TemporaryFile(prefix="epistore-") as scratch:
+            builder = EpisodeBuilder(self.name, self.options, request)
+            yield builder.build(files, Spool(self.name, scratch))
+
+
+def _is_mcap(file: File) -> bool:
+    return file.name.endswith((".mcap", ".mcap.zstd"))
+
+
+def _is_other_bag(file: File) -> bool:
+    magic = _OTHER_BAGS.get(file.suffix)
+    return file.name.endswith(".db3.zstd") or (magic is not None and file.head(len(magic)) == magic)

@@ -1,0 +1,92 @@
+"""The times of an episode's steps, and the message of each stream that is in force at each."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from epistore.core.errors import EpisodeError
+from epistore.core.rows import Array
+from epistore.sources.formats.mcap.options import McapOptions, is_named
+from epistore.sources.formats.mcap.topics import SECOND, Topic
+
+# A topic is silent once its last message is older than both of these.
+_SILENT_INTERVALS = 3
+_SILENT_SECONDS = 0.2
+# A clock that is set during a recording would otherwise ask for decades of steps.
+_MAX_STEPS_PER_MESSAGE = 1000
+# Topics start and stop this close together when a recorder is switched on and off.
+_EDGE_SECONDS = 1
+
+
+class Stream:
+    """Some messages of a topic, by time. Of two with one time, the later in the file counts."""
+
+    def __init__(self, topic: Topic, numbers: Array, options: McapOptions) -> None:
+        self.name = topic.name
+        self.numbers = numbers[np.argsort(topic.times[numbers], kind="stable")]
+        self.times = topic.times[self.numbers]
+        self.max_age = max_age(topic, self.times, options)
+
+    def positions(self, ticks: Array) -> Array:
+        """For each time, which of `numbers` is the latest at or before it."""
+        return np.searchsorted(self.times, ticks, side="right") - 1
+
+    def numbers_at(self, ticks: Array) -> Array:
+        numbers: Array = self.numbers[self.positions(ticks)]
+        return numbers
+
+
+def max_age(topic: Topic, times: Array, options: McapOptions) -> float:
+    """In nanoseconds."""
+    if is_named(topic.name, options.hold):
+        return math.inf
+    if options.max_age is not None:
+        return options.max_age * SECOND
+    intervals = np.diff(np.unique(times))
+    # The lower median, so that of three messages a long gap is not taken for the usual interval.
+    usual = float(np.quantile(intervals, 0.5, method="lower")) if len(intervals) else 0
+    return max(_SILENT_INTERVALS * usual, _SILENT_SECONDS * SECOND)
+
+
+def lay_grid(
+    streams: Sequence[Stream], fps: float, note: Callable[[str], None]
+) -> tuple[Array, Array]:
+    """The time of each step, and whether it is valid.
+
+    It starts once every stream has a message, and ends with the first stream to end. One that
+    ends long before the others does not cut them short: once it is silent, it masks the steps.
+    """
+    latest = max(streams, key=lambda stream: int(stream.times[0]))
+    start = int(latest.times[0])
+    steady = [stream for stream in streams if stream.max_age < math.inf]
+    end = max(start, *(int(stream.times[-1]) for stream in steady or streams))
+    early = ((end - int(stream.times[-1]), stream.max_age) for stream in steady)
+    end -= max((by for by, age in early if by <= min(age, _EDGE_SECONDS * SECOND)), default=0)
+    end = max(start, end)
+    for stream in steady:
+        if start - int(stream.times[-1]) > stream.max_age:
+            raise EpisodeError(
+                f"{stream.name} ends {(start - int(stream.times[-1])) / SECOND:,.1f} s before "
+                f"{latest.name} starts. Leave one out with --drop, name one that is published "
+                "only on a change in -o hold=, or choose another -o clock=."
+            )
+    if start - min(int(s.times[0]) for s in steady or [latest]) > _EDGE_SECONDS * SECOND:
+        note(f"{latest.name} starts late, and what was recorded before its start is left out")
+    steps = (end - start + 1) / SECOND * fps  # a recorder rounds its times to nanoseconds
+    if steps > _MAX_STEPS_PER_MESSAGE * max(len(stream.times) for stream in streams):
+        raise EpisodeError(
+            f"it lasts {(end - start) / SECOND:,.1f} s, which at {fps:g} fps is far more steps "
+            "than it has messages. Lower --fps, or if its clock jumps, choose another -o clock=."
+        )
+    ticks = start + np.rint(np.arange(int(steps) + 1) * (SECOND / fps)).astype(np.int64)
+    masks = np.ones(len(ticks), bool)
+    for stream in steady:
+        is_fresh = ticks - stream.times[stream.positions(ticks)] <= stream.max_age
+        if not is_fresh.all():
+            note(
+                f"{stream.name} falls silent, and those steps are masked. If it is published only "
+                f"on a change, use -o hold={stream.name}; -o max_age=SECONDS allows longer gaps"
+            )
+        masks &= is_fresh
+    return ticks, masks

@@ -1,0 +1,190 @@
+"""The numbers and text of a topic's messages as fields, with joints matched by name."""
+
+import re
+from array import array
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from epistore.core.errors import EpisodeError
+from epistore.core.rows import Array, object_rows
+from epistore.io.listing import natural_key
+from epistore.sources.formats.mcap.decoding import Values
+from epistore.sources.formats.mcap.grid import Stream
+from epistore.sources.formats.mcap.options import McapOptions
+from epistore.sources.formats.mcap.topics import Topic
+
+Form = tuple[str, ...] | tuple[int, ...] | None
+"""What a message has at a path: the names of its joints, an array's shape, or None for text."""
+
+_NAME_KEYS = ("name", "names", "joint_names")
+_STAMP_OR_LAYOUT = re.compile(r"(^|\.)(header|layout)\.|^(timestamp|frame_id)($|\.)")
+_LIST_ENTRY = re.compile(r"(^|\.)\d+(\.|$)")
+
+
+def joints_of(values: Values, path: str) -> tuple[str, ...]:
+    """The names that a message lists beside an array, or else at its top."""
+    for prefix in (path[: path.rfind(".") + 1], ""):
+        for key in _NAME_KEYS:
+            if isinstance(names := values.get(prefix + key), list) and any(names):
+                return tuple(names)
+    return ()
+
+
+def selects(pattern: str, path: str) -> bool:
+    """A whole topic or nested message stands for its own fields, without stamps and lists."""
+    if path == pattern:
+        return True
+    if pattern and not path.startswith(f"{pattern}."):
+        return fnmatchcase(path, pattern)
+    rest = path[len(pattern) :].lstrip(".")
+    return not (_STAMP_OR_LAYOUT.search(rest) or is_in_list(rest))
+
+
+def is_in_list(path: str) -> bool:
+    return _LIST_ENTRY.search(path) is not None
+
+
+class Contents:
+    """Which fields each message of a topic has. Messages that are alike share one entry."""
+
+    def __init__(self, topic: Topic) -> None:
+        self.topic = topic
+        kinds: dict[tuple[tuple[str, Form], ...], int] = {}
+        kind_of = array("I")
+        for number in range(topic.count):
+            kind_of.append(kinds.setdefault(_forms(topic.values(number)), len(kinds)))
+        self._kind_of = np.frombuffer(kind_of, np.uint32)
+        self.forms: dict[str, dict[int, Form]] = {}
+        """By path, its form in each kind of message that has it."""
+        for kind, forms in enumerate(kinds):
+            for path, form in forms:
+                self.forms.setdefault(path, {})[kind] = form
+        self._streams: dict[tuple[int, ...], Stream] = {}
+
+    def is_text(self, path: str) -> bool:
+        return None in self.forms[path].values()
+
+    def stream(self, kinds: tuple[int, ...], options: McapOptions) -> Stream:
+        if kinds not in self._streams:
+            numbers = np.flatnonzero(np.isin(self._kind_of, kinds))
+            self._streams[kinds] = Stream(self.topic, numbers, options)
+        return self._streams[kinds]
+
+    def first_of(self, kind: int) -> int:
+        return int(np.argmax(self._kind_of == kind))
+
+
+def _forms(values: Values) -> tuple[tuple[str, Form], ...]:
+    forms: list[tuple[str, Form]] = []
+    for path, value in values.items():
+        if isinstance(value, str):
+            forms.append((path, None))
+        elif not isinstance(value, list) and value.size:
+            joints = joints_of(values, path) if value.ndim == 1 else ()
+            forms.append((path, joints if joints and len(joints) == len(value) else value.shape))
+    return tuple(forms)
+
+
+class Signal:
+    """One field of a topic. Joints that are published apart, as an arm's and its gripper's often
+    are, each follow their own messages."""
+
+    def __init__(self, contents: Contents, path: str, options: McapOptions) -> None:
+        self.topic, self.path = contents.topic, path
+        forms = contents.forms[path]
+        first = next(iter(forms.values()))
+        kinds_of: dict[str, list[int]] = {}
+        for kind, form in forms.items():
+            joints = _names(form)
+            if form != first and not (joints and _names(first)):
+                cause = f"its {path} has {_describe(form)}, and had {_describe(first)} at first"
+                raise self.topic.fault(contents.first_of(kind), cause)
+            if len(set(joints)) < len(joints):
+                raise self.topic.fault(contents.first_of(kind), "it names a joint twice")
+            for joint in joints:
+                kinds_of.setdefault(joint, []).append(kind)
+        rank = {joint: at for at, joint in enumerate(options.joints)}
+        self.joints = tuple(
+            sorted(kinds_of, key=lambda joint: (rank.get(joint, len(rank)), natural_key(joint)))
+        )
+        self._joints_by_stream: dict[Stream, list[str]] = {}
+        for joint in self.joints:
+            stream = contents.stream(tuple(kinds_of[joint]), options)
+            self._joints_by_stream.setdefault(stream, []).append(joint)
+        self.streams = list(self._joints_by_stream) or [contents.stream(tuple(forms), options)]
+
+    @property
+    def label(self) -> str:
+        return f"{self.topic.name}.{self.path}"
+
+    def in_order(self, cells: dict[Stream, list[Array]]) -> Array:
+        """The rows, from each stream's `cell` at every step."""
+        if isinstance((first := cells[self.streams[0]])[0], str):
+            return object_rows(first)
+        if not self.joints:
+            return np.array(first)
+        joints = [joint for stream in self.streams for joint in self._joints_by_stream[stream]]
+        rows = np.concatenate([np.array(cells[stream]) for stream in self.streams], axis=1)
+        return rows.take([joints.index(joint) for joint in self.joints], axis=1)
+
+    def cell(self, stream: Stream, values: Values) -> Array:
+        value: Array = values[self.path]
+        if not self.joints:
+            return value.copy() if isinstance(value, np.ndarray) else value  # a view holds it all
+        names = joints_of(values, self.path)
+        return value[[names.index(joint) for joint in self._joints_by_stream[stream]]]
+
+
+def _names(form: Form) -> list[str]:
+    return [entry for entry in form or () if isinstance(entry, str)]
+
+
+def _describe(form: Form) -> str:
+    if form is None:
+        return "text"
+    return f"{len(form)} named joints" if _names(form) else f"the shape {form} without names"
+
+
+def resample(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
+    """The rows of each signal. Topics go one by one, and a message is decoded once for all."""
+    rows: dict[Signal, Array] = {}
+    for topic in dict.fromkeys(signal.topic for signal in signals):
+        cells: dict[Signal, dict[Stream, list[Array]]] = {
+            signal: {stream: [] for stream in signal.streams}
+            for signal in signals
+            if signal.topic is topic
+        }
+        for stream in {stream for each in cells.values() for stream in each}:
+            users = [(signal, each[stream]) for signal, each in cells.items() if stream in each]
+            decoded, values = -1, {}
+            for number in stream.numbers_at(ticks).tolist():
+                if number != decoded:
+                    decoded, values = number, topic.values(number)
+                for signal, column in users:
+                    column.append(signal.cell(stream, values))
+        rows |= {signal: signal.in_order(each) for signal, each in cells.items()}
+    return rows
+
+
+def joined(role: str, parts: dict[Signal, Array]) -> tuple[Array, tuple[str, ...]]:
+    """One field for a role, and the names of its dimensions."""
+    arrays = [
+        rows.astype(np.float32)
+        if signal.topic.channel.encoding == "json" and rows.dtype.kind == "f"
+        else rows
+        for signal, rows in parts.items()
+    ]
+    if len(parts) == 1:
+        return arrays[0], next(iter(parts)).joints
+    short, full = [], []
+    for signal, rows in parts.items():
+        if rows.dtype == object:
+            raise EpisodeError(f"{signal.label} is text, and cannot be joined into {role}.")
+        entries = signal.joints or ([""] if rows.ndim == 1 else map(str, range(rows[0].size)))
+        for entry in entries:
+            short.append(entry if signal.joints else f"{signal.path}.{entry}".rstrip("."))
+            full.append(f"{signal.label}.{entry}".rstrip("."))
+    vector = np.concatenate([rows.reshape(len(rows), -1) for rows in arrays], axis=1)
+    return vector, tuple(short if len(set(short)) == len(short) else full)
