@@ -57,6 +57,15 @@ def test_a_trim_keeps_every_pixel_and_moves_the_final_observation(path, codec):
     epistore.verify(path)
 
 
+def test_a_sources_own_video_is_trimmed_between_keyframes(path):
+    source = FROZEN.parents[1] / "sources/data/lerobot_0.4.4_video"
+    before = contents(epistore.ingest(source, path, codec="keep", workers=1))
+    before[1] = trimmed(before[1], slice(1, -2))
+    assert_holds(epistore.edit(path, trim={1: slice(1, -2)}), before)
+    assert record_of(path)["format"] == 2
+    epistore.verify(path, decode=True)
+
+
 @pytest.mark.parametrize("trim", [{}, {1: slice(1, None), 3: slice(1)}])
 def test_every_change_at_once_on_every_kind_of_field(path, trim):
     shutil.copytree(FROZEN, path)
