@@ -5,7 +5,7 @@ The names below are the public interface. Every submodule is private.
 
 from epistore.api.ingesting import ingest
 from epistore.api.opening import open, stage
-from epistore.api.upkeep import add_field, clean, compact, merge, verify
+from epistore.api.upkeep import add_field, clean, compact, edit, merge, repair, verify
 from epistore.core.episode import Episode
 from epistore.core.errors import EpistoreError
 from epistore.loading.datasets import Windows, mix
@@ -32,12 +32,14 @@ __all__ = [
     "add_field",
     "clean",
     "compact",
+    "edit",
     "float_frames",
     "ingest",
     "merge",
     "mix",
     "open",
     "ray_dataset",
+    "repair",
     "stage",
     "tf_dataset",
     "verify",

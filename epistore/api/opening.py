@@ -48,7 +48,7 @@ def stage(source: StorePath | Store, path: StorePath) -> Store:
     Every rank may call this: one copies and the others wait. An interrupted copy is resumed, and
     each part is checked against its checksums before the copy becomes visible.
     """
-    origin = _whole(source, unchanged=True) if isinstance(source, Store) else origin_of(source)
+    origin = place_of(source, unchanged=True)
     return Store(stage_store(origin, store_path(path), LISTENER.get().progress))
 
 
@@ -56,7 +56,7 @@ def root_of(store: StorePath | Store, unchanged: bool = False) -> Path:
     """The folder of a store. `unchanged` is for work that depends on which episodes it shows."""
     if not isinstance(store, Store):
         return store_path(store)
-    if not isinstance(root := _whole(store, unchanged), Path):
+    if not isinstance(root := place_of(store, unchanged), Path):
         raise UsageError(
             f"{root}: this call needs a store on disk, and this one is at a URL. "
             "epistore.stage(store, path) makes a copy to work on."
@@ -64,7 +64,10 @@ def root_of(store: StorePath | Store, unchanged: bool = False) -> Path:
     return root
 
 
-def _whole(store: Store, unchanged: bool) -> Path | RemotePath:
+def place_of(store: StorePath | Store, unchanged: bool = False) -> Path | RemotePath:
+    """As `root_of`, for work that only reads, and so takes a URL too."""
+    if not isinstance(store, Store):
+        return origin_of(store)
     episodes = episodes_of(store)
     if episodes.indices.tolist() != list(range(len(episodes.snapshot.lengths))):
         raise UsageError(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from epistore.api.opening import StorePath, open, root_of
+from epistore.api.opening import StorePath, open, place_of, root_of
 from epistore.core.episode import Episode
 from epistore.core.errors import FaultsError, escaped
 from epistore.core.indices import as_integers
@@ -38,10 +38,11 @@ def verify(
 
     `decode` also decodes every frame, which finds those that were damaged in the source.
     """
-    root, progress = root_of(path), LISTENER.get().progress
+    root = place_of(path) if source is None else root_of(path)
+    progress = LISTENER.get().progress
     faults = find_damage(root, progress, decode)
     if source is not None and not faults:
-        faults = find_differences(open(root), source, transform, progress)
+        faults = find_differences(open(root_of(path)), source, transform, progress)
     if faults:
         lines = [f"{root}: the store is not as it should be.", *faults]
         raise FaultsError("\n".join(map(escaped, lines)))

@@ -10,11 +10,12 @@ from typer.core import TyperGroup
 
 from epistore.cli.bench import bench
 from epistore.cli.demo import demo
+from epistore.cli.edit import edit
 from epistore.cli.info import info
 from epistore.cli.ingest import ingest
 from epistore.cli.output import say
 from epistore.cli.show import show
-from epistore.cli.upkeep import clean, compact, merge, stage, verify
+from epistore.cli.upkeep import clean, compact, merge, repair, stage, verify
 from epistore.core.errors import EpistoreError
 from epistore.io.url import is_url, shown
 
@@ -40,7 +41,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (ingest, info, show, verify, merge, compact, clean, stage, bench, demo):
+for command in (
+    ingest,
+    info,
+    show,
+    verify,
+    merge,
+    compact,
+    edit,
+    repair,
+    clean,
+    stage,
+    bench,
+    demo,
+):
     app.command()(command)
 
 

@@ -10,12 +10,13 @@ from epistore.cli.arguments import episode_numbers
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, reporting, say, say_notes
 from epistore.core.errors import FaultsError, StoreError
+from epistore.io.url import shown
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
 
 
 def verify(
-    path: StorePath,
+    path: Annotated[str, Argument(metavar="STORE", help="A store, on disk or at a URL.")],
     source: Annotated[
         list[str] | None, Option(help="Also compare every value with this source.")
     ] = None,
@@ -32,11 +33,11 @@ def verify(
         for line in error.faults:
             say(line, err=True)
         raise StoreError(
-            f"{path}: {counted(len(error.faults), 'fault')} found. Restore those files from a "
-            "copy, ingest again, or take damaged episodes out with `epistore repair --set-aside` "
+            f"{shown(path)}: {counted(len(error.faults), 'fault')} found. Restore those files from "
+            "a copy, ingest again, or take damaged episodes out with `epistore repair --set-aside` "
             "or `epistore compact --drop`."
         ) from None
-    say(f"{path} is intact{' and equals its source' if source else ''}.")
+    say(f"{shown(path)} is intact{' and equals its source' if source else ''}.")
 
 
 def merge(

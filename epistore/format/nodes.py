@@ -17,7 +17,10 @@ from epistore.format.codecs import RAW, VIDEO, Codec
 from epistore.io.storage import ReadablePath
 
 METADATA = "zarr.json"
-DAMAGE_REMEDY = " Restore it from a copy, or ingest to a new path; `epistore verify` lists all."
+DAMAGE_REMEDY = (
+    " Restore it from a copy, or take damaged episodes out with `epistore repair --set-aside`; "
+    "`epistore verify` lists all."
+)
 
 T = TypeVar("T")
 

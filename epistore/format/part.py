@@ -156,14 +156,18 @@ class Part:
                 column.file.path, f"episode {episode} of this part fails its checksum"
             )
 
-    def check_values(self, name: str) -> None:
-        """Raise if a column is not as it was written."""
-        column, expected = self.column(name), self.checksums(name).tolist()
+    def failing_episodes(self, name: str) -> list[int]:
+        """Those that fail their checksum, found in one pass over the column."""
+        column, expected = self.column(name), self.checksums(name)
         found = [0] * len(expected)
         for episode, piece in column.pieces(self.episode_bounds(name).tolist()):
             found[episode] = column.checksum(piece, found[episode])
-        if found != expected:
-            raise nodes.damaged(column.file.path, "it fails its checksums")
+        failing: list[int] = np.flatnonzero(expected != found).tolist()
+        return failing
+
+    def check_values(self, name: str) -> None:
+        if self.failing_episodes(name):
+            raise nodes.damaged(self.column(name).file.path, "it fails its checksums")
 
     def encoded_rows(self, name: str, episode: int) -> EncodedRows:
         column = self.column(name)

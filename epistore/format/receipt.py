@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from epistore.format import disk, nodes
 from epistore.format.record import INGESTS
+from epistore.io.storage import ReadablePath
 
 
 class Receipt(Struct, frozen=True):
@@ -26,7 +27,7 @@ class Receipt(Struct, frozen=True):
     """The units that `skip_bad` left out whole, each with those files that no other unit read."""
 
 
-def read_receipt(root: Path, name: str) -> Receipt:
+def read_receipt(root: ReadablePath, name: str) -> Receipt:
     return nodes.read_group(root / INGESTS / name, Receipt)
 
 

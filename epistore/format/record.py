@@ -148,7 +148,7 @@ def looks_like_url(path: str | os.PathLike[str]) -> bool:
 def store_path(path: str | os.PathLike[str]) -> Path:
     if looks_like_url(path):
         raise StoreError(
-            "a store is memory-mapped, so it cannot be at a URL. Give a local path; "
+            "a store that is written cannot be at a URL. Give a local path; "
             "`epistore stage URL PATH` copies a store there."
         )
     root = Path(os.path.expanduser(path)).absolute()  # Path's own raises for an unknown ~user

@@ -17,15 +17,19 @@ from epistore.format.codecs import RAW
 from epistore.format.column import RowError
 from epistore.format.part import ATTRS, CHECKSUMS, SEQ_LENGTHS, Part
 from epistore.format.receipt import read_receipt
-from epistore.format.record import PARTS, read_whole_record, to_fields
+from epistore.format.record import PARTS, to_fields
+from epistore.io.path import RemotePath
+from epistore.reading.origin import record_at
 
 
-def find_damage(root: Path, progress: Progress = unreported, decode: bool = False) -> list[str]:
+def find_damage(
+    root: Path | RemotePath, progress: Progress = unreported, decode: bool = False
+) -> list[str]:
     """One line for each damaged field of each part, naming the episodes.
 
     `decode` also decodes every frame, which finds what was damaged already in the source.
     """
-    record = read_whole_record(root)
+    record = record_at(root)
     problems: list[str] = []
     with _checking("the store's own records", problems):
         nodes.check_group(root / PARTS)
@@ -48,7 +52,7 @@ def damage_in(part: Part, first: int, decode: bool = False) -> list[str]:
         names = part.column_names
     for name in names:
         with _checking(f"{name} of {episodes}", problems):
-            if failing := [first + number for number in _failing_episodes(part, name)]:
+            if failing := [first + number for number in part.failing_episodes(name)]:
                 noun = "episode" if len(failing) == 1 else "episodes"
                 line = f"{name} of {noun} {some_of(failing, 100)}: {part.column(name).file.path}"
                 problems.append(f"{line}: the bytes are not those that were written.")
@@ -85,13 +89,3 @@ def _undecodable(part: Part, name: str, first: int) -> Iterator[str]:
         except RowError as error:
             cause = f"step {error.row - start} does not decode ({error.cause})"
             yield f"{name} of episode {episode}: {error.path}: {cause}."
-
-
-def _failing_episodes(part: Part, name: str) -> list[int]:
-    """One pass over the column, however short its episodes are."""
-    column, expected = part.column(name), part.checksums(name)
-    found = [0] * len(expected)
-    for episode, piece in column.pieces(part.episode_bounds(name).tolist()):
-        found[episode] = column.checksum(piece, found[episode])
-    failing: list[int] = np.flatnonzero(expected != found).tolist()
-    return failing

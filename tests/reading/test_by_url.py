@@ -1,6 +1,7 @@
 """A store that is opened by URL, or through a cache, against the episodes that were written."""
 
 import gc
+import json
 import os
 import pickle
 import shutil
@@ -21,7 +22,7 @@ from tests.expected import assert_same
 from tests.format import every_kind
 from tests.processes import eventually
 from tests.sources.builders import lerobot
-from tests.stores import edit_record, episode, flip_bit, make_store, python, shard_of, write
+from tests.stores import cli, edit_record, episode, flip_bit, make_store, python, shard_of, write
 
 CAMERA = "frames/top"
 
@@ -315,6 +316,25 @@ def test_a_store_at_a_url_is_a_source_whose_frames_are_fetched_once(web, path, c
     store = epistore.open(web.upload(path), cache=cache)
     assert_reads(epistore.ingest(store, tmp_path / "copy.zarr", workers=1), episodes)
     assert len(list(filter(is_episode, web.requests))) == 2
+
+
+def test_the_commands_that_only_read_take_a_url(web, path, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    lerobot.build(tmp_path / "source")
+    epistore.ingest(tmp_path / "source", path, codec="keep")
+    web.lacks = ("index",)
+    url = web.upload(path)
+    signed = f"{url}?token=secret"
+    there, here = (json.loads(cli("info", each, "--json").stdout) for each in (signed, path))
+    assert there == here | {"path": url}
+    assert cli("show", signed).returncode == 0
+    assert (tmp_path / f"{url.rpartition('/')[2]}.png").exists()
+    assert len(epistore.ingest(epistore.open(url), tmp_path / "copy.zarr", workers=1)) == 4
+    epistore.verify(signed)
+    flip_bit(shard_of(path, "actions"), 1)
+    with pytest.raises(epistore.EpistoreError, match=f"actions of episode 0: {url}/parts"):
+        epistore.verify(epistore.open(signed))
 
 
 def test_the_default_cache_is_the_users(web, path, tmp_path, monkeypatch):
