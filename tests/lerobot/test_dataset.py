@@ -102,14 +102,11 @@ def test_meta_is_that_of_the_source(store, source):
         assert row == {key: theirs[key] for key in row}
     assert meta.episodes["dataset_from_index"] == [0, 7, 20]
     for key in meta.features:
-        values, axes = source.column(key).astype(float), 0
-        if key == CAMERA:
-            values, axes = values / 255, (0, 1, 2)
-        shape = (3, 1, 1) if key == CAMERA else meta.shapes[key]
-        expected = {"mean": values.mean(axes), "std": values.std(axes), "max": values.max(axes)}
-        for name, wanted in (expected | {"q10": np.quantile(values, 0.1, axes)}).items():
-            found = meta.stats[key][name]
-            np.testing.assert_allclose(found, wanted.reshape(shape), atol=1e-9, strict=True)
+        values = source.column(key).astype(float).reshape(-1, meta.shapes[key][-1])
+        values = values[..., None, None] / 255 if key == CAMERA else values
+        expected = {"mean": values.mean(0), "std": values.std(0), "max": values.max(0)}
+        for name, wanted in (expected | {"q10": np.quantile(values, 0.1, 0)}).items():
+            np.testing.assert_allclose(meta.stats[key][name], wanted, atol=1e-9, strict=True)
         assert meta.stats[key]["count"].tolist() == [30]
 
 

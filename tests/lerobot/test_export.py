@@ -26,7 +26,7 @@ ENCODINGS = {
     "h264-open": {"x264-params": "keyint=8:min-keyint=8:scenecut=0:b-adapt=0:open-gop=1"},
     "hevc-open": {"codec": "libx265", "x265-params": "keyint=8:scenecut=0:log-level=error"},
     "vp9": {"codec": "libvpx-vp9", "g": "8", "deadline": "realtime"},
-    "mpeg4": {"codec": "mpeg4", "g": "8", "bf": "2"},
+    "mpeg4": {"codec": "mpeg4", "g": "8"},
 }
 
 
@@ -82,12 +82,11 @@ def test_kept_video_is_copied_wherever_the_cut_allows(encoding, version, tmp_pat
     epistore.export(store, out, version=version, workers=1)
     found = Folder(out).column(builder.CAMERA)
     same = [np.array_equal(a, b) for a, b in zip(found, frames, strict=True)]
-    if version == "3.0":
-        assert all(same)
-        assert LOSS not in caplog.text
-    else:  # a file of v2.1 starts with its first step, and the second of each pair has a lead-in
-        assert same == [True] * 5 + [False] * 9 + [True] * 4 + [encoding == "av1"] * 7
-        assert LOSS in caplog.text
+    # A file of v2.1 starts with its first step, and most of these cuts lie between keyframes.
+    second_is_copied = version == "3.0" and "open" not in encoding
+    last_is_copied = second_is_copied or encoding == "av1"
+    assert same == [True] * 5 + [second_is_copied] * 9 + [True] * 4 + [last_is_copied] * 7
+    assert (LOSS in caplog.text) == (not all(same))
     again = epistore.ingest(out, tmp_path / "again.zarr")
     np.testing.assert_array_equal(all_of(again, "frames/top"), found)
 

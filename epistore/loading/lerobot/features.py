@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epistore.core.fields import COUNT, Field, is_bfloat16, is_frames
-
-SOURCE_KEYS = "lerobot_keys"
-"""The attr that holds the key that each field had in a LeRobot source."""
+from epistore.core.lerobot_keys import usual_key
 
 BOOKKEEPING = {
     "timestamp": Field(np.dtype(np.float32)),
@@ -19,15 +17,6 @@ BOOKKEEPING = {
 }
 # LeRobot gives these keys a meaning of its own, whatever is declared for them.
 _RESERVED = (*BOOKKEEPING, "task", "language_persistent", "language_events")
-_KEYS = {
-    "frames": "observation.image",
-    "observations": "observation.state",
-    "actions/value": "action",
-    "rewards": "next.reward",
-    "terminated": "next.terminated",
-    "truncated": "next.truncated",
-}
-_PREFIXES = {"frames": "observation.images", "observations": "observation", "actions": "action"}
 _MAX_AXES = 5
 
 
@@ -60,21 +49,18 @@ class Feature(NamedTuple):
 
 def features_of(fields: Mapping[str, Field], source_keys: Mapping[str, str]) -> dict[str, Feature]:
     """The fields that LeRobot has a type for, by key, and then the columns that it computes."""
+    keys = dict(source_keys)
+    if not {"observations", "observations/state"} & fields.keys():
+        keys.setdefault("states", "observation.state")
     features: dict[str, Feature] = {}
     for name, field in fields.items():
         if dtype := _dtype(name, field):
-            key = source_keys.get(name) or _usual_key(name, fields)
+            # A camera's key becomes the name of a folder, so none has a slash.
+            key = str(keys.get(name) or usual_key(name)).replace("/", ".")
             while key in features or key in _RESERVED:
                 key = f"extra.{key}"
             features[key] = Feature(name, field, dtype)
     return features | {key: Feature(None, f, f.dtype.name) for key, f in BOOKKEEPING.items()}
-
-
-def _usual_key(name: str, fields: Mapping[str, Field]) -> str:
-    if name == "states" and not {"observations", "observations/state"} & fields.keys():
-        return "observation.state"
-    group, *rest = name.split("/")
-    return _KEYS.get(name) or ".".join([_PREFIXES.get(group, group), *rest])
 
 
 def _dtype(name: str, field: Field) -> str | None:

@@ -17,22 +17,22 @@ _SAMPLED_SIDE = 100
 
 
 def feature_stats(steps: Steps, key: str, indices: range) -> Stats:
-    """Over the valid ones of these steps."""
+    """Over the valid ones of these steps. As in LeRobot, a matrix has one for each column."""
     feature = steps.features[key]
     if feature.is_camera:
         count = min(len(indices), _SAMPLED_FRAMES)
         chosen = np.linspace(indices.start, indices.stop - 1, count).round().astype(np.int64)
         return pixel_stats(feature, sampled_pixels(steps, key, chosen), len(indices))
-    dimensions = math.prod(feature.shape)
+    dimensions = feature.shape[-1]
 
     def blocks(chosen: slice) -> Iterator[Array]:
         for place in steps.blocks(indices, feature.field.step_bytes):
             yield steps.read(key, *place)[steps.is_valid(*place)].reshape(-1, dimensions)[:, chosen]
 
-    stats = statistics(blocks, len(indices), dimensions, feature.field.dtype, is_costly=True)
+    rows = len(indices) * math.prod(feature.shape[:-1])
+    stats = statistics(blocks, rows, dimensions, feature.field.dtype, is_costly=True)
     count = sum(int(steps.is_valid(*place).sum()) for place in steps.blocks(indices, 1))
-    shaped = {name: values.reshape(feature.shape) for name, values in stats.items()}
-    return shaped | {"count": np.array([count])}
+    return stats | {"count": np.array([count])}
 
 
 def sampled_pixels(steps: Steps, key: str, indices: Array) -> Array:

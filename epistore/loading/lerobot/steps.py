@@ -8,9 +8,10 @@ import numpy as np
 from epistore.core.episode import checked_fps
 from epistore.core.errors import UsageError, some_of
 from epistore.core.fields import FLAG, MASKS
+from epistore.core.lerobot_keys import SOURCE_KEYS
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Slots
-from epistore.loading.lerobot.features import BOOKKEEPING, SOURCE_KEYS, Feature, features_of
+from epistore.loading.lerobot.features import BOOKKEEPING, Feature, features_of
 from epistore.loading.lerobot.tasks import Tasks
 from epistore.reading.episodes import StoredEpisodes
 from epistore.sampling.sampler import Allocate, fresh

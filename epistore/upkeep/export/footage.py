@@ -73,10 +73,15 @@ def _av1_packets(encoder: "VideoCodecContext", frames: Iterable[Array]) -> Itera
 
 
 def _layout(clip: Clip) -> tuple[Stream, int, int, int] | None:
-    """Its stream, its frames before and after the steps, and its delay. None if it skips frames."""
+    """Its stream, its frames before and after the steps, and its delay.
+
+    None if it skips frames, or has an open group: a frame that comes after a keyframe and is shown
+    before it. LeRobot's decoder seeks to that keyframe, and so never finds the frame.
+    """
     places = _places(clip)
     shown = places[np.asarray(clip.shown)]
-    if (np.diff(shown) != 1).any():
+    keyframes = [clip.keyframe_for(packet) for packet in np.flatnonzero(places >= 0).tolist()]
+    if (np.diff(shown) != 1).any() or keyframes != sorted(keyframes):
         return None
     places = places[places >= 0]
     delay = (np.arange(len(places)) - places).max()

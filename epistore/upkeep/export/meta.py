@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from epistore.core.errors import some_of
+from epistore.core.lerobot_keys import SOURCE_KEYS
 from epistore.core.rows import Array
 from epistore.format import disk
 from epistore.loading.lerobot import meta_folder
-from epistore.loading.lerobot.features import SOURCE_KEYS
 from epistore.loading.lerobot.meta_folder import CHUNK_FILES, as_json, file_address
 from epistore.loading.lerobot.metadata import Metadata
 from epistore.loading.lerobot.statistics import Stats, feature_stats, pixel_stats
@@ -100,7 +100,7 @@ class MetaWriter:
         )
         self._append("episodes", lines)
         pairs = zip(rows, written.stats, strict=True)
-        lines = ({"episode_index": row["episode_index"], "stats": stats} for row, stats in pairs)
+        lines = ({"episode_index": row["episode_index"], "stats": _for_v2(s)} for row, s in pairs)
         self._append("episodes_stats", lines)
 
     def _append(self, table: str, lines: Iterable[dict[str, Any]]) -> None:
@@ -130,6 +130,11 @@ class MetaWriter:
                 "video.channels": 3,
                 "has_audio": False,
             }
+
+
+def _for_v2(stats: dict[str, Stats]) -> dict[str, Stats]:
+    """LeRobot 0.3 opens no dataset in which a key with "image" in it has other than RGB's shape."""
+    return {k: v for k, v in stats.items() if "image" not in k or v["mean"].shape == (3, 1, 1)}
 
 
 def _ranges(splits: list[Any], note: Callable[[str], None]) -> dict[str, str]:
