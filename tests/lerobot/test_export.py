@@ -149,6 +149,16 @@ def test_any_store_keeps_its_values_and_lists_the_rest(version, path, out, caplo
     assert [row["success"] for row in folder.episodes] == [True, True, False]
 
 
+def test_masked_steps_are_flagged_and_left_out_of_the_statistics(path, out, caplog):
+    store = write(path, [episode(0, 3) | {"masks": np.array([True, True, False])}])
+    epistore.export(store, out, fps=10)
+    assert "LeRobot has no masks" in caplog.text
+    assert "their task is an empty text" in caplog.text
+    assert Folder(out).column("masks").tolist() == [True, True, False]
+    stats = json.loads((out / "meta/stats.json").read_text())["next.reward"]
+    assert (stats["max"], stats["count"]) == ([2], [2])
+
+
 def test_names_scattered_splits_and_task_numbers_with_gaps(tmp_path, out, caplog):
     builder.write_dataset(tmp_path / "source", 3)
     info = json.loads((file := tmp_path / "source/meta/info.json").read_text())

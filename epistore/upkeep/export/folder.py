@@ -82,6 +82,8 @@ def _choose_features(steps: Steps, videos: bool, note: Callable[[str], None]) ->
             note(f"LeRobot needs its own {feature.name}, so the store's is written as {key}")
     for name in left_out:
         note(f"{name} is left out: LeRobot has no type for {stored.fields[name]}")
+    if "" in steps.tasks.texts.values():
+        note("some episodes have no attrs['task'], so their task is an empty text")
     if finals := [name for name in stored.fields if stored.has_final(name).any()]:
         note(f"the observations after each episode's last action are left out: {some_of(finals)}")
 
