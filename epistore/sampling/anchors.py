@@ -11,6 +11,8 @@ from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.sampling.episodes import Episodes, after
 
+# So that the temporary arrays stay in the processor's cache.
+_EPISODES_AT_ONCE = 2**13
 _SCAN_STEPS = 2**18
 
 
@@ -39,18 +41,25 @@ class Anchors:
         is_whole = all(isinstance(bound, int | np.integer | None) for bound in bounds)
         if not is_whole or (chosen.step is not None and chosen.step < 1):
             raise UsageError(f"anchors must be a forward slice, such as slice(-7), not {chosen!r}.")
-        lengths = episodes.lengths
-        self._stride = chosen.step or 1
-        first = _bound(chosen.start or 0, lengths)
-        stop = lengths if chosen.stop is None else _bound(chosen.stop, lengths)
-        first = first + _strides(before - first, self._stride) * self._stride
-        counts = _strides(np.minimum(stop, lengths - after) - first, self._stride)
-        self.ends = np.cumsum(counts)
+        self._stride = stride = chosen.step or 1
+        shape = episodes.lengths.shape
+        self.ends = np.empty(shape, np.int64)
         """For each episode, the index after that of its last sample."""
-        self.count = int(counts.sum())
-        origins = first - (self.ends - counts) * self._stride
         # One row per episode, so that a sample costs one cache miss and a batch one call.
-        self._table = np.stack([origins, lengths, *episodes.locations(slice(None))], axis=1)
+        self._table = np.empty((*shape, 4), np.int64)
+        self.count = 0
+        for start in range(0, len(self.ends), _EPISODES_AT_ONCE):
+            some = slice(start, start + _EPISODES_AT_ONCE)
+            lengths = episodes.lengths[some]
+            first = _bound(chosen.start or 0, lengths)
+            stop = lengths if chosen.stop is None else _bound(chosen.stop, lengths)
+            first += _strides(np.broadcast_to(before, shape)[some] - first, stride) * stride
+            stop = np.minimum(stop, lengths - np.broadcast_to(after, shape)[some])
+            counts = _strides(stop - first, stride)
+            self.ends[some] = ends = self.count + np.cumsum(counts)
+            self.count = int(ends[-1])
+            origins = first - (ends - counts) * stride
+            np.stack([origins, lengths, *episodes.locations(some)], axis=1, out=self._table[some])
         self.origins = self._table[:, 0]
         """For each episode, the step that index 0 would have if its samples went back that far."""
 
