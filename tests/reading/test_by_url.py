@@ -131,6 +131,14 @@ def test_a_frame_that_does_not_decode_is_named_as_on_disk(web, path, cache):
     assert messages[0] == messages[1]
 
 
+def test_a_window_that_does_not_decode_names_its_episode_and_step(web, path, cache):
+    make_store(path, [3, 4, 2, 5], "zstd", per_part=2)
+    windows = epistore.open(web.upload(path), cache=cache).windows(1)
+    broken = mock.patch.dict(vars(ZSTD), decode_into=mock.Mock(side_effect=ValueError("bad")))
+    with broken, pytest.raises(epistore.EpistoreError, match="of episode 3, step 2, does not"):
+        windows[11]
+
+
 def test_only_what_is_asked_for_is_fetched_and_only_once(web, path, cache):
     _, episodes = make_store(path, [20] * 12, "raw", per_part=3, size=32)
     url = web.upload(path)

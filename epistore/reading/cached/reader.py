@@ -18,7 +18,7 @@ from epistore.reading.cached.part import CachedPart, Excerpt
 from epistore.reading.cached.prefetcher import Prefetcher
 from epistore.reading.field_reader import as_direct, copy_back, read_cost, sampled
 from epistore.reading.raw_rows import RawRows
-from epistore.reading.runs import read_in_runs
+from epistore.reading.runs import naming_steps, read_in_runs
 
 # The episodes of a narrow field are fetched many at a time, and those of others one by one.
 _NARROW_STEP_BYTES = 2**10
@@ -104,7 +104,8 @@ class CachedReader:
             number = next(n for n, column in columns.items() if str(column.file.path) == error.path)
             part, start, _ = self._place_of(number)
             column = self._parts[part].origin_column(self._name)
-            raise RowError.of(column, start + error.row, ValueError(error.cause)) from None
+            with naming_steps(self._name, self._parts, {part: column}):
+                raise RowError.of(column, start + error.row, ValueError(error.cause)) from None
 
     def _by_excerpt(self, read: Read) -> Read:
         """The same read with excerpts for parts. A sample may span two, so each slot is one."""
