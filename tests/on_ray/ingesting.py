@@ -17,8 +17,9 @@ from epistore.core.errors import EpistoreError, SourceError, UsageError
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.ingest import run_ingest
 from epistore.ingesting.settings import Settings
-from tests.expected import assert_holds, contents
+from tests.expected import assert_holds, assert_same, contents
 from tests.processes import eventually, has_ended
+from tests.sources.builders.lerobot import write_dataset
 from tests.stores import episode, npz_source, record_of
 
 pytestmark = pytest.mark.usefixtures("cluster", "small_tasks")
@@ -63,6 +64,16 @@ def test_a_killed_worker_is_retried_and_leaves_nothing(source, path, marks):
     epistore.ingest(source, path, executor="ray", transform=die_once)
     assert (marks / "died").exists()
     assert_as_local(path, source)
+
+
+def test_video_is_kept_as_by_a_local_ingest(path, tmp_path):
+    expected = write_dataset(tmp_path / "set", version=3, g="4")
+    store = epistore.ingest(tmp_path / "set", path, executor="ray", codec="keep")
+    local = epistore.ingest(tmp_path / "set", tmp_path / "local.zarr", codec="keep", workers=1)
+    assert record_of(path)["format"] == 2
+    assert_holds(store, expected)
+    assert_same(*(each._snapshot.checksums("frames/top") for each in (store, local)))
+    epistore.verify(path, tmp_path / "set")
 
 
 def test_a_lambda_travels_and_progress_comes_back_from_within_a_task(source, path, marks):

@@ -10,12 +10,13 @@ import pytest
 import epistore
 from epistore.core.colours import DepthScale
 from epistore.core.rows import to_array
+from epistore.format.video import VideoWriter
 from epistore.io.file import File
 from epistore.sources.containers import video_packets
 from epistore.sources.containers.bitstreams import READERS
 from epistore.sources.containers.video import Video
 from epistore.upkeep.verify import find_damage
-from tests.expected import assert_same
+from tests.expected import assert_holds, assert_same
 from tests.sources.builders import lerobot
 from tests.sources.videos import moving_frames, numbered_frames, write_video
 from tests.stores import record_of, write
@@ -208,6 +209,45 @@ def test_what_cannot_be_kept_is_decoded_with_a_note(tmp_path, path, caplog, name
     assert_same(store.read(0)["frames/top"], frames[60:])
     assert reason in caplog.text
     assert record_of(path)["format"] == 1
+
+
+@pytest.mark.parametrize("settings", ["keyint=9:bframes=2", "keyint=8:bframes=5:open-gop=1"])
+def test_b_frames_in_an_avi_file_are_decoded_in_order(tmp_path, path, caplog, settings):
+    frames = write_video(tmp_path / "a.avi", moving_frames(40), **{"x264-params": X264 + settings})
+    episodes = [range(40), range(17, 19), range(1, 40, 7), range(39, 40)]
+    store = keep(tmp_path / "a.avi", episodes, path)
+    for index, positions in enumerate(episodes):
+        assert_same(store.read(index)["frames/top"], frames[positions])
+    assert "an AVI file does not say in which order B-frames are shown" in caplog.text
+    with closing(Video(File.on_disk(tmp_path / "a.avi"), start=3, stop=3.2)) as video:
+        positions = video.nearest(np.array([3.0, 3.1])).tolist()
+        assert_same(to_array(video.rows(positions)), frames[30:32])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_interrupted_ingest_resumes_with_the_same_packets(
+    tmp_path, path, small_tasks, monkeypatch, version
+):
+    expected = lerobot.write_dataset(tmp_path / "set", version, g="4")
+    whole = epistore.ingest(tmp_path / "set", tmp_path / "whole", codec="keep", workers=1)
+    write_clip, written = VideoWriter.write, []
+
+    def interrupted(writer, piece, crc=0):
+        crc = write_clip(writer, piece, crc)
+        written.append(crc)
+        if len(written) == len(expected):
+            raise KeyboardInterrupt
+        return crc
+
+    monkeypatch.setattr(VideoWriter, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        epistore.ingest(tmp_path / "set", path, codec="keep", workers=1)
+    store = epistore.ingest(tmp_path / "set", path, codec="keep", workers=1)
+    checksums = whole._snapshot.checksums("frames/top").tolist()
+    assert store._snapshot.checksums("frames/top").tolist() == checksums
+    assert written.count(checksums[0]) == 1
+    assert_holds(store, expected)
+    assert find_damage(path, decode=True) == []
 
 
 def test_packed_b_frames_are_recognised():

@@ -53,6 +53,12 @@ class Video:
             first_tick, tick_seconds = min(packets)[0], float(stream.time_base)
             self.field = video_field(pixels, codec.height, codec.width, is_depth)
             self.bits = pixels.components[0].bits if self.field.dtype == np.uint16 else 8
+            self._has_decoding_times = (
+                container.format.name == "avi" and codec.has_b_frames and codec.name != "mpeg4"
+            )
+            """AVI has no times of display, and FFmpeg works them out only for MPEG-4."""
+            if self._has_decoding_times:  # so frames can only be counted from the file's start
+                start, stop = 0, math.inf
             start, stop = (first_tick + seconds / tick_seconds for seconds in (start, stop))
             margin = _MARGIN_SECONDS / tick_seconds
             if first_tick + margin < start < 2**62:
@@ -65,6 +71,7 @@ class Video:
                 packets = list(self._scan(container, stream, table, stop + margin))
         self._table = table
         self._ticks, is_key = np.array(sorted(packets)).T
+        is_key *= not self._has_decoding_times
         self._keyframes = np.maximum.accumulate(np.arange(len(packets)) * is_key)
         """The position of the keyframe at or before each frame."""
         self.times: Array = (self._ticks - first_tick) * tick_seconds
@@ -186,8 +193,8 @@ class Video:
         for tick in [*(int(self._ticks[each]) for each in keyframes if self.times[each]), None]:
             try:
                 with self._opened(tick) as (container, stream):
-                    first = position
-                    for frame in container.decode(stream):
+                    first, frames = position, container.decode(stream)
+                    for frame in self._retimed(frames) if self._has_decoding_times else frames:
                         if position == first and frame.pts < self._ticks[first]:
                             continue
                         # A frame that the decoder passed over would shift all that follow.
@@ -199,6 +206,21 @@ class Video:
             except SourceError:
                 if tick is None:
                     raise
+
+    def _retimed(self, frames: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
+        """The nth frame gets the nth tick, once it is certain that none before it went missing."""
+        held: list[VideoFrame] = []
+        done = 0
+        for frame in frames:
+            held.append(frame)
+            ticks = self._ticks[done : done + len(held)].tolist()
+            if {each.pts for each in held} == set(ticks):
+                for each, tick in zip(held, ticks, strict=False):
+                    each.pts = tick
+                yield from held
+                held, done = [], done + len(held)
+            elif len(held) > _MAX_REORDERED_FRAMES:
+                return
 
     @contextmanager
     def _opened(self, tick: int | None = None) -> Iterator[tuple["InputContainer", "VideoStream"]]:
