@@ -132,6 +132,8 @@ def as_rows(name: str, value: Any) -> Rows:
         if hasattr(value, "chunks") and value.ndim and value.dtype.kind in "biuf":
             return sliced_rows(value, 0, value.shape[0])  # HDF5 or Zarr: may not fit in memory
         array = _as_array(value)
+        if is_frames(name) and isinstance(value, str | PurePath):
+            raise EpisodeError("it is a path. Give the frames, or pass the episode to `ingest`.")
         if array.ndim == 0:
             raise EpisodeError("it is one value, not one per step. Put it in attrs.")
         if array.dtype.kind in "OUST" and len(array):

@@ -1,11 +1,17 @@
 """The caller's own episodes, from any iterable of dicts."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from epistore.core.episode import Episode, as_masks, as_rows, flatten
 from epistore.core.errors import EpisodeError, SourceError
+from epistore.core.fields import is_frames
+from epistore.core.rows import Rows
+from epistore.io.file import File
+from epistore.sources.containers.video import Video
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 
@@ -16,14 +22,15 @@ class IterableUnit(Unit):
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         for number, item in enumerate(self.items):
-            place = f"episode {number}"
+            place, videos = f"episode {number}", ExitStack()
             try:
-                episode = _as_episode(place, item, request)
-            except EpisodeError as error:
+                episode = _as_episode(place, item, request, videos)
+            except (EpisodeError, SourceError) as error:
                 yield SourceError(f"{place}: {error}")
                 continue
-            if request.split is None or request.split in episode.attrs.get("splits", ()):
-                yield episode
+            with videos:
+                if request.split is None or request.split in episode.attrs.get("splits", ()):
+                    yield episode
 
     def count(self, request: Request) -> int:
         if self.episodes is None:
@@ -31,7 +38,9 @@ class IterableUnit(Unit):
         return self.episodes
 
 
-def _as_episode(place: str, item: Mapping[str, Any], request: Request) -> SourceEpisode:
+def _as_episode(
+    place: str, item: Mapping[str, Any], request: Request, videos: ExitStack
+) -> SourceEpisode:
     if not isinstance(item, Mapping):
         raise EpisodeError(f"expected a dict of fields, got a {type(item).__name__}.")
     given = dict(item)
@@ -41,7 +50,19 @@ def _as_episode(place: str, item: Mapping[str, Any], request: Request) -> Source
             own[key] = given.pop(key)
     values = flatten(given)
     masks = as_masks(as_rows("masks", values.pop("masks"))) if "masks" in values else None
-    fields = {name: as_rows(name, value) for name, value in values.items() if request.wants(name)}
+    fields = {
+        name: _rows(name, value, videos) for name, value in values.items() if request.wants(name)
+    }
     final = flatten(own.get("final", {}))
     names = flatten(item.names) if isinstance(item, Episode) else {}
     return SourceEpisode(place, fields, dict(own.get("attrs", {})), final, masks, names)
+
+
+def _rows(name: str, value: Any, videos: ExitStack) -> Rows:
+    """A path in place of a camera's frames is a video of them."""
+    if not (is_frames(name) and isinstance(value, str | os.PathLike)):
+        return as_rows(name, value)
+    if not os.path.isfile(path := os.path.expanduser(value)):
+        raise EpisodeError(f"field {name!r}: there is no video at {path}. Check the path.")
+    video = videos.enter_context(closing(Video(File.on_disk(path))))
+    return video.rows(range(len(video)))

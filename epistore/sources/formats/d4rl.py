@@ -33,6 +33,7 @@ _FIRST, _MIDDLE, _LAST = range(3)
 @dataclass(frozen=True)
 class D4rl(Hdf5Format, TableFormat):
     name: ClassVar[str] = "d4rl"
+    takes_cameras = False
     marks: ClassVar[Mapping[str, str]] = {"terminated": "terminals", "truncated": "timeouts"}
 
     @classmethod
@@ -42,6 +43,7 @@ class D4rl(Hdf5Format, TableFormat):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         if self.says_arrays or not self.has_rows_of_steps(files[0], request):
             return self.general().plan(files, listing, request)
+        self.note_unread_cameras(listing, request)
         units = super().plan(files, listing, request)
         names = set[str]().union(*(u.agreed.not_repeating for u in units if isinstance(u, _Steps)))
         return [replace(u, agreed=Agreement(names)) if isinstance(u, _Steps) else u for u in units]

@@ -36,6 +36,7 @@ _VALIDATION = "-val"
 @dataclass(frozen=True)
 class FlatNpz(TableFormat):
     name: ClassVar[str] = "flat_npz"
+    takes_cameras = False
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
@@ -54,6 +55,7 @@ class FlatNpz(TableFormat):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         if self.says_arrays or not self._fits(files[0], request):
             return self.general().plan(files, listing, request)
+        self.note_unread_cameras(listing, request)
         agreed = Agreement()
         for file in (file for file in files if next_key(array_sizes(file))):
             with suppress(SourceError), open_npz(file) as members:  # reading it reports its damage

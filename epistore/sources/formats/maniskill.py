@@ -14,6 +14,7 @@ from epistore.sources.conventions.tables.layouts import GroupPath
 @dataclass(frozen=True)
 class ManiSkill(TableFormat):
     name: ClassVar[str] = "maniskill"
+    takes_cameras = False
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:

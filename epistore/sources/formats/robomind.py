@@ -17,6 +17,7 @@ _IN_ORDER = re.compile(r"/h5_(franka_[13]rgb|ur_1rgb|franka_fr3_dual)/")
 @dataclass(frozen=True)
 class RoboMind(TableFormat):
     name: ClassVar[str] = "robomind"
+    takes_cameras = False
 
     actions: tuple[str, ...] = ("master",)
     observations: tuple[str, ...] = ("observations", "puppet")

@@ -13,6 +13,7 @@ from epistore.sources.conventions.tables.layouts import GroupPath
 @dataclass(frozen=True)
 class RoboTwin(TableFormat):
     name: ClassVar[str] = "robotwin"
+    takes_cameras = False
 
     actions: tuple[str, ...] = ("joint_action/vector",)
     jpeg_order: Literal["bgr", "rgb"] | None = "bgr"

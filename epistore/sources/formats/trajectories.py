@@ -25,7 +25,8 @@ from epistore.sources.conventions.columns import (
     merged,
     stacked_columns,
 )
-from epistore.sources.conventions.tables.format import TableFormat, TablesUnit
+from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.unit import TablesUnit
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _SUFFIXES = (".pkl", ".pickle", ".pck", ".p")
@@ -49,6 +50,7 @@ _KEYS = {
 @dataclass(frozen=True)
 class Trajectories(TableFormat):
     name: ClassVar[str] = "trajectories"
+    takes_cameras = False
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
@@ -64,6 +66,7 @@ class Trajectories(TableFormat):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         if self != Trajectories() or (len(files) > 1 and _starts_with_a_step(files[0])):
             return self.general().plan(files, listing, request)
+        self.note_unread_cameras(listing, request)
         if others := set(self.assume(listing)).difference(files):
             names = some_of(sorted(map(str, others)))
             request.note(f"pickles that are not lists of trajectories are left out: {names}")

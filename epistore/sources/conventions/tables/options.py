@@ -33,6 +33,13 @@ class TableOptions(Format):
     max_steps: int | None = None
     """The environment's step limit."""
 
+    cameras: tuple[str, ...] = ()
+    """Names or globs of the videos and folders of images beside the tables, or "none"."""
+    timestamps: str | None = None
+    """The array of times that their frames are matched by, or "none"."""
+    extra_frames: Literal["first", "last"] | None = None
+    """At which end a camera has frames that belong to no step."""
+
     jpeg_order: Literal["bgr", "rgb"] | None = None
     """What a standard decoder makes of the image files: "bgr" if OpenCV made them from RGB."""
 
@@ -46,4 +53,5 @@ class TableOptions(Format):
     def says_arrays(self) -> bool:
         """Whether more is said than which flags end an episode, and when."""
         roles = self.actions or self.observations or self.rewards
-        return bool(roles or self.layout or self.starts or self.lengths or self.ids)
+        cameras = set(self.cameras) - {"none"}
+        return bool(roles or self.layout or self.starts or self.lengths or self.ids or cameras)

@@ -68,6 +68,8 @@ class Table:
     is_episode: bool = False
     last_row_is_final: Collection[str] | None = None
     """If an episode's last row is no step: the arrays in which it is the final observation."""
+    arrays: Mapping[str, SourceArray] = field(default_factory=dict)
+    """Those with a row per step, under the source's names."""
 
     def __len__(self) -> int:
         return len(self.bounds.edges) - 1

@@ -48,6 +48,7 @@ _ENDS = ("is_last", "done", "dones", "terminated", "truncated")
 @dataclass(frozen=True)
 class EpisodeNpz(TableFormat):
     name = "episode_npz"
+    takes_cameras = False
 
     reset_row: bool | None = None
     """Whether row 0 is the reset, so that a row's action and reward are those that led to it."""
@@ -63,6 +64,7 @@ class EpisodeNpz(TableFormat):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         if self.says_arrays or self.says_bounds or not self._fits(files[0], request):
             return self.general().plan(files, listing, request)
+        self.note_unread_cameras(listing, request)
         sizes = {file: array_sizes(file) for file in files}
         chunks = {f: CHUNK_NAME.fullmatch(f.path.stem) for f in files if "is_first" in sizes[f]}
         streams = chains_of({file: name for file, name in chunks.items() if name}, request)

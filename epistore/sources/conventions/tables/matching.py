@@ -1,0 +1,160 @@
+"""Which frame of a camera goes with each row of its table."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+import numpy as np
+
+from epistore.core.errors import SourceError, UsageError, suggest
+from epistore.core.rows import Array
+from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.conventions.step_table import Note, squeezed
+from epistore.sources.conventions.tables.cameras import Camera
+from epistore.sources.conventions.tables.options import TableOptions
+
+_CLOCK = re.compile(r"(?:t|times?|(?:time_?)?stamps?)(?:[_ (\[]+(?:[mun]?s|sec\w*)[)\]]?)?", re.I)
+_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
+# Containers round a frame's time, some of them to a millisecond.
+_ROUNDING_SECONDS = 1e-3
+_MAX_RUN_ON_SECONDS = 1.0
+
+
+@dataclass
+class Matcher:
+    """The rows of a table that one camera covers: an episode's, or all."""
+
+    place: str
+    arrays: Mapping[str, SourceArray]
+    span: range
+    finals: int
+    """How many more observations than steps the table has in them."""
+    options: TableOptions
+    note: Note
+
+    def frames_of(self, camera: Camera, times: Array) -> Array:
+        """The position of each row's frame, and then of the final observation's if there is one.
+
+        `times` has the seconds of each frame of a video, or the number of each image.
+        """
+        count, length, extra = len(times), len(self.span), self.options.extra_frames
+        if camera.numbers and (named := self._by_name(camera)) is not None:
+            return named
+        is_one_each = count == length or (count == length + 1 and self.finals == 1)
+        if is_one_each and self.options.timestamps in (None, "none"):
+            self._say(camera, "position")
+            gaps = np.diff(times)
+            if camera.numbers and gaps.min() == 1 < gaps.max():
+                self.note(f"the images of {camera.field} skip some numbers. Check for lost ones")
+            return np.arange(count)
+        is_counted = bool(camera.numbers) and np.diff(times).min() == 1
+        if self._clock and min(count, length) > 1 and not is_counted:
+            return self._by_time(camera, times)
+        if count > length and extra:
+            self._say(camera, f"position, without the {extra} frames that have no step")
+            return np.arange(count - length, count) if extra == "first" else np.arange(length + 1)
+        remedy = (
+            "If the frames that have no step are all at one end, say which with "
+            "-o extra_frames=first or last; if the table has times, -o timestamps=KEY"
+            if count > length
+            else "Mend it, pass over such episodes with --skip-bad"
+        )
+        raise self._error(camera, f"it has {count} frames for {length} steps", remedy)
+
+    def _by_name(self, camera: Camera) -> Array | None:
+        positions = {file.path.name: at for at, file in enumerate(camera.files)}
+        for key, array in self.arrays.items():
+            if array.dtype.kind not in "OU" or len(array.shape) > 1:
+                continue
+            cells = array[self.span.start : self.span.stop].tolist()
+            paths = [re.split(r"[/\\]", str(cell).strip()) for cell in cells]
+            if paths[0][-1] in positions and paths[0][-2:-1] in ([], [_folder(camera)]):
+                for path in (path for path in paths if path[-1] not in positions):
+                    cause = f"{key} names {path[-1]!r:.80}, which is not among them"
+                    raise self._error(camera, cause, "Fetch it, use --skip-bad")
+                self._say(camera, f"the file names in {key}")
+                return np.array([positions[path[-1]] for path in paths])
+        return None
+
+    @cached_property
+    def _clock(self) -> str | None:
+        """The array of the rows' times. Whole numbers called `t` or `time` count steps."""
+        if (key := self.options.timestamps) is not None:
+            if key != "none" and key not in self.arrays:
+                hint = suggest(key, self.arrays)
+                raise UsageError(f"timestamps: {self.place} has no array {key!r}. {hint}")
+            return None if key == "none" else key
+        for key, array in self.arrays.items():
+            is_counter = array.dtype.kind in "iu" and key.lower() in ("t", "time")
+            if _CLOCK.fullmatch(key) and array.shape[1:] in ((), (1,)) and not is_counter:
+                return key
+        return None
+
+    def _by_time(self, camera: Camera, times: Array) -> Array:
+        counts = f"it has {len(times)} frames for {len(self.span)} steps"
+        stamps = _as_numbers(self.arrays[str(self._clock)][self.span.start : self.span.stop])
+        if stamps.ndim != 1 or not (np.diff(stamps) > 0).all():
+            cause = f"{counts}, and {self._clock} is no rising time to match them by"
+            raise self._error(camera, cause, "Name another with -o timestamps=KEY or none")
+        # Units are a thousand times apart, so only one of them can make the durations agree.
+        ratio = (times[-1] - times[0]) / (stamps[-1] - stamps[0])
+        if camera.numbers:
+            stamps, how = stamps * 1000 ** np.round(np.log10(ratio) / 3), "the images' names"
+            wanted, rounding = stamps, 0.0
+        else:
+            unit = min(_UNITS, key=lambda unit: abs(np.log(_UNITS[unit] / ratio)))
+            stamps = stamps * _UNITS[unit]
+            start, how = self._start_of_video(stamps, times)
+            wanted, rounding, how = stamps - start, _ROUNDING_SECONDS, f"{unit} {how}"
+        period = np.median(np.diff(times))
+        if not (times[0] - period < wanted[0] and wanted[-1] + rounding < times[-1] + period):
+            cause = (
+                f"{counts}, and their times do not agree: the frames span "
+                f"{times[-1] - times[0]:.6g} and {self._clock} {stamps[-1] - stamps[0]:.6g}"
+            )
+            remedy = (
+                "If the camera ran longer at one end, say which with -o extra_frames=first or "
+                "last, and add -o timestamps=none if it has one frame a step; else use --skip-bad"
+            )
+            raise self._error(camera, cause, remedy)
+        self._say(camera, f"time: each step has the last frame up to its {self._clock}, in {how}")
+        positions: Array = np.searchsorted(times, wanted + rounding, "right") - 1
+        return positions.clip(0)
+
+    def _start_of_video(self, stamps: Array, times: Array) -> tuple[float, str]:
+        """The table's time at the first frame. NaN if the video is too long to tell."""
+        slack = np.median(np.diff(stamps)) + np.median(np.diff(times)) + _ROUNDING_SECONDS
+        if self.options.extra_frames == "first":
+            return stamps[-1] - times[-1], "with the last step at the last frame"
+        if self.options.extra_frames or times[-1] - (stamps[-1] - stamps[0]) <= slack:
+            return stamps[0], "with the first step at the first frame"
+        # With about a frame for each step, it is more likely that the video's rate is made up.
+        is_one_each = abs(len(times) - len(stamps)) <= 1
+        if stamps[0] >= 0 and times[-1] - stamps[-1] <= _MAX_RUN_ON_SECONDS and not is_one_each:
+            return 0, "from the first frame"
+        return np.nan, ""
+
+    def _say(self, camera: Camera, how: str) -> None:
+        kind = "numbered images" if camera.numbers else "video"
+        self.note(f"{camera.field} is the {kind} beside the table, matched by {how}")
+
+    def _error(self, camera: Camera, cause: str, remedy: str) -> SourceError:
+        return SourceError(
+            f"{camera}, the camera of {self.place}: {cause}. {remedy}, or leave the camera out "
+            f"with --drop {camera.field}."
+        )
+
+
+def _folder(camera: Camera) -> str:
+    return camera.files[0].path.parent.name
+
+
+def _as_numbers(cells: Array) -> Array:
+    if cells.dtype.kind in "OU":
+        dates: Sequence[str] = cells.tolist()
+        with suppress(ValueError, TypeError):
+            return np.array([datetime.fromisoformat(date).timestamp() for date in dates])
+    return squeezed(cells).astype(np.float64) if cells.dtype.kind in "iuf" else np.empty((0, 0))
