@@ -203,3 +203,21 @@ def test_a_store_at_a_url_is_drawn_from_the_episodes_asked_for(path, tmp_path, w
     show(web.upload(path), "--episodes", "3", "-o", output, "--cache", tmp_path / "cache")
     assert np.array_equal(Image.open(output), picture(path, "--episodes", "3"))
     assert web.sent < 2 * 20 * 64 * 64 * 3
+
+
+def test_a_source_is_drawn_as_its_store_is(tmp_path, path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = (f"{t // 4},{t / 3},{t % 5 / 2}" for t in range(20))
+    (tmp_path / "runs.csv").write_text("\n".join(["run,obs,u", *rows]))
+    options = ["--option", "ids=run", "--option", "actions=u"]
+    said = show("runs.csv", *options)
+    assert "runs-episodes.png: episodes 0-2" in said
+    assert "cut by run" in said
+    assert "codec" not in said
+    epistore.ingest("runs.csv", path, options={"ids": "run", "actions": "u"})
+    drawn = picture(tmp_path / "runs.csv", "--episodes", "1,3", *options)
+    assert np.array_equal(drawn, picture(path, "--episodes", "1,3"))
+    with pytest.raises(epistore.EpistoreError, match="below 5"):
+        show("runs.csv", "--episodes", "9", *options)
+    with pytest.raises(epistore.EpistoreError, match="for sources"):
+        show(path, *options)
