@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 import shutil
 import statistics
@@ -29,7 +30,7 @@ def tables(options):
         folder.mkdir()
         whole, quarter = (folder / f"{size}{suffix}" for size in ("whole", "quarter"))
         count = options.scaled(episodes)
-        write(whole, _steps(count))
+        write(whole, steps := _steps(count))
         write(quarter, _steps(max(1, count // 4)))
 
         def run(file):
@@ -37,10 +38,12 @@ def tables(options):
             return isolated(ingest, file, folder / "store", 1)
 
         runs = [(*run(whole), isolated(read, name, whole)[0]) for _ in range(options.rounds)]
+        writing = statistics.median(write_and_sync(folder / "raw", steps) for _ in runs)
         own, memory, plain = map(statistics.median, zip(*runs, strict=True))
         targets += [
             Target(f"{name}: thousand steps/s", count * EPISODE_STEPS / own / 1e3),
             Target(f"{name}: speed / that of the plain read", plain / own, 0.5),
+            Target(f"{name}: speed / that of read, write and sync", (plain + writing) / own),
         ]
         if name != "pickle":  # which can only be loaded whole
             growth = memory / run(quarter)[1]
@@ -48,13 +51,26 @@ def tables(options):
     shutil.rmtree(folder)
     about = (
         "Steps of 17 observed numbers and 6 actions, from the page cache. Both sides have one "
-        "process and one decoding thread. Ingest includes its checks, its writing and the sync."
+        "process and one decoding thread. Ingest includes its checks, its writing and the sync. "
+        "The plain read of HDF5 or a pickle is a bare copy, so a second ratio adds to the read a "
+        "plain write and sync of the same arrays."
     )
     return Section("Ingest of tables", about, targets)
 
 
 def read(name, file):
     return timed(lambda: CONTAINERS[name][2](file))
+
+
+def write_and_sync(file, steps):
+    def write():
+        with file.open("wb") as stream:
+            for rows in steps.values():
+                rows.tofile(stream)
+            os.fsync(stream.fileno())
+
+    file.unlink(missing_ok=True)
+    return timed(write)[0]
 
 
 def _steps(episodes):
@@ -119,32 +135,32 @@ CONTAINERS = {
         ".npz",
         lambda file, steps: np.savez_compressed(file, **steps),
         lambda file: dict(np.load(file)),
-        4000,
+        1000,
     ),
-    "HDF5": (".h5", _write_hdf5, _read_hdf5, 4000),
+    "HDF5": (".h5", _write_hdf5, _read_hdf5, 2000),
     "pickle": (
         ".pkl",
         lambda file, steps: file.write_bytes(pickle.dumps(steps)),
         lambda file: pickle.loads(Path(file).read_bytes()),
-        4000,
+        2000,
     ),
     "Parquet": (
         ".parquet",
         lambda file, steps: pq.write_table(_columns(steps), file),
         lambda file: pq.read_table(file, use_threads=False),
-        4000,
+        2000,
     ),
     "CSV": (
         ".csv",
         lambda file, steps: pyarrow.csv.write_csv(_columns(steps), file),
         lambda file: pyarrow.csv.read_csv(file, pyarrow.csv.ReadOptions(use_threads=False)),
-        2000,
+        600,
     ),
     "JSON Lines": (
         ".jsonl",
         _write_json_lines,
         lambda file: pyarrow.json.read_json(file, pyarrow.json.ReadOptions(use_threads=False)),
-        1000,
+        200,
     ),
-    "RLlib, one step a line": (".json", _write_rllib, _read_rllib, 200),
+    "RLlib, one step a line": (".json", _write_rllib, _read_rllib, 100),
 }
