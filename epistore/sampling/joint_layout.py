@@ -38,19 +38,18 @@ class JointLayout:
             self.fields[f"{DIMS}/{key}"] = Field(FLAG.dtype, self.fields[key].shape[-1:])
 
     def placements(self, source: Sampler) -> dict[str, Placement]:
-        """A history is padded at its start, so that the latest steps of all sources line up."""
+        """Steps are padded on either side, so that the anchors of all sources line up."""
         placements = {}
         for key, field in source.layout.items():
             if field.shape == (shape := self.fields[key].shape):
                 continue
             own, padding = [], list[Index]()
             for axis, (size, full) in enumerate(zip(field.shape, shape, strict=True)):
-                is_steps = axis < self._step_axes(key)
-                start = full - size if is_steps and self._is_history(key) else 0
+                is_padded_steps = axis < self._step_axes(key) and size < full
+                start = self._first_steps(key)[source] if is_padded_steps else 0
                 own.append(slice(start, start + size))
-                if size < full:
-                    rest = slice(0, start) if start else slice(size, None)
-                    padding.append((*[slice(None)] * axis, rest))
+                sides = (slice(0, start), slice(start + size, full))
+                padding += [(*[slice(None)] * axis, s) for s in sides if s.start < s.stop]
             placements[key] = Placement(tuple(own), padding)
         return placements
 
@@ -68,9 +67,18 @@ class JointLayout:
         masks = self._having(f"{MASKS}/{without_mask(key)}").values()
         return max((len(mask.shape) for mask in masks), default=0)
 
-    def _is_history(self, key: str) -> bool:
+    def _first_steps(self, key: str) -> dict[Sampler, int]:
+        """Where each source's steps start. Without an anchor, the latest step stands for it."""
         key = without_mask(key)
-        return any(self._sources[name].is_history(key) for name in self._having(key))
+        counts = {self._sources[name]: f.shape[0] for name, f in self._having(key).items()}
+        anchors = {source: min(source.steps_before(key), n - 1) for source, n in counts.items()}
+        starts = {source: max(anchors.values()) - at for source, at in anchors.items()}
+        if any(starts[source] + n > max(counts.values()) for source, n in counts.items()):
+            raise UsageError(
+                f"the anchors of {key!r} cannot line up: one source has the most steps before its "
+                "anchor, and another the most after it. Give the sources the same offsets."
+            )
+        return starts
 
     def _has_width(self, key: str) -> bool:
         axes = min(len(field.shape) for field in self._having(key).values())

@@ -30,8 +30,8 @@ class RenamedSampler(Wrapper):
     def around(self, source: Sampler) -> Sampler:
         return RenamedSampler(source, self._names)
 
-    def is_history(self, key: str) -> bool:
-        return self.source.is_history(self._old_keys[key])
+    def steps_before(self, key: str) -> int:
+        return self.source.steps_before(self._old_keys[key])
 
     def identity(self) -> bytes:
         return self.source.identity() + identity.of_keys(self.layout)

@@ -93,9 +93,9 @@ class Sampler(ABC):
     def identity(self) -> bytes:
         """Equal for the same samples of the same data, wherever the store lies. See `identity`."""
 
-    def is_history(self, key: str) -> bool:
-        """Whether the steps of a key lead up to the anchor, so that it is the last that counts."""
-        return False
+    def steps_before(self, key: str) -> int:
+        """How many of a key's steps come before the anchor. All, if they are aligned right."""
+        return 0
 
     def quotas(self) -> list[int] | None:
         """The sizes of the consecutive ranges of indices that each batch holds in proportion."""
@@ -167,8 +167,8 @@ class Wrapper(Sampler):
     def episode_ends(self) -> Array:
         return self.source.episode_ends()
 
-    def is_history(self, key: str) -> bool:
-        return key in self.source.layout and self.source.is_history(key)
+    def steps_before(self, key: str) -> int:
+        return self.source.steps_before(key) if key in self.source.layout else 0
 
     def quotas(self) -> list[int] | None:
         return self.source.quotas()

@@ -109,11 +109,10 @@ class WindowSampler(Sampler):
     def episode_ends(self) -> Array:
         return self.anchors.ends
 
-    def is_history(self, key: str) -> bool:
-        window = self.windows.get(key)
-        if window is None:
-            return False
-        return self._align == "right" or bool(window.offsets.min() < 0 >= window.offsets.max())
+    def steps_before(self, key: str) -> int:
+        if (window := self.windows.get(key)) is None:
+            return 0
+        return window.offsets.size if self._align == "right" else int((window.offsets < 0).sum())
 
     def stores(self) -> list[Episodes]:
         return [self.episodes]

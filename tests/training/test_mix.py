@@ -131,6 +131,20 @@ def test_narrower_vectors_and_shorter_windows_are_padded_and_masked(tmp_path):
         assert_same(batch["frames/top"][row], frames)
 
 
+def test_the_anchors_of_shorter_windows_line_up(path):
+    store = write(path, [{"actions": np.arange(1.0, 10)}])
+
+    def mixed(*offsets):
+        return epistore.mix({str(each): store.windows({"actions": each}) for each in offsets})
+
+    batch = mixed([-2, -1, 0, 1, 2], [-1, 0, 1], [-1, 0], [0, 1])[[4, 13, 22, 31]]
+    expected = np.array([[3.0, 4, 5, 6, 7], [0, 4, 5, 6, 0], [0, 4, 5, 0, 0], [0, 0, 5, 6, 0]])
+    assert_same(batch["actions"], expected)
+    assert_same(batch["masks/actions"], expected > 0)
+    with pytest.raises(epistore.EpistoreError, match="anchors of 'actions' cannot line up"):
+        mixed([-1, 0], [0, 1, 2])
+
+
 def test_pad_to_covers_next_values_and_goals_and_never_cuts(unlike):
     goals = {"goal": epistore.Goals(current=1)}
     sources = {str(n): store.transitions(goals=goals) for n, store in enumerate(unlike)}
