@@ -4,6 +4,7 @@ The names below are the public interface. Every submodule is private.
 """
 
 from epistore.api.ingesting import ingest
+from epistore.api.lerobot import export, lerobot_dataset
 from epistore.api.opening import open, stage
 from epistore.api.upkeep import add_field, clean, compact, edit, merge, repair, verify
 from epistore.core.episode import Episode
@@ -33,8 +34,10 @@ __all__ = [
     "clean",
     "compact",
     "edit",
+    "export",
     "float_frames",
     "ingest",
+    "lerobot_dataset",
     "merge",
     "mix",
     "open",

@@ -13,6 +13,7 @@ from epistore.cli.demo import demo
 from epistore.cli.edit import edit
 from epistore.cli.info import info
 from epistore.cli.ingest import ingest
+from epistore.cli.lerobot import PASSES_ARGUMENTS_ON, export, lerobot_train
 from epistore.cli.output import say
 from epistore.cli.show import show
 from epistore.cli.upkeep import clean, compact, merge, repair, stage, verify
@@ -52,10 +53,12 @@ for command in (
     repair,
     clean,
     stage,
+    export,
     bench,
     demo,
 ):
     app.command()(command)
+app.command(context_settings=PASSES_ARGUMENTS_ON)(lerobot_train)
 
 
 def _say_version(asked: bool) -> None:

@@ -14,6 +14,7 @@ from epistore.core.clips import Clip
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpistoreError, UsageError, some_of
 from epistore.core.fields import MASKS, is_frames, without_next
+from epistore.core.lerobot_keys import SOURCE_KEYS
 from epistore.core.progress import Progress, unreported
 from epistore.core.rows import Array, Encoded, LazyRows, Rows, blocks_of, field_of, identical
 from epistore.core.video import decode
@@ -172,5 +173,5 @@ def _through(codec: str, name: str, rows: Rows) -> Iterator[Array]:
 
 
 def _comparable(attrs: dict[str, Any]) -> str:
-    """As text, in which NaN equals NaN."""
-    return json.dumps({**attrs, "source": None}, sort_keys=True)
+    """As text, in which NaN equals NaN. Stores of the first release lack LeRobot's keys."""
+    return json.dumps({**attrs, "source": None, SOURCE_KEYS: None}, sort_keys=True)

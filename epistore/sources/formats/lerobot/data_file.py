@@ -25,6 +25,7 @@ from epistore.sources.formats.lerobot.names import (
     declared_name,
     observation_name,
     other_name,
+    remember_key,
 )
 from epistore.sources.source import Request, SourceEpisode
 
@@ -128,6 +129,7 @@ class DataFile:
                     self._request.note(f"{key} is stored as extra/{key}, because {name} is taken")
                     name = f"extra/{key}"
                 fields[name] = rows
+                remember_key(episode.attrs, name, key)
                 if not is_frames(name) and (names := self._dimensions(key, field_of(rows))):
                     episode.names[name] = names
         episode.fields |= fields

@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from epistore.core.fields import Field
+from epistore.core.lerobot_keys import SOURCE_KEYS, usual_key
 from epistore.sources.conventions.observations import classify
 from epistore.sources.formats.lerobot.metadata import Feature
 
@@ -58,3 +60,9 @@ def declared_names(features: Mapping[str, Feature]) -> dict[str, str]:
         name = declared_name(key, Field(dtype, features[key].sides), features)
         names[key] = f"extra/{key}" if name in names.values() else name
     return {key: names[key] for key in features}
+
+
+def remember_key(attrs: dict[str, Any], name: str, key: str) -> None:
+    """So that the field goes back to LeRobot under the key that it came with."""
+    if key != usual_key(name):
+        attrs.setdefault(SOURCE_KEYS, {})[name] = key

@@ -16,7 +16,7 @@ from epistore.sources.containers.video import Video
 from epistore.sources.formats.lerobot.cameras import Camera, Clip
 from epistore.sources.formats.lerobot.data_file import EPISODE, LANGUAGE, DataFile, scalars
 from epistore.sources.formats.lerobot.metadata import Info
-from epistore.sources.formats.lerobot.names import declared_names
+from epistore.sources.formats.lerobot.names import declared_names, remember_key
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 
@@ -87,6 +87,7 @@ class Run(Unit):
         for camera, (_, clips) in self.videos.items():
             frames = camera.frames(videos[camera], clips[at], seconds.astype(float), request)
             episode.fields[camera.name] = frames
+            remember_key(episode.attrs, camera.name, camera.key)
         data.fill(episode, table, self.images)
         for kind, texts in self.texts.items():
             _name_tasks(episode.attrs, kind, scalars(table, f"{kind}_index"), texts, request)
