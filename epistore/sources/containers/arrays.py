@@ -10,6 +10,9 @@ import numpy as np
 from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import Array
 
+# Joining writes across the whole block for each part, so the block must stay in the cache.
+_JOINED_BYTES = 2**19
+
 
 class SourceArray(Protocol):
     """Anything that is sliced like an array along its first axis."""
@@ -34,15 +37,29 @@ class BadArray:
 
 
 class JoinedArray:
-    """Arrays of numbers or vectors side by side, as one vector per row."""
+    """Arrays of numbers or vectors side by side, as one vector per row.
+
+    Rows are joined ahead, since slicing every part for each episode takes longer than decoding.
+    """
 
     def __init__(self, parts: Sequence[SourceArray]) -> None:
         self._parts = parts
         self.dtype = np.result_type(*(part.dtype for part in parts))
         self.shape = (parts[0].shape[0], sum(math.prod(part.shape[1:]) for part in parts))
+        self._ahead = _JOINED_BYTES // max(1, self.shape[1] * self.dtype.itemsize)
+        self._start, self._held = 0, np.empty((0, self.shape[1]), self.dtype)
 
     def __getitem__(self, rows: slice) -> Array:
-        return np.column_stack([part[rows] for part in self._parts])
+        start, stop, _ = rows.indices(self.shape[0])
+        if not self._start <= start <= stop <= self._start + len(self._held):
+            try:
+                self._hold(start, max(stop, min(start + self._ahead, self.shape[0])))
+            except SourceError:  # the damage may lie after the rows that are asked for
+                self._hold(start, stop)
+        return self._held[start - self._start : stop - self._start]
+
+    def _hold(self, start: int, stop: int) -> None:
+        self._start, self._held = start, np.column_stack([p[start:stop] for p in self._parts])
 
 
 @dataclass(frozen=True)
