@@ -1,6 +1,7 @@
 """Videos and folders of images beside a table, and a video's path as a field."""
 
 import logging
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -245,3 +246,32 @@ def test_a_path_that_does_not_fit_is_refused(source, path, name, cause):
     write_video(source / "a.mp4", numbered_frames(4))
     with pytest.raises(EpistoreError, match=cause):
         epistore.ingest([{"frames/top": source / name, "actions": np.zeros(5)}], path)
+
+
+def test_an_append_takes_only_the_new_episode_with_its_video(source, path):
+    videos = []
+    for number in range(2):
+        write_table(source / f"take{number}/steps.csv", 4)
+        videos.append(write_video(source / f"take{number}/top.mp4", numbered_frames(4, 9 * number)))
+        store = epistore.ingest(source, path, append=True, workers=1)
+    assert_frames(store, "frames/top", videos)
+
+
+def test_cameras_in_an_archive(source, path, tmp_path):
+    videos = []
+    for number in range(2):
+        write_table(source / f"log_{number}.csv", 4)
+        videos.append(write_video(source / f"log_{number}.mp4", numbered_frames(4, 9 * number)))
+    archive = shutil.make_archive(tmp_path / "all", "zip", source)
+    assert_frames(epistore.ingest(archive, path, codec="keep"), "frames/image", videos)
+
+
+@pytest.mark.parametrize("stem", ["log_0", "0", "episode_0"])
+def test_a_lone_table_does_not_take_another_episodes_video(source, ingest, caplog, stem):
+    write_table(source / f"{stem}.csv", 4)
+    frames = write_video(source / f"{stem}.mp4", numbered_frames(4))
+    write_video(source / f"{stem[:-1]}1.mp4", numbered_frames(4, 9))
+    store = ingest()
+    assert [name for name in store.fields if "frames" in name] == ["frames/image"]
+    assert_frames(store, "frames/image", [frames])
+    assert "named after no one table" in caplog.text

@@ -111,7 +111,13 @@ def _owner(
     stems = sorted(filter(tables.__contains__, _word_runs(rest)), key=len, reverse=True)
     clues = [(tables[stem], _without(stem, rest)) for stem in stems]
     if len(tables[None]) == 1:
-        return tables[None][0], clues[0][1] if clues else rest
+        whole = tables[None][0]
+        if clues:
+            return whole, clues[0][1]
+        # Beside `log_0.csv` alone, `log_1.mp4` is of an episode whose table is missing.
+        series = _NUMBER.sub("#", paths[whole].name)
+        is_other = "#" in series and series in (_NUMBER.sub("#", run) for run in _word_runs(rest))
+        return None if is_other else (whole, rest)
     if episode := _EPISODE.search(rest):
         clues.append((tables.get(int(episode[1]), []), _without(episode[0], rest)))
     for number in _numbers(rest)[: not episode]:
