@@ -8,10 +8,10 @@ from datetime import timedelta
 
 import typer
 
-from epistore.core.byte_size import byte_size as byte_size
 from epistore.core.errors import counted as counted
 from epistore.core.errors import escaped
 from epistore.core.progress import LISTENER, Listener, Progress
+from epistore.core.sizes import byte_size as byte_size
 
 _SECONDS_PER_LOG_LINE = 10
 

@@ -25,3 +25,11 @@ def size_of_at_least(size: float) -> str:
     value = size / 1000**power
     rounded = math.ceil(value * 10) / 10 if value < 10 else math.ceil(value)
     return f"{rounded:g}{_PREFIXES[power].strip().upper()}B"
+
+
+def byte_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -5,7 +5,6 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from epistore.core.caching import cached_property
 from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, TEXT, Field, in_group
 from epistore.core.rows import Array, as_bytes
 from epistore.format import nodes

@@ -5,12 +5,12 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, cast, get_args
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.clips import Clip, ClipError, VideoCodec
 from epistore.core.errors import StoreError
 from epistore.core.fields import Field

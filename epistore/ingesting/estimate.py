@@ -124,7 +124,7 @@ def _bytes_per_step(name: str, rows: Rows, codecs: Iterable[str]) -> Counter[str
 def _head(rows: Rows) -> Rows:
     """The first steps, in a form that can be read once for each codec."""
     if isinstance(rows, Encoded):
-        head = rows.head(_SAMPLE_FRAMES)
+        head = rows.between(0, _SAMPLE_FRAMES)
         return to_array(head) if isinstance(rows, EncodedVideo) else head
     blocks, wanted = [], max(_SAMPLE_FRAMES, _SAMPLE_BYTES // max(1, field_of(rows).step_bytes))
     for block in blocks_of(rows):

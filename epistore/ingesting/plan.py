@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from epistore.core.errors import (
     SourceError,
@@ -21,7 +20,7 @@ from epistore.core.errors import (
 from epistore.format.receipt import Receipt
 from epistore.ingesting import store_source
 from epistore.ingesting.ray_source import is_ray_dataset, units_of_dataset
-from epistore.ingesting.settings import DECLARATION, KEEPS_VIDEO, Settings, parse_shard
+from epistore.ingesting.settings import KEEPS_VIDEO, Settings, parse_shard
 from epistore.ingesting.shaping import Shaper
 from epistore.ingesting.units import Source as Source
 from epistore.ingesting.units import blaming, classify, count_episodes, sound_episodes
@@ -68,8 +67,6 @@ class Plan:
     """The names of fields that planning met. Reading may never meet those that are dropped."""
     whole: str = ""
     """For a shard, a digest of the plan that it was cut from."""
-    declaration: dict[str, Any] | None = None
-    """As `Unit.declaration` gives it, for the fields that are kept, by their stored names."""
     keeps_video: str = ""
     """Why the codec "auto" stands for "keep", if it does."""
 
@@ -90,7 +87,10 @@ class Plan:
         return {name: size for span in self.spans for name, size in span.unit.file_sizes().items()}
 
     def tasks(self) -> list["Plan"]:
-        target = min(max(self.size // _TASKS_WANTED, MIN_TASK_BYTES), _MAX_TASK_BYTES)
+        times = self._shrinkage()
+        target = min(
+            max(self.size // _TASKS_WANTED, times * MIN_TASK_BYTES), times * _MAX_TASK_BYTES
+        )
         tasks: list[list[Span]] = []
         size = target
         for span in self.spans:
@@ -101,10 +101,16 @@ class Plan:
             size += span.unit.size
         return [dataclasses.replace(self, spans=spans) for spans in tasks]
 
+    def _shrinkage(self) -> int:
+        """A unit's size counts video as decoded, so tasks of kept video would make tiny parts."""
+        if self.codec != "keep" or self.settings.resize or self.settings.transform:
+            return 1
+        return max(1, self.size // max(1, sum(self.file_sizes().values())))
+
     def receipt(self) -> Receipt:
-        found = {DECLARATION: self.declaration, KEEPS_VIDEO: self.keeps_video}
+        found = {KEEPS_VIDEO: self.keeps_video} if self.keeps_video else {}
         return Receipt(
-            settings=self.settings.to_json() | {key: v for key, v in found.items() if v},
+            settings=self.settings.to_json() | found,
             files=stamps_of(file for span in self.spans for file in span.unit.files),
             units={span.unit.name: (span.start, span.stop) for span in self.spans},
             tasks=tuple(len(task.spans) for task in self.tasks()),
@@ -159,24 +165,12 @@ def make_plan(
     size = round(sum(span.unit.size * span.share for span in spans))
     with closing(sound_episodes(units, request)) as episodes:
         keeps_video = reason_in_source(settings, size, episodes)
-    declaration = _declaration(units, settings)
-    plan = Plan(settings, spans, notes, tuple(shaper.offered), "", declaration, keeps_video)
+    plan = Plan(settings, spans, notes, tuple(shaper.offered), "", keeps_video)
     return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
 
 
 def stamps_of(files: Iterable[File]) -> dict[str, tuple[int, int]]:
     return {str(file): (file.size, file.stamp) for file in files}
-
-
-def _declaration(units: list[Unit], settings: Settings) -> dict[str, Any] | None:
-    first = next((unit for unit in units if unit.episodes != 0), None)
-    if first is None or (declaration := first.declaration()) is None:
-        return None
-    # A shaper of its own, since a declared field need not exist and must not count as offered.
-    stored = Shaper(settings, lambda line: None).stored_names(declaration["features"])
-    return declaration | {
-        "features": {new: declaration["features"][old] for old, new in stored.items()}
-    }
 
 
 def _find_dropped(units: list[Unit], shaper: Shaper, request: Request) -> None:
@@ -230,7 +224,9 @@ def _units_of(
     listing: Listing, settings: Settings, request: Request
 ) -> tuple[Settings, list[Unit]]:
     found = registry.detect(listing, settings.format, request.note)
-    format = registry.configure(found.format, settings.options)
+    # A format that resamples has an option for the rate, which is the ingest's own.
+    rate = {"fps": settings.fps} if settings.fps and hasattr(found.format, "fps") else {}
+    format = registry.configure(found.format, {**settings.options, **rate})
     with blaming(some_of(found.files, 1)):
         units = format.plan(found.files, found.listing, request)
     if settings.split is not None:

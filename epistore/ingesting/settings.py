@@ -15,13 +15,13 @@ from epistore.writing.encoding import check_codec
 
 Transform = Callable[[Episode], Mapping[str, Any] | None]
 
-# A receipt has these beside the settings, where they apply. They are what planning found, not what
-# the user chose, so two ingests that differ only in them are the same.
-DECLARATION, KEEPS_VIDEO = "declaration", "keeps_video"
+# A receipt may have this beside the settings. It is what planning found and not what the user
+# chose, so two ingests that differ only in it are the same.
+KEEPS_VIDEO = "keeps_video"
 
 
 def chosen_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in (DECLARATION, KEEPS_VIDEO)}
+    return {key: value for key, value in values.items() if key != KEEPS_VIDEO}
 
 
 @dataclass(frozen=True)

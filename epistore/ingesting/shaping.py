@@ -94,10 +94,6 @@ class Shaper:
             attrs["fps"] = fps
         return attrs
 
-    def stored_names(self, offered: Iterable[str]) -> dict[str, str]:
-        """What each field that is kept is called in the store."""
-        return _as_folder_names({name: self._renamed(name) for name in offered if self.wants(name)})
-
     def _checked_names(self, offered: tuple[str, ...]) -> dict[str, str]:
         if offered not in self._names:
             renamed = {name: self._renamed(name) for name in offered if self.wants(name)}

@@ -22,7 +22,6 @@ from epistore.core.rows import Array, Rows, to_array
 from epistore.core.slots import Slots, take
 from epistore.format.part import ATTRS
 from epistore.format.record import is_store
-from epistore.ingesting.declaration import declaration_of
 from epistore.io.drivers import remote_path
 from epistore.io.file import File
 from epistore.io.remote import local_path
@@ -67,9 +66,6 @@ class StoredEpisode(Unit):
         part, _ = self.snapshot.locate(self.index)
         size = sum(part.column(name).size for name in part.fields)
         return {self.name: size * int(self.snapshot.lengths[self.index]) // part.entry.steps}
-
-    def declaration(self) -> dict[str, Any] | None:
-        return declaration_of(self.snapshot)
 
     def _rows(self, name: str) -> Rows:
         """Checked before anything is written, so that a damaged episode can be skipped."""

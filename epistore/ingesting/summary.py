@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from epistore.core.byte_size import byte_size
 from epistore.core.errors import some_of
 from epistore.core.fields import is_frames, without_next
+from epistore.core.sizes import byte_size
 from epistore.format.codecs import VIDEO
 from epistore.format.column import Column
 from epistore.format.part import Part

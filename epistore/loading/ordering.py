@@ -1,10 +1,10 @@
 """The order of a loader's samples, for the episodes that its stores held at one time."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.hashing import key_of
 from epistore.core.rows import Array

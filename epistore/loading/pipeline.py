@@ -105,7 +105,9 @@ class Pipeline:
             if (probabilities := plan.picks.probabilities) is not None:
                 batch["window"] = plan.draw.indices.copy()
                 batch["probability"] = probabilities.astype(np.float32)
-            sent.append((plan, self._delivery.send(_blanked(batch) if plan.is_filler else batch)))
+            elif plan.is_filler:  # draws with replacement never run out, and so need none
+                _blank(batch)
+            sent.append((plan, self._delivery.send(batch)))
         return sent
 
     def _gather(self, sampler: Sampler, draw: Draw) -> Batch:
@@ -139,9 +141,8 @@ def _stacked(values: list[Any]) -> Array:
     return object_rows(values)
 
 
-def _blanked(batch: Batch) -> Batch:
+def _blank(batch: Batch) -> None:
     """Filler, for a rank that has no sample left but must take a step with the others."""
     for key, values in batch.items():
         nothing = "" if values.dtype.hasobject else 0
         values[...] = -1 if key in ("episode", "step", "source") else nothing
-    return batch

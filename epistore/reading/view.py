@@ -3,13 +3,13 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError, suggest
 from epistore.core.fields import MASKS, Field, is_frames
 from epistore.core.hashing import shuffled

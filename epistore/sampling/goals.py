@@ -4,11 +4,11 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from functools import cached_property
 from numbers import Integral, Real
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED
 from epistore.core.hashing import key_of, scramble

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, Values

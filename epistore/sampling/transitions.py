@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, Field, in_group
 from epistore.core.indices import require_scalar, select_fields

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, Field
 from epistore.core.rows import Array

@@ -129,8 +129,8 @@ def _unrecognised(listing: Listing, candidates: list[type[Format]]) -> SourceErr
     for file in listing:
         if store := _store_of(file):
             return SourceError(
-                f"{store[1]}: it is a store, not a source. Open it by its local path, copy it to "
-                "one with `epistore stage`, or join it to another with `epistore merge`."
+                f"{store[1]}: it is a store. Name it by its own path or URL, not by a glob or "
+                "inside an archive."
             )
         file.refuse_lfs_pointer()
     names = ", ".join(format.name for format in candidates)

@@ -77,14 +77,6 @@ class Unit(ABC):
         """The bytes of each of its files, which the summary compares with the store's."""
         return {str(file): file.size for file in self.files}
 
-    def declaration(self) -> dict[str, Any] | None:
-        """What an export needs to write the dataset back under its own names, as JSON values.
-
-        It has "format", and "features": for each field, the source's "key" and what the source
-        declares of it. The other entries are the format's own.
-        """
-        return None
-
     def count(self, request: Request) -> int:
         """The number of episodes, for `limit`. Override this if reading is the slow way to it."""
         return sum(1 for _ in self.read(request)) if self.episodes is None else self.episodes

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -11,6 +12,8 @@ import epistore
 from epistore.core.colours import DepthScale
 from epistore.core.rows import to_array
 from epistore.format.video import VideoWriter
+from epistore.ingesting.plan import make_plan
+from epistore.ingesting.settings import Settings
 from epistore.io.file import File
 from epistore.sources.containers import video_packets
 from epistore.sources.containers.bitstreams import READERS
@@ -269,3 +272,13 @@ def test_a_packet_that_was_damaged_in_the_source_is_found_by_decoding(tmp_path, 
     with pytest.raises(epistore.EpistoreError, match="does not decode"):
         store.read(1, [5])
     assert_same(store.read(1, [3])["frames/top"], store.read(1, slice(4))["frames/top"][3:])
+
+
+def test_tasks_of_kept_video_are_sized_by_its_files(tmp_path, monkeypatch):
+    lerobot.write_dataset(tmp_path / "set", 2)
+    files = sum(file.stat().st_size for file in (tmp_path / "set").rglob("*") if file.is_file())
+    monkeypatch.setattr("epistore.ingesting.plan.MIN_TASK_BYTES", files)
+    plans = [make_plan(tmp_path / "set", Settings(codec=c), tmp_path) for c in ("raw", "keep")]
+    for plan in plans:  # as if each file held far more than it does
+        plan.spans[:] = [replace(s, unit=replace(s.unit, size=10**9)) for s in plan.spans]
+    assert [len(plan.tasks()) for plan in plans] == [len(plans[0].spans), 1]

@@ -22,7 +22,7 @@ from epistore.ingesting.plan import make_plan
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.task import EpisodeReader
 from tests.expected import assert_same
-from tests.sources.builders.mcap import START, write_bag, write_bytes, write_ros2
+from tests.sources.builders.mcap import START, build, write_bag, write_bytes, write_ros2
 from tests.sources.hdf5_files import decoded, jpeg, noise
 from tests.sources.videos import moving_frames, write_video
 
@@ -640,3 +640,12 @@ def test_images_that_were_compressed_one_by_one(tmp_path):
     for frame, image in zip(frames, images, strict=True):
         pixels = np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, -1)
         assert_same(frame, pixels[..., ::-1] if image.encoding == "bgr8" else pixels)
+
+
+def test_the_ingests_own_fps_sets_the_grid(tmp_path):
+    folder = tmp_path / "recordings"
+    folder.mkdir()
+    build(folder)
+    stores = [epistore.ingest(folder, tmp_path / f"{fps}.zarr", fps=fps) for fps in (20, 200)]
+    assert [store.attrs(0)["fps"] for store in stores] == [20, 200]
+    assert stores[1].seq_lengths[0] > 5 * stores[0].seq_lengths[0]

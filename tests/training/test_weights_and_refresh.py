@@ -85,6 +85,12 @@ def test_weighted_draws_resume_exactly_on_other_ranks(windows):
         Loader(windows, 2).load_state_dict(first.state_dict())
 
 
+def test_a_rank_that_is_left_over_gets_a_real_draw_and_no_filler(windows):
+    (batch,) = Loader(windows, 15, weights=np.ones(20), rank=2, world_size=3, drop_last=False)
+    assert batch["window"].tolist() == values([batch])
+    assert batch["probability"].tolist() == [pytest.approx(1 / 20)]
+
+
 def test_weights_that_cannot_be_are_refused(windows):
     for weights, message in [
         (np.ones(19), "each of 20"),

@@ -8,11 +8,8 @@ import epistore
 from epistore import Episode, EpistoreError
 from epistore.cli.app import app
 from epistore.core.rows import object_rows
-from epistore.ingesting.declaration import declaration_of
 from epistore.ingesting.task import Task
-from epistore.reading.view import episodes_of
 from tests.expected import assert_holds, assert_same, contents, files_of
-from tests.sources.builders.lerobot import write_dataset
 from tests.stores import episode, flip_bit, make_store, shard_of
 
 
@@ -139,18 +136,6 @@ def test_the_command_takes_several_stores_but_no_mixture(source, path, tmp_path)
     assert_holds(epistore.open(path), contents(store) * 2)
     with pytest.raises(EpistoreError, match="other sources are not"):
         epistore.ingest([source, tmp_path / "other.npz"], tmp_path / "mixed")
-
-
-def test_lerobots_own_names_outlast_renames_and_a_second_ingest(source, path, tmp_path):
-    write_dataset(tmp_path / "lerobot", version=3)
-    epistore.ingest(tmp_path / "lerobot", source, rename={"actions": "moves"}, drop="frames/wrist")
-    copy = epistore.ingest(source, path, rename={"frames/top": "frames/base"})
-    declaration = declaration_of(episodes_of(copy).snapshot)
-    assert {name: feature["key"] for name, feature in declaration["features"].items()} == {
-        "frames/base": "observation.images.top",
-        "observations/state": "observation.state",
-        "moves": "action",
-    }
 
 
 @pytest.mark.parametrize("codec", ["raw", "h264"])

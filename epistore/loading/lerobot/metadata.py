@@ -1,9 +1,9 @@
 """What a LeRobot dataset says of itself, under the names of `LeRobotDatasetMetadata`."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
+from epistore.core.caching import cached_property
 from epistore.loading.lerobot.statistics import Stats, feature_stats
 from epistore.loading.lerobot.steps import Steps
 

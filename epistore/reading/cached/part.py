@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import StoreError
 from epistore.core.fields import FINAL, FLAG, MASKS, TEXT, Field
 from epistore.core.rows import Array, Rows
@@ -39,7 +40,6 @@ class CachedPart(Part):
         self.cache = root.cache
         self._origin = Part(root, entry, fields)
         self._served: dict[str, Column] = {}
-        self._has_final: dict[str, Array] | None = None
 
     def column(self, name: str) -> Column:
         if name not in self._served:
@@ -73,14 +73,12 @@ class CachedPart(Part):
         return known or {ATTRS: TEXT, MASKS: FLAG}.get(name) or self.origin_column(name).field
 
     def load_bounds(self) -> None:
-        self.bounds = self.at_origin(partial(_computed, name="bounds"))
+        self.bounds = self.at_origin(lambda part: part.bounds)
 
-    @property
+    @cached_property
     def has_final(self) -> dict[str, Array]:
-        if self._has_final is None:
-            self.checksums(SEQ_LENGTHS)  # so that the header is not fetched under a lock
-            self._has_final = _computed(self, "has_final", Part)
-        return self._has_final
+        self.checksums(SEQ_LENGTHS)  # fetches the header, with a second try if need be
+        return super().has_final
 
     def at_origin(self, ask: Callable[[Part], T]) -> T:
         """The origin is blamed only for a fault that is still there when all is fetched afresh.
@@ -199,17 +197,9 @@ class Excerpt:
         return join_files(folder, files)
 
 
-def _computed(instance: object, name: str, kind: type | None = None) -> Any:
-    """A cached property without its lock.
-
-    Before Python 3.12 all instances share that lock. Fetching under it would make requests wait
-    for each other, and could deadlock with the cache's own locks.
-    """
-    return getattr(kind or type(instance), name).func(instance)
-
-
 def _settled(column: Column) -> Column:
+    """Has it read its own tables now, while a failure to do so can still be tried again."""
     for name, member in vars(type(column)).items():
-        if isinstance(member, cached_property) and name not in vars(column):
-            setattr(column, name, _computed(column, name))
+        if isinstance(member, cached_property):
+            getattr(column, name)
     return column

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from epistore.core.fields import Field
 from epistore.core.lerobot_keys import SOURCE_KEYS, usual_key
 from epistore.sources.conventions.observations import classify
@@ -50,16 +48,6 @@ def declared_name(key: str, field: Field, keys: Collection[str]) -> str:
     if (observed := observation_name(key)) is None:
         return other_name(key, keys)
     return classify(observed, field, lambda line: None).name
-
-
-def declared_names(features: Mapping[str, Feature]) -> dict[str, str]:
-    """The field of each feature, judging by `info.json` alone."""
-    names = camera_names(features)
-    for key in (key for key in features if key not in names):
-        dtype = np.dtype(np.uint8 if features[key].dtype == "uint8" else np.float64)
-        name = declared_name(key, Field(dtype, features[key].sides), features)
-        names[key] = f"extra/{key}" if name in names.values() else name
-    return {key: names[key] for key in features}
 
 
 def remember_key(attrs: dict[str, Any], name: str, key: str) -> None:

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from epistore.core.errors import SourceError
@@ -16,7 +15,7 @@ from epistore.sources.containers.video import Video
 from epistore.sources.formats.lerobot.cameras import Camera, Clip
 from epistore.sources.formats.lerobot.data_file import EPISODE, LANGUAGE, DataFile, scalars
 from epistore.sources.formats.lerobot.metadata import Info
-from epistore.sources.formats.lerobot.names import declared_names, remember_key
+from epistore.sources.formats.lerobot.names import remember_key
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 
@@ -56,14 +55,6 @@ class Run(Unit):
                     yield self._episode(at, data, table, videos, request)
                 except SourceError as error:
                     yield error
-
-    def declaration(self) -> dict[str, Any]:
-        declared = msgspec.to_builtins(self.info.features)
-        features = {
-            name: {"key": key} | {k: v for k, v in declared[key].items() if v is not None}
-            for key, name in declared_names(self.info.features).items()
-        }
-        return {"format": "lerobot", "robot_type": self.info.robot_type, "features": features}
 
     def _episode(
         self, at: int, data: DataFile, table: Any, videos: dict[Camera, Video], request: Request
