@@ -69,6 +69,7 @@ GIVEN = {
     "cartpole-out": built("rllib"),
     "imagetest": maze_archives,
     "recordings": recordings,
+    "runs.csv": lambda path: path.write_text("run,x,y,speed,u_x,u_y\n1,0,0,0,1,0\n2,1,0,1,0,1\n"),
 }
 
 
