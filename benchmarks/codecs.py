@@ -51,7 +51,7 @@ def codecs(options):
     results = [workload.run(f"epistore {name}", reader) for name, reader in readers.items()]
     for name in ("h264", "keep"):
         path = workload.prepare(readers[name])
-        found = isolated(epoch, path, workload.window, workload.batch, BUFFER)
+        found = isolated(epoch, path, workload.window, workload.batch, BUFFER, None, 2)
         label = f"epistore {name}, shuffle buffer"
         results.append(Result(label, None, found["rate"], None, None, None, size_of(path)))
     results += [
@@ -61,7 +61,7 @@ def codecs(options):
     ]
     about = (
         f"{workload.data.bounds[-1]:,} frames of 640x480, 2 a window, batch {workload.batch}, "
-        f"shuffled. The shuffle buffer is {BUFFER}, and is timed over a whole epoch."
+        f"shuffled. The shuffle buffer is {BUFFER}, and is timed over two whole epochs."
     )
     return Section(TITLE, about, [], results)
 

@@ -23,15 +23,16 @@ from benchmarks.serving import CORES
 BUFFER = "2GB"
 
 
-def epoch(path, frames, batch, shuffle_buffer, seconds=None):
-    """Windows per second and bytes read from the disk, for an epoch or its first seconds."""
+def epoch(path, frames, batch, shuffle_buffer, seconds=None, epochs=1):
+    """Windows per second and bytes read from the disk, for some epochs or their first seconds."""
     import torch  # noqa: F401  (before the clock starts)
 
     memory = peak_memory()
     blocks, start = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
     windows = epistore.open(path).windows({"frames/*": frames, "actions": 16})
     count = 0
-    for each in epistore.Loader(windows, batch, shuffle_buffer=shuffle_buffer):
+    loader = epistore.Loader(windows, batch, shuffle_buffer=shuffle_buffer)
+    for each in (each for _ in range(epochs) for each in loader):
         count += len(each["step"])
         if seconds and time.perf_counter() - start > seconds:
             break
@@ -74,7 +75,7 @@ def buffered_video(options):
     ]:
         workload = video.video_workload(options, long_groups=peer is lossy_peers.LeRobotLongGroups)
         workload, path = replace(workload, window=frames), workload.prepare(video.Kept)
-        ours = isolated(epoch, path, frames, workload.batch, BUFFER)
+        ours = isolated(epoch, path, frames, workload.batch, BUFFER, None, 2)
         in_order = isolated(decode_in_order, workload.prepare(peer))
         lerobot = workload.run("LeRobot", peer, CORES).rate
         targets += [
@@ -84,8 +85,8 @@ def buffered_video(options):
             Target(f"{label}: GB of memory gained", ours["gained"] / 1e9),
         ]
     about = (
-        f'The same kept video in a Loader with `shuffle_buffer="{BUFFER}"`, batch 16. One whole '
-        "epoch, from opening the store and with the buffer empty."
+        f'The same kept video in a Loader with `shuffle_buffer="{BUFFER}"`, batch 16. Two whole '
+        "epochs, from opening the store and with the buffer empty."
     )
     return Section("Video through a shuffle buffer", about, targets)
 

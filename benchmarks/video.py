@@ -81,15 +81,15 @@ def video(options):
     workload = video_workload(options)
     results, targets = [], _ingest_targets(workload) + _h264_targets(workload)
     for window in (1, 2, 8):
-        each, label = replace(workload, window=window), f"{window} a window"
+        # A worker's shared buffers must all have been used before the clock starts.
+        each = replace(workload, window=window, seconds=options.seconds * max(1, window // 3))
+        label = f"{window} a window"
         kept = each.run(f"{label}: {STOCK}, kept", Kept, CORES)
         h264 = each.run(f"{label}: {STOCK}, h264", H264, CORES)
-        lerobot = each.run(f"{label}: LeRobot", lossy_peers.LeRobotVideo, 0, CORES)
-        lance = each.run(f"{label}: LeRobot, Lance", lossy_peers.LeRobotLance, CORES)
-        results += [kept, h264, lerobot, lance]
+        lerobot = each.run(f"{label}: LeRobot", lossy_peers.LeRobotVideo, CORES)
+        results += [kept, h264, lerobot]
         targets += [
             Target(f"{label}: kept / LeRobot", kept.rate / lerobot.rate, 1.5),
-            Target(f"{label}: kept / LeRobot with Lance", kept.rate / lance.rate),
             Target(f"{label}: h264 / LeRobot", h264.rate / lerobot.rate, 2.5),
         ]
     about = (

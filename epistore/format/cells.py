@@ -89,7 +89,7 @@ class CellsColumn(Column):
     @classmethod
     def read_runs(cls, runs: Sequence[Run]) -> None:
         for column, row, length, out, place in runs:
-            decode = cast(CellsColumn, column)._decode
+            decode = cast(CellsColumn, column)._decode  # noqa: SLF001
             cells = [decode(bytes(cell)) for _, cell in column.pieces([row, row + length])]
             out[place : place + length] = object_rows(cells)
 

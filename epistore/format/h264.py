@@ -16,7 +16,7 @@ from epistore.core.rows import Array
 if TYPE_CHECKING:
     from av import VideoCodecContext
 
-DEFAULT_CRF = 22
+DEFAULT_CRF = 21
 # Closed groups of three frames: a keyframe, a B-frame that nothing refers to, and a P-frame.
 _SETTINGS = "keyint=3:min-keyint=3:scenecut=0:bframes=1:b-adapt=0:rc-lookahead=3"
 _OPTIONS = {"preset": "veryfast", "tune": "fastdecode", "flags": "+global_header"}

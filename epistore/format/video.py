@@ -100,10 +100,10 @@ class VideoColumn(Column):
         targets: dict[tuple[VideoColumn, int], dict[int, Array]] = defaultdict(dict)
         for run in runs:
             column, frames = cast(VideoColumn, run.column), iter(run.out[run.place :])
-            for number, steps in column._overlaps(run.row, run.row + run.length):
+            for number, steps in column._overlaps(run.row, run.row + run.length):  # noqa: SLF001
                 targets[column, number].update(zip(steps, frames, strict=False))
         for (column, number), outs in targets.items():
-            with column._clip(number, min(outs)) as clip:
+            with column._clip(number, min(outs)) as clip:  # noqa: SLF001
                 for step, pixels in decode(clip, outs, column.field, resize):
                     outs[step][...] = pixels
 

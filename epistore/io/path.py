@@ -98,7 +98,7 @@ class RemotePath:
 
     def head(self, count: int) -> tuple["RemotePath", bytes]:
         """This path pinned, and up to `count` of its first bytes, from the same request."""
-        pinned, _, data = self._first_request(lambda p: retried(p, lambda: p._pinned(count)))
+        pinned, _, data = self._first_request(lambda p: retried(p, lambda: p._pinned(count)))  # noqa: SLF001
         return pinned, data
 
     def _pinned(self, count: int) -> tuple["RemotePath", str, bytes]:

@@ -81,7 +81,7 @@ class Dataset:
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
         """How a DataLoader asks for a batch."""
-        caller = sys._getframe(1)
+        caller = sys._getframe(1)  # noqa: SLF001
         if _is_forwarded(self, caller):
             raise AttributeError("__getitems__ is not forwarded through wrappers")
         return self._whole_batch if _goes_to_default_collate(caller) else self._items
@@ -188,7 +188,7 @@ def mix(
 
 def sampler_of(dataset: Dataset) -> Sampler:
     """What the package itself reads a dataset by. As an attribute it would be public for ever."""
-    return dataset._sampler
+    return dataset._sampler  # noqa: SLF001
 
 
 def has_own_getitem(dataset: Dataset) -> bool:

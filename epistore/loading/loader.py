@@ -219,4 +219,4 @@ class Loader:
 
 
 def has_full_batches(loader: Loader) -> bool:
-    return loader._cursor.schedule().has_full_batches
+    return loader._cursor.schedule().has_full_batches  # noqa: SLF001

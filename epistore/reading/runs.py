@@ -69,8 +69,9 @@ def naming_steps(name: str, parts: Sequence[Part], columns: Mapping[int, Column]
         episode = sum(part.entry.episodes for part in parts[:number]) + within
         raise StoreError(
             f"{error.path}: the store is damaged: {name} of episode {episode}, step "
-            f"{error.row - bounds[within]}, does not decode ({error.cause}). `epistore verify "
-            "--decode` lists all such episodes. Restore them, or drop them with `epistore compact`."
+            f"{error.row - bounds[within]}: row {error.row} does not decode ({error.cause}). "
+            "`epistore verify --decode` lists all such episodes. Restore them, or drop them with "
+            "`epistore compact`."
         ) from error
 
 

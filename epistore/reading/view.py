@@ -102,13 +102,12 @@ class View:
         `which` is indices, a slice, one bool per episode, or a function of an episode's attrs.
         `split` and other keywords keep the episodes whose attrs have those values.
         """
-        view = self if which is None else self._at(self._positions(which))
+        chosen = self._stored if which is None else self._stored.only(self._positions(which))
         if split is not None:
-            view = view._in_split(split)
+            chosen = _in_split(chosen, split)
         for key, wanted in attrs.items():
-            values = view._stored.attr_values(key)
-            view = view._at(np.flatnonzero([value == wanted for value in values]))
-        return view
+            chosen = chosen.only(np.flatnonzero([v == wanted for v in chosen.attr_values(key)]))
+        return self if chosen is self._stored else type(self)(chosen)
 
     def split(self, val: float | int = 0.05, seed: int = 0) -> tuple[Self, Self]:
         """Training and validation views that share no episode. `val` is a share or a count."""
@@ -187,16 +186,14 @@ class View:
             return np.flatnonzero(flags)
         return as_positions(which, len(self), "episode").reshape(-1)
 
-    def _in_split(self, split: str) -> Self:
-        splits = [
-            names if isinstance(names, list) else [names]
-            for names in self._stored.attr_values("splits")
-        ]
-        positions = np.flatnonzero([split in names for names in splits])
-        if splits and not len(positions):
-            known = sorted({str(name) for names in splits for name in names if name is not None})
-            raise UsageError(f"there is no split {split!r}. {suggest(str(split), known)}")
-        return self._at(positions)
+
+def _in_split(episodes: StoredEpisodes, split: str) -> StoredEpisodes:
+    splits = [each if isinstance(each, list) else [each] for each in episodes.attr_values("splits")]
+    positions = np.flatnonzero([split in names for names in splits])
+    if splits and not len(positions):
+        known = sorted({str(name) for names in splits for name in names if name is not None})
+        raise UsageError(f"there is no split {split!r}. {suggest(str(split), known)}")
+    return episodes.only(positions)
 
 
 def episodes_of(view: View) -> StoredEpisodes:
@@ -205,7 +202,7 @@ def episodes_of(view: View) -> StoredEpisodes:
         raise UsageError(
             f"expected a store, not a {type(view).__name__}. Call epistore.open first."
         )
-    return view._stored
+    return view._stored  # noqa: SLF001
 
 
 def _read_only(array: Array) -> Array:

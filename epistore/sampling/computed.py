@@ -60,7 +60,7 @@ class ReturnsToGo(StepNumbers):
         rewards = np.concatenate([[], *blocks], dtype=np.float64, casting="unsafe")
         # Summed per episode: a running sum over the store would carry a NaN into the others.
         sums = [np.cumsum(each[::-1])[::-1] for each in np.split(rewards, new.lengths.cumsum())]
-        known = earlier._table if earlier else np.zeros(1)
+        known = earlier._table if earlier else np.zeros(1)  # noqa: SLF001
         self._table: Array = np.concatenate([known, *sums], dtype=self.field.dtype)
 
     def _values(self, episodes: Array, steps: Array) -> Array:

@@ -45,7 +45,7 @@ class MappedSampler(Wrapper):
         self._previous: MappedSampler | None = None
         """A map whose result needs no copy, since our own functions never change their input."""
         is_own = isinstance(function, Relative | Normalizer)
-        if is_own and isinstance(source, MappedSampler) and source._made.keys() == set(self._given):
+        if is_own and isinstance(source, MappedSampler) and source._made.keys() == set(self._given):  # noqa: SLF001
             self._previous = source
         both = source.layout | self._made
         self.layout = {k: f for k, f in both.items() if k in self._made or k in self._passed}

@@ -78,11 +78,11 @@ class Relative:
                 raise UnknownFieldError(f"there is no field {name!r}. {suggest(name, fields)}")
         masks = (fields.get(f"{MASKS}/{pair.reference}") for pair in self._pairs.values())
         numbered = copy.copy(self)
-        numbered._is_for_windows = any(mask is not None and mask.shape != () for mask in masks)
-        self._is_for_windows |= numbered._is_for_windows
-        numbered._pairs = {name: pair.numbered(name, fields) for name, pair in self._pairs.items()}
-        if numbered._pairs not in self._numberings:
-            self._numberings.append(numbered._pairs)
+        numbered._is_for_windows = any(mask is not None and mask.shape != () for mask in masks)  # noqa: SLF001
+        self._is_for_windows |= numbered._is_for_windows  # noqa: SLF001
+        numbered._pairs = {name: pair.numbered(name, fields) for name, pair in self._pairs.items()}  # noqa: SLF001
+        if numbered._pairs not in self._numberings:  # noqa: SLF001
+            self._numberings.append(numbered._pairs)  # noqa: SLF001
         return numbered
 
     def __iter__(self) -> Iterator[str]:

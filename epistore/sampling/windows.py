@@ -120,14 +120,14 @@ class WindowSampler(Sampler):
     def over(self, stores: Sequence[Episodes]) -> Sampler:
         other = copy.copy(self)  # which leaves out all that is cached
         (other.episodes,) = (episodes,) = stores
-        other._attr_values = {k: attr_values(episodes, k, v) for k, v in self._attr_values.items()}
+        other._attr_values = {k: attr_values(episodes, k, v) for k, v in self._attr_values.items()}  # noqa: SLF001
         if self._ticks_per_second is not None:
-            other._fps = attr_values(episodes, FPS, self._fps)
+            other._fps = attr_values(episodes, FPS, self._fps)  # noqa: SLF001
         if isinstance(self._chosen, FlaggedSteps):
-            other._chosen = self._chosen.over(episodes)
+            other._chosen = self._chosen.over(episodes)  # noqa: SLF001
         if "values" in vars(self) and other.sizes() >= self.sizes():
             other.values = {n: values_of(episodes, n, known) for n, known in self.values.items()}
-        other._lay_out()
+        other._lay_out()  # noqa: SLF001
         return other
 
     def identity(self) -> bytes:

@@ -135,7 +135,7 @@ def test_a_window_that_does_not_decode_names_its_episode_and_step(web, path, cac
     make_store(path, [3, 4, 2, 5], "zstd", per_part=2)
     windows = epistore.open(web.upload(path), cache=cache).windows(1)
     broken = mock.patch.dict(vars(ZSTD), decode_into=mock.Mock(side_effect=ValueError("bad")))
-    with broken, pytest.raises(epistore.EpistoreError, match="of episode 3, step 2, does not"):
+    with broken, pytest.raises(epistore.EpistoreError, match="of episode 3, step 2: .* does not"):
         windows[11]
 
 

@@ -149,5 +149,5 @@ def test_a_frame_that_does_not_decode_is_named_by_episode_and_step(path):
     content = bytearray(column.file.path.read_bytes())
     content[column.byte_range(0, 11)[1] - 1] ^= 1
     column.file.path.write_bytes(content)
-    with pytest.raises(EpistoreError, match="frames/top of episode 3, step 6, does not decode"):
+    with pytest.raises(EpistoreError, match="frames/top of episode 3, step 6: .* does not decode"):
         epistore.open(path).read(3)

@@ -31,7 +31,7 @@ from epistore.sources.containers.pickled_values import (
 
 _OBJECT_BYTES = 64  # what one opcode may allocate
 _FLOAT_RUN = re.compile(rb"(?:G.{8})++", re.DOTALL)
-_PythonUnpickler: Any = pickle._Unpickler
+_PythonUnpickler: Any = pickle._Unpickler  # noqa: SLF001
 
 
 def unpickle(data: bytes, place: object, packed_bytes: int | None = None) -> Any:
