@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 DEFAULT_CRF = 21
 # Closed groups of three frames: a keyframe, a B-frame that nothing refers to, and a P-frame.
-_SETTINGS = "keyint=3:min-keyint=3:scenecut=0:bframes=1:b-adapt=0:rc-lookahead=3"
+_GROUPS = "keyint=3:min-keyint=3:scenecut=0:bframes=1:b-adapt=0:rc-lookahead=3"
+# Without this, x264 on a processor with AVX-512 gives other pixels each time that it encodes.
+_SETTINGS = f"{_GROUPS}:cpu-independent=1"
 _OPTIONS = {"preset": "veryfast", "tune": "fastdecode", "flags": "+global_header"}
 # x264 spends its bits by the second, so one rate for all gives a CRF one meaning.
 _RATE = Fraction(30)

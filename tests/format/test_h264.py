@@ -4,6 +4,7 @@ import pytest
 import epistore
 from epistore.core.errors import UsageError
 from epistore.format import h264
+from tests.stores import episode
 
 
 def smooth_frames(count, size):
@@ -66,3 +67,9 @@ def test_only_some_episodes_have_a_final_frame(tmp_path):
     assert [list(store.final(n)) for n in range(3)] == [[], ["frames/a"], []]
     assert np.abs(store.final(1)["frames/a"].astype(int) - frames[5]).mean() < 2.5
     epistore.verify(tmp_path / "a")
+
+
+@pytest.mark.parametrize("size", [32, 96])
+def test_the_same_frames_always_give_the_same_bytes(size):
+    frames = episode(0, 13, size=size)["frames/top"]
+    assert len({b"".join(h264.encode_h264(frames)) for _ in range(12)}) == 1
