@@ -10,6 +10,7 @@ from epistore.core.indices import select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.sampling.episodes import Episodes, after
+from epistore.sampling.ranges import Ranges
 
 # So that the temporary arrays stay in the processor's cache.
 _EPISODES_AT_ONCE = 2**13
@@ -62,9 +63,10 @@ class Anchors:
             np.stack([origins, lengths, *episodes.locations(some)], axis=1, out=self._table[some])
         self.origins = self._table[:, 0]
         """For each episode, the step that index 0 would have if its samples went back that far."""
+        self._ranges = Ranges(self.ends)
 
     def locate(self, indices: Array) -> Places:
-        episode = self.ends.searchsorted(indices, side="right")
+        episode = self._ranges.containing(indices)
         origin, length, part, first_row = self._table.take(episode, axis=0).T
         return Places(episode, origin + indices * self._stride, length, part, first_row)
 
@@ -103,15 +105,15 @@ class FlaggedAnchors(Anchors):
         episode, first, stop = chosen.runs.T
         first = np.maximum(first, np.broadcast_to(before, self.ends.shape)[episode])
         counts = np.maximum(0, np.minimum(stop, (episodes.lengths - after)[episode]) - first)
-        self._run_ends = np.cumsum(counts)
-        origins = first - (self._run_ends - counts)
+        self._ranges = Ranges(run_ends := np.cumsum(counts))
+        origins = first - (run_ends - counts)
         self._table = np.column_stack([episode, origins, self._table[episode, 1:]])
         runs_so_far = episode.searchsorted(np.arange(len(self.ends)), side="right")
-        self.ends = np.append(0, self._run_ends)[runs_so_far]
+        self.ends = np.append(0, run_ends)[runs_so_far]
         self.count = int(counts.sum())
 
     def locate(self, indices: Array) -> Places:
-        run = self._run_ends.searchsorted(indices, side="right")
+        run = self._ranges.containing(indices)
         episode, origin, length, part, first_row = self._table.take(run, axis=0).T
         return Places(episode, origin + indices, length, part, first_row)
 

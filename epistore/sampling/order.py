@@ -3,7 +3,7 @@
 Saved loader states depend on these orders, so none of them may ever change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -96,22 +96,37 @@ def epoch_order(count: int, seed: int, epoch: int, start: int, stop: int) -> Arr
 def _block(count: int, seed: int, epoch: int, number: int) -> Array:
     if count <= _BLOCK:  # a Feistel network shuffles small ranges poorly
         return shuffled(count, seed, epoch)
-    keys = [key_of(seed, epoch, round) for round in range(_ROUNDS)]
-    values = np.arange(number * _BLOCK, min(count, (number + 1) * _BLOCK), dtype=np.uint64)
+    permute = _feistel_network((count - 1).bit_length(), seed, epoch)
+    values = permute(np.arange(number * _BLOCK, min(count, (number + 1) * _BLOCK)))
     # The network permutes the next power of two. Following a value's cycle until it is back in
     # range makes that a permutation of the range itself.
-    outside = np.arange(len(values))
+    outside = np.flatnonzero(values >= count)
     while len(outside):
-        values[outside] = _feistel(values[outside], (count - 1).bit_length(), keys)
-        outside = outside[values[outside] >= count]
-    return values.astype(np.int64)
+        values[outside] = following = permute(values[outside])
+        outside = outside[following >= count]
+    return values
 
 
-def _feistel(values: Array, bits: int, keys: list[int]) -> Array:
+@lru_cache(maxsize=8)
+def _feistel_network(bits: int, seed: int, epoch: int) -> Callable[[Array], Array]:
+    """A permutation of the numbers of so many bits."""
     left_bits, right_bits = bits // 2, bits - bits // 2
-    left, right = values >> np.uint64(right_bits), values & np.uint64(2**right_bits - 1)
-    for key in keys:
-        left, right = right, left ^ (scramble(right, key) >> np.uint64(64 - left_bits))
-        left_bits, right_bits = right_bits, left_bits
-    permuted: Array = left << np.uint64(right_bits) | right
-    return permuted
+    widths = [(right_bits, left_bits), (left_bits, right_bits)]
+    rounds = [_hash(key_of(seed, epoch, n), *widths[n % 2]) for n in range(_ROUNDS)]
+
+    def permute(values: Array) -> Array:
+        left, right = values >> right_bits, values & 2**right_bits - 1
+        for hashed in rounds:
+            left ^= hashed(right)
+            left, right = right, left
+        return left << right_bits | right
+
+    return permute
+
+
+def _hash(key: int, bits_in: int, bits_out: int) -> Callable[[Array], Array]:
+    def hashed(values: Array) -> Array:
+        return (scramble(values.view(np.uint64), key) >> np.uint64(64 - bits_out)).view(np.int64)
+
+    # A lookup is one pass over the values, and the hash is eleven.
+    return hashed(np.arange(2**bits_in)).take if 2**bits_in <= _BLOCK else hashed
