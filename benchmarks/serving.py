@@ -58,7 +58,7 @@ def best(results):
 def variants(loader, view, mix):
     return [
         Target("through a view / whole store", view.rate / loader.rate, 0.9),
-        Target("two-store mix / one store", mix.rate / loader.rate, 0.8),
+        Target("two-store mix / one store", mix.rate / loader.rate, 0.85),
     ]
 
 
@@ -83,9 +83,9 @@ def frames(options):
         Target("Loader / limit", loader.rate / limit.rate, 0.85),
         Target("Loader / best peer", loader.rate / best(others), 5),
     ]
-    for ours_in, theirs_in in zip(stock, memmap, strict=True):
+    for ours_in, theirs_in, wanted in zip(stock, memmap, (0.8, 0.7), strict=True):
         label = f"DataLoader, {ours_in.workers} workers"
-        targets.append(Target(f"{label} / limit", ours_in.rate / limit.rate, 0.6))
+        targets.append(Target(f"{label} / limit", ours_in.rate / limit.rate, wanted))
         targets.append(Target(f"{label} / np.memmap in it", ours_in.rate / theirs_in.rate, 5))
     targets.append(Target("short epochs, 2 workers / limit", short[0].rate / limit.rate))
     about = (
@@ -107,7 +107,8 @@ def vectors(options):
     limit, loader, commits, view, mix = own
     others = [workload.run(STOCK, ours.Stock, 0, CORES), *exact_peers(workload)]
     targets = [
-        Target("Loader / limit", loader.rate / limit.rate, 0.5),
+        Target("Loader / limit", loader.rate / limit.rate, 0.9),
+        Target("DataLoader / limit", others[0].rate / limit.rate, 0.35),
         Target("Loader / TorchRL", loader.rate / others[2].rate, 2),
         Target("64 commits / one commit", commits.rate / loader.rate, 0.5),
         *variants(loader, view, mix),

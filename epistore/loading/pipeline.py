@@ -30,7 +30,8 @@ Sent = tuple[PlannedBatch, dict[str, Any]]
 _THREADED_BATCH_BYTES = 2**22
 _THREADED_FRAME_BYTES = 2**18
 # Small batches cost more in calls than in copying, so several are gathered as one group.
-_GROUP_BYTES = 2**22
+# Threads gain from larger groups, since they pass the interpreter's lock around at each call.
+_GROUP_BYTES, _THREADED_GROUP_BYTES = 2**22, 2**24
 _MAX_GROUP_SIZE = 16
 _MAX_THREADS = 16
 _MAX_PREFETCHED_BYTES = 2**31
@@ -50,7 +51,8 @@ class Pipeline:
         sizes = {key: field.step_bytes * batch_size for key, field in layout.items()}
         least = int(device is not None and device.type != "cpu")  # a copy should run ahead
         self.threads = max(least, _default_threads(sizes)) if workers is None else workers
-        group_size = max(1, min(_MAX_GROUP_SIZE, _GROUP_BYTES // sum(sizes.values())))
+        group_bytes = _THREADED_GROUP_BYTES if self.threads else _GROUP_BYTES
+        group_size = max(1, min(_MAX_GROUP_SIZE, group_bytes // sum(sizes.values())))
         self.group_size = 1 if has_own_getitem(dataset) else group_size
         if device is None:
             self._delivery = Delivery(spares=self.threads + 3)
