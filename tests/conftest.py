@@ -1,5 +1,6 @@
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,32 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 _HEAVY = (
     "boto3|botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|moto|ray|s3fs|tensorflow\\w*|torch"
 )
+# `--quick` leaves out these files, which start servers, trainers or many processes, or run long
+# searches. Of every other test it runs the first few cases.
+_SLOW = (
+    "cli/test_commands.py",
+    "on_ray",
+    "reading/test_by_url.py",
+    "reading/test_cluster.py",
+    "reading/test_damage.py",
+    "sources/test_remote*.py",
+    "sources/test_rllib.py",
+    "sources/test_samples.py",
+    "test_examples.py",
+    "test_fuzzing.py",
+    "test_manual.py",
+    "test_staging.py",
+    "test_wheel.py",
+    "training/test_dataloader.py",
+    "training/test_other_frameworks.py",
+    "training/test_trainers.py",
+    "writing/test_faults.py",
+    "writing/test_job_arrays.py",
+    "writing/test_joining.py",
+    "writing/test_kill.py",
+    "writing/test_state_machine.py",
+)
+_QUICK_CASES = 2
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +72,23 @@ def small_tasks(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--skip-missing", action="store_true", help="skip what needs a heavy package")
+    parser.addoption("--quick", action="store_true", help="run a selection of about two minutes")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_slow = any(collection_path.match(f"tests/{name}") for name in _SLOW)
+    return (is_slow and config.getoption("--quick")) or None  # None leaves it to pytest's rules
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        cases, kept, dropped = Counter(), [], []
+        for item in items:
+            test = item.nodeid.partition("[")[0]
+            cases[test] += 1
+            (kept if cases[test] <= _QUICK_CASES else dropped).append(item)
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept
 
 
 @pytest.hookimpl(wrapper=True)

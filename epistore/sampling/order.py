@@ -119,7 +119,8 @@ def _feistel_network(bits: int, seed: int, epoch: int) -> Callable[[Array], Arra
         for hashed in rounds:
             left ^= hashed(right)
             left, right = right, left
-        return left << right_bits | right
+        permuted: Array = left << right_bits | right
+        return permuted
 
     return permute
 

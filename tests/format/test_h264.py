@@ -15,8 +15,8 @@ def smooth_frames(count, size):
 
 def write(path, codec, *episodes):
     with epistore.Writer(path, codec=codec) as writer:
-        for episode in episodes:
-            writer.add(episode)
+        for fields in episodes:
+            writer.add(fields)
     return epistore.open(path)
 
 
