@@ -1,5 +1,7 @@
 """Speed against size on disk, for each codec and each peer, on the same video."""
 
+import math
+
 import numpy as np
 
 import epistore
@@ -68,25 +70,29 @@ def codecs(options):
 
 def draw(path, section):
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter
+    from matplotlib.ticker import FuncFormatter, LogLocator
 
     figure = Figure(figsize=(9, 4.6), layout="constrained")
     axes = figure.subplots()
-    for result in section.results:
+    lowest_label = {}  # in each column of points, so that the next one can keep clear of it
+    for result in sorted(section.results, key=lambda result: -result.rate):
         colour = "#1f6feb" if "epistore" in result.name else "#6e7781"
-        axes.scatter(result.disk / 1e6, result.rate, 60, colour)
-        is_below = result.name in ("LeRobot", "epistore keep, shuffle buffer")
-        axes.annotate(
+        size, is_right = result.disk / 1e6, result.disk > 1e9
+        column = round(2 * math.log10(size) - 0.25)
+        lowest_label[column] = min(result.rate, lowest_label.get(column, math.inf) / 1.18)
+        axes.scatter(size, result.rate, 60, colour)
+        axes.text(
+            size / 1.1 if is_right else size * 1.1,
+            lowest_label[column],
             f"{result.name}: {result.rate:,.0f}",
-            (result.disk / 1e6, result.rate),
-            (-8 if result.disk > 1e9 else 8, -10 if is_below else 2),
-            textcoords="offset points",
-            ha="right" if result.disk > 1e9 else "left",
+            ha="right" if is_right else "left",
+            va="center",
             color=colour,
         )
     axes.set(xscale="log", yscale="log", xlabel="MB on disk", ylabel="shuffled windows per second")
     axes.set_title("The same 640x480 footage, two frames a window", loc="left")
     for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
         axis.set_minor_formatter(FuncFormatter(lambda value, _: ""))
     axes.spines[["top", "right"]].set_visible(False)
