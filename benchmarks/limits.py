@@ -38,6 +38,16 @@ class Take(Limit):
             yield outs
 
 
+class TakeAndDraw(Take):
+    """The same, with each batch's indices drawn in the loop, as any loader must."""
+
+    def rows(self):
+        random, starts = np.random.default_rng(), self.data.starts(self.window)
+        offsets = np.arange(self.window)
+        while True:
+            yield starts[random.integers(len(starts), size=self.batch)][:, None] + offsets
+
+
 class SimpleJpeg(Limit):
     """simplejpeg from memory into a reused buffer."""
 

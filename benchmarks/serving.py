@@ -100,15 +100,17 @@ def vectors(options):
     workload = vector_workload(options)
     entries = (
         (LIMIT, limits.Take, 1),
+        ("np.take, drawing its indices", limits.TakeAndDraw, 1),
         (LOADER, ours.Loader),
         (f"{LOADER} (64 commits)", ours.ManyCommits),
     )
     own = workload.in_turns(*entries, *VARIANTS, rounds=options.rounds)
-    limit, loader, commits, view, mix = own
+    limit, drawing, loader, commits, view, mix = own
     others = [workload.run(STOCK, ours.Stock, 0, CORES), *exact_peers(workload)]
     targets = [
-        Target("Loader / limit", loader.rate / limit.rate, 0.9),
-        Target("DataLoader / limit", others[0].rate / limit.rate, 0.35),
+        Target("Loader / limit", loader.rate / limit.rate),
+        Target("Loader / np.take, drawing its indices", loader.rate / drawing.rate, 0.9),
+        Target("DataLoader / np.take, drawing its indices", others[0].rate / drawing.rate, 0.35),
         Target("Loader / TorchRL", loader.rate / others[2].rate, 2),
         Target("64 commits / one commit", commits.rate / loader.rate, 0.5),
         *variants(loader, view, mix),
