@@ -144,7 +144,7 @@ class Sampler(ABC):
         """Whatever is cached is left out, and derived again from the store."""
         return {
             name: value
-            for name, value in vars(self).items()
+            for name, value in vars(self).copy().items()  # a Loader's threads may add to it
             if not isinstance(getattr(type(self), name, None), cached_property)
         }
 

@@ -1,5 +1,6 @@
 """A store that is opened by URL, or through a cache, against the episodes that were written."""
 
+import copy
 import gc
 import json
 import os
@@ -194,6 +195,21 @@ def test_the_episodes_of_a_batch_are_fetched_at_once(web, path, cache):
     met = meet(web, 6, is_episode)
     next(iter(epistore.Loader(windows, 24)))
     assert met.is_set()
+
+
+def test_a_column_opens_while_another_thread_copies_one(web, path, cache, monkeypatch):
+    """The first copy of an object adds `__slotnames__` to its class."""
+    make_store(path, [4], "h264", size=32)
+    lead_in = VideoColumn.lead_in.func
+
+    def copy_meanwhile(column):
+        copy.copy(column)
+        return lead_in(column)
+
+    monkeypatch.delattr(VideoColumn, "__slotnames__", raising=False)
+    monkeypatch.setattr(VideoColumn.lead_in, "func", copy_meanwhile)
+    store = epistore.open(web.upload(path), cache=cache)
+    assert_equal(store.read(0), epistore.open(path).read(0))
 
 
 def test_will_need_fetches_in_the_background_and_leaves_errors_to_the_read(web, path, cache):

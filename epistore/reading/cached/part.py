@@ -199,7 +199,8 @@ class Excerpt:
 
 def _settled(column: Column) -> Column:
     """Has it read its own tables now, while a failure to do so can still be tried again."""
-    for name, member in vars(type(column)).items():
+    # From a copy, since `copy` on another thread may add an attribute to the class meanwhile.
+    for name, member in vars(type(column)).copy().items():
         if isinstance(member, cached_property):
             getattr(column, name)
     return column
