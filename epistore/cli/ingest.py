@@ -101,15 +101,16 @@ def ingest_and_summarise(sources: list[str], path: str | Path, **arguments: Any)
     with reporting("Ingesting") as notes:
         store = ingesting.ingest(sources, path, **arguments)
     say_contents(store)
-    _say_other_codecs(store)
+    _say_other_codecs(store, arguments.get("codec"))
     say_notes(notes)
 
 
-def _say_other_codecs(store: Store) -> None:
+def _say_other_codecs(store: Store, used: str | None) -> None:
+    others = [codec for codec in _OTHER_CODECS if codec != used]
     cameras = [name for name, field in store.fields.items() if is_camera(name, field)]
     if cameras and len(store):
         say("Estimated size with another --codec:")
-        sizes = {name: camera_sizes(store, name, _OTHER_CODECS) for name in cameras}
+        sizes = {name: camera_sizes(store, name, others) for name in cameras}
         say_table(
             (name, *(f"{codec} {byte_size(size)}" for codec, size in by_codec.items()))
             for name, by_codec in sizes.items()

@@ -147,6 +147,7 @@ def test_the_summary_compares_sizes_and_names_what_other_codecs_cost(source, pat
     assert re.search(r"frames/top +uint8\[32, 48, 3\] +video", kept)
     assert re.search(r"frames/top +raw 115 kB +zstd .* jpeg .* h264 ", kept)
     assert "--codec keep stores its" not in kept
+    assert re.search(r"frames/top +zstd .* jpeg .* h264 ", decoded)
 
 
 def test_a_dry_run_knows_each_codec(source, path, set_limit):
