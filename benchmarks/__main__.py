@@ -76,7 +76,7 @@ def parse_options():
         "--rounds",
         type=int,
         default=3,
-        help="of epistore and the limit, of which the median counts",
+        help="of epistore and the limit, of which the median counts; tripled for vectors",
     )
     add("--size", type=float, default=1, help="a share of the data, to try the command out")
     options = parser.parse_args()

@@ -74,12 +74,13 @@ def draw(path, section):
 
     figure = Figure(figsize=(9, 4.6), layout="constrained")
     axes = figure.subplots()
-    lowest_label = {}  # in each column of points, so that the next one can keep clear of it
+    # Points of about the same size share a column, and its labels are stacked from the top down.
+    lowest_label, line_spacing = {}, 1.18  # a factor, since the axis is logarithmic
     for result in sorted(section.results, key=lambda result: -result.rate):
         colour = "#1f6feb" if "epistore" in result.name else "#6e7781"
         size, is_right = result.disk / 1e6, result.disk > 1e9
-        column = round(2 * math.log10(size) - 0.25)
-        lowest_label[column] = min(result.rate, lowest_label.get(column, math.inf) / 1.18)
+        column = round(2 * math.log10(size) - 0.25)  # two columns for each power of ten
+        lowest_label[column] = min(result.rate, lowest_label.get(column, math.inf) / line_spacing)
         axes.scatter(size, result.rate, 60, colour)
         axes.text(
             size / 1.1 if is_right else size * 1.1,

@@ -39,7 +39,7 @@ class Take(Limit):
 
 
 class TakeAndDraw(Take):
-    """The same, with each batch's indices drawn in the loop, as any loader must."""
+    """`np.take` that also draws each batch's indices while it is timed, as any loader must."""
 
     def rows(self):
         random, starts = np.random.default_rng(), self.data.starts(self.window)

@@ -104,7 +104,7 @@ def vectors(options):
         (LOADER, ours.Loader),
         (f"{LOADER} (64 commits)", ours.ManyCommits),
     )
-    # These rates depend on the memory's latency, which varies most on a shared machine.
+    # More rounds than elsewhere, since these rates vary most from one to the next.
     own = workload.in_turns(*entries, *VARIANTS, rounds=3 * options.rounds)
     limit, drawing, loader, commits, view, mix = own
     others = [workload.run(STOCK, ours.Stock, 0, CORES), *exact_peers(workload)]

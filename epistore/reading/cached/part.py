@@ -198,8 +198,8 @@ class Excerpt:
 
 
 def _settled(column: Column) -> Column:
-    """Has it read its own tables now, while a failure to do so can still be tried again."""
-    # From a copy, since `copy` on another thread may add an attribute to the class meanwhile.
+    """Load the column's cached properties now, while a failed fetch can still be tried again."""
+    # The class's dict can grow meanwhile: copying a column on another thread adds `__slotnames__`.
     for name, member in vars(type(column)).copy().items():
         if isinstance(member, cached_property):
             getattr(column, name)
