@@ -1,10 +1,12 @@
-"""Encoded images to pixels, and pixels to another size."""
+"""Encoded images to pixels.
+
+simplejpeg is imported where it is used, since a robot that runs a policy need not have it.
+"""
 
 import io
 from typing import Any
 
 import numpy as np
-import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
@@ -35,6 +37,8 @@ def clean_jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
 
     A cut-off file passes a header check, so the data is decoded too, at the smallest scale.
     """
+    import simplejpeg
+
     try:
         shape = jpeg_shape(data)
         if shape is not None:
@@ -46,6 +50,8 @@ def clean_jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
 
 def decode_image(data: bytes, channels: int | None = None) -> NDArray[Any]:
     """The pixels of an image file as (H, W, C), converted to `channels` if that is given."""
+    import simplejpeg
+
     if not data:
         raise EpisodeError("the image is empty")
     try:
@@ -65,22 +71,10 @@ def decode_image(data: bytes, channels: int | None = None) -> NDArray[Any]:
         raise EpisodeError(f"the image is cut off or corrupt ({error})") from error
 
 
-def resize_frame(frame: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
-    """A frame at (height, width): antialiased if uint8, else (depth) by the nearest pixel."""
-    height, width = size
-    if frame.dtype != np.uint8:
-        # Averaging across an edge would invent depths that nothing in the scene has.
-        rows = (np.arange(height) * 2 + 1) * frame.shape[0] // (2 * height)
-        columns = (np.arange(width) * 2 + 1) * frame.shape[1] // (2 * width)
-        nearest: NDArray[Any] = frame[rows[:, None], columns]
-        return nearest
-    planes = [frame] if frame.shape[2] == 3 else list(np.moveaxis(frame, 2, 0))
-    images = (Image.fromarray(p).resize((width, height), Image.Resampling.BILINEAR) for p in planes)
-    return np.dstack([np.asarray(image) for image in images])
-
-
 def jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
     """By the header, if that is of a JPEG that the strict decoder takes."""
+    import simplejpeg
+
     if not is_jpeg(data):
         return None
     try:

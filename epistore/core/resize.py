@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
+from PIL import Image
+
 from epistore.core.errors import UsageError, suggest
 from epistore.core.fields import Field
-from epistore.core.images import resize_frame
 from epistore.core.rows import Array
 
 FITS = ("stretch", "pad", "crop")
@@ -62,8 +64,23 @@ class Resize:
         taken, filled = self.boxes(*frame.shape[:2])
         if filled.size != out.shape[:2]:
             out[...] = 0
-        out[filled] = resize_frame(frame[taken], filled.size)
+        out[filled] = _scaled(frame[taken], filled.size)
         return out
+
+
+def _scaled(frame: Array, size: tuple[int, int]) -> Array:
+    """A frame at (height, width): antialiased if uint8, else (depth) by the nearest pixel."""
+    height, width = size
+    if frame.dtype != np.uint8:
+        # Averaging across an edge would invent depths that nothing in the scene has.
+        rows = (np.arange(height) * 2 + 1) * frame.shape[0] // (2 * height)
+        columns = (np.arange(width) * 2 + 1) * frame.shape[1] // (2 * width)
+        nearest: Array = frame[rows[:, None], columns]
+        return nearest
+    planes = [frame] if frame.shape[2] == 3 else list(np.moveaxis(frame, 2, 0))
+    images = (Image.fromarray(p).resize((width, height), Image.Resampling.BILINEAR) for p in planes)
+    arrays = [np.asarray(image) for image in images]
+    return arrays[0] if frame.shape[2] == 3 else np.dstack(arrays)
 
 
 def _largest_like(shape: tuple[int, int], within: tuple[int, int]) -> tuple[int, int]:

@@ -62,7 +62,7 @@ def many_parts(tmp_path_factory):
 
 
 READ_ALL = """if True:
-    import resource, sys, numpy as np, epistore
+    import resource, sys, numpy as np, epistore.io.mapping
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
     epistore.io.mapping.map_limit = lambda: int(sys.argv[2])
     batch = (windows := epistore.open(sys.argv[1]).windows(1))[:]
@@ -92,7 +92,7 @@ def test_100000_short_episodes_make_few_files(path):
 @linux
 def test_an_episode_larger_than_memory_is_written_and_read(tmp_path):
     script = """if True:
-        import resource, sys, numpy as np, epistore
+        import resource, sys, numpy as np, epistore.io.mapping
         frames = np.memmap(sys.argv[1] + "/frames", np.uint8, "w+", shape=(1000, 512, 512, 3))
         frames[[0, 999], 0, 0, 0] = 5, 9
         del frames
@@ -123,7 +123,7 @@ def test_mappings_leave_room_under_a_limit_on_address_space(tmp_path, codec):
     write(tmp_path / "one", [{"frames/top": frames}], codec)
     epistore.merge([tmp_path / "one"] * 40, tmp_path / "all")  # 196 MB, by hard links
     script = """if True:
-        import resource, sys, numpy as np, epistore
+        import resource, sys, numpy as np, epistore.io.mapping
         windows = epistore.open(sys.argv[1]).windows(1)
         used = int(open("/proc/self/statm").read().split()[0]) * 4096
         resource.setrlimit(resource.RLIMIT_AS, (used + 210 * 2**20,) * 2)

@@ -9,6 +9,7 @@ import pytest
 import epistore
 from epistore import Writer
 from epistore.format.part import Part
+from epistore.reading.view import episodes_of
 from tests.expected import Expected, assert_holds
 from tests.stores import episode, flip_bit, record, record_of, shard_of
 from tests.writing.faulty_disk import FaultyDisk
@@ -100,7 +101,7 @@ def test_a_reader_in_another_process_holds_its_parts(path):
 def test_a_trainer_follows_the_joins(path):
     with Writer(path, join=True) as writer:
         commit(writer, EPISODES[:2])
-        snapshot = epistore.reading.view.episodes_of(epistore.open(path)).snapshot
+        snapshot = episodes_of(epistore.open(path)).snapshot
         for start in range(2, 30, 7):
             commit(writer, EPISODES[start : start + 7])
             snapshot = snapshot.refreshed()
