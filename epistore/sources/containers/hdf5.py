@@ -23,6 +23,9 @@ from epistore.io.listing import natural_key
 from epistore.sources.containers.arrays import BadArray
 from epistore.sources.containers.json_lines import plain
 
+HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MAX_MEMBERS = 10_000
 _READ_AHEAD_BYTES = 2**19
 _MAX_READ_AHEAD_BYTES = 2**27
@@ -30,6 +33,14 @@ _MAX_READ_AHEAD_BYTES = 2**27
 _MAX_CHUNKS_PER_READ = 1024
 # h5py picks among these by which layer of the library met the damage.
 _DAMAGE = (OSError, KeyError, RuntimeError, ValueError, TypeError)
+
+
+def is_hdf5(file: File) -> bool:
+    return file.suffix in HDF5_SUFFIXES or has_hdf5_signature(file)
+
+
+def has_hdf5_signature(file: File) -> bool:
+    return file.head(len(_SIGNATURE)) == _SIGNATURE
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import ClassVar
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.conventions.tables.files import SUFFIXES, open_group
+from epistore.sources.conventions.tables.files import SUFFIXES
 from epistore.sources.conventions.tables.format import TableFormat
 
 _STUB_BYTES = 1024
@@ -34,7 +34,7 @@ def _is_stub(file: File) -> bool:
     if file.size >= _STUB_BYTES or file.suffix in (".csv", ".tsv", ".jsonl", ".ndjson"):
         return file.is_lfs_pointer
     try:
-        with open_group([file], lambda line: None):
+        with TableFormat().opened([file], lambda line: None):
             return False
     except SourceError:
         return True

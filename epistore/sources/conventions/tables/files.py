@@ -1,36 +1,30 @@
-"""Which files make one whole, and opening any container as nested groups of arrays."""
+"""Which files make one whole, and decoding the containers that are not read where they lie."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import PurePosixPath
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from epistore.core.errors import SourceError
-from epistore.core.rows import BLOCK_BYTES, Array
 from epistore.io.file import File
-from epistore.sources.containers.arrays import BadArray, DerivedArray
-from epistore.sources.containers.chunked import ChunkedArray
-from epistore.sources.containers.hdf5 import open_hdf5
+from epistore.sources.containers.hdf5 import HDF5_SUFFIXES
 from epistore.sources.containers.json_lines import read_json
-from epistore.sources.containers.npz import open_npy, open_npz
+from epistore.sources.containers.npz import open_npy
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.containers.pth import load_pth
+from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.options import TableOptions
 from epistore.sources.conventions.tables.roles import EPISODE_NAME, has_role, leading_role
-from epistore.sources.conventions.tables.values import AnyGroup, Values
+from epistore.sources.conventions.tables.values import Values
 
-HDF5 = (".hdf5", ".h5", ".hdf")
 _PICKLED = (".pkl", ".pickle", ".pck", ".p", ".pt", ".pth")
 _ARROW = (".parquet", ".arrow", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson")
-SUFFIXES = (".npz", ".npy", *HDF5, *_PICKLED, *_ARROW, ".json")
+SUFFIXES = (".npz", ".npy", *HDF5_SUFFIXES, *_PICKLED, *_ARROW, ".json")
 
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9c"  # before torch wrote zips
-_SCRATCH_IN_MEMORY = 2**25
 
 
 def wholes_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, ...]]:
@@ -61,47 +55,26 @@ def place_of(files: Sequence[File]) -> PurePosixPath:
     return next(each for each in folders if all(f.path.is_relative_to(each) for f in files))
 
 
-@contextmanager
-def open_group(files: Sequence[File], note: Note) -> Iterator[AnyGroup]:
-    with ExitStack() as stack:
-        if len(files) > 1:
-            values = (_value(file, stack, note) for file in files)
-            yield Values(str(place_of(files)), dict(zip(_names(files), values, strict=True)))
-        elif files[0].suffix in HDF5 or files[0].suffix not in SUFFIXES:
-            yield stack.enter_context(open_hdf5(files[0]))
-        elif isinstance(value := _value(files[0], stack, note), BadArray):
-            raise SourceError(value.message)
-        else:
-            yield Values(str(files[0]), value)
+def load(files: Sequence[File], scratch: Scratch, note: Note) -> Values:
+    return as_group(files, [_decoded(file, scratch, note) for file in files])
 
 
-def _value(file: File, stack: ExitStack, note: Note) -> Any:
-    if file.suffix == ".npz":
-        return {key: each.value() for key, each in stack.enter_context(open_npz(file)).items()}
-    if file.suffix == ".npy":
-        return open_npy(file, stack).value() if file.size > BLOCK_BYTES else _small_npy(file)
+def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
+    """The value of a lone file, or those of several under the files' names."""
+    value = dict(zip(_names(files), values, strict=True)) if files[1:] else values[0]
+    return Values(str(place_of(files)), value)
+
+
+def _decoded(file: File, scratch: Scratch, note: Note) -> Any:
     if file.suffix in _ARROW:
         from epistore.sources.containers.arrow_tables import table_arrays
 
-        scratch = SpooledTemporaryFile(_SCRATCH_IN_MEMORY)  # noqa: SIM115
-        return table_arrays(file, stack.enter_context(scratch), note)
+        return table_arrays(file, scratch.path.open("a+b"), note)
     if file.suffix == ".json":
         return read_json(file)
     if file.head(2) == b"PK" or _TORCH_MAGIC in file.head(32):
         return load_pth(file)
     return unpickle(file.read(), file)
-
-
-def _small_npy(file: File) -> Any:
-    """Opened anew for each read, since there may be more of them than can be open at once."""
-
-    def read(rows: slice) -> Array:
-        with ExitStack() as stack:
-            return open_npy(file, stack).whole()[rows]
-
-    with ExitStack() as stack:
-        value = open_npy(file, stack).value()
-    return DerivedArray(value.dtype, value.shape, read) if type(value) is ChunkedArray else value
 
 
 def _holds_episode(file: File) -> bool:

@@ -1,13 +1,18 @@
 """The format that reads any table of steps. A producer's own format states only what differs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.hdf5 import HDF5_SUFFIXES as HDF5
+from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.series import Transitions
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.beside import (
@@ -15,13 +20,14 @@ from epistore.sources.conventions.tables.beside import (
 )
 from epistore.sources.conventions.tables.bounds import USUAL_MARKS, BoundsFinder, find_marks
 from epistore.sources.conventions.tables.cameras import Whole, find_cameras
-from epistore.sources.conventions.tables.files import HDF5, open_group, place_of, wholes_of
+from epistore.sources.conventions.tables.files import load, place_of, wholes_of
 from epistore.sources.conventions.tables.layouts import (
     GroupPath,
     Steps,
     layout_of,
     table_paths,
 )
+from epistore.sources.conventions.tables.opening import is_streamed, open_streamed
 from epistore.sources.conventions.tables.options import AmbiguousError, TableOptions
 from epistore.sources.conventions.tables.roles import name_fields
 from epistore.sources.conventions.tables.table import (
@@ -32,6 +38,7 @@ from epistore.sources.conventions.tables.table import (
     without_actions,
 )
 from epistore.sources.conventions.tables.unit import TablesUnit, some_arrays
+from epistore.sources.conventions.tables.values import AnyGroup, Values
 from epistore.sources.conventions.units import UNIT_BYTES, Unreadable, in_runs
 from epistore.sources.source import Request, Unit
 
@@ -46,12 +53,29 @@ class TableFormat(TableOptions):
     def detect(cls, listing: Listing) -> list[File]:
         return []
 
+    def wholes(self, files: Sequence[File]) -> list[Whole]:
+        """The detected files in groups that are opened together. No episode spans two groups."""
+        return wholes_of(files, self)
+
+    def load(self, files: Sequence[File], scratch: Scratch, note: Note) -> Values:
+        """Decodes one such group, unless it is NumPy or HDF5 files."""
+        return load(files, scratch, note)
+
+    @contextmanager
+    def opened(self, files: Sequence[File], note: Note) -> Iterator[AnyGroup]:
+        with ExitStack() as stack:
+            if is_streamed(files):
+                yield open_streamed(files, stack)
+            else:
+                folder = Path(stack.enter_context(TemporaryDirectory(prefix="epistore-")))
+                yield self.load(files, Scratch(folder / "decoded"), note)
+
     def general(self) -> "TableFormat":
         """The same options without a producer's rules, for a file that does not follow them."""
         return TableFormat(**{each.name: getattr(self, each.name) for each in fields(TableOptions)})
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        wholes = [self._whole(each, listing) for each in wholes_of(files, self)]
+        wholes = [self._whole(each, listing) for each in self.wholes(files)]
         takes_cameras = self.cameras != ("none",) if self.cameras else self.takes_cameras
         if not takes_cameras:
             self.note_unread_cameras(listing, request)
@@ -86,7 +110,7 @@ class TableFormat(TableOptions):
     def has_rows_of_steps(self, file: File, request: Request) -> bool:
         """Whether the first axis of the arrays at the top of a file is beyond doubt time."""
         try:
-            with open_group([file], request.note) as root:
+            with self.opened([file], request.note) as root:
                 steps = Steps(root.place, root.arrays(), False)
                 return layout_of(steps, self, request.note, expects_steps=True) == "steps"
         except SourceError as error:  # reading the file reports any damage
@@ -138,7 +162,7 @@ class TableFormat(TableOptions):
     def _divided(self, whole: TablesUnit, agreed: Agreement, request: Request) -> list[TablesUnit]:
         """Surveys a file. HDF5 can be read in parts, so a large file makes several units."""
         count = size = tables = steps = 0
-        with open_group(whole.files, request.note) as root:
+        with self.opened(whole.files, request.note) as root:
             if not (paths := table_paths(root, self, request.note)):
                 raise _NoTableError(str(without_actions(root.place, some_arrays(root))))
             for _, _, table in whole.tables(root, paths, request):

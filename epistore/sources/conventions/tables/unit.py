@@ -19,7 +19,7 @@ from epistore.sources.conventions.tables.beside import (
     decoded_size,
 )
 from epistore.sources.conventions.tables.cameras import Whole
-from epistore.sources.conventions.tables.files import open_group, place_of
+from epistore.sources.conventions.tables.files import place_of
 from epistore.sources.conventions.tables.layouts import (
     GroupPath,
     Steps,
@@ -69,7 +69,7 @@ class TablesUnit(Unit):
         description = read_json(self.metadata_files[0]) if self.metadata_files else None
         place = str(place_of(self.whole))
         cameras = CameraReader(place, self.cameras, self.has_several, self.format, request)
-        with open_group(self.whole, request.note) as root, closing(cameras):
+        with self.format.opened(self.whole, request.note) as root, closing(cameras):
             if not (paths := self.paths or table_paths(root, self.format, request.note)):
                 raise without_actions(root.place, some_arrays(root))
             tables: Iterable[tuple[GroupPath, dict[str, Any], Table | SourceError]]

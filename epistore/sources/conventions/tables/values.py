@@ -1,6 +1,6 @@
 """Plain Python values as nested groups of arrays, like those of an HDF5 file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from epistore.sources.conventions.columns import columns_from
 class Values:
     """Dicts, lists and arrays as a group. A list's members are named by their positions."""
 
-    def __init__(self, place: str, value: Any) -> None:
-        self.place = place
+    def __init__(self, place: str, value: Any, attrs: Mapping[str, Any] | None = None) -> None:
+        self.place, self._attrs = place, dict(attrs or {})
         value = _unwrapped(value)
         self.is_list = isinstance(value, list)
         if not isinstance(value, dict | list | tuple):
@@ -28,7 +28,8 @@ class Values:
 
     def attrs(self) -> dict[str, Any]:
         members = () if self.is_list else self._members.items()
-        return {key: item for key, item in members if type(item) in (str, int, float, bool)}
+        single = {key: item for key, item in members if type(item) in (str, int, float, bool)}
+        return single | self._attrs
 
     def member(self, name: str) -> "Values | None":
         """None for one that is no group."""
