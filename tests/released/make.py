@@ -32,6 +32,7 @@ def save_states():
 
 
 def save_ingests():
+    task = importlib.import_module("epistore.writing.task").Task
     root = Path(cases.INGESTED_AT)
     shutil.rmtree(root, ignore_errors=True)
     for format in FORMATS.split():
@@ -43,13 +44,12 @@ def save_ingests():
         with mock.patch("epistore.writing.plan.MIN_TASK_BYTES", 1):
             epistore.ingest(source, root / format / "finished", workers=1)
             epistore.ingest(source, root / format / "first_episode", limit=1, workers=1)
-            stop_after_one_task(source, root / format / "unfinished")
+            stop_after_one_task(task, source, root / format / "unfinished", workers=1)
     with tarfile.open(cases.INGESTS, "w:xz") as archive:
         archive.add(root, ".")
 
 
-def stop_after_one_task(source, path):
-    task = importlib.import_module("epistore.writing.task").Task
+def stop_after_one_task(task, source, path, **options):
     run, started = task.run, []
 
     def once(self, tick):
@@ -59,7 +59,7 @@ def stop_after_one_task(source, path):
         return run(self, tick)
 
     with mock.patch.object(task, "run", once), suppress(KeyboardInterrupt):
-        epistore.ingest(source, path, workers=1)
+        epistore.ingest(source, path, **options)
         shutil.rmtree(path)  # this source is a single task
 
 

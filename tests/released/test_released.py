@@ -36,13 +36,13 @@ def test_a_saved_normalizer_scales_as_its_file_says_and_is_still_what_fit_finds(
             np.testing.assert_allclose(normalize(episode)[name], expected, rtol=1e-5, atol=1e-6)
 
 
-def unpacked(format, folder):
+def unpacked(format, folder, release=cases):
     """The source and stores of a format, with the receipts pointing to the source's new place."""
-    with tarfile.open(cases.INGESTS) as archive:
+    with tarfile.open(release.INGESTS) as archive:
         members = [member for member in archive if member.name.startswith(f"./{format}/")]
         archive.extractall(folder, members, filter="data")
     for receipt in folder.glob("*/*/ingests/*/zarr.json"):
-        receipt.write_text(receipt.read_text().replace(cases.INGESTED_AT, str(folder)))
+        receipt.write_text(receipt.read_text().replace(release.INGESTED_AT, str(folder)))
     return folder / format
 
 
