@@ -37,6 +37,8 @@ class Field:
     kind: Kind = "array"
     names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
     """What each entry of the last axis is called, such as an arm's joints, if that is known."""
+    offsets: tuple[int, ...] | None = dataclasses.field(default=None, compare=False)
+    """In a window, how far each of its steps is from the anchor, if that is known and fixed."""
 
     @property
     def step_bytes(self) -> int:
