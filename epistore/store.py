@@ -88,16 +88,23 @@ class Store(View):
         return Transitions(GoalSampler(sampler, goals) if goals else sampler)
 
     def get_frames(
-        self, idx: int, frames: Iterable[int] | None, fields: str | Iterable[str] | None = None
+        self,
+        idx: int,
+        frames: Iterable[int] | None,
+        fields: str | Iterable[str] | None = None,
+        *,
+        resize: str | tuple[int, int] | None = None,
+        fit: str = "stretch",
     ) -> "tuple[Tensor, Tensor, Tensor]":
         """`(obs, act, mask)` of some steps, as DynaMo's `TrajectoryDataset` gives them.
 
         `obs` is float32 (T, V, C, H, W), pixel / 255 with one V per camera, or the observations
-        if there are no frames. `fields` chooses what goes into it.
+        if there are no frames. `fields` chooses what goes into it, which the actions never do.
+        `resize` and `fit` are as for `windows`.
         """
         from epistore.loading.trajectory import get_frames  # imports torch
 
-        return get_frames(self, idx, frames, fields)
+        return get_frames(self, idx, frames, fields, Resize.parse(resize, fit))
 
     def __getitem__(self, idx: int) -> "tuple[Tensor, Tensor, Tensor]":
         return self.get_frames(idx, None)

@@ -6,17 +6,24 @@ import numpy as np
 import torch
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import MASKS, Field, in_group, is_frames
+from epistore.core.fields import MASKS, Field, in_group, is_frames, without_next
 from epistore.core.indices import select_fields
+from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.loading.tensors import to_tensor
 from epistore.reading.view import View, episodes_of
 
 
 def get_frames(
-    view: View, idx: int, frames: Iterable[int] | None, fields: str | Iterable[str] | None
+    view: View,
+    idx: int,
+    frames: Iterable[int] | None,
+    fields: str | Iterable[str] | None,
+    resize: Resize | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    observed, actions = _observed(view.fields, fields), _numeric(view.fields, "actions")
+    episodes = episodes_of(view).resized(resize)
+    view = view if resize is None else View(episodes)
+    observed, actions = _observed(episodes.fields, fields), _numeric(view.fields, "actions")
     arrays = view.read(idx, frames, [*observed, *actions])
     steps = len(arrays[MASKS])
     if observed and is_frames(observed[0]):
@@ -37,22 +44,31 @@ def get_all_actions(view: View) -> torch.Tensor:
 
 
 def _observed(stored: Mapping[str, Field], fields: str | Iterable[str] | None) -> list[str]:
+    """The actions are the labels, so they stay out even where `fields` or a glob names them."""
     if fields is None:
         names = _numeric(stored, "frames") or _numeric(stored, "observations")
     else:
-        names = select_fields(fields, stored)
+        chosen = select_fields(fields, stored)
+        names = [name for name in chosen if not in_group(without_next(name), "actions")]
     shapes = {stored[name].shape if is_frames(name) else None for name in names}
     if len(shapes) > 1 or any(stored[name].kind != "array" for name in names):
         found = ", ".join(f"{name} is {stored[name]}" for name in names)
         raise UsageError(
-            f"these do not stack into one obs tensor: {found}. Choose cameras of one size, as in "
-            f"get_frames(idx, frames, fields=[{names[0]!r}]), or use read."
+            f"these do not stack into one obs tensor: {found}. Give the cameras one size with "
+            f"resize=, choose some, as in get_frames(idx, frames, fields=[{names[0]!r}]), "
+            "or use read."
         )
     return names
 
 
 def _numeric(stored: Mapping[str, Field], group: str) -> list[str]:
-    return [name for name, f in stored.items() if in_group(name, group) and f.kind == "array"]
+    """Text beside numbers is left out. A group without any numbers must not pass for none."""
+    members = {name: field for name, field in stored.items() if in_group(name, group)}
+    names = [name for name, field in members.items() if field.kind == "array"]
+    if members and not names:
+        found = ", ".join(f"{name} is {field}" for name, field in members.items())
+        raise UsageError(f"a tensor cannot hold the {group}: {found}. Use read or windows.")
+    return names
 
 
 def _cameras(cameras: list[Array]) -> torch.Tensor:

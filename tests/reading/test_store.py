@@ -60,6 +60,32 @@ def test_cameras_of_unequal_size_point_to_fields(path):
     assert store.get_frames(0, [0], fields=["frames/small"])[0].shape == (1, 1, 3, 4, 4)
 
 
+@pytest.mark.parametrize("fit", ["stretch", "pad", "crop"])
+def test_get_frames_resizes_as_windows_do(path, fit):
+    small = np.random.default_rng(0).integers(0, 256, (3, 4, 10, 3), np.uint8)
+    store = write(path, [episode(0, 3) | {"frames/small": small}])
+    obs, _, _ = store.get_frames(0, [1, 2, 3], resize=(6, 7), fit=fit)
+    window = store.windows(3, resize=(6, 7), fit=fit)[1]
+    cameras = np.stack([window["frames/top"], window["frames/small"]], axis=1)
+    assert_same(obs, epistore.float_frames(cameras))
+
+
+@pytest.mark.parametrize("fields", [["observations", "actions"], "*"])
+def test_actions_are_never_part_of_the_observation(path, fields):
+    actions = np.full((3, 2), 7.0)
+    stored = {"observations": np.ones((3, 4)), "actions/arm": actions, "next/actions/arm": actions}
+    obs, act, _ = write(path, [stored]).get_frames(0, range(3), fields)
+    assert_same(obs, stored["observations"])
+    assert_same(act, actions)
+
+
+def test_actions_that_no_tensor_holds_do_not_pass_for_none(path):
+    store = write(path, [{"observations": np.ones((2, 4)), "actions": ["left", "right"]}])
+    for call in (lambda: store[0], store.get_all_actions):
+        with pytest.raises(epistore.EpistoreError, match="actions is text. Use read"):
+            call()
+
+
 def test_only_the_frames_asked_for_are_decoded_and_each_once(path, monkeypatch):
     store, _ = make_store(path, [120], "zstd")
     rows, decode = [], FramesColumn.decode_row
