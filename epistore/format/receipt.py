@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from epistore.core.resize import Resize
 from epistore.format import disk, nodes
-from epistore.format.record import INGESTS
+from epistore.format.record import INGESTS, Record
 from epistore.io.storage import ReadablePath
 
 
@@ -25,10 +26,22 @@ class Receipt(Struct, frozen=True):
     """The size and stamp of each of the units' metadata files. The first release lists none."""
     failed: dict[str, tuple[str, ...]] = {}
     """The units that `skip_bad` left out whole, each with those files that no other unit read."""
+    earlier_resizes: list[tuple[Resize, ...]] | UnsetType = UNSET
+    """Where the source is stores whose frames were resized already, their `resizes_of`."""
 
 
 def read_receipt(root: ReadablePath, name: str) -> Receipt:
     return nodes.read_group(root / INGESTS / name, Receipt)
+
+
+def resizes_of(root: ReadablePath, record: Record) -> list[tuple[Resize, ...]]:
+    """Each distinct series of resizes that took the store's frames from their original size."""
+    ways: list[tuple[Resize, ...]] = []
+    for name in record.ingests:
+        receipt = read_receipt(root, name)
+        own = Resize.parse(receipt.settings.get("resize"), receipt.settings.get("fit", "stretch"))
+        ways += [(*way, own) if own else way for way in receipt.earlier_resizes or [()]]
+    return list(dict.fromkeys(filter(None, ways)))
 
 
 def write_receipt(root: Path, name: str, receipt: Receipt) -> None:

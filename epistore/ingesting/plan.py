@@ -11,6 +11,8 @@ from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
 
+from msgspec import UNSET
+
 from epistore.core.errors import (
     SourceError,
     UsageError,
@@ -116,6 +118,7 @@ class Plan:
             tasks=tuple(len(task.spans) for task in self.tasks()),
             whole=self.whole,
             metadata=stamps_of(file for span in self.spans for file in span.unit.metadata_files),
+            earlier_resizes=store_source.resizes_in(span.unit for span in self.spans) or UNSET,
         )
 
     def sliced(self, shard: str, skip_bad: bool) -> "Plan":

@@ -8,7 +8,7 @@ import glob
 import hashlib
 import os
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ import numpy as np
 from epistore.core.errors import EpistoreError, SourceError, StoreError, UsageError
 from epistore.core.fields import FINAL, MASKS
 from epistore.core.hashing import scramble
+from epistore.core.resize import Resize
 from epistore.core.rows import Array, Rows, to_array
 from epistore.core.slots import Slots, take
 from epistore.format.part import ATTRS
+from epistore.format.receipt import resizes_of
 from epistore.format.record import is_store
 from epistore.io.drivers import remote_path
 from epistore.io.file import File
@@ -148,6 +150,12 @@ def units_of_stores(stores: Sequence[View], request: Request) -> list[Unit]:
                 )
             )
     return units
+
+
+def resizes_in(units: Iterable[Unit]) -> list[tuple[Resize, ...]]:
+    """How the stores that these units come from were resized, which a robot has to repeat."""
+    snapshots = dict.fromkeys(unit.snapshot for unit in units if isinstance(unit, StoredEpisode))
+    return [way for snapshot in snapshots for way in resizes_of(snapshot.origin, snapshot.record)]
 
 
 def check_target(units: Sequence[Unit], root: Path, overwrite: bool) -> None:
