@@ -187,6 +187,14 @@ def to_array(rows: Rows) -> Array:
     return rows if isinstance(rows, np.ndarray) else np.concatenate(list(rows.blocks()))
 
 
+def to_numpy(values: Any) -> Array:
+    """Of a tensor on any device, or of whatever NumPy takes. Torch's bfloat16 becomes float32."""
+    if hasattr(values, "new_tensor"):
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    return np.asarray(values)
+
+
 def identical(left: Any, right: Any) -> bool:
     """Whether two arrays or cells are equal in type and in every bit, so that NaN equals NaN."""
     if isinstance(left, Encoded) or isinstance(right, Encoded):

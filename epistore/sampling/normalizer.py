@@ -1,9 +1,6 @@
 """Scaling fields by their statistics, in training and on the robot."""
 
-import json
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -11,8 +8,9 @@ import numpy as np
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.fields import RESERVED, Field, is_bfloat16
 from epistore.core.indices import select_fields
-from epistore.core.rows import Array
-from epistore.sampling.keys import field_of, goal_names, without_mask
+from epistore.core.rows import Array, to_numpy
+from epistore.sampling.keys import DIMS, field_of, goal_names, without_mask
+from epistore.sampling.saving import Saved
 
 # The statistics that each method maps to -1 and 1.
 _RANGES = {"minmax": ("min", "max"), "quantile": ("q01", "q99")}
@@ -41,7 +39,7 @@ class Samples(Protocol):
     def stats(self, field: str, per_offset: bool = False) -> dict[str, Array]: ...
 
 
-class Normalizer:
+class Normalizer(Saved):
     """Maps each value of a field to `(value - center) / scale`, for NumPy and torch alike."""
 
     def __init__(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
@@ -102,21 +100,6 @@ class Normalizer:
             } | fields
         return cls(fields)
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            return cls(json.loads(Path(path).read_bytes())["fields"])
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path}: not a saved normalizer ({error}).") from error
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        fields = {
-            name: {"center": center.tolist(), "scale": scale.tolist()}
-            | ({"clip": True} if name in self._clipped else {})
-            for name, (center, scale) in self._fields.items()
-        }
-        Path(path).write_text(json.dumps({"fields": fields}, indent=1))
-
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A new dict, in which the known fields, their `next/` fields and goals are normalised."""
         return self._map(batch, inverse=False)
@@ -131,6 +114,18 @@ class Normalizer:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tensors": {}}
 
+    @classmethod
+    def _from_json(cls, saved: Mapping[str, Any]) -> Self:
+        return cls(saved["fields"])
+
+    def _to_json(self) -> dict[str, Any]:
+        fields = {
+            name: {"center": center.tolist(), "scale": scale.tolist()}
+            | ({"clip": True} if name in self._clipped else {})
+            for name, (center, scale) in self._fields.items()
+        }
+        return {"fields": fields}
+
     def _map(self, batch: Mapping[str, Any], inverse: bool) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise UsageError('a normalizer takes a dict, such as {"actions": actions}.')
@@ -141,29 +136,46 @@ class Normalizer:
             raise UnknownFieldError(f"{list(batch)} has none of the fields {list(self._fields)}.")
         mapped = dict(batch)
         for key, name in known.items():
-            values, center, scale = self._operands(name, batch[key])
+            values, center, scale = self._operands(name, batch[key], batch.get(f"{DIMS}/{key}"))
             mapped[key] = values * scale + center if inverse else (values - center) / scale
             if name in self._clipped and not inverse:
                 mapped[key] = mapped[key].clip(-1, 1)
         return mapped
 
-    def _operands(self, name: str, values: Any) -> tuple[Any, Any, Any]:
+    def _operands(self, name: str, values: Any, real_dims: Any) -> tuple[Any, Any, Any]:
         """All three as float32, or float64 if the values are, and on the values' device."""
         center, scale = self._fields[name]
-        if center.ndim and tuple(np.shape(values))[-center.ndim :] != center.shape:
+        shape = tuple(np.shape(values))
+        if center.ndim and real_dims is not None and shape[-1:] > center.shape[-1:]:
+            center, scale = _padded(name, center, scale, to_numpy(real_dims))
+        if center.ndim and shape[-center.ndim :] != center.shape:
             # Broadcasting would quietly scale the wrong axis.
             raise UsageError(
-                f"{name!r} has the shape {np.shape(values)}, not (..., {center.shape})."
+                f"{name!r} has the shape {shape}, not (..., {center.shape}). If a mix padded it, "
+                "`mixed.preprocessing(source).act` undoes the padding and the scaling."
             )
         if not hasattr(values, "new_tensor"):
             values = np.asarray(values)
             dtype = np.float64 if values.dtype == np.float64 else np.float32
             return values.astype(dtype, copy=False), center.astype(dtype), scale.astype(dtype)
         values = values if str(values.dtype) == "torch.float64" else values.float()
-        key = name, values.device, values.dtype
+        key = name, center.shape, values.device, values.dtype
         if key not in self._tensors:
             self._tensors[key] = values.new_tensor(center), values.new_tensor(scale)
         return values, *self._tensors[key]
+
+
+def _padded(name: str, center: Array, scale: Array, real_dims: Array) -> tuple[Array, Array]:
+    """For a vector that a mix has padded. The padding is left as it is."""
+    width, full = center.shape[-1], real_dims.shape[-1]
+    if (real_dims != (np.arange(full) < width)).any():
+        raise UsageError(
+            f"this normalizer has {width} dimensions of {name!r}, and in some of these samples the "
+            'real ones are not the first so many. Take one "source" at a time, and undo the mix '
+            "with `mixed.preprocessing(source).act`."
+        )
+    sides = [(0, 0)] * (center.ndim - 1) + [(0, full - width)]
+    return np.pad(center, sides), np.pad(scale, sides, constant_values=1)
 
 
 def _entry(stats: Mapping[str, Array], method: str, dtype: np.dtype[Any]) -> dict[str, Any]:
