@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 _MODULES = {
+    "Augment": "epistore.loading.augment",
     "Episode": "epistore.core.episode",
     "EpistoreError": "epistore.core.errors",
     "Goals": "epistore.sampling.goals",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from epistore.api.upkeep import verify as verify
     from epistore.core.episode import Episode as Episode
     from epistore.core.errors import EpistoreError as EpistoreError
+    from epistore.loading.augment import Augment as Augment
     from epistore.loading.datasets import Windows as Windows
     from epistore.loading.datasets import mix as mix
     from epistore.loading.loader import Loader as Loader

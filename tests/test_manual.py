@@ -115,6 +115,7 @@ def public_signatures():
     for name in epistore.__all__:
         value = getattr(epistore, name)
         if inspect.isfunction(value) or name in (
+            "Augment",
             "Episode",
             "Goals",
             "Relative",
