@@ -6,15 +6,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from epistore.api import opening
+from epistore.api import inspecting, opening
 from epistore.cli.arguments import Cache, CacheSize, key_values
-from epistore.cli.output import byte_size, counted, progress, say, say_table
+from epistore.cli.output import byte_size, counted, reporting, say, say_table
 from epistore.core.errors import UsageError, some_of
-from epistore.ingesting.settings import Settings
 from epistore.ingesting.store_source import stores_in
 from epistore.inspection.description import describe
-from epistore.inspection.of_source import inspect_source
-from epistore.inspection.of_store import inspect_store
 from epistore.inspection.wording import printable
 from epistore.io.url import shown
 from epistore.store import Store
@@ -33,7 +30,7 @@ def info(
         bool, Option("--all", help="Check every step and frame, however long it takes.")
     ] = False,
     episodes: Annotated[
-        bool, Option("--episodes", help="List each episode's length, return, task and warnings.")
+        bool, Option("--episodes", help="List the episodes and their findings, the worst first.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
     format: Annotated[str | None, Option(help="A source's format, if it is not detected.")] = None,
@@ -51,30 +48,27 @@ def info(
 
     Example: epistore info pusht.zarr
     """
-    settings = Settings(format=format, options=key_values("-o", option), split=split)
-    stores = stores_in(paths)
-    if stores and (len(paths) > 1 or settings != Settings()):
-        raise UsageError(
-            f"{shown(stores[0])}: it is a store. Name it alone: --format, -o and --split are for "
-            "sources."
+    items: list[Any] = list(paths)
+    if cache or cache_size:
+        if not stores_in(paths[:1]):
+            raise UsageError(f"{shown(paths[0])}: it is no store, and only a store is cached.")
+        items[0] = opening.open(paths[0], partial=True, cache=cache, cache_size=cache_size)
+    options = key_values("-o", option)
+    with reporting("Checking"):
+        report = inspecting.info(
+            items, everything, episodes=episodes, format=format, options=options, split=split
         )
-    if not stores and (cache or cache_size):
-        raise UsageError(f"{shown(paths[0])}: it is no store, and only a store is cached.")
-    with progress("Checking") as show:
-        if stores:
-            store = opening.open(stores[0], partial=True, cache=cache, cache_size=cache_size)
-            report = inspect_store(store, everything, show, episodes)
-        else:
-            report = inspect_source(paths, settings, everything, show, episodes)
     if as_json:
         say(json.dumps(report, allow_nan=False))
     else:
         _say_description(report)
         _say_episodes(report)
         if episodes:
-            _say_episode_list(report["episode_list"])
+            _say_episode_list(report["episode_list"], report["findings"])
         say()
         _say_warnings(report["warnings"])
+        if report["findings"] and not episodes:
+            say("--episodes gives the steps of each finding, the worst first.")
         is_all = everything or report["checked"]["everything"]
         say(f"{_extent(report)}{'' if is_all else ' --all checks everything.'}")
     if report["unfinished"]:
@@ -140,19 +134,28 @@ def _say_episodes(report: Report) -> None:
         say(f"note: {note}")
 
 
-def _say_episode_list(entries: list[Report]) -> None:
-    rows = [
-        (
-            str(entry["episode"]),
-            f"{entry['length']:,}",
-            "" if entry["return"] is None else _number(entry["return"]),
-            printable(entry["task"] or "", 60),
-            ", ".join(" ".join(filter(None, warning.values())) for warning in entry["warnings"]),
-        )
-        for entry in entries
+def _say_episode_list(entries: list[Report], findings: list[Report]) -> None:
+    """A line for each finding. As those come worst first, so do their episodes."""
+    by_episode: dict[int, list[Report]] = {}
+    for found in findings:
+        by_episode.setdefault(found["episode"], []).append(found)
+    rows: list[tuple[str, ...]] = [
+        ("episode", "length", "return", "task", "severity", "kind", "steps", "finding")
     ]
+    for episode in dict.fromkeys([*by_episode, *range(len(entries))]):
+        entry = entries[episode]
+        total = "" if entry["return"] is None else _number(entry["return"])
+        head = str(episode), f"{entry['length']:,}", total, printable(entry["task"] or "", 40)
+        for cells in map(_finding_cells, by_episode[episode]) if episode in by_episode else [()]:
+            rows.append((*head, *(cells or ("",) * 4)))
+            head = "", "", "", ""
     say()
-    say_table([("episode", "length", "return", "task", "warnings"), *rows])
+    say_table(rows)
+
+
+def _finding_cells(found: Report) -> tuple[str, ...]:
+    steps = f"{found['start']}:{found['stop']}"
+    return f"{found['severity']:.2f}", found["kind"], steps, found["message"]
 
 
 def _say_warnings(warnings: list[Report]) -> None:

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ from epistore.core.rows import Array, EncodedImages, Rows, blocks_of, to_array
 from epistore.ingesting.plan import Plan, Span, make_plan
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.task import EpisodeReader
-from epistore.inspection.cameras import steps_to_check
+from epistore.inspection.checks.cohort import Cohort
+from epistore.inspection.checks.compare import Comparison
+from epistore.inspection.checks.duplicates import Fingerprint, identifying_fields, min_length
+from epistore.inspection.checks.footage import Footage, steps_to_check
 from epistore.inspection.description import describe_field
-from epistore.inspection.duplicates import Fingerprint, identifying_fields, min_length
-from epistore.inspection.findings import Findings
+from epistore.inspection.tally import Tally
 
 # By default, no further episode is read after so many, or after so many bytes of values.
 BUDGET_EPISODES = 20_000
@@ -38,23 +41,23 @@ def inspect_source(
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
         plan = make_plan(locations, settings, Path(scratch), skip_bad=True)
-        reader, tally = EpisodeReader(plan, skip_bad=True), None
+        reader, seen = EpisodeReader(plan, skip_bad=True), None
         is_whole = True
         with closing(_episodes(plan, reader)) as episodes:
             for share, span, place, episode in episodes:
-                tally = tally or _Tally(episode, everything)
-                if tally.spent >= 1:
+                seen = seen or _Pass(episode, everything)
+                if seen.spent >= 1:
                     is_whole = False
                     break
                 with reader.guard(span, place):
-                    tally.add(place, episode)
-                progress(min(1, max(share, tally.spent)), len(tally.lengths))
+                    seen.add(place, episode)
+                progress(min(1, max(share, seen.spent)), len(seen.tally.lengths))
     files = plan.receipt().files
-    if tally is None or not tally.has_whole_episode:
+    if seen is None or not seen.has_whole_episode:
         empty = f"{some_of(files, 1) or 'the source'}: it holds no episodes. Check the options."
         raise SourceError(next(iter(reader.skipped), empty))
-    findings = tally.findings
-    findings.unreadable = reader.skipped
+    tally = seen.finish()
+    tally.unreadable = reader.skipped
     counts = [span.unit.episodes for span in plan.spans]
     listed = None if None in counts else sum(filter(None, counts))
     description = {
@@ -66,15 +69,13 @@ def inspect_source(
         "steps": sum(tally.lengths) if is_whole else None,
         "parts": None,
         "bytes": sum(size for size, _ in files.values()),
-        "fields": {n: describe_field(f, n in tally.finals) for n, f in findings.fields.items()},
+        "fields": {n: describe_field(f, n in seen.finals) for n, f in tally.fields.items()},
         "notes": list(dict.fromkeys([*plan.notes, *reader.notes])),
     }
-    report = findings.report(description, np.array(tally.lengths), tally.masked, unconfirmed=0)
+    report = tally.report(description, seen.masked, 0, with_list)
     for warning in report["warnings"]:
         for first in warning["episodes"][:1]:  # a source's episodes have no numbers of their own
-            warning["message"] += f" Episode {first} is {tally.places[first]}."
-    if with_list:
-        report["episode_list"] = findings.episode_list(np.array(tally.lengths))
+            warning["message"] += f" Episode {first} is {seen.places[first]}."
     return report
 
 
@@ -96,51 +97,105 @@ def _shared_folder(addresses: list[str]) -> str:
     return shared if len(addresses) == 1 else shared.rpartition("/")[0]
 
 
-class _Tally:
-    """Runs all checks in one pass over each episode, as a source's rows can be read only once."""
+@dataclass(frozen=True)
+class _Waiting:
+    """What is kept of an episode until enough of its peers have been read."""
+
+    masks: Array
+    signals: dict[str, Array]
+    footage: dict[str, Footage]
+
+
+class _Pass:
+    """Takes all that the checks need in one pass, as a source's rows can be read only once."""
 
     def __init__(self, first: ValidEpisode, everything: bool) -> None:
-        self.findings = Findings(first.fields)
+        self.tally = Tally(first.fields)
         self.places: list[str] = []
-        self.lengths: list[int] = []
         self.finals: set[str] = set()
         self.masked = 0
         self.has_whole_episode = False
         self._everything = everything
         self._identifying = identifying_fields(first.fields)
+        self._digests: dict[int, bytes] = {}
+        self._waiting: dict[int, _Waiting] = {}
+        self._waiting_steps = 0
         self._bytes = 0
 
     @property
     def spent(self) -> float:
         """How much of the budget has been used, from 0 to 1."""
-        shares = len(self.lengths) / BUDGET_EPISODES, self._bytes / BUDGET_BYTES
+        shares = len(self.places) / BUDGET_EPISODES, self._bytes / BUDGET_BYTES
         return 0 if self._everything else max(shares)
 
     def add(self, place: str, episode: ValidEpisode) -> None:
-        findings, number = self.findings, len(self.lengths)
+        tally, number = self.tally, len(self.places)
         self.places.append(place)
-        self.lengths.append(episode.length)
         self.masked += episode.length - int(np.count_nonzero(episode.masks))
         self.finals.update(episode.final)
-        findings.add_attrs(json.loads(episode.attrs_json))
-        check_same_fields(episode.fields, findings.fields)
-        fingerprint = Fingerprint(episode.masks)
+        tally.add_episode(json.loads(episode.attrs_json), episode.length)
+        check_same_fields(episode.fields, tally.fields)
+        fingerprint, kept = Fingerprint(episode.masks), _Waiting(episode.masks, {}, {})
         for name, rows in episode.rows.items():
             with NamingField(name):
-                if name in findings.cameras:
-                    steps = steps_to_check(episode.masks, self._everything)
-                    findings.cameras[name].add(number, self._frames(name, rows, steps, fingerprint))
-                elif name in findings.values or name in self._identifying:
-                    for start, block in self._blocks(name, rows, fingerprint):
-                        if name in findings.values:
-                            valid = episode.masks[start : start + len(block)]
-                            findings.add_steps(name, np.full(len(block), number), block, valid)
+                if name in tally.layout.cameras:
+                    is_skimmed = isinstance(rows, EncodedImages) and not self._everything
+                    steps = steps_to_check(episode.masks, not is_skimmed)
+                    frames = self._frames(name, rows, steps, fingerprint)
+                    kept.footage[name] = tally.add_frames(name, number, steps, frames)
+                elif name in tally.numbers or name in self._identifying:
+                    self._add_values(name, number, rows, fingerprint, kept)
         for name, rows in episode.final.items():
-            if name in findings.finals:
-                findings.finals[name].add(np.array([number]), to_array(rows))
+            if name in tally.finals:
+                last = np.array([episode.length - 1])
+                tally.finals[name].add(np.array([number]), last, to_array(rows))
         if self._identifying and episode.length >= min_length(self._identifying):
-            findings.digests[number] = fingerprint.digest()
+            self._digests[number] = fingerprint.digest()
         self.has_whole_episode = True
+        self._waiting[number] = kept
+        self._waiting_steps += episode.length
+        # Half of them stay, so that the source's last episodes have peers too.
+        if tally.layout.load(len(self._waiting), self._waiting_steps) >= 2:
+            self._compare(list(self._waiting)[: -(-len(self._waiting) // 2)])
+
+    def finish(self) -> Tally:
+        self._compare(list(self._waiting))
+        self.tally.check_attrs()
+        self.tally.check_copies(self._digests)
+        return self.tally
+
+    def _compare(self, episodes: list[int]) -> None:
+        tally, layout, lengths = self.tally, self.tally.layout, np.array(self.tally.lengths)
+        for setup, numbers in layout.cohorts(np.array(episodes, int), tally.setups, lengths):
+            kept = {number: self._waiting.pop(number) for number in numbers.tolist()}
+            masks = np.concatenate([each.masks for each in kept.values()])
+            self._waiting_steps -= len(masks)
+            signals = {
+                name: np.concatenate([each.signals[name] for each in kept.values()])
+                for name in layout.signals
+            }
+            footage = {
+                name: {number: each.footage[name] for number, each in kept.items()}
+                for name in layout.cameras
+            }
+            comparison = Comparison(
+                Cohort(layout, setup, numbers, lengths[numbers], masks, signals)
+            )
+            tally.note([*comparison.of_numbers(), *comparison.of_cameras(footage)])
+
+    def _add_values(
+        self, name: str, number: int, rows: Rows, fingerprint: Fingerprint, kept: _Waiting
+    ) -> None:
+        blocks = []
+        for start, block in self._blocks(name, rows, fingerprint):
+            if name in self.tally.numbers:
+                steps = np.arange(start, start + len(block))
+                episodes = np.full(len(block), number)
+                self.tally.add_steps(name, episodes, steps, block, kept.masks[steps])
+            if name in self.tally.layout.signals:
+                blocks.append(block)
+        if blocks:
+            kept.signals[name] = np.concatenate(blocks)
 
     def _blocks(
         self, name: str, rows: Rows, fingerprint: Fingerprint
@@ -163,8 +218,9 @@ class _Tally:
             for file in rows.files if name in self._identifying else ():
                 fingerprint.add(name, file)
             self._bytes += len(steps) * rows.field.step_bytes + sum(map(len, rows.files))
-            yield from map(rows.decode, steps.tolist())
+            yield from (rows.decode(step)[None] for step in steps.tolist())
             return
         for start, block in self._blocks(name, rows, fingerprint):
             first, last = np.searchsorted(steps, [start, start + len(block)])
-            yield from (block[step - start] for step in steps[first:last])
+            if first < last:
+                yield block if last - first == len(block) else block[steps[first:last] - start]

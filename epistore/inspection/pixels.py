@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from epistore.core.rows import Array
 from epistore.inspection.blocks import read_blocks
-from epistore.inspection.cameras import steps_to_check
+from epistore.inspection.checks.footage import steps_to_check
 from epistore.reading.view import View
 
 _NOT_FINITE = (255, 0, 255)

@@ -1,5 +1,6 @@
 """What a field's name and type say about it, so that a check knows what is normal for it."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -8,6 +9,14 @@ from epistore.core.fields import Field, in_group, is_bfloat16, is_frames, withou
 _IDENTIFIER = re.compile(r"(^|[/_.])(ids?|uid|idx|index|time|timestamps?)$", re.I)
 # RLDS and LeRobot keep many flags as floats.
 _FLAG = re.compile(r"(^|[/_.])(is|has|terminate|done|success|valid|mask|flag)s?($|_)", re.I)
+_CLOCK = re.compile(r"(^|[/_.])(time|timestamps?)(_[mun]?s)?$", re.I)
+_STATE = re.compile(r"state|qpos|proprio|joint|pos(e|ition)?($|[/_.])|gripper|^obs$", re.I)
+# These leap at every contact or every new goal, and rightly so.
+_NOT_POSITION = re.compile(
+    r"vel|accel|effort|torque|force|wrench|contact|current|tactile|goal|embedding", re.I
+)
+# Wider vectors are embeddings or scans.
+_MAX_SIGNAL_DIMENSIONS = 128
 
 
 def is_camera(name: str, field: Field) -> bool:
@@ -39,3 +48,21 @@ def has_returns(fields: Mapping[str, Field]) -> bool:
 
 def is_observed(name: str) -> bool:
     return is_frames(name) or in_group(name, "observations")
+
+
+def is_clock(name: str, field: Field) -> bool:
+    return is_numbers(field) and field.shape in ((), (1,)) and _CLOCK.search(name) is not None
+
+
+def motion_fields(fields: Mapping[str, Field]) -> tuple[list[str], list[str]]:
+    """The fields that tell how the robot moves: its actions, and its state."""
+    names = [
+        name
+        for name, field in fields.items()
+        if is_floats(field) and math.prod(field.shape) <= _MAX_SIGNAL_DIMENSIONS
+        if not (is_frames(name) or is_identifier(name) or is_flag(name) or is_clock(name, field))
+    ]
+    actions = [name for name in names if in_group(name, "actions")]
+    positions = [name for name in names if not _NOT_POSITION.search(name)]
+    state = [name for name in positions if in_group(name, "observations")]
+    return actions, state or [n for n in positions if "/" not in n and _STATE.search(n)]

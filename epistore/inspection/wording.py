@@ -1,8 +1,9 @@
 """Text and numbers as a person reads them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from epistore.core.errors import escaped
+from epistore.core.errors import escaped, some_of
+from epistore.core.fields import Field
 
 
 def printable(text: str, limit: int = 1000) -> str:
@@ -23,3 +24,16 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
     rest = f", ... ({count:,} in all)" if len(runs) > 8 else ""
     return f"{noun}{'' if count == 1 else 's'} {', '.join(texts[:8])}{rest}"
+
+
+def dimension_names(field: Field, dimensions: Sequence[int]) -> list[str]:
+    """The names of some dimensions of a flattened step, or none if the field has no names."""
+    return [field.names[number % len(field.names)] for number in dimensions] if field.names else []
+
+
+def of_dimensions(name: str, field: Field, dimensions: Sequence[int]) -> str:
+    """A field with some of its dimensions, as in "actions (gripper)" and "state (dimension 2)"."""
+    if names := dimension_names(field, dimensions):
+        return f"{name} ({some_of((printable(each, 40) for each in names), 3)})"
+    is_whole = not dimensions or field.shape in ((), (1,))
+    return name if is_whole else f"{name} ({numbered('dimension', dimensions)})"

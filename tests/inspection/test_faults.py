@@ -8,7 +8,7 @@ import pytest
 
 import epistore
 from epistore.ingesting.settings import Settings
-from epistore.inspection import of_source, of_store
+from epistore.inspection import budget, of_source, of_store
 from tests.expected import Expected
 from tests.stores import encoded, write
 
@@ -185,7 +185,7 @@ def test_checksums_that_agree_by_chance_make_no_duplicate(path):
 
 
 def test_the_default_is_bounded_and_says_so(inspect, monkeypatch):
-    monkeypatch.setattr(of_store, "BUDGET_BYTES", 4000)
+    monkeypatch.setattr(budget, "BUDGET_BYTES", 4000)
     monkeypatch.setattr(of_source, "BUDGET_EPISODES", 2)
     episodes = [sound(number // 2) for number in range(20)]
     for fields in episodes:

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import epistore
 from epistore.cli.app import app
-from epistore.inspection import of_source, of_store
+from epistore.inspection import budget, of_source
 from tests.expected import Expected
 from tests.inspection.kept import kept_store
 from tests.sources.videos import numbered_frames
@@ -181,7 +181,7 @@ def test_kept_video_is_checked_and_far_keyframes_are_noted(
 
 
 def test_far_keyframes_make_the_sample_of_episodes_smaller(tmp_path, monkeypatch):
-    monkeypatch.setattr(of_store, "BUDGET_BYTES", 2**22)
+    monkeypatch.setattr(budget, "BUDGET_BYTES", 2**22)
     checked = []
     for distance in (2, 250):
         frames = numbered_frames(100, size=(64, 64))
@@ -197,7 +197,7 @@ def test_a_store_at_a_url_is_described_from_a_sample(path, tmp_path, web, monkey
     make_store(path, [20] * 30, "raw", per_part=15, size=64)
     url, local = web.upload(path), report_of(path)
     web.lacks = ("index",)
-    monkeypatch.setattr(of_store, "FETCH_BYTES", 2**19)
+    monkeypatch.setattr(budget, "FETCH_BYTES", 2**19)
     remote = report_of(f"{url}?key=secret", "--cache", tmp_path / "cache", "--cache-size", "50MB")
     assert {key for key in local if local[key] != remote[key]} == {"path", "checked"}
     assert (remote["path"], remote["checked"]["fields"]["frames/top"]) == (url, 2 * 8)

@@ -1,15 +1,18 @@
 """Checking numbers: NaN and infinite values, and dimensions that never change."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from epistore.core.errors import counted
 from epistore.core.fields import Field, in_group, is_frames
 from epistore.core.rows import Array
-from epistore.inspection.fault import Fault
+from epistore.inspection.finding import Finding, severity, spans, warning
 from epistore.inspection.roles import is_flag, is_floats, is_identifier, is_observed
-from epistore.inspection.wording import numbered
+from epistore.inspection.wording import dimension_names, numbered, of_dimensions
 
 
 class ValueCheck:
@@ -26,19 +29,26 @@ class ValueCheck:
         self._non_finite = np.zeros(self._dimensions, np.int64)
         self._nan = 0
         self._episodes: set[int] = set()
+        self._unreported: defaultdict[int, list[tuple[Array, Array]]] = defaultdict(list)
+        """By episode, the steps and the dimensions that are not finite in each block."""
 
-    def add(self, episodes: Array, values: Array) -> None:
-        """`episodes` has the episode of each step."""
+    def add(self, episodes: Array, steps: Array, values: Array) -> None:
+        """Each array has one entry per step."""
         if not len(values):
             return
         self.steps += len(values)
         # NumPy reduces along a contiguous axis many times faster.
-        by_dimension = np.array(values.reshape(-1, self._dimensions).T, np.float64, order="C")
+        dtype = np.float32 if values.dtype.itemsize <= 4 and is_floats(self.field) else np.float64
+        by_dimension = np.array(values.reshape(-1, self._dimensions).T, dtype, order="C")
         if not (finite := np.isfinite(by_dimension)).all():
             self._non_finite += np.count_nonzero(~finite, axis=1)
             self._nan += int(np.count_nonzero(np.isnan(by_dimension)))
-            sound = finite.all(axis=0).reshape(len(values), -1).all(axis=1)
-            self._episodes.update(np.unique(episodes[~sound]).tolist())
+            faulty = ~finite.reshape(self._dimensions, len(values), -1).all(axis=2)
+            rows = np.flatnonzero(faulty.any(axis=0))
+            for own in np.split(rows, np.flatnonzero(np.diff(episodes[rows])) + 1):
+                dimensions = np.flatnonzero(faulty[:, own].any(axis=1))
+                self._unreported[int(episodes[own[0]])].append((steps[own], dimensions))
+            self._episodes.update(self._unreported)
             by_dimension[~finite] = np.nan
         np.fmin(self._low, np.fmin.reduce(by_dimension, axis=1), out=self._low)
         np.fmax(self._high, np.fmax.reduce(by_dimension, axis=1), out=self._high)
@@ -49,12 +59,32 @@ class ValueCheck:
         low, high = float(self._low.min()), float(self._high.max())
         return [low, high] if low <= high else None
 
-    def faults(self) -> Iterator[Fault]:
+    def new_findings(self) -> Iterator[Finding]:
+        """Those of the episodes that were added, whole, since the last call."""
+        unreported, self._unreported = self._unreported, defaultdict(list)
+        for episode, blocks in unreported.items():
+            steps, faulty = map(np.concatenate, zip(*blocks, strict=True))
+            dimensions = np.unique(faulty).tolist()
+            subject = of_dimensions(self.name, self.field, dimensions)
+            for start, stop in spans(steps):
+                yield Finding(
+                    "non_finite",
+                    episode,
+                    start,
+                    stop,
+                    f"{subject} is NaN or infinite in {counted(stop - start, 'step')}.",
+                    severity("non_finite"),
+                    self.name,
+                    dimensions,
+                    dimension_names(self.field, dimensions),
+                )
+
+    def warnings(self) -> Iterator[dict[str, Any]]:
         if self._episodes:
-            yield self._non_finite_fault()
+            yield self._non_finite_warning()
         constant = np.flatnonzero(self._low == self._high)
         if len(constant) and self.steps > 1 and self._should_vary(len(constant)):
-            yield self._constant_fault(constant)
+            yield self._constant_warning(constant)
 
     def _should_vary(self, constant: int) -> bool:
         """Ids, flags, rewards and a task's embedding are often constant, and rightly so."""
@@ -66,7 +96,7 @@ class ValueCheck:
             return "embedding" not in self.name
         return "/" not in self.name and constant < self._dimensions
 
-    def _non_finite_fault(self) -> Fault:
+    def _non_finite_warning(self) -> dict[str, Any]:
         counts = {"NaN": self._nan, "infinite": int(self._non_finite.sum()) - self._nan}
         what = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         dimensions, episodes = np.flatnonzero(self._non_finite).tolist(), sorted(self._episodes)
@@ -75,10 +105,10 @@ class ValueCheck:
             f"{self.name} has {what} value{'s' * (sum(counts.values()) > 1)}, "
             f"in {where}{numbered('episode', episodes)}."
         )
-        return Fault("non_finite", message, self.name, dimensions, episodes)
+        return warning("non_finite", message, self.name, dimensions, episodes)
 
-    def _constant_fault(self, constant: Array) -> Fault:
+    def _constant_warning(self, constant: Array) -> dict[str, Any]:
         values, dimensions = np.unique(self._low[constant]), constant.tolist()
         what = f"always {values[0] + 0:g}" if len(values) == 1 else "constant"
         where = f" in {numbered('dimension', dimensions)}" if self._dimensions > 1 else ""
-        return Fault("constant", f"{self.name} is {what}{where}.", self.name, dimensions)
+        return warning("constant", f"{self.name} is {what}{where}.", self.name, dimensions)

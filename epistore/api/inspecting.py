@@ -1,0 +1,48 @@
+"""The public function that describes and checks a store or a source."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from epistore.api.opening import StorePath, open
+from epistore.core.errors import UsageError
+from epistore.core.progress import LISTENER
+from epistore.ingesting.settings import Settings
+from epistore.ingesting.store_source import stores_in
+from epistore.inspection.of_source import inspect_source
+from epistore.inspection.of_store import inspect_store
+from epistore.io.url import shown
+from epistore.store import Store
+
+
+def info(
+    store_or_path: Store | StorePath | Sequence[StorePath],
+    everything: bool = False,
+    *,
+    episodes: bool = False,
+    format: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    split: str | None = None,
+) -> dict[str, Any]:
+    """What a store, a view or a source holds and what is wrong with it, as `info --json` gives it.
+
+    Of large data a sample is checked, unless `everything` is set. `episodes` adds an entry for
+    each episode. `format`, `options` and `split` are for a source, as in `ingest`.
+
+        for found in epistore.info("demos.zarr")["findings"]:  # the worst first
+            print(found["id"], found["start"], found["stop"], found["message"])
+    """
+    settings = Settings(format=format, options=options or {}, split=split)
+    progress = LISTENER.get().progress
+    items: list[Any] = [store_or_path]
+    if not isinstance(store_or_path, Store | str | os.PathLike):
+        items = list(store_or_path)
+    if not (stores := stores_in(items)):
+        return inspect_source(items, settings, everything, progress, episodes)
+    store = stores[0] if isinstance(stores[0], Store) else open(stores[0], partial=True)
+    if len(items) > 1 or settings != Settings():
+        raise UsageError(
+            f"{shown(str(store.path))}: it is a store. Name it alone: a format, its options and a "
+            "split are for sources."
+        )
+    return inspect_store(store, everything, progress, episodes)

@@ -1,0 +1,1 @@
+"""The checks. Each module takes what was read of some episodes, and gives findings."""

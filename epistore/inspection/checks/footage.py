@@ -1,0 +1,101 @@
+"""What the checks keep of one episode of a camera: a few numbers a frame, and some small stills."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+
+SAMPLE_FRAMES = 8
+
+# Only a grid of so many pixels each way is looked at, which costs far less than reading the frame.
+_GRID = 32
+# A covered lens gives noise up to about here. Depth, labels and grid worlds mean something by
+# such values, so they are black only at zero.
+_BLACK_LEVEL = 8
+# Encoding one picture twice changes it by up to about so many levels.
+_CODEC_NOISE = 4
+
+
+def steps_to_check(masks: Array, everything: bool) -> Array:
+    """The valid steps of an episode, or some that are spread evenly from the first to the last."""
+    steps = np.flatnonzero(masks)
+    if everything or len(steps) <= SAMPLE_FRAMES:
+        return steps
+    spread: Array = steps[np.arange(SAMPLE_FRAMES) * (len(steps) - 1) // (SAMPLE_FRAMES - 1)]
+    return spread
+
+
+def is_photo(field: Field) -> bool:
+    *sides, channels = field.shape
+    return field.dtype == np.uint8 and channels >= 3 and min(sides) >= _GRID
+
+
+class Footage:
+    """Each array has an entry for each of `steps`. A frame is compared with the one before it."""
+
+    def __init__(self, field: Field, steps: Array, blocks: Iterable[Array]) -> None:
+        """`blocks` hold the frames of those steps, in order."""
+        self.steps = steps
+        self.is_black = np.zeros(len(steps), bool)
+        self.is_repeat = np.zeros(len(steps), bool)
+        self.motion = np.zeros(len(steps), np.float32)
+        """How much of the picture changed, from 0 to 1."""
+        self.contrast = np.zeros(len(steps), np.float32)
+        self.still_frames = steps_to_check(np.ones(len(steps), bool), everything=False)
+        """Which of the frames are kept as `stills`."""
+        self._is_photo = is_photo(field)
+        self._grid, colours = _grid(field.shape)
+        stills, done, last = [np.empty((0, *colours.shape), field.dtype)], 0, None
+        for block in blocks:
+            frames, own = block.reshape(len(block), -1), slice(done, done + len(block))
+            self._measure(frames, frames[0] if last is None else last, own)
+            kept = self.still_frames[(self.still_frames >= done) & (self.still_frames < own.stop)]
+            stills += [frames[at].take(colours)[None] for at in (kept - done).tolist()]
+            done, last = own.stop, frames[-1].copy()
+        self.is_repeat[:1] = False
+        self.stills = np.concatenate(stills)
+        """By still, colour and pixel of the grid."""
+
+    def _measure(self, frames: Array, before: Array, own: slice) -> None:
+        points = np.empty((len(frames) + 1, len(self._grid)), frames.dtype)
+        points[0] = before[self._grid]
+        np.take(frames, self._grid, axis=1, out=points[1:], mode="clip")
+        now, then = points[1:], points[:-1]
+        brightest = now.max(axis=1)
+        if self._is_photo:
+            change = np.maximum(now, then)
+            change -= np.minimum(now, then)
+            is_same = change.max(axis=1) == 0
+            changed = change > _CODEC_NOISE
+            self.contrast[own] = brightest - now.min(axis=1)
+        else:
+            changed = now != then
+            is_same = ~changed.any(axis=1)
+        counts = np.add.reduce(changed.view(np.uint8), axis=1, dtype=np.uint16)
+        self.motion[own] = counts / len(self._grid)
+        # The grid only says which frames to look at whole.
+        level = _BLACK_LEVEL if self._is_photo else 0
+        for at in np.flatnonzero(brightest <= level).tolist():
+            self.is_black[own.start + at] = frames[at].max() <= level and frames[at].min() >= 0
+        for at in np.flatnonzero(is_same).tolist():
+            previous = frames[at - 1] if at else before
+            self.is_repeat[own.start + at] = np.array_equal(frames[at], previous)
+
+
+@cache
+def _grid(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Places in a flattened frame: of one colour of each grid pixel, and of up to three.
+
+    Of stacked frames these are in the last, which is the newest.
+    """
+    height, width, channels = shape
+    rows, columns = (
+        (np.arange(count := min(side, _GRID)) * 2 + 1) * side // (2 * count)
+        for side in (height, width)
+    )
+    pixels = (rows[:, None] * width + columns).reshape(-1) * channels
+    shown = np.arange(channels)[-3:] if channels % 3 == 0 else np.arange(min(3, channels))
+    return pixels + shown[np.arange(len(pixels)) % len(shown)], pixels + shown[:, None]

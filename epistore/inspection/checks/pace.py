@@ -1,0 +1,94 @@
+"""Checking how much happens: idle stretches, dimensions that never move, and odd lengths."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from epistore.core.errors import counted
+from epistore.core.rows import Array
+from epistore.inspection.checks.cohort import Cohort, spread
+from epistore.inspection.finding import Finding
+
+# Motion is measured across this many steps, over which it adds up and a sensor's noise does not.
+_WINDOW = 4
+# The robot is at rest below this share of its mean pace.
+_RESTING_PACE = 0.05
+
+
+def at_rest(cohort: Cohort) -> Array:
+    """Whether each row lies in a stretch in which neither the actions nor the state move."""
+    rows = len(cohort.steps)
+    resting = np.zeros(rows, bool)
+    if rows <= _WINDOW or not cohort.curves:
+        return resting
+    count = rows - _WINDOW
+    unbroken = np.logical_and.reduce([cohort.follows[n : n + count] for n in range(1, _WINDOW + 1)])
+    if not unbroken.any():
+        return resting
+    reach = cohort.moves[:, 1 : 1 + count].copy()
+    for n in range(2, _WINDOW + 1):
+        reach += cohort.moves[:, n : n + count]
+    np.abs(reach, out=reach)
+    means = reach @ unbroken.astype(np.float32) / np.count_nonzero(unbroken)
+    # A curve that gets no further in several steps than in one is only noise, as of an unused arm.
+    travels = means > 1.3 * cohort.speeds.sum(axis=1) / np.count_nonzero(cohort.follows)
+    counts = travels if travels.any() else means > 0
+    weights = np.where(counts, 1 / means, 0) / max(1, np.count_nonzero(counts))
+    still = unbroken & (weights.astype(np.float32) @ reach < _RESTING_PACE)
+    for n in range(_WINDOW + 1):
+        resting[n : n + count] |= still
+    return resting
+
+
+def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
+    """Starts, ends and pauses are each held against their like, as many tasks end in a wait."""
+    starts, stops = cohort.runs(resting)
+    sizes, owners = stops - starts, cohort.owners[starts]
+    is_start = starts == cohort.starts[owners]
+    is_end = stops == (cohort.starts + cohort.counts)[owners]
+    places = {
+        "at the start": is_start,
+        "at the end": is_end & ~is_start,
+        "in mid-episode": ~is_start & ~is_end,
+    }
+    least = max(cohort.second, min(float(np.median(cohort.counts)) / 10, 3 * cohort.second))
+    for place, there in places.items():
+        usual = cohort.usual_greatest(starts[there], sizes[there])
+        limit = max(least, 2.5 * usual)
+        for run in np.flatnonzero(there & (sizes > limit)):
+            size, rows = int(sizes[run]), slice(starts[run], stops[run])
+            where = "in the whole episode" if is_start[run] and is_end[run] else place
+            peers = f", where most peers rest for {usual:.0f} at most" if usual else ""
+            message = f"Nothing moves for {cohort.duration(size)} {where}{peers}."
+            yield cohort.finding("idle", rows, size / limit, message)
+
+
+def never_moving(cohort: Cohort, resting: Array) -> Iterator[Finding]:
+    """Such as a gripper that stays open, or a joint whose sensor is dead."""
+    if not cohort.has_peers:
+        return
+    highest = np.maximum.reduceat(cohort.values, cohort.starts, axis=1)
+    ranges = highest - np.minimum.reduceat(cohort.values, cohort.starts, axis=1)
+    typical = np.median(ranges, axis=1, keepdims=True)
+    shares = np.mean(ranges > typical / 4, axis=1, keepdims=True)
+    # An episode that is cut short or idle has that finding instead.
+    had_time = cohort.sums(~resting) >= np.median(cohort.counts) / 3
+    unmoved = (ranges < typical / 50) & (shares >= 0.8) & had_time
+    for episode in np.flatnonzero(unmoved.any(axis=0)).tolist():
+        curves = np.flatnonzero(unmoved[:, episode]).tolist()
+        message = f"never moves, though it does in {shares[curves[0], 0]:.0%} of the peers."
+        yield cohort.finding("never_moves", cohort.rows_of(episode), np.inf, message, curves)
+
+
+def odd_lengths(cohort: Cohort) -> Iterator[Finding]:
+    if not cohort.has_peers:
+        return
+    # Masking a part of an episode does not make it short, and is the remedy for a long one.
+    middle, deviation = spread(np.log(cohort.lengths))
+    limit = max(np.log(1.8), 3 * deviation)
+    for kind, sign, counts in (("short", -1, cohort.lengths), ("long", 1, cohort.counts)):
+        excess = sign * (np.log(counts) - middle) / limit
+        for episode in np.flatnonzero(excess > 1).tolist():
+            size = counted(int(counts[episode]), "step")
+            message = f"It has {size}, and its peers have about {np.exp(middle):,.0f}."
+            yield cohort.finding(kind, cohort.rows_of(episode), excess[episode], message)
