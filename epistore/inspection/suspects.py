@@ -56,8 +56,8 @@ class Suspects:
                 costs += frame_costs(self._store, name, skim=True)[episodes] - EPISODE_COST
             else:
                 costs += lengths * self._store.fields[name].step_bytes
-        affordable: list[int] = episodes[: max(2, affordable(costs, budget))].tolist()
-        return affordable
+        chosen: list[int] = episodes[: max(2, affordable(costs, budget))].tolist()
+        return chosen
 
     def digest(self, episode: int) -> bytes:
         masks = self._store.read(episode, fields=())[MASKS]

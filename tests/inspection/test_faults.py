@@ -75,7 +75,7 @@ def test_what_is_normal_gets_no_warning(inspect):
     for everything in (False, True):
         report = inspect(episodes, everything)
         assert report["warnings"] == []
-        assert (report["masked_steps"], report["checked"]["everything"]) == (15, everything)
+        assert (report["masked_steps"], report["checked"]["everything"]) == (15, True)
 
 
 def test_the_figures_are_numpys(inspect):
@@ -134,7 +134,8 @@ def test_a_dimension_is_constant_only_if_it_is_in_all_episodes(inspect):
 
 @pytest.mark.parametrize("as_files", [False, True])
 @pytest.mark.parametrize("everything", [False, True])
-def test_black_and_frozen_cameras(inspect, everything, as_files):
+def test_black_and_frozen_cameras(inspect, everything, as_files, monkeypatch):
+    monkeypatch.setattr(budget, "BUDGET_BYTES", 2_000_000)  # too little for all frames
     episodes = [sound(number, 40) for number in range(6)]
     episodes[0]["frames/top"] %= 4  # a covered lens
     episodes[2]["frames/top"][20:] = 0
@@ -147,7 +148,10 @@ def test_black_and_frozen_cameras(inspect, everything, as_files):
         ("black", "frames/top", [0, 2]),
         ("frozen", "frames/top", [3, 5]),
     ]
-    assert report["checked"]["fields"]["frames/top"] == (240 if everything else 48)
+    is_read_anyway = report["format"] != "epistore" and not as_files
+    assert report["checked"]["fields"]["frames/top"] == (
+        240 if everything or is_read_anyway else 48
+    )
 
 
 def test_duplicates_may_differ_in_ids_and_attrs_but_in_no_pixel(inspect):

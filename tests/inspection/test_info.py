@@ -151,7 +151,8 @@ def test_each_episode_is_listed_with_its_warnings(path):
     ]
     assert report["fields"]["actions"]["names"] == ["x", "y"]
     text = info(path, "--episodes").stdout
-    assert re.search(r"0 +3 +6 +push\n +1 +4 +10 +incomplete\n +2 +5 +non_finite rewards\n", text)
+    worst_first = r"2 +5 +1.00 +non_finite +0:1 .*\n +1 +4 +10 +0.40 +incomplete +0:4 .*\n"
+    assert re.search(worst_first + r" +0 +3 +6 +push\n", text)
     assert "  actions  x, y\n" in text
     assert "warning: the recording of episode 1 is incomplete." in text
 
@@ -200,7 +201,7 @@ def test_a_store_at_a_url_is_described_from_a_sample(path, tmp_path, web, monkey
     monkeypatch.setattr(budget, "FETCH_BYTES", 2**19)
     remote = report_of(f"{url}?key=secret", "--cache", tmp_path / "cache", "--cache-size", "50MB")
     assert {key for key in local if local[key] != remote[key]} == {"path", "checked"}
-    assert (remote["path"], remote["checked"]["fields"]["frames/top"]) == (url, 2 * 8)
+    assert (remote["path"], remote["checked"]["fields"]["frames/top"]) == (url, 2 * 20)
     assert web.sent < local["bytes"] / 8
     assert any((tmp_path / "cache").iterdir())
 

@@ -45,7 +45,9 @@ class Playback:
         self._frames = cohort.sums(self.seen)
         self._covered = np.zeros(count, bool)
         if is_photo(cohort.fields[name]) and (lit := self.seen & ~self._black).any():
-            self._covered = lit & (self._contrast < np.median(self._contrast[lit]) / 4)
+            is_flat = self._contrast[lit] < np.median(self._contrast[lit]) / 4
+            # Nothing covers a lens for one frame only.
+            self._covered[lit] = is_flat & (np.roll(is_flat, 1) | np.roll(is_flat, -1))
         self.is_blind: Array = self._black | self._covered
         sees = self.seen & ~self.is_blind
         self._in_motion = cohort.follows & sees & np.roll(sees, 1)

@@ -101,7 +101,7 @@ class View:
 
 
 def odd_views(cohort: Cohort, views: list[View]) -> Iterator[Finding]:
-    """A camera gets one of these findings in an episode, since either swap also changes its view."""
+    """A camera gets one of these findings in an episode, as either swap also changes its view."""
     views = [view for view in views if view.has_peers]
     found = [each for pair in combinations(views, 2) for each in _swapped(cohort, *pair)]
     found += [each for view in views for each in (*view.swapped_colours(), *view.moved())]
