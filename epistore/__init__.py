@@ -26,6 +26,7 @@ _MODULES = {
     "edit": "epistore.api.upkeep",
     "export": "epistore.api.lerobot",
     "float_frames": "epistore.loading.pixels",
+    "info": "epistore.api.inspecting",
     "ingest": "epistore.api.ingesting",
     "lerobot_dataset": "epistore.api.lerobot",
     "merge": "epistore.api.upkeep",
@@ -41,6 +42,7 @@ __all__ = list(_MODULES)
 
 if TYPE_CHECKING:  # the same names, for type checkers and editors
     from epistore.api.ingesting import ingest as ingest
+    from epistore.api.inspecting import info as info
     from epistore.api.lerobot import export as export
     from epistore.api.lerobot import lerobot_dataset as lerobot_dataset
     from epistore.api.opening import open as open
