@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     access,
     bucket,
+    checked_video,
     codecs,
     gpu,
     ingesting,
@@ -32,6 +33,7 @@ SECTIONS = {
         codecs.codecs,
         video.video,
         video.long_groups,
+        checked_video.checked_video,
         lerobot.lerobot,
         past_memory.buffered_video,
         past_memory.larger_than_memory,

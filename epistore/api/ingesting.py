@@ -35,13 +35,14 @@ def ingest(
     append: bool = False,
     overwrite: bool = False,
     skip_bad: bool = False,
+    trust_video: bool = False,
 ) -> Store:
     """Import a source into the store at `path`, and open it.
 
     The source is a path, glob or URL, a store or a view, a list of them, an iterable of episode
     dicts, or a `ray.data.Dataset` of episodes or of RLlib's rows. The other arguments are the
     flags of `epistore ingest`, with `options` for `-o`. `transform` takes each episode and returns
-    it changed, or None to drop it. The lines of the summary go to the logger "epistore". Running
+    it changed, or None to drop it. The notes of the summary go to the logger "epistore". Running
     the same ingest again resumes it, or does nothing if it is done.
     """
     settings = Settings.parse(
@@ -61,5 +62,6 @@ def ingest(
     )
     root, mode = store_path(path), mode_of(append, overwrite)
     progress = LISTENER.get().progress
-    run_ingest(source, root, settings, mode, Executor(executor, workers), skip_bad, progress)
+    runner = Executor(executor, workers)
+    run_ingest(source, root, settings, mode, runner, skip_bad, progress, trust_video)
     return open(path)

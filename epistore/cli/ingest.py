@@ -67,6 +67,9 @@ def ingest(
     append: Annotated[bool, Option("--append", help="Add what the store lacks.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the store.")] = False,
     skip_bad: Annotated[bool, Option("--skip-bad", help="List bad episodes and go on.")] = False,
+    trust_video: Annotated[
+        bool, Option("--trust-video", help="Keep video without decoding it once to find damage.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Estimate; write nothing.")] = False,
 ) -> None:
     """Import a dataset into a store. Run it again to resume.
@@ -94,6 +97,7 @@ def ingest(
         raise UsageError(f"name the store to write too: epistore ingest {source} data.zarr")
     else:
         settings |= {"append": append, "overwrite": overwrite, "skip_bad": skip_bad}
+        settings["trust_video"] = trust_video
         ingest_and_summarise(paths[:-1], paths[-1], workers=workers, executor=executor, **settings)
 
 

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from epistore.core.colours import DepthScale
+from epistore.core.orientation import Orientation, Turns
 from epistore.core.rows import Array
 
 VideoCodec = Literal["h264", "hevc", "av1", "vp9", "mpeg4"]
@@ -47,6 +48,12 @@ class Stream(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     depth: DepthScale | None = None
     crf: int | None = None
     """Set if epistore encoded it."""
+    turns: Turns = 0
+    is_mirrored: bool = False
+
+    @property
+    def orientation(self) -> Orientation:
+        return Orientation(self.turns, self.is_mirrored)
 
 
 class Packet(NamedTuple):
@@ -131,6 +138,14 @@ class Clip:
             if flags[earlier] & _KEY and orders[earlier] <= orders[packet]:
                 return earlier
         raise ClipError("a frame has no keyframe")
+
+    def group_starts(self) -> list[int]:
+        """The first step, and each that is decoded from another keyframe than the one before."""
+        starts = keyframes_for(np.asarray(self.orders), np.asarray(self._flags) & _KEY)
+        steps: list[int] = np.flatnonzero(
+            np.diff(starts[np.asarray(self.shown)], prepend=-2)
+        ).tolist()
+        return steps
 
     def between(self, start: int, stop: int) -> "Clip":
         """The steps `start:stop`, with their packets as they are."""

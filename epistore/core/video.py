@@ -3,9 +3,10 @@
 import os
 import threading
 from abc import abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, cast
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -29,6 +30,8 @@ _DECODERS: dict[str, tuple[str, dict[str, str]]] = {
     "vp9": ("vp9", _NEVER_CONCEAL),
     "mpeg4": ("mpeg4", _NEVER_CONCEAL),
 }
+# Smoothing the edges of blocks takes a fifth of the time, and reads nothing from the packets.
+_CHECK_ONLY = {"skip_loop_filter": "all"}
 _MAX_IDLE_DECODERS = 8
 # Decoders round each side up to whole blocks, and hold their scratch space to the same limit.
 _MARGIN_PIXELS = 320
@@ -38,6 +41,8 @@ class EncodedVideo(Encoded):
     """One camera of one episode, as the packets of a video."""
 
     codec = "video"
+    origin = ""
+    """The video file that it comes from, for messages."""
 
     @abstractmethod
     def clips(self) -> Iterator[Clip] | None:
@@ -60,18 +65,29 @@ def decode(
 
     A packet is decoded once at most, and only if one of the steps needs it.
     """
-    import av
+    with _decoder_for(_Setup(clip.stream, field)) as decoder:
+        for shown_by, frame in decoder.frames(clip, steps):
+            pixels = decoder.pixels(frame, resize)
+            for step in shown_by:
+                yield step, pixels
 
-    decoder = _idle.take(clip.stream, field)
-    for keyframe, wanted in _passes(clip, steps):
-        try:
-            for packet, frame in decoder.frames(clip, keyframe, wanted):
-                pixels = decoder.pixels(frame, resize)
-                for step in wanted.pop(packet):
-                    yield step, pixels
-        except (av.FFmpegError, ClipError) as error:
-            failed = min((min(each) for each in wanted.values()), default=0)
-            raise ClipError(str(getattr(error, "strerror", error)), failed) from error
+
+def check(clip: Clip, steps: Iterable[int], field: Field) -> None:
+    """Raises ClipError where `decode` would, in less time, as it makes no pixels."""
+    with _decoder_for(_Setup(clip.stream, field, only_checks=True)) as decoder:
+        deque(decoder.frames(clip, steps), maxlen=0)
+
+
+class _Setup(NamedTuple):
+    stream: Stream
+    field: Field
+    only_checks: bool = False
+
+
+@contextmanager
+def _decoder_for(setup: _Setup) -> Iterator["_Decoder"]:
+    decoder = _idle.take(setup)
+    yield decoder
     _idle.put_back(decoder)  # one that failed or was left halfway is not used again
 
 
@@ -93,25 +109,43 @@ def _passes(clip: Clip, steps: Iterable[int]) -> list[tuple[int, dict[int, list[
 class _Decoder:
     """It starts no threads: loaders decode in parallel already, and a fork would lose them."""
 
-    def __init__(self, stream: Stream, field: Field) -> None:
+    def __init__(self, setup: _Setup) -> None:
         import av
         from av.video.reformatter import VideoReformatter
 
-        self.key = stream, field
-        self._depth, self._field = stream.depth, field
-        self._new_packet = av.Packet
+        self.setup = setup
+        stream, field, only_checks = setup
+        self._depth, self._orientation = stream.depth, stream.orientation
+        self._new_packet, self._failures = av.Packet, (av.FFmpegError, ClipError)
         self._reformatter = VideoReformatter()
-        height, width, _ = field.shape
+        height, width = stream.orientation.sides(*field.shape[:2])
         name, options = _DECODERS[stream.codec]
         max_pixels = (height + _MARGIN_PIXELS) * (width + _MARGIN_PIXELS)
         self._context = context = cast("VideoCodecContext", av.CodecContext.create(name, "r"))
-        context.options = {**options, "max_pixels": str(max_pixels)}
+        context.options = (
+            options | {"max_pixels": str(max_pixels)} | (_CHECK_ONLY if only_checks else {})
+        )
         context.height, context.width, context.thread_count = height, width, 1
         context.extradata = stream.extradata or None
         context.colorspace, context.color_range = stream.colorspace, stream.color_range
-        self._decoded = Field(np.dtype(np.uint16), field.shape) if stream.depth else field
+        dtype = np.dtype(np.uint16) if stream.depth else field.dtype
+        self._coded = Field(dtype, (height, width, field.shape[2]))
+        self._is_depth = dtype == np.uint16
 
-    def frames(
+    def frames(self, clip: Clip, steps: Iterable[int]) -> Iterator[tuple[list[int], "VideoFrame"]]:
+        """Each frame that these steps show, after the steps that show it."""
+        for keyframe, wanted in _passes(clip, steps):
+            try:
+                for packet, frame in self._from_keyframe(clip, keyframe, wanted):
+                    found = video_field(frame.format, frame.height, frame.width, self._is_depth)
+                    if found != self._coded:
+                        raise ClipError(f"a frame is {found}, not {self._coded}")
+                    yield wanted.pop(packet), frame
+            except self._failures as error:
+                failed = min((min(each) for each in wanted.values()), default=0)
+                raise ClipError(str(getattr(error, "strerror", error)), failed) from error
+
+    def _from_keyframe(
         self, clip: Clip, keyframe: int, wanted: Mapping[int, object]
     ) -> Iterator[tuple[int, "VideoFrame"]]:
         """The frames of the wanted packets. Every packet that goes in must come out, in order."""
@@ -141,24 +175,22 @@ class _Decoder:
         raise ClipError("a frame is missing")
 
     def pixels(self, frame: "VideoFrame", resize: Resize | None) -> Array:
-        is_depth = self._decoded.dtype == np.uint16
-        found = video_field(frame.format, frame.height, frame.width, is_depth)
-        if found != self._decoded:
-            raise ClipError(f"a frame is {found}, not {self._decoded}")
-        if resize is not None and not is_depth:
+        if resize is not None and not self._is_depth:
             return self._scaled(frame, resize)
-        pixels = frame_pixels(frame, found, self._reformatter)
+        pixels = self._orientation.apply(frame_pixels(frame, self._coded, self._reformatter))
         if resize is not None:
-            pixels = resize.apply(pixels, np.empty(resize.field(found).shape, found.dtype))
+            pixels = resize.apply(pixels, np.empty(resize.field(self._coded).shape, pixels.dtype))
         return pixels if self._depth is None else self._depth.metres(pixels)
 
     def _scaled(self, frame: "VideoFrame", resize: Resize) -> Array:
         """Scaled within the colour conversion. That takes whole frames, so cropping comes after."""
-        taken, filled = resize.boxes(frame.height, frame.width)
+        shown = self._orientation.sides(frame.height, frame.width)
+        taken, filled = resize.boxes(*shown)
         rows, columns = filled.size
-        height = round(frame.height * rows / taken.size[0])
-        width = round(frame.width * columns / taken.size[1])
-        scaled = frame_pixels(frame, self._field, self._reformatter, (height, width))
+        height = round(shown[0] * rows / taken.size[0])
+        width = round(shown[1] * columns / taken.size[1])
+        size = self._orientation.sides(height, width)
+        scaled = self._orientation.apply(frame_pixels(frame, self._coded, self._reformatter, size))
         top, left = (height - rows) // 2, (width - columns) // 2
         scaled = scaled[top : top + rows, left : left + columns]
         if filled.size == (resize.height, resize.width):
@@ -172,13 +204,13 @@ class _IdleDecoders(threading.local):
     """Each thread keeps the few decoders that it used last, since opening one takes long."""
 
     def __init__(self) -> None:
-        self._decoders: dict[tuple[Stream, Field], _Decoder] = {}
+        self._decoders: dict[_Setup, _Decoder] = {}
 
-    def take(self, stream: Stream, field: Field) -> _Decoder:
-        return self._decoders.pop((stream, field), None) or _Decoder(stream, field)
+    def take(self, setup: _Setup) -> _Decoder:
+        return self._decoders.pop(setup, None) or _Decoder(setup)
 
     def put_back(self, decoder: _Decoder) -> None:
-        self._decoders[decoder.key] = decoder
+        self._decoders[decoder.setup] = decoder
         if len(self._decoders) > _MAX_IDLE_DECODERS:
             del self._decoders[next(iter(self._decoders))]
 

@@ -14,8 +14,9 @@ from epistore.format import disk, nodes
 from epistore.format.array_file import crc32c
 from epistore.format.array_writer import write_array
 from epistore.format.cells import encode_cell
+from epistore.format.codecs import VIDEO
 from epistore.format.column import ColumnWriter
-from epistore.format.kinds import start_column
+from epistore.format.kinds import open_column, start_column, version_needed
 from epistore.format.part import (
     CHECKSUMS,
     FINAL_MASKS,
@@ -82,8 +83,13 @@ class PartWriter:
     def finish(self, is_addition: bool = False) -> PartEntry:
         """Complete the files and sync them. An addition to a part shares that part's lengths."""
         steps = sum(self._lengths)
+        format = 1
         for name, column in self._columns.items():
-            column.finish(steps if is_per_step(name) else len(self))
+            rows = steps if is_per_step(name) else len(self)
+            column.finish(rows)
+            if column.codec is VIDEO:
+                written = open_column(self._folder / name, column.field, rows)
+                format = max(format, version_needed(written))
         if not is_addition:
             self._write_per_episode(SEQ_LENGTHS, np.array(self._lengths, np.int64))
         if self._has_final:
@@ -94,7 +100,6 @@ class PartWriter:
             nodes.write_group(self._folder / group)
         nodes.write_group(self._folder, PartHeader(tuple(self._checksums), crc32c(as_bytes(table))))
         disk.sync_tree(self._folder)
-        format = max(column.codec.format for column in self._columns.values())
         lengths = pack_lengths(np.array(self._lengths))
         return PartEntry(self.path, len(self), steps, self._masked, format=format, lengths=lengths)
 

@@ -54,6 +54,7 @@ def run_ingest(
     executor: Executor,
     skip_bad: bool,
     progress: Progress = unreported,
+    trust_video: bool = False,
 ) -> None:
     """The summary goes to the current `LISTENER`."""
     with (
@@ -83,7 +84,7 @@ def run_ingest(
             _say_summary([headline], plan.notes[planning_notes:])
             return
         ingest = _Ingest(transaction, plan, mode if record.complete else "new", mode == "overwrite")
-        ingest.run(executor, skip_bad, Path(scratch), progress)
+        ingest.run(executor, skip_bad, trust_video, Path(scratch), progress)
 
 
 def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) -> None:
@@ -131,10 +132,14 @@ class _Ingest:
             transaction.owner = hashlib.sha256(identity).hexdigest()[:16]
         self._saved, self._next_save = len(self._done), 0.0
 
-    def run(self, executor: Executor, skip_bad: bool, scratch: Path, show: Progress) -> None:
+    def run(
+        self, executor: Executor, skip_bad: bool, trust_video: bool, scratch: Path, show: Progress
+    ) -> None:
         root, owner = self._transaction.root, self._transaction.owner
         fields = to_fields(self._base.fields) if self._mode == "append" else {}
-        every = [Task(root, owner, plan, skip_bad, fields) for plan in self._plan.tasks()]
+        every = [
+            Task(root, owner, plan, skip_bad, fields, trust_video) for plan in self._plan.tasks()
+        ]
         tasks = {number: task for number, task in enumerate(every) if number not in self._done}
         self._transaction.sweep(owner)
         if not self._resumed:

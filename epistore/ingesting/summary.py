@@ -12,6 +12,8 @@ from epistore.ingesting.plan import Plan
 
 # From so many frames decoded in vain for each one that is read, shuffled reads are slow.
 _LONG_LEAD_IN = 5
+# A store so many times its source is worth a note, unless the difference is too small to matter.
+_INFLATED_RATIO, _INFLATED_BYTES = 2, 2**18
 _VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 
 
@@ -26,7 +28,8 @@ def camera_summary(plan: Plan, parts: Sequence[Part]) -> tuple[list[str], list[s
     if has_video and plan.keeps_video:
         notes.insert(0, keeping_note(plan))
     size = sum(part.column(name).size for part in parts for name in names)
-    return _compared(size, plan.file_sizes(), has_video), notes
+    lines, remarks = _compared(size, plan.file_sizes(), has_video)
+    return lines, [*notes, *remarks]
 
 
 def keeping_note(plan: Plan) -> str:
@@ -48,12 +51,15 @@ def keyframe_notes(cameras: Mapping[str, Sequence[Column]]) -> list[str]:
     ]
 
 
-def _compared(size: int, files: dict[str, int], has_video: bool) -> list[str]:
+def _compared(size: int, files: dict[str, int], has_video: bool) -> tuple[list[str], list[str]]:
+    """The lines and the notes on the size. Only notes reach a caller in Python."""
     if not (source := sum(files.values())):
-        return []
+        return [], []
     ratio = f"{size / source:,.0f}" if size >= 100 * source else f"{size / source:.3g}"
-    lines = [f"They take {byte_size(size)}: {ratio} times their source files' {byte_size(source)}."]
+    sizes = f"{byte_size(size)}: {ratio} times their source files' {byte_size(source)}"
     video = sum(size for name, size in files.items() if name.lower().endswith(_VIDEO_SUFFIXES))
-    if video and not has_video:
-        lines.append(f"The source's video was decoded; --codec keep stores its {byte_size(video)}.")
-    return lines
+    remedy = f"The source's video was decoded; --codec keep stores its {byte_size(video)}"
+    remedies = [remedy] if video and not has_video else []
+    if size > _INFLATED_RATIO * source + _INFLATED_BYTES:
+        return [], [". ".join([f"the new episodes take {sizes}", *remedies])]
+    return [f"{line}." for line in (f"They take {sizes}", *remedies)], []

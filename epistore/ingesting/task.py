@@ -9,11 +9,13 @@ from pathlib import Path
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpisodeError, SourceError
 from epistore.core.fields import Field, check_same_fields
+from epistore.core.video import EncodedVideo
 from epistore.format.record import TaskResult, to_entries
 from epistore.ingesting.plan import Plan, Span
 from epistore.ingesting.shaping import Shaper
 from epistore.ingesting.transforming import TransformError
 from epistore.ingesting.units import blaming
+from epistore.ingesting.video_check import VideoCheck
 from epistore.sources.source import Request, SourceEpisode
 from epistore.writing.pipeline import OtherFieldsError, Pipeline
 
@@ -31,6 +33,7 @@ class EpisodeReader:
     def __init__(self, plan: Plan, skip_bad: bool) -> None:
         self.notes: dict[str, None] = {}
         self.skipped: list[str] = []
+        self.has_met_video = False
         self._skip_bad = skip_bad
         self._shaper = Shaper(replace(plan.settings, codec=plan.codec), self.note)
         self._request = Request(self._shaper.wants, self.note, plan.settings.split, skip_bad)
@@ -47,6 +50,7 @@ class EpisodeReader:
                 self._fail(item)
                 continue
             episode = None
+            self.has_met_video |= any(isinstance(r, EncodedVideo) for r in item.fields.values())
             try:
                 with self.guard(span, item.place):
                     episode = self._shaper.shape(item, span.unit.splits)
@@ -102,6 +106,9 @@ class Task:
     skip_bad: bool
     fields: dict[str, Field]
     """What the store already holds, if anything."""
+    trusts_video: bool = False
+    threads: int = 1
+    """How many may decode the video that is kept, to check it."""
 
     @property
     def size(self) -> int:
@@ -111,6 +118,7 @@ class Task:
         """`tick` is called before each write, so it can stop the task by raising."""
         reader = EpisodeReader(self.plan, self.skip_bad)
         pipeline = Pipeline(self.root, self.owner, self.plan.codec, self.fields, reader.note)
+        check = VideoCheck(self.threads, waits_for_each=self.skip_bad)
         first, size_done, failed_units = "", 0, []
         try:
             for span in self.plan.spans:
@@ -119,12 +127,15 @@ class Task:
                     share = count / span.unit.episodes if span.unit.episodes else 0
                     tick(size_done + int(span.unit.size * share), pipeline.episodes)
                     with reader.guard(span, place):
-                        pipeline.add(episode)
+                        is_checked = reader.has_met_video and not self.trusts_video
+                        pipeline.add(check.watch(episode, place) if is_checked else episode)
                         first = first or place
                 if pipeline.episodes == episodes_before and len(reader.skipped) > skipped_before:
                     failed_units.append(span.unit.name)
                 size_done += span.unit.size
                 tick(size_done, pipeline.episodes)
+            if not self.skip_bad:
+                check.wait()
             return TaskResult(
                 first=first,
                 fields=to_entries(pipeline.fields) if first else (),
@@ -134,6 +145,7 @@ class Task:
                 failed_units=tuple(failed_units),
             )
         finally:
+            check.close()
             pipeline.parts.abandon()
 
 

@@ -13,11 +13,20 @@ import numpy as np
 from epistore.core.clips import Clip
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpistoreError, UsageError, some_of
-from epistore.core.fields import MASKS, is_frames, without_next
+from epistore.core.fields import MASKS, Field, is_frames, without_next
 from epistore.core.lerobot_keys import SOURCE_KEYS
-from epistore.core.progress import Progress, unreported
-from epistore.core.rows import Array, Encoded, LazyRows, Rows, blocks_of, field_of, identical
-from epistore.core.video import decode
+from epistore.core.progress import LISTENER, Progress, unreported
+from epistore.core.rows import (
+    Array,
+    Encoded,
+    LazyRows,
+    Rows,
+    blocks_of,
+    field_of,
+    identical,
+    object_rows,
+)
+from epistore.core.video import EncodedVideo, decode
 from epistore.format.array_file import fits_jpeg
 from epistore.format.codecs import VIDEO
 from epistore.format.h264 import fits_h264
@@ -26,6 +35,7 @@ from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform
 from epistore.ingesting.task import EpisodeReader
 from epistore.reading.view import View, episodes_of
+from epistore.upkeep.likeness import is_alike
 from epistore.writing.encoding import Encoder, parse_codec
 
 
@@ -47,6 +57,7 @@ def find_differences(
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
         plan, is_known = _plan_as_ingested(source, receipts, transform, Path(scratch))
         reader = EpisodeReader(plan, skip_bad=True)
+        judge = _Judge(store, reader, plan.settings.codec)
         episodes = ((span, *pair) for span in plan.spans for pair in reader.read(span))
         for index, (span, place, episode) in enumerate(episodes):
             if is_known:  # else the source has moved, and its episodes are paired in order
@@ -57,10 +68,15 @@ def find_differences(
                     for rows in episode.rows.values():  # raises if it was left out for being bad
                         deque(blocks_of(rows), maxlen=0)
                     problems.append(f"{place}: this episode is not in the store.")
-                elif names := list(_differing(store, index, episode, plan.settings.codec)):
+                elif names := list(judge.differing(index, episode)):
                     problems.append(f"{', '.join(names)} of episode {index}: differs from {place}.")
                 unmatched.discard(index)
             progress(1 - len(unmatched) / max(1, len(store)), len(store) - len(unmatched))
+    if judge.inexact:
+        LISTENER.get().note(
+            f"{some_of(judge.inexact)}: some pixels differ from the source's, but by no more than "
+            "two releases of PyAV do"
+        )
     if not unmatched:
         return problems
     # The shards of an ingest count as one.
@@ -114,31 +130,58 @@ def _only(shards: list[Any], plan: Plan) -> Plan:
     return dataclasses.replace(plan, spans=spans)
 
 
-def _differing(store: View, index: int, episode: ValidEpisode, codec: str) -> Iterator[str]:
-    if episode.length != store.seq_lengths[index]:
-        yield "the length"
-        return
-    for name, rows in {**episode.rows, MASKS: episode.masks}.items():
-        if name != MASKS and store.fields.get(name) != episode.fields[name]:
-            yield name
-            continue
-        forms = _stored_forms(name, rows, codec)
-        if not any(_holds(store, index, name, blocks) for blocks in forms):
-            yield name
-    final = store.final(index)
-    for name in sorted(final.keys() | episode.final.keys()):
-        last = episode.final.get(name) if name in final else None
-        forms = _stored_forms(name, last, codec) if last is not None else iter(())
-        if not any(identical(final[name], next(blocks)[0]) for blocks in forms):
-            yield f"final/{name}"
-    if _comparable(store.attrs(index)) != _comparable(json.loads(episode.attrs_json)):
-        yield "attrs"
+class _Judge:
+    """Values must be identical, except for RGB frames that FFmpeg has converted or encoded."""
+
+    def __init__(self, store: View, reader: EpisodeReader, codec: str) -> None:
+        self._store, self._reader, self._codec = store, reader, codec
+        self.inexact: dict[str, None] = {}
+        """The fields that passed by that exception."""
+
+    def differing(self, index: int, episode: ValidEpisode) -> Iterator[str]:
+        store = self._store
+        if episode.length != store.seq_lengths[index]:
+            yield "the length"
+            return
+        for name, rows in {**episode.rows, MASKS: episode.masks}.items():
+            is_same_field = name == MASKS or store.fields.get(name) == episode.fields[name]
+            if not (is_same_field and self._agrees(name, self._stored(index, name), rows)):
+                yield name
+        final = store.final(index)
+        for name in sorted(final.keys() | episode.final.keys()):
+            last = episode.final.get(name) if name in final else None
+            if last is None or not self._agrees(
+                name, _as_row(final[name], store.fields[name]), last
+            ):
+                yield f"final/{name}"
+        if _comparable(store.attrs(index)) != _comparable(json.loads(episode.attrs_json)):
+            yield "attrs"
+
+    def _stored(self, index: int, name: str) -> Rows:
+        part, episode = episodes_of(self._store).snapshot.locate(index)
+        return part.column(name).stored_rows(*part.bounds[episode : episode + 2].tolist())
+
+    def _agrees(self, name: str, stored: Rows, rows: Rows) -> bool:
+        if any(_holds(stored, blocks) for blocks in _stored_forms(name, rows, self._codec)):
+            return True
+        is_encoded = parse_codec(self._codec)[0] == "h264"
+        is_converted = self._reader.has_met_video and not isinstance(stored, EncodedVideo)
+        is_rgb = is_frames(without_next(name)) and fits_h264(field_of(rows))
+        if not (is_rgb and (is_encoded or is_converted)):
+            return False
+        here = next(_stored_forms(name, rows, self._codec))
+        if agrees := is_alike(blocks_of(stored), blocks_of(rows), here):
+            self.inexact[name] = None
+        return agrees
 
 
-def _holds(store: View, index: int, name: str, blocks: Iterator[Array]) -> bool:
+def _as_row(value: Any, field: Field) -> Array:
+    return np.asarray(value)[None] if field.kind == "array" else object_rows([value])
+
+
+def _holds(rows: Rows, blocks: Iterator[Array]) -> bool:
     """Both sides are read once and in order, since a read of video starts again at a keyframe."""
-    part, episode = episodes_of(store).snapshot.locate(index)
-    stored = blocks_of(part.column(name).stored_rows(*part.bounds[episode : episode + 2].tolist()))
+    stored = blocks_of(rows)
     held = next(stored)
     for block in blocks:
         while len(held) < len(block):

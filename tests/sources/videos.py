@@ -1,5 +1,7 @@
 """Writing and decoding small videos with plain PyAV."""
 
+import struct
+
 import av
 import numpy as np
 
@@ -37,3 +39,17 @@ def write_video(path, frames, fps=10, codec="libx264", pixels="yuv420p", muxer=N
 def decode_video(path, layout="rgb24"):
     with av.open(str(path)) as container:
         return np.stack([frame.to_ndarray(format=layout) for frame in container.decode(video=0)])
+
+
+def tag_rotation(path, a, b, c, d):
+    """Set an MP4 file's display matrix, which shows the pixel (x, y) at (ax + cy, bx + dy)."""
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, a << 16, b << 16, 0, c << 16, d << 16)
+    path.write_bytes(data)
+
+
+def beside_a_table(folder, frames, **options):
+    """A source of one episode, whose camera is `top.mp4`. Returns what that decodes to."""
+    decoded = write_video(folder / "top.mp4", frames, **options)
+    (folder / "steps.csv").write_text("obs,action\n" + "0.5,1.5\n" * len(frames))
+    return decoded

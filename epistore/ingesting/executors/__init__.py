@@ -1,7 +1,7 @@
 """Where the tasks of an ingest run: in this process, in a pool of processes or on Ray."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from epistore.core.errors import UsageError, suggest
@@ -45,6 +45,9 @@ class Executor:
         # A transform may change the caller's variables, which it cannot do from another process.
         default = 1 if plan.settings.transform else usable_cores()
         workers = min(default if self.workers is None else self.workers, len(tasks))
+        # Twice its share of the cores, so that they stay busy while the last tasks end.
+        threads = min(usable_cores(), -(-2 * usable_cores() // max(1, workers)))
+        tasks = {number: replace(task, threads=threads) for number, task in tasks.items()}
         if workers > 1:
             return run_in_pool(tasks, report, workers, scratch)
         return run_here(tasks, report)

@@ -17,18 +17,21 @@ class Headers(NamedTuple):
     is_disposable: bool = False
     parameters: tuple[bytes, ...] = ()
     """Settings for the decoder, which last beyond this packet."""
+    continues: bool = False
+    """For H.264: it is no IDR frame, so its headers may name frames that came before it."""
 
 
 def _h264(data: bytes, extradata: bytes) -> Headers:
     """ITU-T H.264, section 7.3.1."""
-    is_key, is_disposable, parameters = False, True, []
+    is_key, is_disposable, parameters, continues = False, True, [], False
     for unit in _units(data, extradata, length_at=4):
         kind = unit[0] & 0x1F
         is_key = is_key or kind == 5 or (kind == 6 and _recovers_at_once(bytes(unit[1:])))
         is_disposable = is_disposable and not unit[0] & 0x60 and kind not in (10, 11)
+        continues = continues or kind == 1
         if kind in (7, 8):
             parameters.append(bytes(unit))
-    return Headers(is_key, is_disposable, tuple(parameters))
+    return Headers(is_key, is_disposable, tuple(parameters), continues)
 
 
 def _recovers_at_once(messages: bytes) -> bool:

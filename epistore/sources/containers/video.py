@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from epistore.core.colours import DepthScale, av_version, frame_pixels, video_fi
 from epistore.core.errors import SourceError
 from epistore.core.fields import Field
 from epistore.core.images import MAX_PIXELS
+from epistore.core.orientation import UPRIGHT, Orientation
 from epistore.core.rows import Array, Encoded, identical
 from epistore.core.video import EncodedVideo, decode
 from epistore.io.file import File
@@ -50,8 +51,10 @@ class Video:
                 raise self._damaged("it has no frames")
             if codec.height * codec.width > MAX_PIXELS:
                 raise self._damaged(f"it claims {codec.height}x{codec.width} pixels")
-            first_tick, tick_seconds = min(packets)[0], float(stream.time_base)
-            self.field = video_field(pixels, codec.height, codec.width, is_depth)
+            tick_seconds = float(stream.time_base)
+            self._orientation, first_tick = self._beginning(packets)
+            sides = self._orientation.sides(codec.height, codec.width)
+            self.field = video_field(pixels, *sides, is_depth)
             self.bits = pixels.components[0].bits if self.field.dtype == np.uint16 else 8
             self._has_decoding_times = (
                 container.format.name == "avi" and codec.has_b_frames and codec.name != "mpeg4"
@@ -70,9 +73,9 @@ class Video:
                 table = PacketTable(stream)
                 packets = list(self._scan(container, stream, table, stop + margin))
         self._table = table
-        self._ticks, is_key = np.array(sorted(packets)).T
+        self._ticks, is_key = np.array(sorted(p for p in packets if p[0] >= first_tick)).T
         is_key *= not self._has_decoding_times
-        self._keyframes = np.maximum.accumulate(np.arange(len(packets)) * is_key)
+        self._keyframes = np.maximum.accumulate(np.arange(len(is_key)) * is_key)
         """The position of the keyframe at or before each frame."""
         self.times: Array = (self._ticks - first_tick) * tick_seconds
         """Each frame's time in seconds after the first frame of the file."""
@@ -113,12 +116,13 @@ class Video:
             decoder, self._decoder = self._decoder, None  # one that fails is not used again
             frame = next(islice(decoder, position - self._next, None))
             self._decoder, self._next = decoder, position + 1
-            pixels = frame_pixels(frame, self.field, reformatter)
+            pixels = self._orientation.apply(frame_pixels(frame, self.field, reformatter))
             yield pixels if depth is None else depth.metres(pixels)
 
     def clips(self, positions: Sequence[int], depth: DepthScale | None) -> Iterator[Clip]:
         """The same frames as their packets. Raises `CannotKeepError` at once, or not at all."""
-        clips = map(self._clip, self._table.plan(self._ticks[list(positions)], depth))
+        plans = self._table.plan(self._ticks[list(positions)], depth, self._orientation)
+        clips = map(self._clip, plans)
         first = next(clips)
         if first.stream not in self._proven:
             # A container can tell a decoder more than a clip does, so one frame is compared.
@@ -144,6 +148,23 @@ class Video:
         if self._decoder is not None:
             self._decoder.close()
             self._decoder = None
+
+    def _beginning(self, packets: list[tuple[int, bool]]) -> tuple[Orientation, int]:
+        """The rotation tag, which PyAV tells only with a decoded frame, and the first tick.
+
+        A file that was cut at an open group starts with frames that are shown before its keyframe
+        and refer to ones that are gone. Decoders leave those out, so they do not count.
+        """
+        import av
+
+        earliest, (keyframe, is_key) = min(packets)[0], packets[0]
+        with self._opened(is_lenient=True) as (container, stream):
+            for packet in container.demux(stream):
+                with suppress(av.FFmpegError):  # damage here is reported if an episode needs it
+                    for frame in packet.decode():
+                        is_first = is_key and frame.pts == keyframe
+                        return Orientation.of(frame), keyframe if is_first else earliest
+        return UPRIGHT, earliest
 
     def _scan(
         self,
@@ -192,16 +213,18 @@ class Video:
         keyframes = dict.fromkeys((nearest, self._keyframes[max(0, nearest - 1)]))
         for tick in [*(int(self._ticks[each]) for each in keyframes if self.times[each]), None]:
             try:
-                with self._opened(tick) as (container, stream):
-                    first, frames = position, container.decode(stream)
+                with self._opened(tick, self._table.has_open_h264_groups) as (container, stream):
+                    at, frames = nearest, container.decode(stream)
                     for frame in self._retimed(frames) if self._has_decoding_times else frames:
-                        if position == first and frame.pts < self._ticks[first]:
+                        if at == nearest and frame.pts < self._ticks[at]:
                             continue
                         # A frame that the decoder passed over would shift all that follow.
-                        if frame.is_corrupt or frame.pts != self._ticks[position]:
+                        if frame.is_corrupt or frame.pts != self._ticks[at]:
                             break
-                        yield frame
-                        position += 1
+                        if at == position:
+                            yield frame
+                            position += 1
+                        at += 1
                 raise self._damaged(f"the frame at {self.times[position]:.3f} s does not decode")
             except SourceError:
                 if tick is None:
@@ -223,8 +246,14 @@ class Video:
                 return
 
     @contextmanager
-    def _opened(self, tick: int | None = None) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-        """The file at its start, or at the keyframe before a tick of its clock."""
+    def _opened(
+        self, tick: int | None = None, is_lenient: bool = False
+    ) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+        """The file at its start, or at the keyframe before a tick of its clock.
+
+        The decoder fails at any damage, but then also at the start of an open group of H.264. A
+        lenient one marks damaged frames instead, which it does reliably only without threads.
+        """
         import av
 
         options: dict[str, Any] = {"container_options": {"format_whitelist": _CONTAINERS}}
@@ -240,8 +269,11 @@ class Video:
                 if not container.streams.video:
                     raise self._damaged("it has no video stream")
                 stream = container.streams.video[0]
-                stream.codec_context.thread_type = "AUTO"
-                stream.codec_context.options = {"err_detect": "explode"}  # never hide damage
+                if is_lenient:
+                    stream.codec_context.thread_count = 1
+                else:
+                    stream.codec_context.thread_type = "AUTO"
+                    stream.codec_context.options = {"err_detect": "explode"}
                 if tick is not None:
                     container.seek(tick, stream=stream)
                 yield container, stream
@@ -258,6 +290,7 @@ class Video:
 class _VideoRows(EncodedVideo):
     def __init__(self, video: Video, positions: Sequence[int], depth: DepthScale | None) -> None:
         self._video, self._positions, self._depth = video, positions, depth
+        self.origin = str(video.file)
 
     def __len__(self) -> int:
         return len(self._positions)

@@ -10,6 +10,7 @@ import numpy as np
 
 from epistore.core.clips import CLIP_BYTES, Clip, Packet, Stream, VideoCodec, keyframes_for
 from epistore.core.colours import DepthScale
+from epistore.core.orientation import Orientation
 from epistore.core.rows import Array
 from epistore.sources.containers.bitstreams import READERS, Headers
 
@@ -43,6 +44,7 @@ class PacketTable:
     def __init__(self, stream: "av.VideoStream") -> None:
         context = stream.codec_context
         self.entries: list[PacketEntry] = []
+        self.has_open_h264_groups = False
         self._codec = context.codec.canonical_name
         self._extradata = context.extradata or b""
         self._colours = int(context.colorspace), int(context.color_range)
@@ -60,15 +62,18 @@ class PacketTable:
         headers = Headers()
         if hasattr(packet, "has_sidedata") and packet.has_sidedata("new_extradata"):  # PyAV 16
             self._obstacle = "the file changes its encoding midway"
-        if not self._obstacle:
+        if self._codec in READERS:
             try:
                 headers = READERS[self._codec](bytes(packet), self._extradata)
             except (ValueError, IndexError) as error:
                 self._obstacle = str(error) if type(error) is ValueError else "a packet is cut off"
+        self.has_open_h264_groups |= packet.is_keyframe and headers.continues
         headers = headers._replace(is_key=headers.is_key and packet.is_keyframe)
         self.entries.append(PacketEntry(packet.pts, packet.size, headers))
 
-    def plan(self, ticks: Array, depth: DepthScale | None) -> list[ClipPlan]:
+    def plan(
+        self, ticks: Array, depth: DepthScale | None, orientation: Orientation
+    ) -> list[ClipPlan]:
         """The clips of the frames at these ascending ticks."""
         if self._obstacle:
             raise CannotKeepError(self._obstacle)
@@ -86,7 +91,9 @@ class PacketTable:
         # A keyframe's settings stay in the decoder, so all clips are judged together.
         parameters = self._parameters(self.entries[starts[0] : shown.max() + 1])
         codec = cast(VideoCodec, self._codec)
-        stream = Stream(codec, self._extradata, *self._colours, parameters, depth)
+        stream = Stream(
+            codec, self._extradata, *self._colours, parameters, depth, None, *orientation
+        )
         plans = [
             ClipPlan(stream, range(starts[a], shown[a:b].max() + 1), ticks[a:b].tolist())
             for a, b in pairwise([*cuts, len(ticks)])
