@@ -10,7 +10,8 @@ import pytest
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.containers.arrow import column_rows, read_table
-from epistore.sources.containers.json_lines import lines_of, parse_json, parse_line
+from epistore.sources.containers.json_lines import parse_json, parse_line
+from epistore.sources.containers.lines import lines_of
 
 
 def read_json_lines(file):

@@ -5,10 +5,10 @@ This module imports pyarrow, so import it where it is used.
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,19 @@ from epistore.core.errors import SourceError
 from epistore.core.rows import Array, decode_text, object_rows
 from epistore.io.file import File
 from epistore.io.limits import check_expansion
+
+INFOS = ("info", "infos")
+"""Columns whose keys vary from step to step, so that they stay JSON text."""
+
+Choice = Callable[[str], bool]
+"""Whether the column of a name is among those meant."""
+
+
+class Block(NamedTuple):
+    """Some rows of a table. A column that was not read is None."""
+
+    length: int
+    columns: list[tuple[str, Any]]
 
 
 @contextmanager

@@ -1,127 +1,128 @@
-"""CSV files as people save them, as Arrow tables. This module imports pyarrow."""
+"""CSV files as people save them, as Arrow columns. This module imports pyarrow."""
 
-import csv
 import re
 from collections.abc import Iterator
-from statistics import mode
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.core.rows import BLOCK_BYTES
 from epistore.io.file import File
-from epistore.io.limits import MAX_RECORD_BYTES
+from epistore.sources.containers.arrow import Block, Choice
+from epistore.sources.containers.csv_layout import EMPTY, Layout, layout_of
+from epistore.sources.containers.lines import line_blocks
+from epistore.sources.containers.text_cells import unrounded
 
-_SAMPLE_BYTES = 2**18
-_DELIMITERS = "\t;|,"  # the comma comes last, because it may be the decimal mark
-_NUMBER = re.compile(r"\s*[-+]?[0-9]*([.,]?)[0-9]+([eE][-+]?[0-9]+)?\s*")
-# pyarrow's own list also has "NaN" and "None", which are a number and a word.
-_EMPTY = ["", "NA", "N/A", "#N/A", "NULL", "null"]
-
-
-class _Dialect(NamedTuple):
-    delimiter: str
-    decimal_point: str
-    names: list[str]
-    start: int
-    """The byte at which the first row of values starts."""
+# A quote that is never closed would otherwise draw the rest of the file into memory.
+_MAX_QUOTED_BYTES = 2**27
+_OPEN_QUOTE = rb'"[^"]*+(?:""[^"]*+)*+'
 
 
-def csv_tables(file: File) -> Iterator[Any]:
-    """A table for each block of rows. pyarrow's own stream would fix the types by the first."""
-    with file.open() as stream:
-        dialect = _dialect(file, _block(stream, _SAMPLE_BYTES))
-        stream.seek(dialect.start)
-        while block := _block(stream, BLOCK_BYTES):
-            if block.strip():
-                yield _table(file, block, dialect)
+def csv_blocks(file: File, is_text: Choice) -> Iterator[Block]:
+    """Each block has its own types. pyarrow's own stream would fix them by the first."""
+    layout = layout_of(file)
+    names = (layout.names + [""] * layout.width)[: layout.width]
+    for number, text in _whole_rows(file, layout):
+        columns = _columns(file, number, text, layout, [bool(n) and is_text(n) for n in names])
+        block = []
+        for at, (name, column) in enumerate(zip(names, columns, strict=True)):
+            is_blank = not name and pa.types.is_null(column.type)
+            if at >= len(layout.names) and not is_blank:
+                raise SourceError(
+                    f"{file}: its header names {len(layout.names)} columns, but its rows have "
+                    f"{layout.width}. Give each column a name."
+                )
+            if name or (at and not is_blank):  # a first column without a name is pandas' index
+                block.append((name or f"unnamed {at}", column))
+        yield Block(len(columns[0]), block)
 
 
-def vectors_in(cells: Array) -> Array:
-    """Cells such as "[1, 2]" or "[1 2]", as lists and arrays are printed. Raises ValueError."""
-    if not all(isinstance(cell, str) and cell.count("[") == 1 for cell in cells):
-        raise ValueError
-    return np.array([cell.strip("[]").replace(",", " ").split() for cell in cells], np.float64)
-
-
-def _block(stream: IO[bytes], size: int) -> bytes:
-    """Whole rows: a line break within quotes does not end one."""
-    lines = [stream.read(size), stream.readline(MAX_RECORD_BYTES)]
-    quotes = lines[0].count(b'"') + lines[1].count(b'"')
-    while quotes % 2 and lines[-1]:
-        lines.append(stream.readline(MAX_RECORD_BYTES))
-        quotes += lines[-1].count(b'"')
-    return b"".join(lines)
-
-
-def _dialect(file: File, sample: bytes) -> _Dialect:
-    """The header is the first row that is as wide as most and has names for its cells.
-
-    `csv.Sniffer` does not do: a title or decimal commas make it choose the wrong delimiter.
-    """
-    if b"\0" in sample:
-        raise SourceError(f"{file}: it is UTF-16 or not text at all. Save it as CSV in UTF-8.")
-    lines = sample.splitlines(keepends=True)
-    texts = [line.decode("utf-8-sig", "replace") for line in lines]
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
-        rows = [(row, reader.line_num) for row in reader if any(row)]
-        if rows and (width := mode(len(row) for row, _ in reversed(rows))) > 1:
+def _whole_rows(file: File, layout: Layout) -> Iterator[tuple[int, bytes]]:
+    """Runs of rows, each with the number of its first line. A row may go on within quotes."""
+    if layout.start is None:
+        return
+    ends = layout.delimiter.encode() + rb"\r\n"
+    # A quote opens only at the start of a cell, and must close at the end of one.
+    sound = re.compile(rb'(?:[^"]++|(?<=[^%b])"|%b" *?(?![^%b]))*+' % (ends, _OPEN_QUOTE, ends))
+    number, text, end = layout.start.number, b"", 0
+    for block in line_blocks(file, layout.start.offset, BLOCK_BYTES):
+        text = _tidied(text + block, layout)
+        end = found.end() if b'"' in text and (found := sound.match(text)) else len(text)
+        if end == len(text):
+            if not text.isspace():
+                yield number, text
+            number, text = number + text.count(b"\n"), b""
+        elif len(text) > _MAX_QUOTED_BYTES or not re.fullmatch(_OPEN_QUOTE, text[end:]):
             break
-    else:
-        raise SourceError(f"{file}: it has no columns. Separate them by commas or semicolons.")
-    # pandas leaves the name of its index empty, and a spreadsheet pads a title with empty cells.
-    rows = [(row, line) for row, line in rows if len(row) == width]
-    filled = mode(sum(map(bool, row)) for row, _ in reversed(rows))
-    at = next(n for n, (row, _) in enumerate(rows) if sum(map(bool, row)) >= max(2, filled - 1))
-    header, end = rows[at]
-    if any(map(_NUMBER.fullmatch, header)) and header[-1] != str(width - 1 - (not header[0])):
-        at, end, header = at - 1, end - 1, [str(number) for number in range(width)]
-    cells = (cell for row, _ in rows[at + 1 :] for cell in row) if delimiter != "," else ()
-    marks = {number[1] for number in map(_NUMBER.fullmatch, cells) if number}
-    if marks >= {",", "."}:
+    if text:
+        number += text.count(b"\n", 0, end)
         raise SourceError(
-            f"{file}: some numbers have a comma and some a point, so either may be the decimal "
-            "mark. Save them with one, and without separators for thousands."
+            f"{file}, line {number}: the quote that opens {text[end : end + 20]!r} is not closed "
+            'at the end of its cell. Close it, and write a quote within quotes as "".'
         )
-    names = [name.strip() or f"unnamed {number}" for number, name in enumerate(header)]
-    return _Dialect(delimiter, "," if "," in marks else ".", names, sum(map(len, lines[:end])))
 
 
-def _table(file: File, block: bytes, dialect: _Dialect) -> Any:
-    def read(text_columns: list[str]) -> Any:
+def _tidied(text: bytes, layout: Layout) -> bytes:
+    """Without padding, and without the rows of bare delimiters that a spreadsheet leaves."""
+    delimiter = layout.delimiter.encode()
+    starts = (delimiter, b'""')
+    if not (layout.is_padded or text.startswith(starts) or any(b"\n" + s in text for s in starts)):
+        return text
+    empty_row = rb'(?<![^\r\n])(?:"")?(?:[%b](?:""| +)?)++(?![^\r\n])' % delimiter
+    cell_start = rb"(?<![^%b\r\n])" % delimiter
+    padding = rb" *+" if layout.is_padded else b""
+    return re.sub(rb'%b|%b%b(%b"?)?' % (empty_row, cell_start, padding, _OPEN_QUOTE), rb"\1", text)
+
+
+def _columns(file: File, number: int, text: bytes, layout: Layout, are_text: list[bool]) -> Any:
+    def on_bad_row(row: Any) -> str:
+        if not row.text.strip(" ,;\t") or row.text.startswith("# "):
+            return "skip"
+        bad_rows.append(row)
+        return "error"
+
+    def read(types: dict[str, Any], only: list[str]) -> Any:
         return pyarrow.csv.read_csv(
-            pa.BufferReader(block),
+            pa.BufferReader(text),
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(block) + 1, column_names=dialect.names
+                use_threads=False, block_size=min(len(text) + 1, 2**31 - 1), column_names=keys
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=dialect.delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(" ,;\t") else "skip",
+                delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_bad_row
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(text_columns, pa.string()),
-                null_values=_EMPTY,
-                decimal_point=dialect.decimal_point,
+                check_utf8=False,
+                column_types=types,
+                include_columns=only,
+                null_values=EMPTY,
+                decimal_point=layout.decimal_mark,
             ),
         )
 
+    bad_rows: list[Any] = []
+    keys = list(map(str, range(layout.width)))
     try:
-        table = read([])
-        # Dates stay as they are written, whichever of their spellings pyarrow knows.
-        if dates := [field.name for field in table.schema if pa.types.is_temporal(field.type)]:
-            table = read(dates)
+        table = read({k: pa.string() for k, t in zip(keys, are_text, strict=True) if t}, keys)
     except pa.ArrowException as error:
-        raise SourceError(f"{file}: not a valid CSV ({str(error)[:200]}). Mend it.") from error
-    # A spreadsheet writes an empty row as delimiters alone, and may add empty columns.
-    if any(column.null_count for column in table.columns):
-        is_empty = (
-            pc.equal(c, "") if c.type == pa.string() else c.is_null() for c in table.columns
-        )
-        table = table.filter(~np.logical_and.reduce([each.to_numpy() for each in is_empty]))
-    return table.select([n for n, name in enumerate(dialect.names) if name[:8] != "unnamed "])
+        cause = str(error)[:200]
+        for row in bad_rows:
+            number += (b"\n" + text).partition(b"\n" + row.text.encode())[0].count(b"\n")
+            cause = f"Expected {layout.width} columns, got {row.actual_columns}: {row.text!r:.60}"
+        raise SourceError(f"{file}, line {number}: not valid CSV ({cause}). Mend it.") from error
+    columns = dict(zip(keys, table.columns, strict=True))
+    if altered := [key for key in keys if _may_be_altered(columns[key])]:
+        written = read(dict.fromkeys(altered, pa.string()), altered)
+        for key in altered:
+            is_date = pa.types.is_temporal(columns[key].type)
+            columns[key] = written[key] if is_date else unrounded(columns[key], written[key])
+    return list(columns.values())
+
+
+def _may_be_altered(column: Any) -> bool:
+    """pyarrow parses dates, and makes floats of whole numbers that do not fit int64."""
+    if pa.types.is_floating(column.type):
+        return bool(pc.max(pc.abs(column)).as_py() >= 2**63)
+    return bool(pa.types.is_temporal(column.type))

@@ -3,16 +3,17 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
-import msgspec
+import jiter
 import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.core.rows import decode_text
 from epistore.io.file import File
-from epistore.io.limits import MAX_NESTING, MAX_RECORD_BYTES
+from epistore.io.limits import MAX_NESTING
+from epistore.sources.containers.lines import Line, lines_of, read_text
 
 _FETCH = "Mend it, or fetch it again."
 _SKIP = "Mend it, or go on without it with --skip-bad."
@@ -20,32 +21,19 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _LEVEL_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-class Line(NamedTuple):
-    """A line that is not blank."""
-
-    number: int
-    offset: int
-    data: bytes
-
-
 def read_json(file: File) -> Any:
     """The value of a file that is one JSON document."""
-    if file.size > MAX_RECORD_BYTES:
-        raise _too_long(file)
-    return parse_json(file.read(), file)
+    data = read_text(file)
+    try:
+        return parse_json(data.decode(json.detect_encoding(data)).encode(), file)
+    except UnicodeError:
+        raise SourceError(f"{file}: not valid JSON (it is not UTF-8). {_FETCH}") from None
 
 
-def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
-    """The lines, unparsed. They may start from the offset and number of one seen before."""
-    with file.open() as stream:
-        stream.seek(offset)
-        while data := stream.readline(MAX_RECORD_BYTES + 1):
-            if len(data) > MAX_RECORD_BYTES:
-                raise _too_long(f"{file}, line {number}")
-            for line in data.splitlines(keepends=True) if b"\r" in data else (data,):
-                if line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield Line(number, offset, line)
-                number, offset = number + 1, offset + len(line)
+def is_json_lines(file: File) -> bool:
+    """Whether a second object starts where the first line ends, as it cannot in one document."""
+    starts = [line.data.strip() for line in islice(lines_of(file), 2)]
+    return [(line[:1], line[-1:]) for line in starts] == [(b"{", b"}")] * 2
 
 
 def is_cut_in_first_line(head: bytes) -> bool:
@@ -56,12 +44,13 @@ def is_cut_in_first_line(head: bytes) -> bool:
 
 def parse_line(file: File, line: Line, remedy: str = _SKIP) -> dict[str, Any]:
     place = f"{file}, line {line.number}"
-    if line.data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
+    data = line.data.removeprefix(codecs.BOM_UTF8)  # of each file, if several were concatenated
+    if not data.lstrip().startswith(b"{"):
         raise SourceError(
             f"{place}: not a JSON object (it starts with {line.data[:20]!r}). Write one object on "
             f"each line, with no array around them. {remedy}"
         )
-    row: dict[str, Any] = parse_json(line.data, place, remedy)
+    row: dict[str, Any] = parse_json(data.rstrip(), place, remedy)
     return row
 
 
@@ -70,17 +59,19 @@ def parse_json(data: bytes, place: object, remedy: str = _FETCH) -> Any:
     if _is_too_deep(data):
         raise SourceError(f"{place}: nested over {MAX_NESTING} levels deep. {remedy}")
     try:
-        try:
-            return msgspec.json.decode(data)  # six times as fast as json on lists of floats
-        except msgspec.DecodeError:
-            return json.loads(data)  # knows NaN, a byte-order mark and UTF-16
-    except json.JSONDecodeError as error:
-        at = f"line {error.lineno}, " * (b"\n" in data.rstrip()) + f"column {error.colno}"
-        at = "its end" if error.pos >= len(error.doc.rstrip()) else at
-        cause = f"{error.msg.removesuffix(' at')} at {at}"
-    except (ValueError, RecursionError) as error:
-        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
-    raise SourceError(f"{place}: not valid JSON ({cause}). {remedy}")
+        return jiter.from_json(data)
+    except ValueError as error:
+        cause = re.sub("^EOF.*", "it is cut off at its end", str(error))
+        cause = cause.replace("invalid unicode code point", "it is not UTF-8")
+        cause = cause if b"\n" in data else cause.replace("line 1 ", "")
+        raise SourceError(f"{place}: not valid JSON ({cause}). {remedy}") from None
+
+
+def json_text(value: object) -> str:
+    """Text stays as it is, so that it reads the same whatever the other steps hold."""
+    if isinstance(value, dict) and not value:  # most of RLlib's infos
+        return "{}"
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 
 def plain(value: Any) -> Any:
@@ -105,9 +96,3 @@ def _is_too_deep(data: bytes) -> bool:
         return False
     brackets = np.frombuffer(b"".join(structure.split(b'"')[::2]), np.uint8)
     return bool(_LEVEL_CHANGE[brackets].cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING)
-
-
-def _too_long(place: object) -> SourceError:
-    return SourceError(
-        f"{place}: over {MAX_RECORD_BYTES:,} bytes of JSON in one piece. Split it into lines."
-    )

@@ -4,7 +4,6 @@ Formats read such a source twice: a `SchemaSurvey` sees every array first, and i
 gives each episode the same fields and dtypes, under the store's names.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +15,7 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.fields import TEXT, Field, in_group
 from epistore.core.rows import Array, Rows, field_of, object_rows
-from epistore.sources.containers.json_lines import plain
+from epistore.sources.containers.json_lines import json_text
 from epistore.sources.conventions.observations import classify
 from epistore.sources.conventions.step_table import (
     Note,
@@ -70,7 +69,7 @@ def columns_from(
         if (ragged := _ragged(cells)) is not None:
             return {name: ragged}
         if not is_core(name):
-            return {name: object_rows([_json_text(cell) for cell in cells])}
+            return {name: object_rows([json_text(cell) for cell in cells])}
     if (parts := _parts(cells)) is not None:
         groups = (columns_from(f"{name}/{k}", v, place, is_json, wants) for k, v in parts)
         return merged(groups, place)
@@ -146,13 +145,6 @@ def merged(groups: Iterable[FieldArrays], place: str) -> FieldArrays:
             raise SourceError(f"{place}: two columns would both be {twin!r}. Rename one.")
         columns.update(group)
     return columns
-
-
-def _json_text(value: object) -> str:
-    """Text stays as it is, so that it reads the same whatever the other steps hold."""
-    if isinstance(value, dict) and not value:  # most of RLlib's infos
-        return "{}"
-    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -241,6 +233,10 @@ def _numbers(cells: Any) -> Array | None:
         return None
     try:
         numbers = np.array(cells)
+        # NumPy makes floats of whole numbers that lie on both sides of 2**63.
+        is_huge = numbers.dtype == np.float64 and numbers.size and numbers.max() >= 2**63
+        if is_huge and all(type(number) is int for number in np.array(cells, object).flat):
+            return np.array(cells, np.uint64) if numbers.min() >= 0 else None
     except (ValueError, OverflowError):
         return None
     return numbers if numbers.dtype.kind in "biufc" else None
@@ -334,7 +330,7 @@ def _conformed(name: str, columns: FieldArrays, field: Field, place: str) -> Arr
     found = field_of(rows)
     if not _fits(found, field):
         if field == TEXT and not is_core(name):
-            return object_rows([_json_text(cell) for cell in rows])
+            return object_rows([json_text(cell) for cell in rows])
         raise SourceError(f"{place}: {name} is {found}, but {field} at other steps. {_REMEDY}")
     if field.kind == "ragged":
         return object_rows([cell.astype(field.dtype, copy=False) for cell in rows])

@@ -2,15 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any
 
+from epistore.core.errors import SourceError
 from epistore.io.file import File
+from epistore.sources.containers.arrays import BadArray, JoinedArray
+from epistore.sources.containers.csv_layout import CSV_SUFFIXES, layout_of
 from epistore.sources.containers.hdf5 import HDF5_SUFFIXES
-from epistore.sources.containers.json_lines import read_json
+from epistore.sources.containers.json_lines import is_json_lines, read_json
+from epistore.sources.containers.lines import lines_of, unpacked_suffix
 from epistore.sources.containers.npz import open_npy
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.containers.pth import load_pth
@@ -21,10 +25,25 @@ from epistore.sources.conventions.tables.roles import EPISODE_NAME, has_role, le
 from epistore.sources.conventions.tables.values import Values
 
 _PICKLED = (".pkl", ".pickle", ".pck", ".p", ".pt", ".pth")
-_ARROW = (".parquet", ".arrow", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson")
-SUFFIXES = (".npz", ".npy", *HDF5_SUFFIXES, *_PICKLED, *_ARROW, ".json")
+_ARROW = (".parquet", ".arrow", ".feather")
+_JSON_LINES = (".jsonl", ".ndjson")
+_BINARY = (".npz", ".npy", *HDF5_SUFFIXES, *_PICKLED, *_ARROW)
+SUFFIXES = (*_BINARY, ".csv", ".tsv", *_JSON_LINES, ".json")
 
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9c"  # before torch wrote zips
+_NUMBERS = re.compile(rb"(?:[-+.,;\s0-9e]|nan|inf)+", re.I)
+
+
+def table_files(files: Iterable[File]) -> list[File]:
+    """Those that may hold steps. Beside any other container, `.json` and `.txt` only describe."""
+    tables, others = [], []
+    for file in files:
+        suffix = unpacked_suffix(file)
+        if file.suffix in _BINARY or suffix in (".csv", ".tsv", *_JSON_LINES):
+            tables.append(file)
+        elif suffix in (".json", ".txt"):
+            others.append(file)
+    return tables or [f for f in others if unpacked_suffix(f) == ".json" or _holds_numbers(f)]
 
 
 def wholes_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, ...]]:
@@ -33,10 +52,13 @@ def wholes_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, 
     Those lie in one folder (`actions.npy`), or in one for each array (`actions/3.npy`).
     """
     role = leading_role(options)
+    stems = {file: [stem_path(file).name] for file in files}
+    observed = {f.path.parent for f in files if has_role("observations", stems[f], options)}
     folders = {
         (file.path.parent, file.suffix)
         for file in files
-        if file.suffix in _PICKLED and has_role(role, [file.path.stem], options)
+        if has_role(role, stems[file], options)
+        and (file.suffix in _PICKLED or _is_saved_array(file, file.path.parent in observed))
     }
     wholes: dict[object, list[File]] = defaultdict(list)
     for file in files:
@@ -49,14 +71,28 @@ def wholes_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, 
     return list(map(tuple, wholes.values()))
 
 
+def stem_path(file: File) -> PurePosixPath:
+    """`runs/3` for `runs/3.csv` and for `runs/3.csv.gz`."""
+    path = file.path.with_suffix("")
+    return path if unpacked_suffix(file) == file.suffix else path.with_suffix("")
+
+
 def place_of(files: Sequence[File]) -> PurePosixPath:
     """The file, or the folder that all of them are in."""
     folders = (files[0].path, *files[0].path.parents)
     return next(each for each in folders if all(f.path.is_relative_to(each) for f in files))
 
 
-def load(files: Sequence[File], scratch: Scratch, note: Note) -> Values:
-    return as_group(files, [_decoded(file, scratch, note) for file in files])
+def load(
+    files: Sequence[File],
+    scratch: Scratch,
+    note: Note,
+    is_dropped: Callable[[str], bool] = lambda key: False,
+) -> Values:
+    """A column for which `is_dropped` is true is not parsed."""
+    if files[1:] and unpacked_suffix(files[0]) in CSV_SUFFIXES:
+        return as_group(files, [_saved_array(file, scratch) for file in files])
+    return as_group(files, [_decoded(file, scratch, is_dropped) for file in files])
 
 
 def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
@@ -65,16 +101,53 @@ def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
     return Values(str(place_of(files)), value)
 
 
-def _decoded(file: File, scratch: Scratch, note: Note) -> Any:
-    if file.suffix in _ARROW:
+def _decoded(file: File, scratch: Scratch, is_dropped: Callable[[str], bool]) -> Any:
+    suffix = unpacked_suffix(file)
+    if suffix == ".json" and not is_json_lines(file):
+        return read_json(file)
+    if suffix not in _PICKLED:
         from epistore.sources.containers.arrow_tables import table_arrays
 
-        return table_arrays(file, scratch.path.open("a+b"), note)
-    if file.suffix == ".json":
-        return read_json(file)
+        return table_arrays([file], str(file), scratch, is_dropped)
     if file.head(2) == b"PK" or _TORCH_MAGIC in file.head(32):
         return load_pth(file)
     return unpickle(file.read(), file)
+
+
+def _saved_array(file: File, scratch: Scratch) -> Any:
+    """The columns of a file as one array, as `np.savetxt` was given it."""
+    try:
+        columns = _decoded(file, scratch, lambda key: False)
+    except SourceError as error:
+        return BadArray(str(error))
+    parts = list(columns.values())
+    if len(parts) == 1:
+        return parts[0]
+    for name, part in columns.items():
+        if isinstance(part, BadArray):
+            return part
+        if part.dtype.hasobject:
+            message = f"{file}: column {name} is not all numbers. Mend it, or --drop the field."
+            return BadArray(message, part.shape)
+    return JoinedArray(parts) if parts else None
+
+
+def _is_saved_array(file: File, is_beside_observations: bool) -> bool:
+    """Whether a file that is named like actions holds them alone, and is no table of its own."""
+    if unpacked_suffix(file) not in CSV_SUFFIXES or stem_path(file).name.isdecimal():
+        return False
+    with suppress(SourceError):  # reading it says what is wrong
+        return is_beside_observations or all(map(str.isdecimal, layout_of(file).names))
+    return False
+
+
+def _holds_numbers(file: File) -> bool:
+    """Whether the first line that is no comment does."""
+    with suppress(SourceError):
+        for line in lines_of(file):
+            if not line.data.startswith(b"#"):
+                return bool(_NUMBERS.fullmatch(line.data))
+    return False
 
 
 def _holds_episode(file: File) -> bool:
@@ -86,7 +159,7 @@ def _holds_episode(file: File) -> bool:
 def _names(files: Sequence[File]) -> list[str]:
     """Their paths without the words that all start with, as in `hopper_0_action.npy`."""
     folder = place_of(files)
-    paths = [str(file.path.relative_to(folder).with_suffix("")) for file in files]
+    paths = [str(stem_path(file).relative_to(folder)) for file in files]
     words = [re.split(r"(?<=[_.-])", path) for path in paths]
     columns = zip(*(each[:-1] for each in words), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))

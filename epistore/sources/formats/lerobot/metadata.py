@@ -11,7 +11,8 @@ from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrow import open_parquet, python_values
-from epistore.sources.containers.json_lines import lines_of, parse_line, read_json
+from epistore.sources.containers.json_lines import parse_line, read_json
+from epistore.sources.containers.lines import lines_of
 from epistore.sources.formats.lerobot.paths import (
     DATA_TEMPLATES,
     VIDEO_TEMPLATES,

@@ -10,7 +10,8 @@ import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.io.file import File
-from epistore.sources.containers.json_lines import Line, lines_of, parse_line
+from epistore.sources.containers.json_lines import parse_line
+from epistore.sources.containers.lines import Line, lines_of
 from epistore.sources.conventions.columns import FieldArrays, columns_from, merged
 from epistore.sources.conventions.step_table import Note, Wants, squeezed
 from epistore.sources.source import Request

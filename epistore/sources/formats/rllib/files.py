@@ -10,7 +10,8 @@ from typing import Any
 from epistore.core.errors import SourceError
 from epistore.core.rows import BLOCK_BYTES
 from epistore.io.file import File
-from epistore.sources.containers.json_lines import is_cut_in_first_line, lines_of, parse_line
+from epistore.sources.containers.json_lines import is_cut_in_first_line, parse_line
+from epistore.sources.containers.lines import lines_of
 from epistore.sources.formats.rllib.batch import (
     Batch,
     Reading,
