@@ -78,6 +78,11 @@ def frame_pixels(
     return reformatter.reformat(frame, size[1], size[0], "rgb24", **options).to_ndarray()
 
 
+def is_bt601_limited(colorspace: int, color_range: int) -> bool:
+    """Whether video with these tags has the colours that `yuv_frame` makes."""
+    return colorspace not in _OTHER_MATRICES and color_range != _FULL_RANGE
+
+
 def yuv_frame(pixels: Array, format: str, reformatter: "VideoReformatter") -> "VideoFrame":
     """RGB pixels as a frame to encode: BT.601 in the limited range."""
     import av

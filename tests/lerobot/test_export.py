@@ -15,7 +15,7 @@ from epistore.upkeep.export import episodes as export_episodes
 from tests.expected import Expected
 from tests.lerobot.folders import V3, Folder, assert_same_item, lines
 from tests.sources.builders import lerobot as builder
-from tests.sources.videos import moving_frames, numbered_frames, write_video
+from tests.sources.videos import decode_video, moving_frames, numbered_frames, write_video
 from tests.stores import episode, flip_bit, make_store, shard_of, write
 
 VERSIONS = pytest.mark.parametrize("version", ["3.0", "2.1"])
@@ -82,13 +82,29 @@ def test_kept_video_is_copied_wherever_the_cut_allows(encoding, version, tmp_pat
     epistore.export(store, out, version=version, workers=1)
     found = Folder(out).column(builder.CAMERA)
     same = [np.array_equal(a, b) for a, b in zip(found, frames, strict=True)]
-    # A file of v2.1 starts with its first step, and most of these cuts lie between keyframes.
-    second_is_copied = version == "3.0" and "open" not in encoding
-    last_is_copied = second_is_copied or encoding == "av1"
-    assert same == [True] * 5 + [second_is_copied] * 9 + [True] * 4 + [last_is_copied] * 7
+    # In AV1 only the cut group is encoded again. The others lose a whole episode to any cut.
+    copied = {"av1": [*range(5), *range(8, 25)], "h264": range(5), "h264-open": range(5)}
+    copied |= {"hevc-open": []} | dict.fromkeys(["vp9", "mpeg4"], [*range(5), *range(14, 18)])
+    assert np.flatnonzero(same).tolist() == list(copied[encoding])
+    assert sum(len(decode_video(file)) for file in out.rglob("*.mp4")) == len(frames)
+    errors = abs(found[:, None].astype(int) - frames).mean((2, 3, 4))
+    assert errors.argmin(1).tolist() == list(range(len(frames)))
     assert (LOSS in caplog.text) == (not all(same))
-    again = epistore.ingest(out, tmp_path / "again.zarr")
+    again = epistore.ingest(out, tmp_path / "again.zarr", codec="keep")
+    assert "cannot be kept" not in caplog.text
     np.testing.assert_array_equal(all_of(again, "frames/top"), found)
+
+
+@pytest.mark.parametrize("cut", [slice(1, 12), slice(3, 11), slice(4, 5), slice(0, 8)])
+def test_a_trimmed_episode_keeps_its_whole_groups_and_no_other_frames(cut, path, out):
+    frames = all_of(write(path, [{"frames/top": moving_frames(12)}], codec="h264"), "frames/top")
+    epistore.edit(path, trim={0: cut})
+    [file] = epistore.export(path, out, fps=10).rglob("*.mp4")
+    found = decode_video(file)
+    errors = abs(found[:, None].astype(int) - frames).mean((2, 3, 4))
+    assert errors.argmin(1).tolist() == list(range(12)[cut])
+    for group in (slice(at, at + 3) for at in (0, 3, 6, 9) if cut.start <= at <= cut.stop - 3):
+        assert not errors[group.start - cut.start : group.stop - cut.start, group].diagonal().any()
 
 
 def test_an_episode_of_many_clips_is_copied(path, out, monkeypatch, caplog):
@@ -105,7 +121,7 @@ def test_other_frames_are_encoded_and_that_is_said(size, codec, path, out, caplo
     frames = numbered_frames(12, size=size)
     store = write(path, [{"frames/top": frames[:7]}, {"frames/top": frames[7:]}])
     epistore.export(store, out, fps=10, workers=1)
-    assert f"encoded as video in 2 episodes of 2, which {LOSS}" in caplog.text
+    assert f"encoded as video in 12 steps of 12, which {LOSS}" in caplog.text
     folder = Folder(out)
     assert folder.info["features"][builder.CAMERA]["info"]["video.codec"] == codec
     errors = abs(folder.column(builder.CAMERA)[:, None].astype(int) - frames).mean((2, 3, 4))

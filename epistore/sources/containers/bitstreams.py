@@ -4,11 +4,12 @@ A container's keyframe flag is not enough: it also marks frames from which a dec
 recovers the picture. FFmpeg tells the rest only by decoding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 _START_CODE = b"\0\0\1"
 _RECOVERY_POINT = 6
+_AV1_FRAMES = (3, 6)
 
 
 class Headers(NamedTuple):
@@ -71,8 +72,19 @@ def _units(data: bytes, extradata: bytes, length_at: int) -> Iterator[bytes | me
 
 
 def _av1(data: bytes, extradata: bytes) -> Headers:
-    """The AV1 specification, sections 5.3 and 5.9.2."""
-    at, parameters = 0, []
+    """The AV1 specification, section 5.9.2."""
+    parameters = []
+    for kind, unit in _av1_units(data):
+        if kind == 1:
+            parameters.append(bytes(unit))
+        elif kind in _AV1_FRAMES:  # is it new, a keyframe and shown?
+            return Headers(bool(parameters) and unit[0] >> 4 == 1, False, tuple(parameters))
+    raise ValueError("a packet has no frame")
+
+
+def _av1_units(data: bytes) -> Iterator[tuple[int, memoryview]]:
+    """The type and content of each OBU (section 5.3)."""
+    at = 0
     while at < len(data):
         kind, has_size = data[at] >> 3 & 0xF, data[at] & 2
         at += 2 if data[at] & 4 else 1
@@ -80,12 +92,8 @@ def _av1(data: bytes, extradata: bytes) -> Headers:
         while goes_on:
             size, goes_on = size | (data[at] & 0x7F) << shift, data[at] > 0x7F
             at, shift = at + 1, shift + 7
-        if kind == 1:
-            parameters.append(data[at : at + size])
-        elif kind in (3, 6):  # a frame: is it new, a keyframe and shown?
-            return Headers(bool(parameters) and data[at] >> 4 == 1, False, tuple(parameters))
+        yield kind, memoryview(data)[at : at + size]
         at += size
-    raise ValueError("a packet has no frame")
 
 
 def _vp9(data: bytes, extradata: bytes) -> Headers:
@@ -111,3 +119,18 @@ READERS: dict[str, Callable[[bytes, bytes], Headers]] = {
     "mpeg4": _mpeg4,
 }
 """By codec. Each takes a packet and the extradata, and may raise ValueError or IndexError."""
+
+
+def has_unshown_frames(codec: str, packets: Iterable[bytes]) -> bool:
+    """Whether these packets may hold the picture of a frame that comes after them.
+
+    AV1 and VP9 send a later picture ahead, hidden in another frame's packet.
+    """
+    if codec == "vp9":  # such a packet ends with an index of its frames
+        return any(data[-1] & 0xE0 == 0xC0 for data in packets)
+    if codec != "av1":
+        return False
+    units = (unit for data in packets for unit in _av1_units(data))
+    firsts = [unit[0] for kind, unit in units if kind in _AV1_FRAMES]
+    # The first bit says that a hidden frame is shown now, and the fourth that a new one is.
+    return sum(not first & 0x90 for first in firsts) > sum(first >> 7 for first in firsts)

@@ -84,20 +84,27 @@ class PacketTable:
             raise CannotKeepError("some frames have no keyframe from which they decode exactly")
         if (np.diff(starts) < 0).any() or (np.diff(ticks) < 0).any():
             raise CannotKeepError("its frames are out of order")
-        cuts = [0]
+        cuts, is_av1 = [0], self._codec == "av1"
         for step in (np.flatnonzero(np.diff(starts)) + 1).tolist():
-            if offsets[starts[step]] - offsets[starts[cuts[-1]]] >= CLIP_BYTES:
+            first, key = starts[cuts[-1]], starts[step]
+            is_full = offsets[key] - offsets[first] >= CLIP_BYTES
+            settings = {self.entries[at].headers.parameters for at in (first, key)}
+            if is_full or (is_av1 and len(settings) > 1):
                 cuts.append(step)
-        # A keyframe's settings stay in the decoder, so all clips are judged together.
-        parameters = self._parameters(self.entries[starts[0] : shown.max() + 1])
-        codec = cast(VideoCodec, self._codec)
-        stream = Stream(
-            codec, self._extradata, *self._colours, parameters, depth, None, *orientation
-        )
-        plans = [
-            ClipPlan(stream, range(starts[a], shown[a:b].max() + 1), ticks[a:b].tolist())
+        spans = [
+            (range(starts[a], shown[a:b].max() + 1), ticks[a:b].tolist())
             for a, b in pairwise([*cuts, len(ticks)])
         ]
+        # A keyframe's settings stay in the decoder, so all clips are judged together. Only a
+        # keyframe of AV1 always replaces all of them.
+        shared = None if is_av1 else self._parameters(range(starts[0], shown.max() + 1))
+        codec, plans = cast(VideoCodec, self._codec), []
+        for packets, clip_ticks in spans:
+            parameters = self._parameters(packets) if shared is None else shared
+            stream = Stream(
+                codec, self._extradata, *self._colours, parameters, depth, None, *orientation
+            )
+            plans.append(ClipPlan(stream, packets, clip_ticks))
         if any(offsets[plan.packets.stop] - offsets[plan.packets.start] >> 31 for plan in plans):
             raise CannotKeepError("its keyframes are gigabytes apart")
         return plans
@@ -120,8 +127,9 @@ class PacketTable:
         offsets = np.cumsum([0, *(entry.size for entry in self.entries)])
         return ticks, np.argsort(ticks), keyframes, offsets
 
-    def _parameters(self, entries: list[PacketEntry]) -> int:
+    def _parameters(self, packets: range) -> int:
         """Decoding may start at any keyframe, so each must leave the decoder set up alike."""
+        entries = self.entries[packets.start : packets.stop]
         found = {each for entry in entries for each in entry.headers.parameters}
         if all(each in self._extradata for each in found):
             return 0

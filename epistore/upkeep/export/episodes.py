@@ -43,7 +43,7 @@ class Written:
     pixels: dict[str, list[Array]] = field(default_factory=dict)
     """For each camera, this run's share of a sample of the whole dataset."""
     encoded: Counter[str] = field(default_factory=Counter)
-    """For each camera, how many episodes could not be copied."""
+    """For each camera, how many frames could not be copied."""
 
 
 class RunWriter:
@@ -93,17 +93,15 @@ class RunWriter:
 
     def _video(self, key: str, episode: int, rows: Rows) -> dict[str, Any]:
         fps, is_v3 = self._steps.fps, self._version == "3.0"
-        footage = copied(rows, allows_lead_in=is_v3) if isinstance(rows, EncodedVideo) else None
-        if footage is None:
-            footage = encoded(rows, fps)
-            self._written.encoded[key] += 1
+        footage = (isinstance(rows, EncodedVideo) and copied(rows, fps)) or encoded(rows, fps)
+        self._written.encoded[key] += footage.encoded
         if key in self._videos and not (is_v3 and self._videos[key][1].takes(footage)):
             self._videos.pop(key)[1].close()
         if key not in self._videos:
             path, shape = self._path(VIDEO_PATHS, episode, key), self._steps.features[key].shape
             self._videos[key] = episode, Mp4File(path, footage, shape, fps)
         number, file = self._videos[key]
-        first = file.frames + footage.lead_in
+        first = file.frames
         file.write(footage)
         times = {"from_timestamp": first / fps, "to_timestamp": (first + len(rows)) / fps}
         return {f"videos/{key}/{k}": v for k, v in {**file_address(number), **times}.items()}

@@ -49,7 +49,7 @@ def export_lerobot(
         meta.finish()
     for key, count in encoded.items():
         listener.note(
-            f"{key} is encoded as video in {counted(count, 'episode')} of {len(episodes):,}, "
+            f"{key} is encoded as video in {counted(count, 'step')} of {len(steps):,}, "
             "which loses detail. --no-videos keeps every pixel"
         )
     listener.headline(

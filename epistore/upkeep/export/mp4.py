@@ -23,10 +23,10 @@ class Footage(NamedTuple):
     stream: Stream
     packets: Iterable[Packet]
     """Their `order` counts the frames from 0, without gaps."""
-    lead_in: int = 0
-    """How many frames come before the first step's."""
-    delay: int = 0
+    delay: int
     """By how many frames, at most, a packet comes later than it is shown."""
+    encoded: int
+    """How many of the frames were encoded for the export, and not copied."""
 
 
 class Mp4File:
