@@ -13,6 +13,7 @@ from epistore.reading.origin import origin_of
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.view import episodes_of
 from epistore.store import Store
+from epistore.upkeep.revision import changed_since_opened
 from epistore.upkeep.stage import stage_store
 
 StorePath = str | os.PathLike[str]
@@ -69,11 +70,11 @@ def place_of(store: StorePath | Store, unchanged: bool = False) -> Path | Remote
     if not isinstance(store, Store):
         return origin_of(store)
     episodes = episodes_of(store)
-    if episodes.indices.tolist() != list(range(len(episodes.snapshot.lengths))):
+    if not episodes.is_whole_store:
         raise UsageError(
             f"{store.path}: this is a view of some episodes, and the call works on a whole store. "
             "Pass view.path to mean all of it."
         )
     if unchanged and episodes.snapshot.current_record().parts != episodes.snapshot.record.parts:
-        raise UsageError(f"{store.path}: the store has changed since it was opened. Open it again.")
+        raise changed_since_opened(episodes.snapshot)
     return episodes.snapshot.origin

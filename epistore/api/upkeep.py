@@ -1,18 +1,17 @@
 """The public functions that check or change a store."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import cache
 from typing import Any
 
 from epistore.api.opening import StorePath, open, place_of, root_of
 from epistore.core.episode import Episode
 from epistore.core.errors import FaultsError, escaped
-from epistore.core.indices import as_integers
 from epistore.core.progress import LISTENER
 from epistore.ingesting.plan import Source
 from epistore.ingesting.settings import Transform
-from epistore.reading.snapshot import Snapshot
+from epistore.reading.view import episodes_of
 from epistore.store import Store
 from epistore.upkeep.added_field import FieldAdder
 from epistore.upkeep.clean import clean_store
@@ -22,9 +21,9 @@ from epistore.upkeep.computation import Computation
 from epistore.upkeep.edit import Edit, edit_store
 from epistore.upkeep.merge import merge_stores
 from epistore.upkeep.repair import repair_store
+from epistore.upkeep.revision import Revision
 from epistore.upkeep.verify import find_damage
 from epistore.writing.encoding import Encoder
-from epistore.writing.transaction import Transaction
 
 
 def verify(
@@ -58,16 +57,18 @@ def merge(
     """
     stores = [stores] if isinstance(stores, str | os.PathLike | Store) else stores
     sources, root = [root_of(store, unchanged=True) for store in stores], root_of(path)
-    merge_stores(sources, root, append, LISTENER.get().progress)
-    return open(root)
+    return Store(merge_stores(sources, root, append, LISTENER.get().progress))
 
 
-def compact(path: StorePath | Store, *, drop: Iterable[int] = ()) -> Store:
-    """Join small parts, and leave out the episodes whose indices are in `drop`."""
-    indices = as_integers(drop, "drop").reshape(-1).tolist()
-    root = root_of(path, unchanged=bool(indices))
-    compact_store(root, indices, LISTENER.get().progress)
-    return open(root)
+def compact(
+    path: StorePath | Store, *, drop: Iterable[int | str] = (), drop_rejected: bool = False
+) -> Store:
+    """Join small parts, and leave out the episodes whose indices or ids are in `drop`.
+
+    `drop_rejected` also leaves out those whose attr "rejected" is set.
+    """
+    with _revision(path, names_episodes=not isinstance(drop, Sized) or len(drop) > 0) as revision:
+        return Store(compact_store(revision, drop, drop_rejected, LISTENER.get().progress))
 
 
 def add_field(
@@ -81,24 +82,26 @@ def add_field(
 ) -> Store:
     """Store `compute(episode)`, one row per step, as a new field. No other field is rewritten.
 
+    A dict of such arrays makes the fields "<name>/<key>", or "<key>" if `name` is "". Where
+    `compute` returns None, the steps hold "", False or 0.
+
     `fields` names what `compute` needs to see, by default everything. Where all that it reads has
     a final observation, it is called again to give the new field one. A run that was cut off
     resumes when it is called again.
     """
     note = cache(LISTENER.get().note)  # each once
     encoder = Encoder(codec, note)
-    with Transaction(root_of(path), create=False) as transaction:
-        store = Store(Snapshot(transaction.root, transaction.require_whole()))
-        computation = Computation(store, name, compute, fields, note)
-        FieldAdder(transaction, name, computation, encoder).run(replace)
-    return open(transaction.root)
+    with _revision(path, names_episodes=False) as revision:
+        computation = Computation(Store(revision.before), name, compute, fields, note)
+        return Store(FieldAdder(revision, name, computation, encoder).run(replace))
 
 
 def edit(
     path: StorePath | Store,
     *,
-    attrs: Mapping[int, Mapping[str, Any]] | None = None,
-    trim: Mapping[int, slice] | None = None,
+    attrs: Mapping[Any, Mapping[str, Any]] | None = None,
+    labels: Mapping[Any, Mapping[str, Iterable[tuple[int | None, int | None, Any]]]] | None = None,
+    trim: Mapping[Any, slice] | None = None,
     rename: Mapping[str, str] | None = None,
     drop_fields: str | Iterable[str] = (),
     fps: float | None = None,
@@ -106,15 +109,20 @@ def edit(
 ) -> Store:
     """Correct a store in one atomic step. No frame is encoded again, and only `trim` copies any.
 
-    `attrs` sets some attrs of an episode, and `trim` gives the steps of it to keep. `fps` is set
-    for every episode. `names` says what a field's dimensions are called, under its new name.
+    `attrs`, `labels` and `trim` go by an episode's index or id. `attrs` sets some of its attrs,
+    and `trim` gives the steps of it to keep. A label `(start, stop, value)` sets those steps of a
+    field or of "masks". A field that is new is made, and its other steps hold "", False or 0.
+    `fps` is set for every episode. `names` says what a field's dimensions are called, under its
+    new name.
 
         epistore.edit(path, attrs={3: {"success": True}}, trim={3: slice(15, None)})
+        epistore.edit(path, labels={3: {"subtask": [(10, 40, "grasp")], "masks": [(0, 15, False)]}})
     """
-    root = root_of(path, unchanged=bool(attrs or trim))
-    changes = Edit(attrs or {}, trim or {}, rename or {}, drop_fields, fps, names or {})
-    edit_store(root, changes, LISTENER.get().progress)
-    return open(root)
+    changes = Edit(
+        attrs or {}, labels or {}, trim or {}, rename or {}, drop_fields, fps, names or {}
+    )
+    with _revision(path, names_episodes=bool(attrs or labels or trim)) as revision:
+        return Store(edit_store(revision, changes, LISTENER.get().progress))
 
 
 def repair(path: StorePath | Store, *, set_aside: bool = False) -> Store:
@@ -134,3 +142,9 @@ def clean(path: StorePath | Store, *, unfinished: bool = False) -> int:
     an ingest that could still be resumed.
     """
     return clean_store(root_of(path), unfinished)
+
+
+def _revision(path: StorePath | Store, names_episodes: bool) -> Revision:
+    """Episodes that were chosen by looking at a Store must still be as it shows them."""
+    seen = episodes_of(path).snapshot if names_episodes and isinstance(path, Store) else None
+    return Revision(root_of(path), seen)

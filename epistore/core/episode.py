@@ -81,7 +81,7 @@ def validate(
     }
     for name, given in flatten(names).items() if names else ():
         types[name] = _named(name, given, types)
-    return ValidEpisode(length, types, rows, masks, last, _as_json(attrs or {}))
+    return ValidEpisode(length, types, rows, masks, last, attrs_as_json(attrs or {}))
 
 
 def checked_fps(fps: object) -> int | float:
@@ -252,7 +252,7 @@ def _checked_final(name: str, value: Any, fields: Mapping[str, Field]) -> Rows:
     return rows
 
 
-def _as_json(attrs: Mapping[str, Any]) -> str:
+def attrs_as_json(attrs: Mapping[str, Any]) -> str:
     def plain(value: object) -> object:
         if isinstance(value, PurePath):
             return str(value)

@@ -16,12 +16,15 @@ _NUMPY_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 MASKS = "masks"
 FINAL = "final"
 RESERVED = frozenset({MASKS, FINAL, "episode", "step", "source", "seq_lengths"})
+TASKS = ("task", "subtask")
+"""Attrs that become text fields where they change within an episode."""
 
 # What Zarr or some file system refuses within one folder name.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\*?"<>|\ud800-\udfff]|^_(?=_)|^\.|^z(?=arr\.json$)', re.I)
 _MAX_NAME_BYTES = 200
 
 Kind = Literal["array", "ragged", "text", "bytes"]
+Origin = Literal["recorded", "computed", "label"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Field:
     """What each entry of the last axis is called, such as an arm's joints, if that is known."""
     offsets: tuple[int, ...] | None = dataclasses.field(default=None, compare=False)
     """In a window, how far each of its steps is from the anchor, if that is known and fixed."""
+    origin: Origin = dataclasses.field(default="recorded", compare=False, repr=False)
+    """Whether it came with the episodes, from `add_field` or from the labels of an edit."""
 
     @property
     def step_bytes(self) -> int:

@@ -158,6 +158,13 @@ def object_rows(cells: Sequence[Any]) -> Array:
     return np.fromiter(cells, dtype=object, count=len(cells))
 
 
+def blank_rows(field: Field, steps: int) -> Array:
+    """Steps that hold nothing: zeros, or empty texts, bytes or arrays."""
+    if field.kind == "array":
+        return np.zeros((steps, *field.shape), field.dtype)
+    return object_rows([field.padding]).repeat(steps)
+
+
 def field_of(rows: Rows) -> Field:
     if not isinstance(rows, np.ndarray):
         return rows.field

@@ -3,7 +3,7 @@
 import json
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +16,14 @@ from epistore.core.caching import cached_property
 from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, TEXT, Field, in_group
 from epistore.core.rows import Array, as_bytes
 from epistore.format import nodes
+from epistore.format.amendments import AmendedColumn, blank_checksums, overwrite, update_attrs
 from epistore.format.array_file import crc32c
 from epistore.format.codecs import Codec
 from epistore.format.column import Column
 from epistore.format.disk import Bytes
 from epistore.format.holds import hold
 from epistore.format.kinds import open_column
-from epistore.format.record import PartEntry
+from epistore.format.record import Amendment, PartEntry
 from epistore.io.storage import ReadablePath
 
 # These lie under reserved names, so that no field can collide with them.
@@ -30,6 +31,8 @@ SEQ_LENGTHS = "seq_lengths"
 ATTRS = "episode/attrs"
 CHECKSUMS = "episode/checksums"
 FINAL_MASKS = "final/masks"
+KEPT_ID = "epistore.id"
+"""The stored attr that holds an episode's id, where that no longer follows from its values."""
 
 
 class PartHeader(Struct, frozen=True):
@@ -62,6 +65,11 @@ def is_per_step(column: str) -> bool:
     return not (column in (SEQ_LENGTHS, ATTRS) or in_group(column, FINAL))
 
 
+def setter_of(column: str) -> Callable[[Array, bytes], None]:
+    """How an amendment's value changes rows."""
+    return update_attrs if column == ATTRS else overwrite
+
+
 def final_columns(columns: Iterable[str]) -> list[str]:
     return [name for name in columns if in_group(name, FINAL) and name != FINAL_MASKS]
 
@@ -88,9 +96,34 @@ class Part:
         self.fields = fields
         self.hold = hold(root / entry.path) if entry.joinable and isinstance(root, Path) else None
         self._columns: dict[str, Column] = {}
+        self._amended: dict[str, Column] = {}
+        self.amended_names = {*entry.blank, *(each.column for each in entry.amendments)}
+        self._amended_checksums: dict[str, Array] = {}
         self._checksums: dict[str, dict[str, Array]] = {}
 
     def column(self, name: str) -> Column:
+        if not self.amends(name):
+            return self.stored_column(name)
+        if name not in self._amended:
+            stored = None if name in self.entry.blank else self.stored_column(name)
+            self._amended[name] = AmendedColumn(
+                stored,
+                (stored or self.stored_column(MASKS)).file,
+                self._field_of(name),
+                self.episode_bounds(name),
+                self.amendments_to(name),
+                setter_of(name),
+            )
+        return self._amended[name]
+
+    def amends(self, name: str) -> bool:
+        """Whether the commit record changes this column, so that its files must not be served."""
+        return name in self.amended_names
+
+    def amendments_to(self, name: str) -> list[Amendment]:
+        return [each for each in self.entry.amendments if each.column == name]
+
+    def stored_column(self, name: str) -> Column:
         if name not in self._columns:
             folder = self.root / self.folder_of(name) / name
             field = self._field_of(name)
@@ -141,6 +174,7 @@ class Part:
                 attrs = None
             if not isinstance(attrs, dict):
                 raise nodes.damaged(column.file.path, f"row {episode} is not a JSON object")
+            attrs.pop(KEPT_ID, None)
             yield attrs
 
     def checked_pieces(self, name: str, episode: int) -> Iterator[Bytes]:
@@ -191,6 +225,19 @@ class Part:
             self.column(name).check()
 
     def checksums(self, name: str) -> Array:
+        if not self.amends(name):
+            return self.stored_checksums(name)
+        if name not in self._amended_checksums:
+            if name in self.entry.blank:
+                checksums = blank_checksums(self.fields[name], np.diff(self.bounds))
+            else:
+                checksums = self.stored_checksums(name).copy()
+            for amendment in self.amendments_to(name):
+                checksums[amendment.episode] = amendment.checksum
+            self._amended_checksums[name] = checksums
+        return self._amended_checksums[name]
+
+    def stored_checksums(self, name: str) -> Array:
         folder = self.folder_of(name)
         if folder not in self._checksums:
             self._checksums[folder] = self._read_checksums(self.root / folder)

@@ -1,5 +1,6 @@
 """The commit record: the root `zarr.json`, which says what a store holds."""
 
+import dataclasses
 import json
 import math
 import os
@@ -15,11 +16,11 @@ from msgspec import Meta, Struct
 
 from epistore.core.episode import MAX_AXES, MAX_STEP_BYTES
 from epistore.core.errors import StoreError
-from epistore.core.fields import BYTES, TEXT, Field, Kind, check_names, dtype_named
+from epistore.core.fields import BYTES, TEXT, Field, Kind, Origin, check_names, dtype_named
 from epistore.format import disk, nodes
 from epistore.io.storage import ReadablePath
 
-HIGHEST_VERSION = 2
+HIGHEST_VERSION = 3
 """The highest that is read. `_version_needed` decides which is written."""
 PARTS = "parts"
 INGESTS = "ingests"
@@ -59,12 +60,14 @@ class FieldEntry(Struct, frozen=True, omit_defaults=True):
     dtype: str | None = None
     shape: Annotated[tuple[int, ...], Meta(max_length=MAX_AXES)] = ()
     names: tuple[str, ...] | None = None
+    origin: Origin = "recorded"
 
     @property
     def field(self) -> Field:
         if self.kind in ("text", "bytes"):
-            return TEXT if self.kind == "text" else BYTES
-        field = Field(dtype_named(str(self.dtype)), self.shape, self.kind, self.names)
+            return dataclasses.replace(TEXT if self.kind == "text" else BYTES, origin=self.origin)
+        dtype = dtype_named(str(self.dtype))
+        field = Field(dtype, self.shape, self.kind, self.names, origin=self.origin)
         edges = math.prod(max(1, edge) for edge in self.shape) * field.dtype.itemsize
         if self.kind == "array" and (min(self.shape, default=0) < 0 or edges > MAX_STEP_BYTES):
             raise ValueError(f"{self.name!r} has the impossible shape {self.shape}")
@@ -77,13 +80,31 @@ class FieldEntry(Struct, frozen=True, omit_defaults=True):
 
 def to_entries(fields: Mapping[str, Field]) -> tuple[FieldEntry, ...]:
     return tuple(
-        FieldEntry(name, f.kind, None if f.dtype == object else f.dtype.name, f.shape, f.names)
+        FieldEntry(
+            name, f.kind, None if f.dtype == object else f.dtype.name, f.shape, f.names, f.origin
+        )
         for name, f in fields.items()
     )
 
 
 def to_fields(entries: tuple[FieldEntry, ...]) -> dict[str, Field]:
     return {entry.name: entry.field for entry in entries}
+
+
+class Amendment(Struct, frozen=True, omit_defaults=True):
+    """A change to one column of one episode, which the part's files do not have yet."""
+
+    serial: Count
+    """Counts the store's edits, so that a snapshot can leave out the later ones."""
+    episode: Annotated[int, Meta(ge=0)]
+    """Within the part."""
+    column: str
+    spans: tuple[tuple[int, int, bytes], ...]
+    """In order, where each run of the episode's rows starts and stops, and the row that it gets."""
+    checksum: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    """Of the episode's rows afterwards."""
+    masked: int = 0
+    """What it adds to the part's count of masked steps."""
 
 
 class PartEntry(Struct, frozen=True, omit_defaults=True):
@@ -100,10 +121,18 @@ class PartEntry(Struct, frozen=True, omit_defaults=True):
     """The part's `seq_lengths` again, packed, so that opening a store needs no file of any part."""
     joinable: bool = False
     """Whether a `Writer` may join it to its neighbours, and delete it once no reader holds it."""
+    blank: tuple[str, ...] = ()
+    """Fields of labels that have no array here. Their steps are empty or zero, unless amended."""
+    amendments: tuple[Amendment, ...] = ()
 
     @property
     def folders(self) -> list[str]:
-        return [self.path, *self.added.values()]
+        return [self.path, *dict.fromkeys(self.added.values())]
+
+    @property
+    def is_amended(self) -> bool:
+        """Whether its files alone do not tell what it holds."""
+        return bool(self.blank or self.amendments)
 
 
 class TaskResult(Struct, frozen=True, omit_defaults=True):
@@ -131,13 +160,17 @@ class Record(Struct, frozen=True, kw_only=True):
 
     format: int = 1
     lineage: Name = msgspec.field(default_factory=new_name)
-    """Stays the same while parts are only appended, so it and a count of parts name a snapshot."""
+    """Stays the same while parts are only appended or amended."""
     complete: bool = False
     """False until the first writer or ingest has finished."""
     fields: tuple[FieldEntry, ...] = ()
     parts: tuple[PartEntry, ...] = ()
     ingests: tuple[Name, ...] = ()
     pending: PendingIngest | None = None
+
+
+def last_serial(record: Record) -> int:
+    return max((each.serial for part in record.parts for each in part.amendments), default=0)
 
 
 def looks_like_url(path: str | os.PathLike[str]) -> bool:
@@ -259,7 +292,7 @@ def _version_needed(record: Record) -> int:
     """The lowest version that describes this store, so that older releases open all they can."""
     results = record.pending.done.values() if record.pending else ()
     parts = (*record.parts, *(part for result in results for part in result.parts))
-    return max((part.format for part in parts), default=1)
+    return max((3 if part.is_amended else part.format for part in parts), default=1)
 
 
 def _checksum(values: dict[str, Any]) -> int:
@@ -286,6 +319,8 @@ def _checked(values: dict[str, Any]) -> Record:
         raise ValueError("the list of fields is empty or has a name twice")
     if len({part.path for part in record.parts}) != len(record.parts):
         raise ValueError("a part is listed twice")
+    if any(each.episode >= part.episodes for part in record.parts for each in part.amendments):
+        raise ValueError("an edit is of an episode that its part does not have")
     for result in record.pending.done.values() if record.pending else ():
         check_names(to_fields(result.fields))
     return record

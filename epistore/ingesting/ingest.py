@@ -22,6 +22,7 @@ from epistore.format import nodes
 from epistore.format.part import Part
 from epistore.format.receipt import Receipt, read_receipt, write_receipt
 from epistore.format.record import FieldEntry, PendingIngest, Record, TaskResult, to_fields
+from epistore.format.widening import joined
 from epistore.ingesting.estimate import check_room
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.plan import Plan, Source, make_plan
@@ -220,12 +221,11 @@ class _Ingest:
 
     def _with_results(self, record: Record) -> Record:
         """The record with the parts of all tasks up to the first that is not done."""
-        fields, parts, number = record.fields, list(record.parts), 0
+        number = 0
         while (result := self._done.get(number)) is not None:
-            fields = fields or result.fields
-            parts += result.parts
+            record = joined(record, to_fields(result.fields), result.parts)
             number += 1
-        return replace(record, fields=fields, parts=tuple(parts))
+        return record
 
     def _finish(self) -> None:
         results = [result for _, result in sorted(self._done.items())]
@@ -260,7 +260,8 @@ class _Ingest:
             f"{time.monotonic() - self._start:.1f} s."
         )
         root, fields = self._transaction.root, to_fields(record.fields)
-        sizes, advice = camera_summary(self._plan, [Part(root, part, fields) for part in parts])
+        new = record.parts[len(record.parts) - len(parts) :]
+        sizes, advice = camera_summary(self._plan, [Part(root, part, fields) for part in new])
         notes = [*dict.fromkeys(notes), *advice, *(f"skipped: {line}" for line in skipped)]
         _say_summary([headline, *sizes], notes)
 

@@ -1,23 +1,32 @@
 """From an episode as its source has it to the episode that the user asked for."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
-from epistore.core.episode import Episode, NamingField, ValidEpisode, as_final, validate
+from epistore.core.episode import (
+    Episode,
+    NamingField,
+    ValidEpisode,
+    as_final,
+    attrs_as_json,
+    validate,
+)
 from epistore.core.errors import EpisodeError, UsageError, suggest
 from epistore.core.fields import (
     RESERVED,
     escape_name,
     groups_of,
-    in_group,
     is_frames,
     matches,
     names_that_are_groups,
     without_next,
 )
+from epistore.core.renaming import new_names
 from epistore.core.resize import Resize
 from epistore.core.rows import (
     Array,
@@ -27,6 +36,7 @@ from epistore.core.rows import (
     blocks_of,
     field_of,
 )
+from epistore.format.part import KEPT_ID
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.transforming import transformed
 from epistore.sources.source import SourceEpisode
@@ -79,12 +89,17 @@ class Shaper:
         attrs = self._attrs(source, splits)
         if self._settings.transform is None:
             return validate(fields, attrs, final, dimensions)
-        return transformed(
+        kept_id = attrs.pop(KEPT_ID, None)  # not the transform's to see or to lose
+        episode = transformed(
             self._settings.transform,
             Episode(fields, attrs, final, dimensions),
             self._settings.codec,
             self._note,
         )
+        if episode is None or kept_id is None:
+            return episode
+        attrs = json.loads(episode.attrs_json) | {KEPT_ID: kept_id}
+        return replace(episode, attrs_json=attrs_as_json(attrs))
 
     def _attrs(self, source: SourceEpisode, splits: tuple[str, ...]) -> dict[str, Any]:
         attrs = {"source": source.place, **source.attrs, **({"splits": splits} if splits else {})}
@@ -96,23 +111,17 @@ class Shaper:
 
     def _checked_names(self, offered: tuple[str, ...]) -> dict[str, str]:
         if offered not in self._names:
-            renamed = {name: self._renamed(name) for name in offered if self.wants(name)}
-            self._check_patterns(renamed)
+            kept = list(filter(self.wants, offered))
+            for pattern in self._unmatched(self._settings.keep):  # most likely it is misspelt
+                hint = suggest(pattern, self.offered)
+                raise UsageError(f"keep {pattern!r} matches no field. {hint}")
+            renamed = new_names(kept, self._settings.rename)
             stored = _as_folder_names(renamed)
             for old, new in stored.items():
                 if new != renamed[old]:
                     self._note(f"{renamed[old]!r} cannot be a field's name; it is stored as {new}")
             self._names[offered] = stored
         return self._names[offered]
-
-    def _renamed(self, name: str) -> str:
-        rename = self._settings.rename
-        old = max((old for old in rename if in_group(name, old)), key=len, default=None)
-        if old is None:
-            return (
-                name if without_next(name) == name else f"next/{self._renamed(without_next(name))}"
-            )
-        return rename[old] + name[len(old) :]
 
     def unmatched_drops(self) -> list[str]:
         return self._unmatched(self._settings.drop)
@@ -128,17 +137,6 @@ class Shaper:
     def _unmatched(self, patterns: Iterable[str]) -> list[str]:
         """Those that select none of the fields that were offered so far."""
         return [p for p in patterns if not any(_selects(p, name) for name in self.offered)]
-
-    def _check_patterns(self, renamed: Mapping[str, str]) -> None:
-        """Refuse a pattern that matches nothing, since it is most likely misspelt."""
-        for pattern in self._unmatched(self._settings.keep):
-            raise UsageError(f"keep {pattern!r} matches no field. {suggest(pattern, self.offered)}")
-        for old in self._settings.rename:
-            if not any(in_group(name, old) for name in renamed):
-                raise UsageError(f"rename {old!r} matches no kept field. {suggest(old, renamed)}")
-        if len(set(renamed.values())) < len(renamed):
-            twice = max(renamed.values(), key=list(renamed.values()).count)
-            raise UsageError(f"rename gives two fields the name {twice!r}. Choose another.")
 
 
 def _selects(pattern: str, name: str) -> bool:

@@ -20,15 +20,13 @@ from epistore.core.fields import FINAL, MASKS
 from epistore.core.hashing import scramble
 from epistore.core.resize import Resize
 from epistore.core.rows import Array, Rows, to_array
-from epistore.core.slots import Slots, take
-from epistore.format.part import ATTRS
+from epistore.format.part import ATTRS, KEPT_ID
 from epistore.format.receipt import resizes_of
 from epistore.format.record import is_store
 from epistore.io.drivers import remote_path
 from epistore.io.file import File
 from epistore.io.remote import local_path
 from epistore.io.url import is_url, shown
-from epistore.reading.cached.part import CachedPart, Excerpt
 from epistore.reading.cached.snapshot import open_cached
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.origin import fetch_record, origin_of
@@ -44,6 +42,7 @@ FORMAT = "epistore"
 class StoredEpisode(Unit):
     snapshot: Snapshot
     index: int
+    id: str
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         part, number = self.snapshot.locate(self.index)
@@ -54,7 +53,7 @@ class StoredEpisode(Unit):
             episode = SourceEpisode(
                 self.name,
                 {name: self._rows(name) for name in fields},
-                next(part.attrs(number, number + 1)),
+                next(part.attrs(number, number + 1)) | {KEPT_ID: self.id},
                 {name: _only_step(self._rows(f"{FINAL}/{name}")) for name in ended},
                 to_array(self._rows(MASKS)),
                 {name: field.names for name, field in fields.items() if field.names},
@@ -73,15 +72,8 @@ class StoredEpisode(Unit):
         """Checked before anything is written, so that a damaged episode can be skipped."""
         part, number = self.snapshot.locate(self.index)
         start, stop = part.episode_bounds(name)[number : number + 2].tolist()
-        if not isinstance(part, CachedPart) or name == ATTRS:
-            deque(part.checked_pieces(name, number), maxlen=0)
-            return part.column(name).stored_rows(start, stop)
-        # The cache checks what it fetches. Its reader fetches small rows of many episodes at once.
-        if len(part.field_of(name).shape) < 3:
-            slots = Slots(self.snapshot.part_of[[self.index]], np.arange(start, stop)[None])
-            rows: Array = take(self.snapshot.reader(name), slots)[0]
-            return rows
-        return Excerpt(part, name, number, number + 1).column().stored_rows(0, stop - start)
+        deque(part.checked_pieces(name, number), maxlen=0)
+        return part.column(name).stored_rows(start, stop)
 
 
 def is_store_at(location: str | os.PathLike[str]) -> bool:
@@ -129,11 +121,12 @@ def units_of_stores(stores: Sequence[View], request: Request) -> list[Unit]:
     units: list[Unit] = []
     copies: Counter[str] = Counter()
     for store in stores:
-        episodes = episodes_of(store.select(split=request.split))
+        view = store.select(split=request.split)
+        episodes = episodes_of(view)
         names = list(filter(request.wants, episodes.fields))
         step_bytes = 1 + sum(episodes.fields[name].step_bytes for name in names)
         columns = episodes.indices, episodes.lengths, _stamps(episodes, names)
-        for index, length, stamp in zip(*(column.tolist() for column in columns), strict=True):
+        for id, index, length, stamp in zip(view.ids, *(c.tolist() for c in columns), strict=True):
             place = f"{store.path}, episode {index}"
             copies[place] += 1  # a view may hold an episode many times
             place += f" (copy {copies[place]})" * (copies[place] > 1)
@@ -147,6 +140,7 @@ def units_of_stores(stores: Sequence[View], request: Request) -> list[Unit]:
                     episodes=1,
                     snapshot=episodes.snapshot,
                     index=index,
+                    id=id,
                 )
             )
     return units

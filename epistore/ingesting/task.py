@@ -8,9 +8,10 @@ from pathlib import Path
 
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpisodeError, SourceError
-from epistore.core.fields import Field, check_same_fields
+from epistore.core.fields import Field
 from epistore.core.video import EncodedVideo
 from epistore.format.record import TaskResult, to_entries
+from epistore.format.widening import check_joinable
 from epistore.ingesting.plan import Plan, Span
 from epistore.ingesting.shaping import Shaper
 from epistore.ingesting.transforming import TransformError
@@ -151,6 +152,6 @@ class Task:
 
 def check_fits(place: str, found: dict[str, Field], expected: dict[str, Field]) -> None:
     try:
-        check_same_fields(found, expected or found)
+        check_joinable(found, expected)
     except EpisodeError as error:
         raise EpisodeError(f"{place}: {error}") from None

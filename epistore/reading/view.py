@@ -10,15 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 from epistore.core.caching import cached_property
-from epistore.core.errors import UsageError, suggest
+from epistore.core.errors import UsageError
 from epistore.core.fields import MASKS, Field, is_frames
-from epistore.core.hashing import shuffled
 from epistore.core.indices import as_integers, as_positions, require_scalar, select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots
 from epistore.core.stats import statistics
 from epistore.reading.episodes import Attrs, StoredEpisodes
+from epistore.reading.fingerprint import fingerprint_of
+from epistore.reading.ids import ids_of
+from epistore.reading.selection import chosen_by, in_split, with_value
 from epistore.reading.snapshot import Snapshot
+from epistore.reading.splitting import held_out
 
 
 class View:
@@ -54,6 +57,16 @@ class View:
     def indices(self) -> Array:
         """The store's own number of each episode of this view."""
         return _read_only(self._stored.indices)
+
+    @cached_property
+    def ids(self) -> tuple[str, ...]:
+        """For each episode, a name that it keeps when the store is edited, merged or copied."""
+        return tuple(ids_of(self._snapshot).texts(self._stored.indices))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with this view's episodes, their order, their values and their attrs."""
+        return fingerprint_of(self._stored)
 
     @cached_property
     def returns(self) -> Array:
@@ -96,31 +109,31 @@ class View:
         slots = Slots(parts, (first_rows + steps)[None], ((steps >= 0) & (steps < length))[None])
         return {name: self._stored.take(name, slots)[0] for name in (*names, MASKS)}
 
-    def select(self, which: Any = None, /, *, split: str | None = None, **attrs: Any) -> Self:
+    def select(self, which: Any = None, /, *, split: Any = None, **attrs: Any) -> Self:
         """A view of some episodes.
 
-        `which` is indices, a slice, one bool per episode, or a function of an episode's attrs.
-        `split` and other keywords keep the episodes whose attrs have those values.
+        `which` is indices or ids, a slice, one bool per episode, or a function of an episode's
+        attrs. `split` and other keywords keep the episodes whose attrs have those values. A list
+        means any of its values, and a task or a text label counts if it holds at any step.
+        `rejected=False` also keeps the episodes that lack that attr.
         """
-        chosen = self._stored if which is None else self._stored.only(self._positions(which))
+        chosen = self._stored
+        if which is not None:
+            chosen = chosen.only(chosen_by(chosen, which))
         if split is not None:
-            chosen = _in_split(chosen, split)
+            chosen = chosen.only(in_split(chosen, split))
         for key, wanted in attrs.items():
-            chosen = chosen.only(np.flatnonzero([v == wanted for v in chosen.attr_values(key)]))
+            chosen = chosen.only(with_value(chosen, key, wanted))
         return self if chosen is self._stored else type(self)(chosen)
 
     def split(self, val: float | int = 0.05, seed: int = 0) -> tuple[Self, Self]:
-        """Training and validation views that share no episode. `val` is a share or a count."""
-        count = round(val * len(self)) if isinstance(val, float | np.floating) else val
-        if 0 < val < 1:
-            count = max(1, min(count, len(self) - 1))
-        if not (val >= 0 and count < len(self)):
-            raise UsageError(
-                f"val={val} of {len(self)} episodes leaves nothing to train on. "
-                "Give a share below 1, or a smaller count."
-            )
-        order = shuffled(len(self), seed)
-        return self._at(np.sort(order[count:])), self._at(np.sort(order[:count]))
+        """Training and validation views that share no episode. `val` is a share or a count.
+
+        Episodes are ranked by a hash of the seed and their id, so dropping or adding k of them
+        moves k others at most. Copies of an episode fall on the same side.
+        """
+        is_held_out = held_out(self._stored, val, seed)
+        return self._at(np.flatnonzero(~is_held_out)), self._at(np.flatnonzero(is_held_out))
 
     def shard(self, i: int, n: int) -> Self:
         """The i-th of n views that hold every episode once and about equally many steps."""
@@ -174,26 +187,6 @@ class View:
 
     def _at(self, positions: Array) -> Self:
         return type(self)(self._stored.only(positions))
-
-    def _positions(self, which: Any) -> Array:
-        if callable(which):
-            return np.flatnonzero([bool(which(attrs)) for attrs in self._stored.all_attrs()])
-        if isinstance(which, slice):
-            return np.arange(len(self))[which]
-        if hasattr(which, "__getitem__") and (flags := np.asarray(which)).dtype == bool:
-            if flags.shape != (len(self),):
-                raise UsageError(f"select needs one bool for each of {len(self)} episodes.")
-            return np.flatnonzero(flags)
-        return as_positions(which, len(self), "episode").reshape(-1)
-
-
-def _in_split(episodes: StoredEpisodes, split: str) -> StoredEpisodes:
-    splits = [each if isinstance(each, list) else [each] for each in episodes.attr_values("splits")]
-    positions = np.flatnonzero([split in names for names in splits])
-    if splits and not len(positions):
-        known = sorted({str(name) for names in splits for name in names if name is not None})
-        raise UsageError(f"there is no split {split!r}. {suggest(str(split), known)}")
-    return episodes.only(positions)
 
 
 def episodes_of(view: View) -> StoredEpisodes:

@@ -1,58 +1,73 @@
 """Joining small parts and leaving out episodes, by copying encoded bytes."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
-from pathlib import Path
+from numbers import Integral
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from epistore.core.errors import OutOfRangeError, UsageError
 from epistore.core.progress import Progress, unreported
+from epistore.core.rows import Array
 from epistore.format.part import Part
-from epistore.format.record import PartEntry, new_name, to_fields
+from epistore.format.record import PartEntry
+from epistore.reading.episodes import StoredEpisodes
+from epistore.reading.selection import REJECTED, named, with_value
+from epistore.reading.snapshot import Snapshot
+from epistore.upkeep.amending import written_out
+from epistore.upkeep.revision import Revision
 from epistore.writing.parts import PART_BYTES, PartSequence
 from epistore.writing.transaction import Transaction
 
 SMALL_PART_BYTES = PART_BYTES // 4
 
 
-def compact_store(root: Path, drop: Collection[int], progress: Progress = unreported) -> None:
-    with Transaction(root, create=False) as transaction:
-        record = transaction.require_whole()
-        total = sum(entry.episodes for entry in record.parts)
-        for episode in drop:
-            if not 0 <= episode < total:
-                raise OutOfRangeError(f"{root}: there is no episode {episode}: there are {total}.")
-        if drop and len(set(drop)) == total:
-            raise UsageError(f"{root}: that would drop every episode. Delete the store instead.")
-        entries: list[PartEntry] = []
-        done, kept = 0, total - len(set(drop))
+def compact_store(
+    revision: Revision, drop: Any, drop_rejected: bool, progress: Progress = unreported
+) -> Snapshot:
+    before = revision.before
+    is_kept = _is_kept(StoredEpisodes(before), drop, drop_rejected)
+    entries: list[PartEntry] = []
+    done, total = 0, int(is_kept.sum())
 
-        def advance(episodes: int) -> None:
-            nonlocal done
-            done += episodes
-            progress(done / kept, done)
+    def advance(episodes: int) -> None:
+        nonlocal done
+        done += episodes
+        progress(done / total, done)
 
-        runs = groupby(_kept(transaction, set(drop)), key=lambda pair: _joins_with(*pair))
-        for _, pairs in runs:
-            run = list(pairs)
-            if len(run) == 1 and len(run[0][1]) == run[0][0].entry.episodes:
-                entries.append(run[0][0].entry)
-                advance(entries[-1].episodes)
-            else:
-                entries += _rewritten(transaction, run, advance)
-        if tuple(entries) != record.parts:
-            transaction.commit(replace(record, lineage=new_name(), parts=tuple(entries)))
+    for _, pairs in groupby(_kept(before, is_kept), key=lambda pair: _joins_with(*pair)):
+        run = list(pairs)
+        if len(run) == 1 and len(run[0][1]) == run[0][0].entry.episodes:
+            entries.append(run[0][0].entry)
+            advance(entries[-1].episodes)
+        else:
+            entries += _rewritten(revision, run, advance)
+    record = written_out(revision, replace(before.record, parts=tuple(entries)))
+    return revision.finish(record, np.flatnonzero(is_kept))
 
 
-def _kept(transaction: Transaction, drop: set[int]) -> Iterator[tuple[Part, list[int]]]:
+def _is_kept(episodes: StoredEpisodes, drop: Any, drop_rejected: bool) -> Array:
+    root, total = episodes.snapshot.root, len(episodes)
+    drop = [drop] if isinstance(drop, str) or not isinstance(drop, Iterable) else list(drop)
+    for episode in drop:  # deleting is no place to count from the end
+        if isinstance(episode, Integral) and not 0 <= int(episode) < total:
+            raise OutOfRangeError(f"{root}: there is no episode {episode}: there are {total}.")
+    is_kept = np.ones(total, bool)
+    is_kept[named(episodes, drop)] = False
+    if drop_rejected:
+        is_kept[with_value(episodes, REJECTED, True)] = False
+    if total and not is_kept.any():
+        raise UsageError(f"{root}: that would drop every episode. Delete the store instead.")
+    return is_kept
+
+
+def _kept(snapshot: Snapshot, is_kept: Array) -> Iterator[tuple[Part, list[int]]]:
     """Each part that keeps any episodes, with their numbers within it."""
-    first, fields = 0, to_fields(transaction.record.fields)
-    for entry in transaction.record.parts:
-        part = Part(transaction.root, entry, fields)
-        if kept := [number for number in range(len(part.bounds) - 1) if first + number not in drop]:
+    for first, part in zip(snapshot.first_episodes.tolist(), snapshot.parts, strict=True):
+        if kept := np.flatnonzero(is_kept[first : first + part.entry.episodes]).tolist():
             yield part, kept
-        first += entry.episodes
 
 
 def _joins_with(part: Part, kept: list[int]) -> object:

@@ -30,6 +30,7 @@ from epistore.core.video import EncodedVideo, decode
 from epistore.format.array_file import fits_jpeg
 from epistore.format.codecs import VIDEO
 from epistore.format.h264 import fits_h264
+from epistore.format.part import KEPT_ID
 from epistore.format.receipt import Receipt, read_receipt
 from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform
@@ -217,4 +218,4 @@ def _through(codec: str, name: str, rows: Rows) -> Iterator[Array]:
 
 def _comparable(attrs: dict[str, Any]) -> str:
     """As text, in which NaN equals NaN. Stores of the first release lack LeRobot's keys."""
-    return json.dumps({**attrs, "source": None, SOURCE_KEYS: None}, sort_keys=True)
+    return json.dumps({**attrs, "source": None, KEPT_ID: None, SOURCE_KEYS: None}, sort_keys=True)

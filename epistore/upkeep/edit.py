@@ -1,118 +1,116 @@
-"""Correcting a store. Each part that changes is made anew, from links to what stays."""
+"""Correcting and labelling a store, in one commit."""
 
-import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-import numpy as np
-from msgspec.structs import replace
+import msgspec
 
 from epistore.core.episode import checked_fps, validate
-from epistore.core.errors import EpisodeError, UnknownFieldError, UsageError, suggest
-from epistore.core.fields import TEXT, Field, in_group
-from epistore.core.indices import as_positions, select_fields
+from epistore.core.errors import EpisodeError, UnknownFieldError, UsageError, some_of, suggest
+from epistore.core.fields import Field
+from epistore.core.indices import select_fields
 from epistore.core.progress import Progress, unreported
+from epistore.core.renaming import new_names
 from epistore.core.rows import LazyRows
-from epistore.format.codecs import RAW
-from epistore.format.part import ATTRS, EncodedRows, Part
-from epistore.format.record import PartEntry, new_name, to_entries, to_fields
+from epistore.format.record import PartEntry, Record, to_entries, to_fields
+from epistore.format.widening import joined
+from epistore.reading.episodes import StoredEpisodes
+from epistore.reading.selection import named
+from epistore.reading.snapshot import Snapshot
+from epistore.upkeep.amending import amended, attr_changes
+from epistore.upkeep.labels import checked_labels, label_changes, new_fields
+from epistore.upkeep.revision import Revision
+from epistore.upkeep.texts import EpisodeEdits, add_what_follows
 from epistore.upkeep.trim import trimmed_part
 from epistore.writing.assembly import Assembly
-from epistore.writing.transaction import Transaction
 
 
 @dataclass(frozen=True)
 class Edit:
     """The arguments of `epistore.edit`."""
 
-    attrs: Mapping[int, Mapping[str, Any]]
-    trim: Mapping[int, slice]
+    attrs: Mapping[Any, Mapping[str, Any]]
+    labels: Mapping[Any, Any]
+    trim: Mapping[Any, slice]
     rename: Mapping[str, str]
     drop_fields: str | Iterable[str]
     fps: float | None
     names: Mapping[str, Sequence[str] | None]
 
 
-def edit_store(root: Path, edit: Edit, progress: Progress = unreported) -> None:
-    for argument in ("attrs", "trim", "rename", "names"):
+def edit_store(revision: Revision, edit: Edit, progress: Progress = unreported) -> Snapshot:
+    """Attrs and labels are set first, so labels count steps and name fields as they were."""
+    for argument in ("attrs", "labels", "trim", "rename", "names"):
         if not isinstance(getattr(edit, argument), Mapping):
             raise UsageError(f"{argument} takes a dict, not {getattr(edit, argument)!r}.")
-    with Transaction(root, create=False) as transaction:
-        record = transaction.require_whole()
-        if not record.parts:
-            raise UsageError(f"{root}: the store has no episodes, so there is nothing to edit.")
-        before = to_fields(record.fields)
-        parts = [Part(transaction.root, entry, before) for entry in record.parts]
-        new_names = _new_names(before, edit)
-        fields = _checked({new: before[old] for old, new in new_names.items()}, edit.names)
-        lengths = np.concatenate([np.diff(part.bounds) for part in parts])
-        attrs = _by_episode(edit.attrs, len(lengths))
-        for episode, values in attrs.items():
-            if not isinstance(values, Mapping):
-                raise UsageError(f"the attrs of episode {episode} take a dict, not {values!r}.")
-        for_all = {} if edit.fps is None else {"fps": checked_fps(edit.fps)}
-        trims = {
-            episode: steps
-            for episode, given in _by_episode(edit.trim, len(lengths)).items()
-            if len(steps := _kept_steps(episode, given, lengths[episode])) < lengths[episode]
-        }
-        entries: list[PartEntry] = []
-        first = 0
-        for part in parts:
-            numbers = range(first, first + part.entry.episodes)
-            changes = {n - first: {**for_all, **attrs.get(n, {})} for n in numbers if n in attrs}
-            texts = _edited_attrs(part, for_all, changes) if for_all or changes else None
-            cuts = {n - first: trims[n] for n in numbers if n in trims}
-            entries += _edited_part(transaction, part, new_names, texts, cuts)
-            first = numbers.stop
-            progress(first / len(lengths), first)
-        edited = replace(record, fields=to_entries(fields), parts=tuple(entries))
-        if edited != record:
-            transaction.commit(replace(edited, lineage=new_name()))
+    before = revision.before
+    if not before.parts:
+        raise UsageError(f"{before.root}: the store has no episodes, so there is nothing to edit.")
+    episodes = StoredEpisodes(before)
+    edits = _episode_edits(episodes, edit)
+    dropped = select_fields(edit.drop_fields, before.fields)
+    add_what_follows(episodes, edits, [*dropped, *edit.rename])
 
-
-def _edited_part(
-    transaction: Transaction,
-    part: Part,
-    names: dict[str, str],
-    attrs: list[bytes] | None,
-    cuts: dict[int, range],
-) -> tuple[PartEntry, ...]:
-    if cuts:
-        return trimmed_part(transaction, part, names, attrs, cuts)
-    if attrs is None and names == {name: name for name in part.fields}:
-        return (part.entry,)
-    assembly = Assembly(transaction.root, transaction.owner)
-    if attrs is not None:
-        episodes = (EncodedRows(TEXT, RAW, [text]) for text in attrs)
-        assembly.write(ATTRS, episodes, lambda: part.entry.episodes)
-    return (assembly.finish_in_place_of(part, names),)
-
-
-def _new_names(fields: Mapping[str, Field], edit: Edit) -> dict[str, str]:
-    """For each field that is kept, its name afterwards. A group is renamed with all its fields."""
-    dropped = select_fields(edit.drop_fields, fields)
-    kept = [name for name in fields if name not in dropped]
-    if not kept:
+    record = joined(before.record, new_fields(edits.labels, before.fields), ())
+    labelled = to_fields(record.fields)
+    if not (kept := [name for name in labelled if name not in dropped]):
         raise UsageError("that would drop every field. Delete the store instead.")
-    for old, new in edit.rename.items():
-        if not any(in_group(name, str(old)) for name in kept):
-            raise UnknownFieldError(f"rename {old!r} matches no kept field. {suggest(old, kept)}")
-        if not isinstance(new, str):
-            raise UsageError(f"rename takes a new name for {old!r}, not {new!r}.")
+    names = new_names(kept, edit.rename, UnknownFieldError)
+    fields = _checked({new: labelled[old] for old, new in names.items()}, edit.names)
+    try:
+        changes = {**attr_changes(edits.attrs), **label_changes(edits.labels, labelled)}
+    except EpisodeError as error:
+        raise UsageError(str(error)) from error
+    record = amended(before if labelled == before.fields else revision.snapshot(record), changes)
+    if edits.trims or names != {name: name for name in labelled}:
+        parts = _rewritten_parts(revision, record, names, edits.trims, progress)
+        record = msgspec.structs.replace(record, parts=parts)
+    return revision.finish(msgspec.structs.replace(record, fields=to_entries(fields)))
 
-    def renamed(name: str) -> str:
-        old = max((old for old in edit.rename if in_group(name, old)), key=len, default=None)
-        if old is None and name.startswith("next/"):  # it follows the field that it is the next of
-            return f"next/{renamed(name.removeprefix('next/'))}"
-        return name if old is None else edit.rename[old] + name.removeprefix(old)
 
-    names = {name: renamed(name) for name in kept}
-    for twice in (new for new in names.values() if list(names.values()).count(new) > 1):
-        raise UsageError(f"rename gives two fields the name {twice!r}. Choose another.")
-    return names
+def _episode_edits(episodes: StoredEpisodes, edit: Edit) -> EpisodeEdits:
+    lengths = episodes.lengths
+    attrs: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    if edit.fps is not None:
+        fps = checked_fps(edit.fps)
+        attrs.update((episode, {"fps": fps}) for episode in range(len(lengths)))
+    for episode, values in _by_episode(edit.attrs, episodes).items():
+        if not isinstance(values, Mapping):
+            raise UsageError(f"the attrs of episode {episode} take a dict, not {values!r}.")
+        attrs[episode] |= values
+    trims = {
+        episode: steps
+        for episode, given in _by_episode(edit.trim, episodes).items()
+        if len(steps := _kept_steps(episode, given, lengths[episode])) < lengths[episode]
+    }
+    return EpisodeEdits(attrs, checked_labels(_by_episode(edit.labels, episodes), lengths), trims)
+
+
+def _rewritten_parts(
+    revision: Revision,
+    record: Record,
+    names: dict[str, str],
+    trims: Mapping[int, range],
+    progress: Progress,
+) -> tuple[PartEntry, ...]:
+    snapshot = revision.snapshot(record)
+    cuts: defaultdict[int, dict[int, range]] = defaultdict(dict)
+    for episode, steps in trims.items():
+        number = int(snapshot.part_of[episode])
+        cuts[number][episode - int(snapshot.first_episodes[number])] = steps
+    entries: list[PartEntry] = []
+    for number, part in enumerate(snapshot.parts):
+        if number in cuts:
+            entries += trimmed_part(revision, part, names, cuts[number])
+        elif names == {name: name for name in part.fields}:
+            entries.append(part.entry)
+        else:
+            entries.append(Assembly(revision.root, revision.owner).finish_in_place_of(part, names))
+        done = int(snapshot.first_episodes[number]) + part.entry.episodes
+        progress(done / len(snapshot.lengths), done)
+    return tuple(entries)
 
 
 def _checked(
@@ -123,15 +121,15 @@ def _checked(
         raise UnknownFieldError(f"there is no field {unknown!r}. {suggest(str(unknown), fields)}")
     if "masks" in fields:
         raise UsageError("the field name 'masks' is reserved. Call it 'extra/masks'.")
-    labels = {name: field.names for name, field in fields.items()} | dict(names)
-    rows = {name: LazyRows(1, Field(f.dtype, f.shape, f.kind), list) for name, f in fields.items()}
-    return validate(rows, names={k: v for k, v in labels.items() if v is not None}).fields
+    wanted = {name: field.names for name, field in fields.items()} | dict(names)
+    rows = {name: LazyRows(1, replace(field, names=None), list) for name, field in fields.items()}
+    return validate(rows, names={k: v for k, v in wanted.items() if v is not None}).fields
 
 
-def _by_episode(given: Mapping[int, Any], episodes: int) -> dict[int, Any]:
-    numbers = as_positions(list(given), episodes, "episode").tolist()
-    if len(set(numbers)) < len(numbers):
-        raise UsageError(f"the episodes {list(given)} name one twice.")
+def _by_episode(given: Mapping[Any, Any], episodes: StoredEpisodes) -> dict[int, Any]:
+    numbers = named(episodes, list(given)).tolist()
+    if len(set(numbers)) != len(given):
+        raise UsageError(f"the episodes {some_of(given, 20)} name one twice.")
     return dict(zip(numbers, given.values(), strict=True))
 
 
@@ -148,19 +146,3 @@ def _kept_steps(episode: int, given: slice, length: int) -> range:
     if not steps:
         refuse(f"keeps none of its {length} steps. To leave it out, use `epistore compact --drop`.")
     return steps
-
-
-def _edited_attrs(
-    part: Part, for_all: dict[str, Any], changes: dict[int, dict[str, Any]]
-) -> list[bytes] | None:
-    """The stored attrs of all of a part's episodes, or None if they are as before."""
-    part.check_values(ATTRS)  # written anew, damaged ones would get a checksum that fits
-    before = [text.encode() for text in part.column(ATTRS).read()]
-    after = list(before)
-    for number in range(len(before)) if for_all else changes:
-        values = json.loads(before[number]) | changes.get(number, for_all)
-        try:
-            after[number] = validate({"x": [0]}, values).attrs_json.encode()
-        except EpisodeError as error:
-            raise UsageError(str(error)) from error
-    return None if after == before else after

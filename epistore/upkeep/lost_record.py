@@ -150,4 +150,4 @@ def _place_in(root: Path, earlier: Record) -> Callable[[PartEntry], int]:
 
 
 def _names_in(root: Path, entry: PartEntry) -> set[str]:
-    return {*FoundPart(root, entry.path).names, *entry.added}
+    return {*FoundPart(root, entry.path).names, *entry.added, *entry.blank}

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, UsageError
+from epistore.core.fields import Field
 from epistore.core.progress import Progress, unreported
 from epistore.format import disk
 from epistore.format.part import Part
@@ -19,14 +21,19 @@ from epistore.format.record import (
     to_entries,
     to_fields,
 )
+from epistore.format.widening import joined
 from epistore.ingesting.task import check_fits
+from epistore.reading.ids import id_columns, ids_of
+from epistore.reading.snapshot import Snapshot
+from epistore.upkeep.amending import written_out
 from epistore.upkeep.job_arrays import check_shards_come_once, in_source_order
+from epistore.upkeep.revision import commit_for_good, with_ids
 from epistore.writing.transaction import Transaction
 
 
 def merge_stores(
     sources: Sequence[Path], root: Path, append: bool, progress: Progress = unreported
-) -> None:
+) -> Snapshot:
     if not sources:
         raise UsageError("name the stores to merge, and then the store to write.")
     stores = in_source_order([(s, read_whole_record(s)) for s in sources], need_all=not append)
@@ -39,18 +46,35 @@ def merge_stores(
         for source, record in stores:
             if record.parts:
                 check_fits(str(source), to_fields(record.fields), fields)
-                fields = fields or to_fields(record.fields)
+                fields = to_fields(record.fields) | fields
         transaction.prepare()
-        parts, ingests = list(transaction.record.parts), list(transaction.record.ingests)
+        merged, ingests = transaction.record, list(transaction.record.ingests)
         done, total = 0, sum(entry.episodes for _, record in stores for entry in record.parts)
         for source, record in stores:
+            own, parts = to_fields(record.fields), []
             for entry in record.parts:
-                parts.append(_taken(source, Part(source, entry, fields), transaction))
+                parts.append(_taken(source, Part(source, entry, own), transaction))
                 done += entry.episodes
                 progress(done / total, done)
+            merged = joined(merged, own, _keeping_ids(transaction, own, parts, fields))
             ingests += _taken_receipts(source, record, transaction)
-        merged = replace(transaction.record, complete=True, fields=to_entries(fields), pending=None)
-        transaction.commit(replace(merged, parts=tuple(parts), ingests=tuple(ingests)))
+        merged = replace(merged, complete=True, ingests=tuple(ingests), pending=None)
+        return Snapshot(transaction.root.resolve(), commit_for_good(transaction, merged))
+
+
+def _keeping_ids(
+    transaction: Transaction,
+    own: dict[str, Field],
+    parts: list[PartEntry],
+    fields: dict[str, Field],
+) -> Sequence[PartEntry]:
+    """Ids follow from other fields if one store computed a field that another recorded."""
+    if not parts or set(id_columns(own)) == set(id_columns(fields)):
+        return parts
+    snapshot = Snapshot(transaction.root, Record(fields=to_entries(own), parts=tuple(parts)))
+    episodes = np.arange(len(snapshot.lengths))
+    record = with_ids(snapshot, episodes, ids_of(snapshot).texts(episodes))
+    return written_out(transaction, record).parts
 
 
 def _taken(source: Path, part: Part, transaction: Transaction) -> PartEntry:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, counted, some_of
@@ -21,6 +22,7 @@ from epistore.format.record import (
     write_record,
 )
 from epistore.upkeep.lost_record import rebuild_record
+from epistore.upkeep.revision import Revision
 from epistore.upkeep.verify import damage_in
 from epistore.writing.lock import WriterLock
 from epistore.writing.parts import PartSequence
@@ -34,8 +36,8 @@ def repair_store(root: Path, set_aside: bool) -> None:
     root, note = store_path(root), LISTENER.get().note
     was_lost = _restore_record(root, note)
     if set_aside:
-        with Transaction(root, create=False) as transaction:
-            _set_damaged_parts_aside(transaction, note)
+        with Revision(root) as revision:
+            _set_damaged_parts_aside(revision, note)
     elif not was_lost:
         note(f"{root}: the commit record is intact, so nothing was changed")
     record = read_record(root)
@@ -82,8 +84,8 @@ def _restore_record(root: Path, note: Callable[[str], None]) -> bool:
     return True
 
 
-def _set_damaged_parts_aside(transaction: Transaction, note: Callable[[str], None]) -> None:
-    root, record = transaction.root, transaction.require_whole()
+def _set_damaged_parts_aside(revision: Revision, note: Callable[[str], None]) -> None:
+    root, record = revision.root, revision.record
     entries: list[PartEntry] = []
     lost: list[int] = []
     first, total = 0, sum(entry.episodes for entry in record.parts)
@@ -92,12 +94,12 @@ def _set_damaged_parts_aside(transaction: Transaction, note: Callable[[str], Non
         if damage_in(part, first):
             intact = [number for number in range(entry.episodes) if _is_intact(part, number)]
             lost += sorted(set(range(first, first + entry.episodes)) - {first + n for n in intact})
-            entries += _copied(transaction, part, intact)
+            entries += _copied(revision, part, intact)
         else:
             entries.append(entry)
         first += entry.episodes
         LISTENER.get().progress(first / total, first)
-    repaired = replace(record, lineage=new_name(), parts=tuple(entries))
+    repaired = replace(record, parts=tuple(entries))
     if not (damaged := sorted(set(folders_of(record)).difference(folders_of(repaired)))):
         note(f"{root}: no part is damaged")
         return
@@ -105,7 +107,7 @@ def _set_damaged_parts_aside(transaction: Transaction, note: Callable[[str], Non
         raise StoreError(f"{root}: no episode is intact, so nothing was set aside.")
     for folder in damaged:
         _keep(root, folder)
-    transaction.commit(repaired)
+    revision.finish(repaired, np.delete(np.arange(total), lost))
     note(f"{some_of(damaged)}: damaged, and kept in {root / SET_ASIDE}")
     if lost:
         note(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from epistore.core.fields import FINAL, MASKS, TEXT
+from epistore.core.fields import FINAL, MASKS
 from epistore.core.rows import Encoded
 from epistore.format.codecs import LZ4, RAW, ZSTD, Codec
 from epistore.format.column import Column
@@ -17,11 +17,7 @@ from epistore.writing.transaction import Transaction
 
 
 def trimmed_part(
-    transaction: Transaction,
-    part: Part,
-    names: dict[str, str],
-    attrs: list[bytes] | None,
-    cuts: dict[int, range],
+    transaction: Transaction, part: Part, names: dict[str, str], cuts: dict[int, range]
 ) -> tuple[PartEntry, ...]:
     """`names` maps each kept field to its new name, and `cuts` an episode to its kept steps."""
     renamed = {ATTRS: ATTRS, MASKS: MASKS, **names}
@@ -35,8 +31,6 @@ def trimmed_part(
             if number in cuts:
                 episode = _trimmed(part, number, episode, cuts[number])
             columns = {renamed[name]: rows for name, rows in episode.columns.items()}
-            if attrs is not None:
-                columns[ATTRS] = EncodedRows(TEXT, RAW, [attrs[number]])
             parts.add(EncodedEpisode(episode.length, episode.masked, columns))
         return parts.finish()
     finally:

@@ -73,7 +73,7 @@ def _checking(what: str, problems: list[str]) -> Iterator[None]:
 def _check_structure(part: Part, name: str) -> None:
     column = part.column(name)
     column.check()
-    for group in (*groups_of(CHECKSUMS), *groups_of(name)):
+    for group in (*groups_of(CHECKSUMS), *groups_of("" if name in part.entry.blank else name)):
         nodes.check_group(part.root / part.folder_of(name) / group)
     if name == MASKS and column.rows - np.count_nonzero(column.read()) != part.entry.masked:
         raise nodes.damaged(column.file.path, "the commit record counts other masked steps")

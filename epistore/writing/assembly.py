@@ -6,6 +6,8 @@ changed, at no cost for the others, and several threads can each write a column.
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,8 @@ from epistore.core.rows import Array, as_bytes
 from epistore.format import disk, nodes
 from epistore.format.array_file import crc32c
 from epistore.format.array_writer import write_array
-from epistore.format.kinds import start_column
+from epistore.format.codecs import RAW
+from epistore.format.kinds import start_column, version_needed
 from epistore.format.part import (
     ATTRS,
     CHECKSUMS,
@@ -48,7 +51,7 @@ class Assembly:
         if part.has_final:  # it is written anew, and must not get a checksum that hides damage
             part.check_values(FINAL_MASKS)
         for old, new in names.items():
-            self._link(part, old, new)
+            (self._copy if part.amends(old) else self._link)(part, old, new)
             if old in part.has_final:
                 self._link(part, f"{FINAL}/{old}", f"{FINAL}/{new}")
                 self._has_final[f"{FINAL}/{new}"] = part.has_final[old]
@@ -101,9 +104,19 @@ class Assembly:
             disk.remove(self._folder)
 
     def _link(self, part: Part, old: str, new: str) -> None:
-        self._formats.add(part.column(old).codec.format)
+        column = part.column(old)
+        # Asking a column of video reads all its clips, and a part of an earlier version need not.
+        self._formats.add(version_needed(column) if part.entry.format > 2 else column.codec.format)
         self._checksums[new] = part.checksums(old)
         disk.link_tree(self._root / part.folder_of(old) / old, self._folder / new)
+
+    def _copy(self, part: Part, old: str, new: str) -> None:
+        column = part.column(old)
+        episodes = groupby(column.pieces(part.episode_bounds(old).tolist()), itemgetter(0))
+        rows = (EncodedRows(column.field, RAW, map(itemgetter(1), each)) for _, each in episodes)
+        self.write(new, rows, lambda: column.rows)
+        if not np.array_equal(self._checksums[new], part.checksums(old)):
+            raise nodes.damaged(column.file.path, "it fails its checksums")
 
     def _write_per_episode(self, name: str, values: Array) -> None:
         write_array(self._folder / name, values)

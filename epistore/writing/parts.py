@@ -1,11 +1,13 @@
 """Writing a stream of encoded episodes to as many parts as it needs."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from epistore.core.errors import StoreError
 from epistore.format.part import EncodedEpisode
 from epistore.format.part_writer import PartWriter
 from epistore.format.record import PartEntry
+from epistore.format.widening import with_blanks
 
 # Large enough to spare a cluster's file system many files, and small enough to copy quickly.
 PART_BYTES = 2**32
@@ -49,6 +51,10 @@ class PartSequence:
         self._finish_part()
         finished, self._finished = self._finished, []
         return tuple(finished)
+
+    def add_blanks(self, names: Iterable[str]) -> None:
+        """The episodes to come have these fields of labels, which those so far lack."""
+        self._finished = list(with_blanks(self.finish(), names))
 
     def abandon(self) -> None:
         if self._part is not None:

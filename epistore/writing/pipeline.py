@@ -1,11 +1,14 @@
 """The way of a valid episode into parts, which the Writer and every task of an ingest share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpisodeError
-from epistore.core.fields import Field, check_same_fields, notes_on_names
+from epistore.core.fields import Field, notes_on_names
+from epistore.core.rows import blank_rows
+from epistore.format.widening import check_joinable, labels_beyond
 from epistore.writing.encoding import Encoder
 from epistore.writing.parts import PartSequence
 
@@ -34,9 +37,13 @@ class Pipeline:
 
     def add(self, episode: ValidEpisode) -> None:
         try:
-            check_same_fields(episode.fields, self.fields or episode.fields)
+            check_joinable(episode.fields, self.fields)
         except EpisodeError as error:
             raise OtherFieldsError(str(error)) from None
+        self.widen(episode.fields)
+        if missing := labels_beyond(self.fields, episode.fields):
+            rows = {name: blank_rows(field, episode.length) for name, field in missing.items()}
+            episode = replace(episode, fields=episode.fields | missing, rows=episode.rows | rows)
         if not self.episodes:
             self._encoder.note_if_unused(episode.fields)
         self.parts.add(self._encoder.encode(episode))
@@ -44,3 +51,9 @@ class Pipeline:
             self._note(line)
         self.fields = self.fields or episode.fields
         self.episodes += 1
+
+    def widen(self, fields: dict[str, Field]) -> None:
+        """Take in the labels among these fields that no episode has had so far."""
+        if self.fields and (new := labels_beyond(fields, self.fields)):
+            self.parts.add_blanks(new)
+            self.fields = self.fields | new

@@ -13,10 +13,11 @@ import numpy as np
 
 from epistore.core.episode import ValidEpisode, as_final, flatten, validate
 from epistore.core.errors import EpisodeError, EpistoreError, UsageError, counted
-from epistore.core.fields import FLAG, MASKS, Field, check_same_fields
+from epistore.core.fields import FLAG, MASKS, Field
 from epistore.core.progress import log_note
 from epistore.core.rows import Encoded, Rows, to_array
 from epistore.format.record import PartEntry
+from epistore.format.widening import check_joinable
 from epistore.writing.assembly import Assembly
 from epistore.writing.encoding import Encoder, is_kept
 from epistore.writing.step_stream import StepStream
@@ -110,7 +111,7 @@ class Recording:
             raise EpisodeError(f"it holds {valid.length} steps. Add them one by one.")
         if self._stream and valid.fields != self._fields:
             raise EpisodeError(_difference(valid.fields, self._fields))
-        check_same_fields(valid.fields, self._fields or valid.fields)
+        check_joinable(valid.fields, self._fields)
         return valid
 
     def _copied(self, name: str, row: Rows) -> Rows:

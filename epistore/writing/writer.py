@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from epistore.core.episode import Episode, checked_fps, validate
 from epistore.core.errors import EpisodeError, StoreError, UsageError, counted
-from epistore.core.fields import Field, check_same_fields, notes_on_names
+from epistore.core.fields import Field, notes_on_names
 from epistore.core.progress import log_note
-from epistore.format.record import PartEntry, to_entries, to_fields
+from epistore.format.record import PartEntry, to_fields
+from epistore.format.widening import check_joinable, joined, labels_beyond, with_blanks
 from epistore.writing.assembly import Assembly
 from epistore.writing.encoding import Encoder
 from epistore.writing.joining import Joiner
@@ -142,10 +143,8 @@ class Writer:
                 parts = self._joiner.marked(added) if self._joins_added else added
                 parts += self._joiner.marked(recorded)
                 if parts or not record.complete:
-                    fields, parts = to_entries(self._pipeline.fields), record.parts + parts
-                    self._transaction.commit(
-                        replace(record, complete=True, fields=fields, parts=parts, pending=None)
-                    )
+                    record = joined(record, self._pipeline.fields, parts)
+                    self._transaction.commit(replace(record, complete=True, pending=None))
                 self._uncommitted = 0
                 self._joiner.after_commit(is_last)
             except BaseException:
@@ -155,13 +154,14 @@ class Writer:
     def _commit_recorded(self, part: PartEntry, fields: dict[str, Field]) -> None:
         with self._in_turn():
             try:  # another episode may have become the first while this one was recorded
-                check_same_fields(fields, self._pipeline.fields or fields)
+                check_joinable(fields, self._pipeline.fields)
             except EpisodeError as error:
                 raise self._about_the_next_episode(error) from error
             for line in notes_on_names(fields, self._pipeline.fields):
                 self._note(line)
             self._pipeline.fields = self._pipeline.fields or fields
-            self._commit((part,))
+            self._pipeline.widen(fields)
+            self._commit(with_blanks([part], labels_beyond(self._pipeline.fields, fields)))
 
     def _about_the_next_episode(self, error: EpisodeError) -> EpisodeError:
         number = sum(part.episodes for part in self._transaction.record.parts) + self._uncommitted

@@ -77,10 +77,10 @@ def test_verify_names_the_field_and_episode_and_compact_can_drop_it(path, codec)
 
 def test_a_newer_format_is_refused_by_name(path):
     make_store(path, [2])
-    edit_record(path, lambda record: record.update(format=3, parts="unheard of"))
+    edit_record(path, lambda record: record.update(format=4, parts="unheard of"))
     before = files_of(path)
     for use in (epistore.open, epistore.clean, lambda p: epistore.Writer(p, append=True)):
-        with pytest.raises(EpistoreError, match="format version 3.*Upgrade"):
+        with pytest.raises(EpistoreError, match="format version 4.*Upgrade"):
             use(path)
     assert files_of(path) == before
 

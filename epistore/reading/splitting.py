@@ -1,0 +1,74 @@
+"""Which episodes are held out for validation. It depends on their ids, and not on their places."""
+
+import numpy as np
+
+from epistore.core.errors import UsageError
+from epistore.core.fields import is_frames
+from epistore.core.hashing import key_of, scramble
+from epistore.core.progress import log_note
+from epistore.core.rows import Array
+from epistore.reading.episodes import StoredEpisodes
+from epistore.reading.ids import digests_of, id_columns, ids_of, telling_fields
+from epistore.reading.snapshot import Snapshot
+
+
+def held_out(episodes: StoredEpisodes, val: float | int, seed: int) -> Array:
+    """One bool for each episode. Copies have one rank, so the count is met as nearly as can be."""
+    total = len(episodes)
+    count = round(val * total) if isinstance(val, float | np.floating) else val
+    if 0 < val < 1:
+        count = max(1, min(count, total - 1))
+    if not (val >= 0 and count < total):
+        raise UsageError(
+            f"val={val} of {total} episodes leaves nothing to train on. "
+            "Give a share below 1, or a smaller count."
+        )
+    if not count:
+        return np.zeros(total, bool)
+    ranks = scramble(_families(episodes.snapshot)[episodes.indices], key_of(seed))
+    distinct, sizes = np.unique(ranks, return_counts=True)
+    if len(distinct) == 1:
+        log_note(f"all {total:,} episodes are copies of one, so none is held out for validation")
+        return np.zeros(total, bool)
+    is_held: Array = ranks <= distinct[np.argmin(abs(np.cumsum(sizes)[:-1] - count))]
+    return is_held
+
+
+def _families(snapshot: Snapshot) -> Array:
+    """For each episode, a number that comes from its id and that only its copies share.
+
+    Copies have the same digest in their ids, however they were encoded or edited since, or else
+    the same values now.
+    """
+    ids, fields = ids_of(snapshot), snapshot.fields
+    cameras = [name for name in telling_fields(fields) if is_frames(name)]
+    numbers = [name for name in id_columns(fields) if name in fields]
+    families = ids.digests
+    if cameras and len(ids.shared):
+        is_apart = np.isin(families, _with_other_frames(snapshot, cameras, numbers))
+        families = np.where(is_apart, families + (ids.copies - 1).astype(np.uint64), families)
+    if not (cameras or numbers):
+        return families
+    _, values = np.unique(digests_of(snapshot, cameras + numbers), return_inverse=True)
+    lowest = np.full(len(families), 2**64 - 1, np.uint64)
+    np.minimum.at(lowest, values, families)
+    return lowest[values]
+
+
+def _with_other_frames(snapshot: Snapshot, cameras: list[str], numbers: list[str]) -> Array:
+    """The digests that episodes with different frames share, as where the actions are all zero.
+
+    Stored frames can be compared only if their codecs are the same.
+    """
+    ids = ids_of(snapshot)
+    codecs = snapshot.each_part(lambda part: str([part.column(n).codec.name for n in cameras]))
+    columns = (
+        ids.digests,
+        digests_of(snapshot, numbers),
+        np.unique(codecs, return_inverse=True)[1].astype(np.uint64)[snapshot.part_of],
+        digests_of(snapshot, cameras),
+    )
+    kinds = np.unique(np.stack(columns, axis=1)[ids.shared], axis=0)
+    differ_in_frames_only = (kinds[1:, :-1] == kinds[:-1, :-1]).all(axis=1)
+    digests: Array = kinds[1:, 0][differ_in_frames_only]
+    return digests
