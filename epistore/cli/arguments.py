@@ -6,6 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from epistore.core.errors import UsageError
+from epistore.format.kept_ids import ID_PATTERN
+from epistore.reading.view import View
 
 Cache = Annotated[
     str | None,
@@ -32,4 +34,15 @@ def episode_numbers(flag: str, text: str, count: int) -> list[int]:
         if not first <= last < count:
             raise UsageError(f"{flag} takes episodes below {count}, as in 3,10-12, not {item!r}.")
         episodes += range(first, last + 1)
+    return episodes
+
+
+def episodes_in(flag: str, text: str, store: View) -> list[int]:
+    """As `episode_numbers`, and an item may be an id. No store has a number of 16 digits."""
+    episodes: list[int] = []
+    for item in text.split(","):
+        if re.fullmatch(ID_PATTERN, item.strip()):
+            episodes += store.select(item.strip()).indices.tolist()
+        else:
+            episodes += episode_numbers(flag, item, len(store))
     return episodes

@@ -8,11 +8,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from epistore.api import opening, upkeep
-from epistore.cli.arguments import episode_numbers, key_values
-from epistore.cli.info import say_contents
+from epistore.cli.arguments import episodes_in, key_values
 from epistore.cli.output import reporting, say
-from epistore.cli.upkeep import StorePath
+from epistore.cli.upkeep import StorePath, say_committed
 from epistore.core.errors import UsageError
+from epistore.store import Store
+
+_STEPS = "(-?[0-9]{1,18})?:(-?[0-9]{1,18})?"
 
 
 def edit(
@@ -20,6 +22,10 @@ def edit(
     attr: Annotated[
         list[str] | None,
         Option(metavar="3,5-7:KEY=VALUE", help="Set an attr. The value is JSON, or else text."),
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="3:FIELD:START:STOP=VALUE", help="Set these steps of a field or of masks."),
     ] = None,
     trim: Annotated[
         list[str] | None, Option(metavar="3=START:STOP", help="Keep these steps of an episode.")
@@ -35,52 +41,68 @@ def edit(
         list[str] | None, Option(metavar="FIELD=A,B,C", help="Name a field's dimensions.")
     ] = None,
 ) -> None:
-    """Correct a store in one atomic step. No frame is encoded again.
+    """Correct a store in one atomic step. No frame is encoded again. Episodes go by number or id.
 
     Example: epistore edit demos.zarr --attr 3:success=true --trim 3=15: --rename state=observations
     """
-    if not (attr or trim or rename or drop_field or names) and fps is None:
+    if not (attr or label or trim or rename or drop_field or names) and fps is None:
         raise UsageError("nothing to change was named. `epistore edit --help` lists the options.")
     store = opening.open(path)
-    labels = key_values("--names", names)
-    with reporting("Editing"):
+    dimensions = key_values("--names", names)
+    with reporting("Editing") as notes:
         store = upkeep.edit(
             store,
-            attrs=_attrs(attr or [], len(store)),
-            trim=_trims(trim or [], len(store)),
+            attrs=_attrs(attr or [], store),
+            labels=_labels(label or [], store),
+            trim=_trims(trim or [], store),
             rename=key_values("--rename", rename),
             drop_fields=drop_field or (),
             fps=fps,
-            names={field: text.split(",") if text else None for field, text in labels.items()},
+            names={field: text.split(",") if text else None for field, text in dimensions.items()},
         )
-    say_contents(store)
+    say_committed(store, notes)
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
 
 
-def _attrs(settings: list[str], count: int) -> dict[int, dict[str, Any]]:
+def _attrs(settings: list[str], store: Store) -> dict[int, dict[str, Any]]:
     attrs: dict[int, dict[str, Any]] = defaultdict(dict)
     for setting in settings:
         if not (found := re.fullmatch(r"([^:=]+):([^=]+)=(.*)", setting, re.DOTALL)):
             raise UsageError(f"--attr takes the form 3:success=true, not {setting!r}.")
-        try:
-            value = json.loads(found[3])
-        except ValueError:
-            if found[3] in ("True", "False", "None"):
-                raise UsageError(
-                    f'--attr {setting}: write true, false or null, or put the text in "quotes".'
-                ) from None
-            value = found[3]
-        for episode in episode_numbers("--attr", found[1], count):
-            attrs[episode][found[2]] = value
+        for episode in episodes_in("--attr", found[1], store):
+            attrs[episode][found[2]] = _value(found[3], f"--attr {setting}")
     return attrs
 
 
-def _trims(settings: list[str], count: int) -> dict[int, slice]:
+def _labels(settings: list[str], store: Store) -> dict[int, dict[str, list[Any]]]:
+    labels: dict[int, dict[str, list[Any]]] = defaultdict(dict)
+    for setting in settings:
+        if not (found := re.fullmatch(f"([^:=]+):([^=]+):{_STEPS}=(.*)", setting, re.DOTALL)):
+            raise UsageError(f"--label takes the form 3:subtask:10:40=grasp, not {setting!r}.")
+        start, stop = (edge and int(edge) for edge in (found[3], found[4]))
+        value = _value(found[5], f"--label {setting}")
+        for episode in episodes_in("--label", found[1], store):
+            labels[episode].setdefault(found[2], []).append((start, stop, value))
+    return labels
+
+
+def _value(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        if text in ("True", "False", "None"):
+            raise UsageError(
+                f'{place}: write true, false or null, or put the text in "quotes".'
+            ) from None
+        return text
+
+
+def _trims(settings: list[str], store: Store) -> dict[int, slice]:
     trims = {}
     for setting in settings:
-        if not (found := re.fullmatch(r"([^=]+)=(-?[0-9]{1,18})?:(-?[0-9]{1,18})?", setting)):
+        if not (found := re.fullmatch(f"([^=]+)={_STEPS}", setting)):
             raise UsageError(f"--trim takes the form 3=15: or 3=15:-10, not {setting!r}.")
-        for episode in episode_numbers("--trim", found[1], count):
+        for episode in episodes_in("--trim", found[1], store):
             if episode in trims:
                 raise UsageError(f"--trim names episode {episode} twice. Give it one START:STOP.")
             trims[episode] = slice(*(edge and int(edge) for edge in (found[2], found[3])))

@@ -6,13 +6,23 @@ from typing import Annotated
 from typer import Argument, Option
 
 from epistore.api import opening, upkeep
-from epistore.cli.arguments import episode_numbers
+from epistore.cli.arguments import episodes_in
 from epistore.cli.info import say_contents
 from epistore.cli.output import byte_size, counted, reporting, say, say_notes
 from epistore.core.errors import FaultsError, StoreError
 from epistore.io.url import shown
+from epistore.store import Store
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="A store.")]
+
+
+def say_committed(store: Store, notes: list[str]) -> None:
+    """The change is made, so the command must not fail over describing the result."""
+    say_notes(notes)
+    try:
+        say_contents(store)
+    except StoreError as error:
+        say_notes([f"the change is made, but {error}"])
 
 
 def verify(
@@ -50,25 +60,30 @@ def merge(
 
     Example: epistore merge monday.zarr tuesday.zarr week.zarr
     """
-    with reporting("Merging"):
+    with reporting("Merging") as notes:
         store = upkeep.merge(paths[:-1], paths[-1], append=append)
-    say_contents(store)
+    say_committed(store, notes)
 
 
 def compact(
     path: StorePath,
     drop: Annotated[
-        list[str] | None, Option(metavar="3,7,10-12", help="Episodes to leave out.")
+        list[str] | None,
+        Option(metavar="3,7,10-12", help="Episodes to leave out, by number or id."),
     ] = None,
+    drop_rejected: Annotated[
+        bool, Option("--drop-rejected", help="Leave out the episodes whose attr rejected is set.")
+    ] = False,
 ) -> None:
     """Join small parts, and leave out episodes. Nothing is encoded again.
 
     Example: epistore compact pusht.zarr --drop 3,10-12
     """
-    episodes = episode_numbers("--drop", ",".join(drop), len(opening.open(path))) if drop else []
-    with reporting("Compacting"):
-        store = upkeep.compact(path, drop=episodes)
-    say_contents(store)
+    store = opening.open(path)
+    episodes = episodes_in("--drop", ",".join(drop), store) if drop else []
+    with reporting("Compacting") as notes:
+        store = upkeep.compact(store, drop=episodes, drop_rejected=drop_rejected)
+    say_committed(store, notes)
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
 
 
