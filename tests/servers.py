@@ -1,6 +1,6 @@
 """Servers on 127.0.0.1 that a test can fill, watch and make fail.
 
-`s3` is moto behind a proxy, and `web` a plain web server; both have
+`s3` is SeaweedFS behind a proxy, and `web` a plain web server; both have
 `upload(folder) -> url`, a list of `requests`, and a `fault` that is asked about each request.
 """
 
@@ -10,17 +10,21 @@ import html
 import http.client
 import http.server
 import itertools
-import logging
 import os
 import re
+import shutil
 import sys
 import threading
+import time
 import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from tests import seaweedfs
 
 _numbers = itertools.count()
 
@@ -36,8 +40,9 @@ class Request:
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """`fault(request)` may give a status to answer with (alone, or with headers), "drop" to close
-    the connection half-way through the body, or "short" to send half of it as if that were all."""
+    """`fault(request)` may give a status to answer with (alone, with headers, or with those and a
+    body), "drop" to close the connection half-way through the body, or "short" to send half of it
+    as if that were all."""
 
     request_queue_size = 64
 
@@ -85,7 +90,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         fault = self.server.watch(request)
         fault = (fault, {}) if isinstance(fault, int) else fault
         is_status = isinstance(fault, tuple)
-        status, headers, body = (*fault, b"") if is_status else self.server.answer(request)
+        status, headers, body = (*fault, b"")[:3] if is_status else self.server.answer(request)
         length = len(body) // 2 if fault == "short" else len(body)
         headers = {"Content-Length": length, **headers}
         self.close_connection = fault == "drop" or headers["Content-Length"] is None
@@ -94,7 +99,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, value)
         self.end_headers()
-        body = body[: len(body) // 2] if fault else body
+        body = body[: len(body) // 2] if fault in ("drop", "short") else body
         request.sent = len(body)
         self.wfile.write(body)
 
@@ -165,21 +170,25 @@ class Web(Folders):
 
 
 class S3(Server):
-    """Passes each request on to moto. `client` goes there directly."""
+    """Passes each request on to SeaweedFS. `put` goes there directly."""
 
-    def __init__(self):
+    def __init__(self, port, client):
         super().__init__()
-        self._port, self.client = _moto()
+        self._port, self._client = port, client
 
     def upload(self, folder, public=False):
-        bucket = f"bucket{next(_numbers)}"
-        rights = {"ACL": "public-read"} if public else {}
-        self.client.create_bucket(Bucket=bucket, **rights)
-        for path in Path(folder).rglob("*"):
-            if path.is_file():
-                key = f"data/{path.relative_to(folder)}"
-                self.client.put_object(Bucket=bucket, Key=key, Body=path.read_bytes(), **rights)
-        return f"s3://{bucket}/data"
+        url = f"s3://{seaweedfs.BUCKET}/{f'{seaweedfs.PUBLIC}/' * public}set{next(_numbers)}"
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        self.put({f"{url}/{path.relative_to(folder)}": path.read_bytes() for path in files})
+        return url
+
+    def put(self, contents, **options):
+        def put_one(url):
+            bucket, key = url.removeprefix("s3://").split("/", 1)
+            self._client.put_object(Bucket=bucket, Key=key, Body=contents[url], **options)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(put_one, contents))
 
     def answer(self, request):
         connection = http.client.HTTPConnection("127.0.0.1", self._port)
@@ -196,18 +205,6 @@ class S3(Server):
             connection.close()
 
 
-@cache
-def _moto():
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    port = server.get_host_and_port()[1]
-    return port, boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
-
-
 def keep_to_loopback(monkeypatch):
     """No proxy, no configuration of this machine's, and no waiting between attempts."""
     import fsspec.config
@@ -220,14 +217,31 @@ def keep_to_loopback(monkeypatch):
 
 
 @pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each pause between attempts, none of which is waited for."""
+    pauses = []
+    clock = SimpleNamespace(sleep=pauses.append, time=time.time)
+    monkeypatch.setattr("epistore.io.transfer.time", clock)
+    return pauses
+
+
+@pytest.fixture
 def web(monkeypatch):
     keep_to_loopback(monkeypatch)
     with Web() as server:
         yield server
 
 
+@pytest.fixture(scope="session")
+def s3_backend(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS, which tools/test installs where there is micromamba")
+    with seaweedfs.running(tmp_path_factory.mktemp("seaweedfs")) as backend:
+        yield backend
+
+
 @pytest.fixture
-def s3(monkeypatch):
+def s3(s3_backend, monkeypatch):
     import s3fs
 
     keep_to_loopback(monkeypatch)
@@ -244,7 +258,7 @@ def s3(monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    with S3() as server:
+    with S3(*s3_backend) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         s3fs.S3FileSystem.clear_instance_cache()
         yield server

@@ -29,3 +29,14 @@ environment() (
         echo "$wanted" >"$folder/.installed"
     fi
 )
+
+# `seaweedfs FOLDER` adds the S3 server of the tests to that environment. Without micromamba it does
+# nothing, and those tests skip unless `weed` is on the PATH.
+seaweedfs() {
+    local folder=$ROOT/$1
+    if [[ ! -x $folder/bin/weed ]] && command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$folder/seaweedfs" \
+            --override-channels --channel conda-forge seaweedfs=4.18
+        ln -sf ../seaweedfs/bin/weed "$folder/bin/weed"
+    fi
+}

@@ -14,6 +14,7 @@ from epistore.io.remote import Servers, local_path
 from epistore.io.url import shown
 
 _STORE_SIGN = "parts/zarr.json"
+_BULK_OF_A_STORE = re.compile(r"(?:^|/)(?:parts|ingests)/[0-9a-f]{16}(?:-[0-9a-f]{16})?/")
 
 
 class Listing:
@@ -31,12 +32,12 @@ class Listing:
                 )
         self.files = list(self._by_path.values())
         self.scratch = scratch
-        self._servers = servers or Servers()
+        self._servers = servers or Servers(_may_hold_data)
 
     @classmethod
     def of(cls, sources: Sequence[str], scratch: Path) -> "Listing":
         """Everything in or below the sources. An archive that is named outright is opened."""
-        servers = Servers()
+        servers = Servers(_may_hold_data)
         files = (file for source in sources for file in _resolve(source, scratch, servers))
         listing = cls(files, scratch, servers)
         if not listing.files:
@@ -147,6 +148,11 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[File]:
 def _has_siblings(path: Path, entries: list[os.DirEntry[str]]) -> bool:
     """Whether others beside it have its suffix, so that it is missing data and not a stray."""
     return bool(path.suffix) and sum(entry.name.endswith(path.suffix) for entry in entries) > 1
+
+
+def _may_hold_data(folder: str) -> bool:
+    """For a web server, where each file that is listed takes a request."""
+    return not (_BULK_OF_A_STORE.search(folder) or any(map(_is_clutter_folder, folder.split("/"))))
 
 
 def _is_clutter_folder(name: str) -> bool:

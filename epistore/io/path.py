@@ -13,6 +13,7 @@ from epistore.io.transfer import (
     RefusedError,
     ShortReadError,
     changed,
+    note_answer_from,
     resumed,
     retried,
 )
@@ -46,7 +47,10 @@ class Driver(Protocol):
         """The file, or None for a folder."""
 
     def walk(self, folder: Url, wanted: Callable[[str], bool]) -> list["RemotePath"]:
-        """The files at any depth whose path below the folder is wanted."""
+        """The files at any depth whose path below the folder is wanted.
+
+        Where each subfolder takes a request, `wanted` is asked about it too, with a final slash.
+        """
 
     def anonymous(self) -> "Driver | None":
         """The same without credentials, if that is worth a try."""
@@ -130,12 +134,14 @@ class RemotePath:
             data = b"".join(answer.chunks)
         if answer.size not in (None, len(data)):
             raise ShortReadError
+        note_answer_from(self.url)
         return data
 
     def _chunks(self, start: int, stop: int) -> Generator[bytes, None, None]:
         """A range in pieces. After a failure it goes on from the last byte that arrived."""
         by_checksum = str(self.version).startswith(_CHECKSUM)
         position, checksum = start, 0
+        note_answer_from(self.url)  # to the process that pinned this path
 
         def rest() -> Generator[bytes, None, None]:
             nonlocal position, checksum

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PurePosixPath
 from urllib.parse import unquote
@@ -29,7 +30,9 @@ def local_path(source: str) -> str | None:
 class Servers:
     """What one ingest has learnt of the servers that it was pointed at. Nothing is asked twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, enters: Callable[[str], bool] = lambda folder: True) -> None:
+        """`enters` tells by a subfolder's path whether it is worth the requests to list it."""
+        self._enters = enters
         self._named: dict[PurePosixPath, tuple[Driver, Url]] = {}
         """For each folder, the driver and credentials of a URL that the user gave in it."""
         self._files: dict[str, File | None] = {}
@@ -73,7 +76,9 @@ class Servers:
         if folder not in self._folders and (access := self._access_to(folder)):
             self._folders[folder] = None
             with suppress(RefusedError):
-                self._folders[folder] = self._remember(access[0].walk(access[1], _any)) or None
+                self._folders[folder] = (
+                    self._remember(access[0].walk(access[1], self._wants)) or None
+                )
         return self._folders.get(folder)
 
     def _at_or_below(self, driver: Driver, url: Url) -> list[File]:
@@ -85,7 +90,7 @@ class Servers:
             if isinstance(error, MissingError) or url.is_web:
                 raise
             refusal = error  # the right to list a prefix is not the right to ask for it as a key
-        files = self._remember(driver.walk(url, _any))
+        files = self._remember(driver.walk(url, self._wants))
         if refusal and not files:
             raise refusal
         self._folders[UrlPath(url.address)] = files or None
@@ -104,14 +109,24 @@ class Servers:
             return next((path for path in paths if pattern.match(str(path))), None)
 
         def wanted(name: str) -> bool:
-            path = match(name)  # as on disk, a wildcard passes over hidden names
-            return path is not None and all(p[0] != "." or p in parts for p in path.parts)
+            if (path := match(name)) is None:
+                return name.endswith("/") and leads_to_a_match(name)
+            # As on disk, a wildcard passes over hidden names.
+            is_visible = all(part[0] != "." or part in parts for part in path.parts)
+            return is_visible and self._wants(name.removeprefix(f"{path}/"))
+
+        def leads_to_a_match(subfolder: str) -> bool:
+            start = "/".join(parts[fixed : fixed + subfolder.count("/")])
+            return "**" in start or bool(re.match(glob_translate(start), subfolder.rstrip("/")))
 
         matches: dict[UrlPath, list[File]] = {}
         for file in self._remember(driver.walk(folder, wanted)):
             inner = match(file.address.removeprefix(f"{folder.address}/")) or ""
             matches.setdefault(UrlPath(folder.address, inner), []).append(file)
         return matches
+
+    def _wants(self, name: str) -> bool:
+        return not name.endswith("/") or self._enters(name)
 
     def _remember(self, remotes: list[RemotePath]) -> list[File]:
         files = [File(r.url.address, r.size, _stamp(str(r.version)), r) for r in remotes]
@@ -133,10 +148,6 @@ class Servers:
                 driver, url = self._named[folder]
                 return driver, url.at("/".join(path.parts[2:]))
         return None
-
-
-def _any(name: str) -> bool:
-    return True
 
 
 def _stamp(version: str) -> int:

@@ -5,18 +5,23 @@ Their messages may quote a signed URL, so those are neither repeated nor chained
 """
 
 import email.utils
+import errno
 import logging
 import os
 import random
 import re
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from epistore.core.errors import EpistoreError
+from epistore.io.url import Url
 
 ATTEMPTS = 6
+ATTEMPTS_TO_CONNECT = 2
+"""For a server that has never answered: most likely its address is wrong."""
 FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 600
 TIMEOUT_SECONDS = 60
@@ -24,8 +29,10 @@ TIMEOUT_SECONDS = 60
 _BUSY = (408, 425, 429)
 _NO_LOGIN = re.compile(r"Credential|RefreshError|TokenRetrieval|SSOToken|Unauthorized|NonRetryable")
 _UNFIT = re.compile(r"Certificate|ParamValidation|TooManyRedirects|ProfileNotFound")
+_NO_CONNECTION = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 T = TypeVar("T")
+_sites_that_answered: set[str] = set()
 
 
 class TransferError(EpistoreError):
@@ -40,12 +47,42 @@ class MissingError(RefusedError):
     """The server does not have it."""
 
 
+class PageError(RefusedError):
+    """The server gives a web page in its place."""
+
+
+class UnreachableError(TransferError):
+    """No connection to the server can be made, and this process has never had one."""
+
+
 class ChangedError(TransferError):
     """The server holds another version of the file than before."""
 
 
 class ShortReadError(ConnectionError):
     """An answer that lacks some of the bytes that were asked for."""
+
+
+class WrongAnswerError(Exception):
+    """An answer that is not the file. Its text is the cause and the remedy, without the place."""
+
+
+class WrongPageError(Exception):
+    """An answer that is a web page and not the file."""
+
+
+def compressed(encoding: str) -> WrongAnswerError:
+    return WrongAnswerError(
+        f"it is served compressed (Content-Encoding: {encoding}), so its parts cannot be read. "
+        "Download it first, or upload it without that encoding."
+    )
+
+
+def sent_a_page(place: object) -> PageError:
+    return PageError(
+        f"{place}: the server sent a web page in its place, such as one to sign in or a preview. "
+        "Check the credentials, and name the files by their direct links or by a glob."
+    )
 
 
 def missing(place: object) -> MissingError:
@@ -56,6 +93,11 @@ def changed(place: object) -> ChangedError:
     return ChangedError(
         f"{place}: it changed while it was being read. Run it again once nothing writes to it."
     )
+
+
+def note_answer_from(url: Url) -> None:
+    """From now on a refused connection is taken for a restart, and waited out."""
+    _sites_that_answered.add(url.site)
 
 
 def retried(place: object, request: Callable[[], T]) -> T:
@@ -76,11 +118,19 @@ def resumed(place: object, request: Callable[[], Iterable[T]]) -> Iterator[T]:
             raise
         except Exception as error:  # each library has its own kinds
             verdict, asked = _judge(place, error), _pause_asked(error)
+            obstacle = _obstacle_to_connecting(error)
         if isinstance(verdict, TransferError):
             raise verdict
+        failures += 1
+        is_new = Url.parse(str(place)).site not in _sites_that_answered
+        if obstacle and is_new and failures >= ATTEMPTS_TO_CONNECT:
+            raise UnreachableError(
+                f"{place}: the server cannot be reached ({obstacle}). Check the address, the "
+                "network, and any endpoint or proxy that the environment names."
+            )
         if asked:
             verdict += f", with a request to wait {asked:.0f} s"
-        if (failures := failures + 1) == ATTEMPTS or asked > MAX_PAUSE_SECONDS:
+        if failures == ATTEMPTS or asked > MAX_PAUSE_SECONDS:
             raise TransferError(
                 f"{place}: it could not be fetched in {failures} attempts ({verdict}). Check the "
                 "address and the network, and run it again; it resumes where it stopped."
@@ -92,6 +142,10 @@ def resumed(place: object, request: Callable[[], Iterable[T]]) -> Iterator[T]:
 
 def _judge(place: object, error: BaseException) -> TransferError | str:
     """The error for a failure that will last, or the cause of one that may pass."""
+    if isinstance(error, WrongPageError):
+        return sent_a_page(place)
+    if isinstance(error, WrongAnswerError):
+        return TransferError(f"{place}: {error}")
     causes = list(_causes(error))
     if any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes):
         return "the answer broke off"  # to which aiohttp gives a status 400 of its own
@@ -115,10 +169,20 @@ def _judge(place: object, error: BaseException) -> TransferError | str:
     return next((os.strerror(number) for number in numbers if number), type(error).__name__)
 
 
+def _obstacle_to_connecting(error: BaseException) -> str:
+    """Why no connection was made, or "" if the failure came later."""
+    for cause in _causes(error):
+        if isinstance(cause, socket.gaierror):
+            return "its name is not known"
+        if isinstance(cause, OSError) and cause.errno in _NO_CONNECTION:
+            return os.strerror(cause.errno)
+    return ""
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        error = error.__cause__ or getattr(error, "kwargs", {}).get("error")  # botocore's place
 
 
 def status_of(error: BaseException) -> int | None:

@@ -40,7 +40,7 @@ _FORMATS = (
     "table:AnyTable",
 )
 _LAST_RESORT = "table"
-_IN_STORE = re.compile(r"(.*)/parts/[^/]+/episode/checksums/")
+_IN_STORE = re.compile(r"(.*)/parts/(?:zarr\.json$|[^/]+/episode/checksums/)")
 
 
 class Detected(NamedTuple):

@@ -57,6 +57,8 @@ class Hub(Folders):
 
     sha = "5" * 40
     signature = "sig=a%2Fb"
+    linked_as = ""
+    """The site that its links to further pages name, if that is another, as on a mirror."""
 
     def upload(self, folder):
         return f"hf://datasets/owner/{self.add(folder)}"
@@ -86,7 +88,8 @@ class Hub(Folders):
         paths = sorted((root / inner).glob("**/*" if depth == "true" else "*"))
         start, headers = int(query.get("cursor", 0)), {}
         if start + PAGE < len(paths):
-            following = f"{self.url}{request.path}?recursive={depth}&cursor={start + PAGE}"
+            site = self.linked_as or self.url
+            following = f"{site}{request.path}?recursive={depth}&cursor={start + PAGE}"
             headers["Link"] = f'<{following}>; rel="next"'
         return as_json([_entry(p, root) for p in paths[start : start + PAGE]], **headers)
 
@@ -109,6 +112,7 @@ def gcs(monkeypatch):
     import fsspec.config
 
     fsspec.config.conf["gs"] = {"token": "anon"}
+    monkeypatch.setenv("FSSPEC_GS_TOKEN", "anon")  # for other processes
     with Gcs() as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         yield server
@@ -132,6 +136,9 @@ def hub(monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)  # for other processes
+        for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE", "HF_TOKEN_PATH"):
+            monkeypatch.setenv(name, str(settings[name]))
         HfFileSystem.clear_instance_cache()
         yield server
         HfFileSystem.clear_instance_cache()

@@ -80,9 +80,7 @@ def test_append_takes_new_files_and_refuses_changed_ones(server, source, path):
         episodes = npz_source(source, [number], **options)
         os.utime(source / f"{number}.npz", (number, number))
         if url.startswith("s3"):
-            server.client.upload_file(
-                source / f"{number}.npz", url.split("/")[2], f"data/{number}.npz"
-            )
+            server.put({f"{url}/{number}.npz": (source / f"{number}.npz").read_bytes()})
         server.sha = f"{number:040}"
         return episodes
 
@@ -97,14 +95,9 @@ def test_append_takes_new_files_and_refuses_changed_ones(server, source, path):
 
 
 def test_a_listing_of_many_pages_is_whole(s3, source):
-    from moto.s3.models import s3_backends
-
     url = s3.upload(source)
-    bucket, backend = url.split("/")[2], s3_backends["123456789012"]["aws"]
-    for number in range(1030):
-        backend.put_object(bucket, f"data/{number}", b"x")
-    backend.put_object(bucket, "data/folder/", b"")
-    backend.put_object(bucket, "database", b"x")
+    s3.put({f"{url}/{number}": b"" for number in range(1030)})
+    s3.put({f"{url}/folder/": b"", f"{url}-other": b"x"})
     s3.fault = lambda request: 503 if len(s3.requests) == 2 else None
     assert sorted(int(file.name) for file in remote_files(f"{url}/")) == list(range(1030))
     assert sum("continuation-token" in request.query for request in s3.requests) == 2

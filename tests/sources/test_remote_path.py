@@ -9,7 +9,6 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -40,15 +39,6 @@ def source(tmp_path):
     (tmp_path / "source/a b/data").write_bytes(DATA)
     (tmp_path / "source/empty").touch()
     return tmp_path / "source"
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The seconds of each pause between attempts, none of which is waited for."""
-    pauses = []
-    clock = SimpleNamespace(sleep=pauses.append, time=time.time)
-    monkeypatch.setattr("epistore.io.transfer.time", clock)
-    return pauses
 
 
 def downloads(server):
@@ -99,7 +89,7 @@ def test_a_file_that_changes_between_two_reads_is_an_error(server, source):
         (source / "a b/data").write_bytes(DATA[::-1])
         os.utime(source / "a b/data", (0, 0))
         if url.startswith("s3"):
-            server.client.upload_file(source / "a b/data", url.split("/")[2], "data/a b/data")
+            server.put({f"{url}/a b/data": DATA[::-1]})
         with pytest.raises(TransferError, match="changed while it was being read"):
             stream.read(10)
 

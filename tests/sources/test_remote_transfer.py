@@ -131,7 +131,7 @@ def test_a_file_that_changes_in_mid_read_is_an_error(request, source, kind):
         (source / "data").write_bytes(DATA[::-1])
         os.utime(source / "data", (0, 0))
         if kind == "s3":
-            server.client.upload_file(source / "data", file.path.parts[1], "data/data")
+            server.put({str(file): DATA[::-1]})
         return None
 
     server.fault = fault
@@ -186,8 +186,6 @@ def planned(url, tmp_path):
 
 
 def test_planning_many_shards_reads_a_few(s3, source, tmp_path):
-    from moto.s3.models import s3_backends
-
     episodes = [rlds.language_table_episode(number, 3)[0] for number in range(4)]
     (shard,) = rlds.write_dataset(source, rlds.language_table_features(), {"train": [episodes]})
     content = shard.read_bytes()
@@ -195,9 +193,7 @@ def test_planning_many_shards_reads_a_few(s3, source, tmp_path):
     splits = [{"name": "train", "shardLengths": ["4"] * 1024}]
     (source / "dataset_info.json").write_text(json.dumps({"name": "toy", "splits": splits}))
     url = s3.upload(source)
-    for number in range(1024):
-        key = f"data/toy-train.tfrecord-{number:05}-of-01024"
-        s3_backends["123456789012"]["aws"].put_object(url.split("/")[2], key, content)
+    s3.put({f"{url}/toy-train.tfrecord-{number:05}-of-01024": content for number in range(1024)})
     assert len(planned(url, tmp_path).spans) == 1024
     assert len(s3.requests) < 12
 

@@ -7,7 +7,7 @@ from epistore.io.url import Url
 
 def remote_path(address: str) -> RemotePath:
     """The path of a URL. No request is made."""
-    from epistore.io.drivers import file_systems, gcs, hub, web
+    from epistore.io.drivers import file_systems, gcs, hub, s3, web
 
     url = Url.parse(address)
     if url.is_web:
@@ -17,6 +17,6 @@ def remote_path(address: str) -> RemotePath:
             f"{url}: options after a '?' are not read. Leave them out, and give an endpoint or "
             "a region in the environment, such as in AWS_ENDPOINT_URL."
         )
-    if bucket := {"s3": file_systems.S3, "gs": gcs.Gcs}.get(url.scheme):
+    if bucket := {"s3": s3.S3, "gs": gcs.Gcs}.get(url.scheme):
         return RemotePath(bucket(is_anonymous=url.login == "anonymous"), url)
     return RemotePath(hub.Hub() if url.scheme == "hf" else file_systems.FileSystem(), url)

@@ -12,7 +12,7 @@ from urllib.parse import quote, urlencode
 from epistore.core.extras import require
 from epistore.io.drivers.http import range_header, read_json, request
 from epistore.io.path import Answer, Driver, RemotePath
-from epistore.io.transfer import MissingError, TransferError, retried
+from epistore.io.transfer import MissingError, compressed, retried
 from epistore.io.url import Url
 
 
@@ -30,7 +30,7 @@ class Gcs(Driver):
         address = address.replace("/storage/v1/", "/download/storage/v1/", 1)
         with request(address, headers) as (answer, response):
             if response.headers.get("x-goog-stored-content-encoding") == "gzip":
-                raise TransferError(f"{path}: it is stored gzipped. Download it first.")
+                raise compressed("gzip")
             yield answer._replace(version=response.headers.get("x-goog-generation", path.version))
 
     def stat(self, url: Url) -> RemotePath | None:

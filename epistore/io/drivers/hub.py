@@ -8,6 +8,7 @@ after a failure they keep the pages so far as if those were all.
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -67,10 +68,12 @@ class Hub(Driver):
             found, _ = read_json(url, f"{api}/revision/{revision}?expand=sha", headers)
             self._commits[repository, revision] = found["sha"]
         address = f"{api}/tree/{self._commits[repository, revision]}/{quote(folder, safe='')}"
-        address, entries = f"{address.rstrip('/')}?recursive={recursive}", []
-        while address:
-            page, address = read_json(url, address, headers)
+        query, entries = f"recursive={recursive}", []
+        while query:
+            page, following = read_json(url, f"{address.rstrip('/')}?{query}", headers)
             entries += page
+            # Only the query is taken: a mirror's link names another host, which gets no token.
+            query = following.partition("?")[2]
         return entries
 
 
@@ -85,7 +88,9 @@ def _split(url: Url) -> tuple[str, str, str]:
 def _account(url: Url) -> tuple[str, dict[str, str]]:
     """The endpoint, and the headers that log in to it."""
     hub, token = require("huggingface_hub", "hf", url), url.login.rpartition(":")[2]
-    if hub.constants.HF_HUB_OFFLINE:
+    # The package imports its submodules lazily, and does not offer them as attributes until then.
+    constants, utils = (import_module(f"huggingface_hub.{n}") for n in ("constants", "utils"))
+    if constants.HF_HUB_OFFLINE:
         raise UsageError(f"{url}: HF_HUB_OFFLINE is set. Unset it, or name a copy on disk.")
     system = hub.HfFileSystem(**({"token": token} if token else {}))
-    return system.endpoint, hub.utils.build_hf_headers(token=system.token)
+    return system.endpoint, utils.build_hf_headers(token=system.token)

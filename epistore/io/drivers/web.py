@@ -1,37 +1,48 @@
 """Web servers, whose folders are index pages."""
 
 import base64
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from html.parser import HTMLParser
 from urllib.parse import unquote, urljoin
 
 from epistore.core.errors import SourceError
-from epistore.io.drivers.http import range_header, request
+from epistore.io.drivers.http import configured_credentials, range_header, request
 from epistore.io.path import Answer, Driver, RemotePath
-from epistore.io.transfer import RefusedError, TransferError, retried
+from epistore.io.transfer import PageError, RefusedError, TransferError, retried, sent_a_page
 from epistore.io.url import Url
 
 _PROBES_AT_ONCE = 8
 _MAX_DEPTH = 32
+_MANY_FILES = 2000
 
 
 class Web(Driver):
     @contextmanager
     def get(self, path: RemotePath, start: int, stop: int | None) -> Iterator[Answer]:
-        url, headers = path.url, {"Range": range_header(start, stop)} if path.has_ranges else {}
+        url, (headers, query) = path.url, configured_credentials()
+        if path.has_ranges:
+            headers["Range"] = range_header(start, stop)
         if url.login:
             user, _, password = map(unquote, url.login.partition(":"))
             login = base64.b64encode(f"{user}:{password}".encode()).decode()
             headers["Authorization"] = f"Basic {login}"
-        address = f"{url.site}/{url.path}" + (f"?{url.query}" if url.query else "")
+        query = "&".join(filter(None, (url.query, query)))
+        address = f"{url.site}/{url.path}" + (f"?{query}" if query else "")
         with request(address, headers, path.version) as (answer, _):
             yield answer
 
     def stat(self, url: Url) -> RemotePath | None:
-        file, page = RemotePath(self, url).probe()
+        try:
+            file, page = RemotePath(self, url).probe()
+        except PageError:
+            with suppress(RefusedError):
+                if self._links(url):  # a folder, to whose name the server adds no slash
+                    return None
+            raise
         return None if page else file
 
     def walk(self, folder: Url, wanted: Callable[[str], bool]) -> list[RemotePath]:
@@ -40,12 +51,18 @@ class Web(Driver):
         pool = ThreadPoolExecutor(_PROBES_AT_ONCE)
         try:
             for _ in range(_MAX_DEPTH):
+                links = [link for link in links if wanted(link.name[start:])]
                 folders = [link for link in links if link.path.endswith("/")]
-                others = [u for u in links if not u.path.endswith("/") and wanted(u.name[start:])]
+                others = [link for link in links if not link.path.endswith("/")]
+                if len(files) < _MANY_FILES <= (count := len(files) + len(others)):
+                    logging.getLogger("epistore").warning(
+                        f"{folder}: it holds {count:,} files or more, and a web server must be "
+                        "asked for each. An archive, a subfolder or a glob is listed sooner"
+                    )
                 for file, page in pool.map(lambda url: RemotePath(self, url).probe(), others):
                     # Some pages link to a folder without its slash, which a redirect then adds.
                     if Url.parse(page).name.endswith(f"{file.url.name.rpartition('/')[2]}/"):
-                        folders.append(file.url)
+                        folders += [file.url] if wanted(f"{file.url.name[start:]}/") else []
                     else:
                         files[file.url.name] = file
                 if not folders:
@@ -78,6 +95,9 @@ class Web(Driver):
             if is_below and name and ".." not in name.split("/"):
                 query = folder.query or link.query
                 found.setdefault(name, replace(folder.child(name), query=query))
+        is_elsewhere = base and here.name.split("/")[-2:] != folder.child("").name.split("/")[-2:]
+        if not found and (is_elsewhere or parser.asks_for_password):
+            raise sent_a_page(folder)  # or it would pass for an empty folder
         return list(found.values())
 
 
@@ -85,6 +105,8 @@ class _LinkParser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.hrefs: list[str] = []
+        self.asks_for_password = False
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.hrefs += [value for key, value in attrs if (tag, key) == ("a", "href") and value]
+        self.asks_for_password |= ("type", "password") in attrs
