@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 _BT470BG, BT601 = 5, 6  # one matrix under two names
 _OTHER_MATRICES = (1, 4, 7, 9)  # BT.709, FCC, SMPTE 240M, BT.2020
 LIMITED_RANGE, _FULL_RANGE = 1, 2
+# libswscale's flags. Without the second it scales to one colour for every two pixels, which is up
+# to twice as fast. Only small frames have detail so fine that it shows.
+_BILINEAR, _FULL_CHROMA = 0x2, 0x2000
+_SMALL_FRAME_PIXELS = 2**17
 
 DEPTH_BITS = 12
 
@@ -75,6 +79,8 @@ def frame_pixels(
         "dst_colorspace": _BT470BG,
         "dst_color_range": _FULL_RANGE,
     }
+    if size[0] is not None and frame.height * frame.width <= _SMALL_FRAME_PIXELS:
+        options["interpolation"] = _BILINEAR | _FULL_CHROMA
     return reformatter.reformat(frame, size[1], size[0], "rgb24", **options).to_ndarray()
 
 

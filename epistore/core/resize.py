@@ -58,7 +58,7 @@ class Resize:
             filled = _largest_like(taken, within=filled)
         elif self.fit == "crop":
             taken = _largest_like(filled, within=taken)
-        return _centred(taken, (height, width)), _centred(filled, (self.height, self.width))
+        return centred(taken, (height, width)), centred(filled, (self.height, self.width))
 
     def apply(self, frame: Array, out: Array) -> Array:
         taken, filled = self.boxes(*frame.shape[:2])
@@ -88,6 +88,6 @@ def _largest_like(shape: tuple[int, int], within: tuple[int, int]) -> tuple[int,
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
-def _centred(size: tuple[int, int], within: tuple[int, int]) -> Box:
+def centred(size: tuple[int, int], within: tuple[int, int]) -> Box:
     top, left = (within[0] - size[0]) // 2, (within[1] - size[1]) // 2
     return Box(slice(top, top + size[0]), slice(left, left + size[1]))

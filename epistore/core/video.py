@@ -175,7 +175,8 @@ class _Decoder:
         raise ClipError("a frame is missing")
 
     def pixels(self, frame: "VideoFrame", resize: Resize | None) -> Array:
-        if resize is not None and not self._is_depth:
+        # The conversion scales whole frames only, so a crop would be off by part of a pixel.
+        if resize is not None and resize.fit != "crop" and not self._is_depth:
             return self._scaled(frame, resize)
         pixels = self._orientation.apply(frame_pixels(frame, self._coded, self._reformatter))
         if resize is not None:
@@ -183,16 +184,10 @@ class _Decoder:
         return pixels if self._depth is None else self._depth.metres(pixels)
 
     def _scaled(self, frame: "VideoFrame", resize: Resize) -> Array:
-        """Scaled within the colour conversion. That takes whole frames, so cropping comes after."""
-        shown = self._orientation.sides(frame.height, frame.width)
-        taken, filled = resize.boxes(*shown)
-        rows, columns = filled.size
-        height = round(shown[0] * rows / taken.size[0])
-        width = round(shown[1] * columns / taken.size[1])
-        size = self._orientation.sides(height, width)
+        """Scaled within the colour conversion."""
+        _, filled = resize.boxes(*self._orientation.sides(frame.height, frame.width))
+        size = self._orientation.sides(*filled.size)
         scaled = self._orientation.apply(frame_pixels(frame, self._coded, self._reformatter, size))
-        top, left = (height - rows) // 2, (width - columns) // 2
-        scaled = scaled[top : top + rows, left : left + columns]
         if filled.size == (resize.height, resize.width):
             return scaled
         padded = np.zeros((resize.height, resize.width, 3), np.uint8)

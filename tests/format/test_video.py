@@ -132,6 +132,8 @@ def test_frames_are_resized_much_as_raw_ones_are(tmp_path, fit, size):
     found, expected = (s.windows(3, resize=size, fit=fit)[0][TOP] for s in (video, raw))
     assert np.abs(np.asarray(found).astype(int) - np.asarray(expected)).mean() < 2.5
     assert_same(np.asarray(found).any(-1), np.asarray(expected).any(-1))
+    if fit == "crop":
+        assert_same(found, expected)
 
 
 def test_shrinking_is_antialiased(path):
