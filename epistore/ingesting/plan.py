@@ -156,7 +156,7 @@ def make_plan(
     shard, settings = settings.shard, dataclasses.replace(settings, shard=None)
     notes: list[str] = []
     shaper = Shaper(settings, notes.append)
-    request = Request(shaper.wants, notes.append, settings.split, skip_bad, taken)
+    request = Request(shaper.wants, notes.append, settings.split, skip_bad, taken, settings.drop)
     if is_ray_dataset(source):
         units = units_of_dataset(source, settings, scratch, request)
         settings = dataclasses.replace(settings, format=None)  # it cannot be recognised again

@@ -1,7 +1,7 @@
 """What a format offers: it detects its files, splits them into units of work, and reads a unit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -26,6 +26,8 @@ class Request:
     taken: frozenset[str] = frozenset()
     """The files that the store already holds, on append. Units already taken are skipped by
     name; only a format that joins all of its files into one unit has to leave these out."""
+    dropped: Sequence[str] = ()
+    """The patterns of `drop`, while planning: for a column whose field has no name yet."""
 
 
 @dataclass

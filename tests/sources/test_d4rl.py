@@ -23,8 +23,8 @@ def column(store, name):
 
 
 def test_the_summary_says_what_was_decided_and_left_out(ingest, caplog):
-    ingest({"weights": noise(5), "seed": 3})
-    for words in ("where terminals or timeouts is set", "metadata is left out", "seed, weights"):
+    assert ingest({"weights": noise(5), "seed": 3}).attrs(2)["seed"] == 3
+    for words in ("where terminals or timeouts is set", "metadata is left out", "step: weights"):
         assert words in caplog.text
 
 

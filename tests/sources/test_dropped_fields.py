@@ -157,7 +157,7 @@ def test_in_lists(tmp_path, save, fault, field):
     cells = steps[field][:-2] if fault == "short" else [*steps[field][:-1], {"x": 1}]
     spoilt = save(tmp_path / "spoilt.jsonl", steps | {field: cells})
     # Where the list that gives the length is short, the others look long.
-    is_measure = field == ("actions" if save is as_trajectories else "rewards")
+    is_measure = save is as_sample_batch and field == "rewards"
     advised = "observations" if is_measure and fault == "short" else field
     assert_droppable(save(tmp_path / "sound.jsonl", steps), spoilt, field, tmp_path, advised)
 

@@ -69,8 +69,8 @@ def test_exorl(folder, path):
 
 def test_a_first_action_that_is_not_zero_needs_the_option(folder, tmp_path):
     rows = np.arange(1.0, 5)
-    np.savez(folder / "0.npz", observation=rows, action=rows, reward=rows)
-    with pytest.raises(SourceError, match="0.npz.*reset_row"):
+    np.savez(folder / "20240514T162803_0_3.npz", observation=rows, action=rows, reward=rows)
+    with pytest.raises(SourceError, match="0_3.npz.*reset_row"):
         epistore.ingest(folder, tmp_path / "a")
     for answer, actions in (("true", rows[1:]), ("false", rows)):
         store = epistore.ingest(folder, tmp_path / answer, options={"reset_row": answer})
@@ -133,9 +133,7 @@ def test_one_more_observation_text_and_other_memory_layouts(folder, path):
 def test_several_episodes_are_not_taken_for_one(folder, path, key, flags):
     np.savez(folder / "0.npz", obs=np.ones(2), actions=np.ones(2), **{key: flags[:2]})
     np.savez(folder / "1.npz", obs=np.ones(4), actions=np.ones(4), **{key: flags})
-    with pytest.raises(SourceError, match="another episode starts at row 2.*--format table"):
-        epistore.ingest(folder, path)
-    assert epistore.ingest(folder, path, format="table").seq_lengths.tolist() == [2, 2, 2]
+    assert epistore.ingest(folder, path).seq_lengths.tolist() == [2, 2, 2]
 
 
 def test_stray_files_change_nothing(folder, path):
@@ -169,10 +167,10 @@ class Trap:
         return Path.touch, (self.marker,)
 
 
-def test_pickles_are_never_loaded(folder, path):
+def test_pickles_never_run(folder, path):
     trap = Trap(folder / "ran")
     np.savez(folder / "0.npz", obs=[1.0, 2], actions=[1, 2], infos=[trap, trap], config=trap)
-    with pytest.raises(SourceError, match="infos: it is pickled.*--drop"):
+    with pytest.raises(SourceError, match="infos: the pickle asks for .*not allowed.*--drop"):
         epistore.ingest(folder, path)
     assert len(epistore.ingest(folder, path, drop="infos")) == 1
     assert not (folder / "ran").exists()
@@ -189,7 +187,8 @@ def test_a_header_that_claims_more_than_there_is(folder, path):
 
 
 def test_a_first_action_of_zero_that_was_rewarded_is_no_reset(folder, path):
-    np.savez(folder / "0.npz", observation=np.ones((3, 4)), action=[0, 1, 0], reward=np.ones(3))
+    file = folder / "20240514T162803_0_2.npz"
+    np.savez(file, observation=np.ones((3, 4)), action=[0, 1, 0], reward=np.ones(3))
     with pytest.raises(SourceError, match="the reward in row 0 is not zero.*reset_row"):
         epistore.ingest(folder, path)
 

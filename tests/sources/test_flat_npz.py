@@ -40,8 +40,9 @@ def test_no_episode_is_kept_from_an_array_whose_checksum_fails(tmp_path, path, s
 
 
 def test_a_tail_without_terminal_is_marked(tmp_path, path):
-    np.savez(tmp_path / "a.npz", observations=ROWS, actions=-ROWS, terminals=np.arange(7) == 3)
-    store = epistore.ingest(tmp_path / "a.npz", path)
+    file = tmp_path / "maze-v0.npz"
+    np.savez(file, observations=ROWS, actions=-ROWS, terminals=np.arange(7) == 3)
+    store = epistore.ingest(file, path)
     assert [store.read(i)["truncated"].tolist() for i in range(2)] == [[0, 0, 1], [0, 0]]
     assert [store.attrs(i).get("incomplete") for i in range(2)] == [None, True]
 
@@ -74,7 +75,7 @@ def test_a_teacher_file(tmp_path, path, flattened, bounds, returns):
 
 def test_arrays_of_unequal_length(tmp_path, path):
     np.savez(tmp_path / "a.npz", observations=ROWS, actions=ROWS[:5], terminals=np.ones(7))
-    with pytest.raises(SourceError, match=r"a.npz, actions: its shape is \[5, 2\]"):
+    with pytest.raises(SourceError, match=r"a.npz, actions: expected 7 rows .*\[5, 2\]"):
         epistore.ingest(tmp_path / "a.npz", path)
 
 
@@ -102,9 +103,9 @@ def test_next_observations_that_repeat_become_final(tmp_path, path, error):
 
 def test_the_summary_names_the_flag_and_options_choose_others(tmp_path, caplog):
     arrays = {"observations": ROWS, "actions": -ROWS, "rewards": ROWS[:, 0]}
-    np.savez(tmp_path / "a.npz", **arrays, terminals=np.arange(7) > 4)
+    np.savez(tmp_path / "a.npz", **arrays, terminals=np.isin(np.arange(7), [4, 6]))
     np.savez(tmp_path / "b.npz", **arrays, dones=np.isin(np.arange(7), [1, 6]))
-    assert epistore.ingest(tmp_path / "a.npz", tmp_path / "1").seq_lengths.tolist() == [6, 1]
+    assert epistore.ingest(tmp_path / "a.npz", tmp_path / "1").seq_lengths.tolist() == [5, 2]
     assert "episodes end where terminals is set" in caplog.text
     options = {"ends": "none", "max_steps": 3}
     store = epistore.ingest(tmp_path / "a.npz", tmp_path / "2", options=options)

@@ -89,7 +89,13 @@ def test_a_file_without_marks_is_said_to_be_one_episode(ingest, name, caplog):
     [
         ({"ep_ends": [5, 19], "lengths": LENGTHS}, r"lengths=lengths \(3\) or -o ends=ep_ends"),
         ({"episode_ends": [5, 13]}, "does not divide 19 rows"),
-        ({"episode": np.arange(19) % 2}, "sort the rows"),
+        (
+            {"episode": np.arange(19) // 10, "done": DONES},
+            r"ids=episode \(2\) or -o ends=done \(4\)",
+        ),
+        ({"episode": np.arange(19) // 10, "t": np.arange(19) % 5}, r"\(2\) or -o starts=t \(4\)"),
+        ({"step": np.arange(19) % 10, "done": DONES}, r"starts=step \(2\) or -o ends=done \(4\)"),
+        ({"step": np.arange(19) // 3}, "interleaved.*-o ids=KEY"),
     ],
 )
 @pytest.mark.parametrize("name", ["a.npz", "a.h5"])

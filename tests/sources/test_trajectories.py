@@ -93,10 +93,10 @@ def test_dict_observations_and_images(ingest):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda item: item | {"rewards": item["rewards"][1:]}, "6 actions, but rewards has 5"),
+        (lambda item: item | {"rewards": item["rewards"][1:]}, r"rewards: expected 6 rows .*\[5\]"),
         (lambda item: item | {"terminals": np.full(6, 2)}, "a flag is 0 or 1"),
         (lambda item: item | {"actions": np.zeros((6, 2))}, r"actions is float64\[2\]"),
-        (lambda item: item | {"rewards": [None] * 6}, "rewards is not numbers"),
+        (lambda item: item | {"rewards": [None] * 6}, "rewards is missing"),
         (lambda item: {k: v for k, v in item.items() if k != "rewards"}, "rewards is missing"),
         (lambda item: "text", "expected a dict"),
     ],
@@ -151,10 +151,14 @@ def test_the_documented_citylearn_download(tmp_path, monkeypatch, items):
 
 
 def test_odd_extras_go_to_attrs(ingest):
-    extras = {"source": "expert", "timeouts": None, "infos": {"x": [1, 2, 3], "env": "hopper"}}
+    extras = {"source": "expert", "timeouts": None, "infos": {"x": [1, 2], "env": "hopper"}}
     attrs = ingest([trajectory(3) | extras]).attrs(0)
     assert attrs["source"].endswith("a.pkl, trajectory 0")
-    assert [attrs[name] for name in ("extra/source", "timeouts", "infos")] == [*extras.values()]
+    assert [attrs[name] for name in ("extra/source", "infos/x", "infos/env")] == [
+        "expert",
+        [1, 2],
+        "hopper",
+    ]
 
 
 def test_integers_beside_float16_do_not_overflow(ingest):

@@ -10,10 +10,13 @@ from epistore.core.rows import Array, Rows, sliced_rows
 
 
 class ChunkedArray:
-    """The last chunk is kept, so slices taken in order decode each chunk once.
+    """Two chunks are kept, so slices taken in order decode each once, also if they overlap.
 
     `starts` holds the first row of each chunk, and `decode` gives the chunk of that number.
     """
+
+    remark: str | None = None
+    """What the summary should say of its decoding, if it is kept."""
 
     def __init__(
         self,
@@ -26,7 +29,7 @@ class ChunkedArray:
         self.shape = shape
         self._starts = starts
         self._decode = decode
-        self._last: tuple[int, Array] | None = None
+        self._held: dict[int, Array] = {}
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -43,10 +46,14 @@ class ChunkedArray:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def _chunk(self, number: int) -> Array:
-        if self._last is None or self._last[0] != number:
-            self._last = None  # freed before the next is allocated
-            self._last = number, self._decode(number)
-        return self._last[1]
+        if number not in self._held:
+            # The others are freed before the next is allocated.
+            self._held = {n: rows for n, rows in self._held.items() if n == number - 1}
+            self._held[number] = self._decode(number)
+        return self._held[number]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_held": {}}
 
 
 def rows_between(array: ChunkedArray | Array, start: int, stop: int) -> Rows:

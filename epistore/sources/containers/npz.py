@@ -28,17 +28,16 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, Valu
 _FIRST_MEMBER = re.compile(rb"PK\x03\x04.{26}(.+?)\.npy", re.S)
 
 # Two formats ask about every file, in detection and again in planning.
-_sizes: WeakKeyDictionary[File, dict[str, int]] = WeakKeyDictionary()
+_names: WeakKeyDictionary[File, frozenset[str]] = WeakKeyDictionary()
 
 
-def array_sizes(file: File) -> dict[str, int]:
-    """The unpacked bytes of each array. Empty, not an error, if the file cannot be read."""
-    if file not in _sizes:
-        sizes = {}
+def array_names(file: File) -> frozenset[str]:
+    """Empty, not an error, if the file cannot be read."""
+    if file not in _names:
+        _names[file] = frozenset()
         with suppress(*_DAMAGE), file.open() as stream, zipfile.ZipFile(stream) as archive:
-            sizes = {key: entry.file_size for key, entry in _entries(archive).items()}
-        _sizes[file] = sizes
-    return _sizes[file]
+            _names[file] = frozenset(_entries(archive))
+    return _names[file]
 
 
 def first_key(file: File) -> str:
@@ -49,7 +48,7 @@ def first_key(file: File) -> str:
 
 def claim(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[File]:
     """The `.npz` files whose arrays have fitting names, and the damaged ones among them."""
-    keys = {file: array_sizes(file).keys() for file in listing if file.suffix == ".npz"}
+    keys = {file: array_names(file) for file in listing if file.suffix == ".npz"}
     keys_nearby: dict[PurePosixPath, set[str]] = defaultdict(set)
     for file, names in keys.items():
         if fits(names):
@@ -122,7 +121,7 @@ class Member:
             return self._read(0, self.shape[::-1]).T
         return self._read(0, self.shape)
 
-    def streamed(self) -> ChunkedArray:
+    def _streamed(self) -> ChunkedArray:
         """The rows, to be sliced in order: going back unpacks the array from its start again."""
         length, *step_shape = self.shape
         step_bytes = self.nbytes // max(1, length)
@@ -144,7 +143,7 @@ class Member:
         if self.error:
             return BadArray(self.error)
         if not self.dtype.hasobject:
-            return self.streamed() if self.shape else self.whole()
+            return self._streamed() if self.shape else self.whole()
         try:
             with _naming(self.place):
                 self._stream.seek(self._offset)
@@ -152,17 +151,7 @@ class Member:
         except SourceError as error:
             return BadArray(str(error), self.shape)
 
-    def check(self) -> None:
-        """Read to the end, to learn of damage before any row is used."""
-        with _naming(self.place):
-            while not self.error and self._stream.read(BLOCK_BYTES):
-                pass
-
     def _read(self, at: int, shape: tuple[int, ...]) -> Array:
-        if self.dtype.hasobject:
-            raise SourceError(
-                f"{self.place}: it is pickled. Read its plain values with --format table."
-            )
         size = math.prod(shape) * self.dtype.itemsize
         if size > MAX_RECORD_BYTES:
             raise SourceError(

@@ -13,12 +13,16 @@ from weakref import WeakKeyDictionary
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Group, open_hdf5
+from epistore.sources.containers.hdf5 import (
+    HDF5_SUFFIXES,
+    Group,
+    has_hdf5_signature,
+    is_hdf5,
+    open_hdf5,
+)
 from epistore.sources.conventions.units import Unreadable
 from epistore.sources.source import Format, Request, Unit
 
-_SUFFIXES = (".hdf5", ".h5", ".hdf")
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _TELLING_GROUPS = ("data", "observations")
 
 Outline = frozenset[str]
@@ -40,13 +44,13 @@ def outline_of(file: File) -> Outline | None:
 
 def is_cut(file: File) -> bool:
     """Whether a file is evidently HDF5, or stands for such a file, and cannot be opened."""
-    is_unreadable = file.suffix in _SUFFIXES and outline_of(file) is None
-    return is_unreadable and (_is_signed(file) or file.is_lfs_pointer)
+    is_unreadable = file.suffix in HDF5_SUFFIXES and outline_of(file) is None
+    return is_unreadable and (has_hdf5_signature(file) or file.is_lfs_pointer)
 
 
 def hdf5_files(listing: Listing, recognises: Callable[[Outline], bool]) -> list[File]:
     """The recognised files and, if there are any, those that look like damaged ones."""
-    files = [file for file in listing if file.suffix in _SUFFIXES]
+    files = [file for file in listing if file.suffix in HDF5_SUFFIXES]
     outlines = zip(files, map(outline_of, files), strict=True)
     series = {_series(file) for file, outline in outlines if outline and recognises(outline)}
     return [file for file in files if series and (_series(file) in series or is_cut(file))]
@@ -67,7 +71,7 @@ class Hdf5Format(Format):
 
     @classmethod
     def assume(cls, listing: Listing) -> list[File]:
-        return [file for file in listing if file.suffix in _SUFFIXES or _is_signed(file)]
+        return [file for file in listing if is_hdf5(file)]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         def plan_file(root: Group) -> list[Unit]:
@@ -113,7 +117,3 @@ def _series(file: File) -> tuple[PurePosixPath, str]:
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"[0-9]+", "#", name)
-
-
-def _is_signed(file: File) -> bool:
-    return file.head(len(_SIGNATURE)) == _SIGNATURE

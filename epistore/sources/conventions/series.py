@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mode
 from typing import Any
 
@@ -10,7 +11,15 @@ import numpy as np
 
 from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import BYTES, Field, in_group, is_frames
-from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows, sliced_rows
+from epistore.core.rows import (
+    BLOCK_BYTES,
+    Array,
+    EncodedImages,
+    LazyRows,
+    Rows,
+    blocks_of,
+    sliced_rows,
+)
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Hdf5Array
 from epistore.sources.containers.json_lines import plain
@@ -191,21 +200,30 @@ def cut_episode(
     """
     episode = SourceEpisode(place, {})
     for key, each in series.items():
-        start, stop = steps.start + (key in late), steps.stop + (key in late)
-        episode.fields[each.name] = each.rows(start, stop)
-        if each.names is not None:
-            episode.names[each.name] = each.names
-        if key in with_final:
-            episode.final[each.name] = each.step(stop)
+        rows = range(steps.start + (key in late), steps.stop + (key in late))
+        add_field(episode, each, rows, key in with_final)
     return episode
+
+
+def add_field(episode: SourceEpisode, series: Series, rows: range, has_final: bool) -> None:
+    """With `has_final`, the row after these is the field's final observation."""
+    values = episode.fields[series.name] = series.rows(rows.start, rows.stop)
+    if series.names is not None:
+        episode.names[series.name] = series.names
+    if has_final and isinstance(values, LazyRows):
+        # It is read after them, since going back unpacks an npz's array from its start again.
+        last = partial(series.rows, rows.stop, rows.stop + 1)
+        episode.final[series.name] = LazyRows(1, values.field, lambda: blocks_of(last()))
+    elif has_final:
+        episode.final[series.name] = series.step(rows.stop)
 
 
 class Transitions:
     """Arrays in which every row is a step. `next_<key>` holds what followed the array `<key>`."""
 
     def __init__(self, series: Mapping[str, Series], nexts: Mapping[str, SourceArray]) -> None:
-        self.series = series
-        self._nexts = {
+        self.series = dict(series)
+        self.nexts = {
             key: replace(series[key], name=f"next/{series[key].name}", array=array)
             for key, array in nexts.items()
         }
@@ -223,13 +241,13 @@ class Transitions:
 
     def map(self, change: Callable[[Series], Series]) -> None:
         self.series = {key: change(each) for key, each in self.series.items()}
-        self._nexts = {key: change(each) for key, each in self._nexts.items()}
+        self.nexts = {key: change(each) for key, each in self.nexts.items()}
 
     def not_repeating(
         self, request: Request, bounds: Array | None = None, known: Collection[str] = ()
     ) -> set[str]:
         """The fields whose next observations are not just their following row, bar the `known`."""
-        pairs = ((self.series[key], after) for key, after in self._nexts.items())
+        pairs = ((self.series[key], after) for key, after in self.nexts.items())
         return {
             now.name
             for now, after in pairs
@@ -246,7 +264,7 @@ class Transitions:
     ) -> SourceEpisode:
         series = {key: each for key, each in self.series.items() if key not in but}
         episode = cut_episode(place, wanted(series, request), steps)
-        for key, after in self._nexts.items():
+        for key, after in self.nexts.items():
             name = self.series[key].name
             repeats = name not in not_repeating
             if steps and request.wants(name if repeats else after.name):

@@ -1,5 +1,6 @@
 """Cutting a table of steps into episodes, and what to do with its next observations."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -132,7 +133,8 @@ def add_next_observations(
             episode.fields[f"next/{name}"] = rows
             note(f"next/{name} is kept whole: it does not always repeat the following row")
         elif len(rows):
-            for block in blocks_of(rows):
+            block = deque(blocks_of(rows), maxlen=1)[0]
+            if not (block.dtype.kind == "f" and np.isnan(block[-1]).all()):  # a null: nothing came
                 episode.final[name] = block[-1]
             note(f"next/{name} only repeats the following row, so its last row is kept as final")
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from epistore.core.errors import SourceError
-from epistore.sources.source import Request, SourceEpisode, Unit
+from epistore.sources.source import Request, Unit
 
 UNIT_BYTES = 2**25
 
 T = TypeVar("T")
+Read = TypeVar("Read")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +37,7 @@ def in_runs(items: list[T], item_bytes: int) -> list[tuple[T, ...]]:
     return [tuple(items[at : at + count]) for at in range(0, len(items), count)]
 
 
-def each_episode(
-    read: Callable[[T], SourceEpisode], items: Iterable[T]
-) -> Iterator[SourceEpisode | SourceError]:
+def each_episode(read: Callable[[T], Read], items: Iterable[T]) -> Iterator[Read | SourceError]:
     """Episodes that lie apart, so that a bad one does not hide the next."""
     for item in items:
         try:

@@ -1,13 +1,17 @@
 """Tables of steps as labs write them themselves, in any container."""
 
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.conventions.tables.files import SUFFIXES
+from epistore.sources.containers.lines import unpacked_suffix
+from epistore.sources.containers.scratch import Scratch
+from epistore.sources.conventions.tables.files import load, table_files
 from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.opening import is_streamed, open_streamed
 
 _STUB_BYTES = 1024
 
@@ -20,21 +24,23 @@ class AnyTable(TableFormat):
     def detect(cls, listing: Listing) -> list[File]:
         """Every container: which of them hold steps depends on the options, so planning decides."""
         files = cls.assume(listing)
-        return [] if all(map(_is_stub, files)) else files
+        scratch = Scratch(listing.scratch / "stubs")
+        return [] if all(_is_stub(file, scratch) for file in files) else files
 
     @classmethod
     def assume(cls, listing: Listing) -> list[File]:
-        files = [file for file in listing if file.suffix in SUFFIXES]
-        # Beside any other container, JSON documents are settings and descriptions.
-        return [file for file in files if file.suffix != ".json"] or files
+        return table_files(listing)
 
 
-def _is_stub(file: File) -> bool:
+def _is_stub(file: File, scratch: Scratch) -> bool:
     """What a failed download of any format leaves."""
-    if file.size >= _STUB_BYTES or file.suffix in (".csv", ".tsv", ".jsonl", ".ndjson"):
+    is_lines = unpacked_suffix(file) in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
+    if file.size >= _STUB_BYTES or is_lines:
         return file.is_lfs_pointer
-    try:
-        with TableFormat().opened([file], lambda line: None):
-            return False
-    except SourceError:
-        return True
+    with suppress(SourceError), ExitStack() as stack:
+        if is_streamed([file]):
+            open_streamed([file], stack)
+        else:
+            load([file], scratch, lambda key: False)
+        return False
+    return True

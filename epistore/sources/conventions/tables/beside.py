@@ -4,17 +4,26 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from epistore.core.errors import SourceError, UsageError, some_of, suggest
 from epistore.core.fields import matches
 from epistore.core.rows import Array, Encoded, EncodedImages
+from epistore.io.file import File
 from epistore.sources.containers.video import Video
-from epistore.sources.conventions.tables.bounds import find_marks
-from epistore.sources.conventions.tables.cameras import Camera, Whole, assign
-from epistore.sources.conventions.tables.matching import Matcher
+from epistore.sources.conventions.tables.cameras import (
+    Camera,
+    Whole,
+    assign,
+    find_cameras,
+    series_of,
+)
+from epistore.sources.conventions.tables.matching import Matcher, Matches
+from epistore.sources.conventions.tables.named_images import ImageFinder
 from epistore.sources.conventions.tables.options import TableOptions
+from epistore.sources.conventions.tables.order import id_keys
 from epistore.sources.conventions.tables.table import Table
 from epistore.sources.source import Request, SourceEpisode
 
@@ -23,10 +32,23 @@ Cameras = Mapping[str, Sequence[Camera]]
 
 
 def cameras_of(
-    wholes: Sequence[Whole], found: Sequence[Camera], options: TableOptions, request: Request
+    image_names: Mapping[Whole, Mapping[str, Collection[str]]],
+    footage: Sequence[File],
+    options: TableOptions,
+    request: Request,
 ) -> dict[Whole, Cameras]:
-    """The cameras that are asked for. `found` has all of the source."""
-    owned, strays = assign(found, wholes)
+    """The cameras that are asked for. `image_names` has each whole's columns of file names."""
+    wholes, finder = list(image_names), ImageFinder(footage, image_names)
+    named = {
+        whole: [finder.camera(whole, key, cells) for key, cells in columns.items()]
+        for whole, columns in image_names.items()
+    }
+    # A column decides about its images, also about those between them that it does not name.
+    taken = {series_of(file) for each in named.values() for camera in each for file in camera.files}
+    owned, strays = assign(find_cameras(f for f in footage if series_of(f) not in taken), wholes)
+    columns = {camera.column for each in named.values() for camera in each if camera.files}
+    for whole, cameras in named.items():
+        owned[whole] += [camera for camera in cameras if camera.column in columns]
     names = dict.fromkeys(camera.name for cameras in owned.values() for camera in cameras)
     for pattern in options.cameras:
         if not any(matches(name, pattern) for name in names):
@@ -46,8 +68,8 @@ def decoded_size(cameras: Cameras, steps: int, frame_bytes: dict[str, int]) -> i
     """As a unit's size counts. `frame_bytes` is filled so that one video of a field is opened."""
     size = 0
     for field, each in cameras.items():
-        size += sum(file.size for camera in each if camera.numbers for file in camera.files)
-        for camera in [camera for camera in each if not camera.numbers][:1]:
+        size += sum(file.size for camera in each if not camera.is_video for file in camera.files)
+        for camera in [camera for camera in each if camera.is_video][:1]:
             with suppress(SourceError):  # reading it reports its damage
                 if field not in frame_bytes:
                     frame_bytes[field] = Video(camera.files[0], stop=0).field.step_bytes
@@ -58,23 +80,16 @@ def decoded_size(cameras: Cameras, steps: int, frame_bytes: dict[str, int]) -> i
 class CameraReader:
     """Adds their cameras to the episodes of one file or folder. Close it when they are read."""
 
-    def __init__(
-        self,
-        place: str,
-        cameras: Cameras,
-        has_several: bool,
-        options: TableOptions,
-        request: Request,
-    ) -> None:
-        self._has_several_tables = has_several
-        self._place, self._options, self._request = place, options, request
+    def __init__(self, place: str, cameras: Cameras, has_several: bool, request: Request) -> None:
+        self._place, self._has_several_tables, self._request = place, has_several, request
         self._cameras: dict[str, dict[int | None, list[Camera]]] = {}
         for field in filter(request.wants, cameras):
             self._cameras[field] = defaultdict(list)
             for camera in cameras[field]:
                 self._cameras[field][camera.episode].append(camera)
+        self._files: dict[str, dict[str, File]] = {}
         # A camera may go on through all episodes of its table, so each field's last stays open.
-        self._open: dict[str, tuple[Camera, Video | None, Array]] = {}
+        self._open: dict[str, tuple[Camera, Video | None, Matches]] = {}
 
     def add_to(self, episode: SourceEpisode, table: Table, number: int) -> None:
         for field, by_episode in self._cameras.items() if table.rows(number) else ():
@@ -84,31 +99,65 @@ class CameraReader:
                     "or choose with -o cameras=NAME or none."
                 )
             camera = self._camera(field, by_episode, table, number, episode.place)
-            rows = table.rows(number)
-            span = rows if camera.episode is not None else range(table.bounds.edges[-1])
-            if field not in self._open or self._open[field][0] is not camera:
-                finals = bool(episode.final) * (len(table) if span != rows else 1)
-                place = episode.place if span == rows else table.place
-                note = self._request.note
-                self._start(camera, Matcher(place, table.arrays, span, finals, self._options, note))
-            _, video, positions = self._open[field]
-            stop = rows.stop - span.start if rows.stop < span.stop else None
-            frames = _frames(camera, video, positions[rows.start - span.start : stop].tolist())
-            episode.fields[field] = frames.head(len(rows))
-            if len(frames) > len(rows):
-                episode.final[field] = frames.between(len(rows), len(frames))
+            read = self._named_frames if camera.column else self._matched_frames
+            frames, is_fresh = read(camera, episode, table, number)
+            steps = len(table.rows(number)) - (table.steps.late is not None)
+            episode.fields[field] = frames.head(steps)
+            if len(frames) > steps:
+                episode.final[field] = frames.between(steps, steps + 1)
+            if not (is_fresh := is_fresh[:steps]).all():
+                episode.masks = is_fresh if episode.masks is None else is_fresh & episode.masks
+                self._request.note(f"{field} drops out, and those steps are masked")
 
     def close(self) -> None:
         for _, video, _ in self._open.values():
             if video is not None:
                 video.close()
 
-    def _start(self, camera: Camera, matcher: Matcher) -> None:
-        if camera.field in self._open and (last := self._open.pop(camera.field)[1]) is not None:
-            last.close()
-        video = None if camera.numbers else Video(camera.files[0])
-        times = np.array(camera.numbers, np.float64) if video is None else video.times
-        self._open[camera.field] = camera, video, matcher.frames_of(camera, times)
+    def _named_frames(
+        self, camera: Camera, episode: SourceEpisode, table: Table, number: int
+    ) -> tuple[Encoded, Array]:
+        """A step whose cell is empty keeps the image before it, and is masked."""
+        rows = table.rows(number)
+        if camera.field not in self._files:
+            self._files[camera.field] = dict(zip(camera.cells, camera.files, strict=True))
+        column = table.steps.arrays.get(str(camera.column), np.empty(0))
+        files, cells = self._files[camera.field], column[rows.start : rows.stop].tolist()
+        is_named = np.array([bool(cell.strip()) for cell in cells])
+        missing = [cell for cell in cells if cell.strip() and cell not in files]
+        if missing or not is_named.any():
+            what = f"{missing[0]!r:.200}, which is not in the source" if missing else "no image"
+            raise SourceError(
+                f"{episode.place}: {camera.column} names {what}. Fetch it, pass over the episode "
+                f"with --skip-bad, or leave the camera out with --drop {camera.field}."
+            )
+        shown = np.maximum.accumulate(np.where(is_named, np.arange(len(cells)), is_named.argmax()))
+        self._request.note(f"{camera.field} is the images that {camera.column} names")
+        return EncodedImages([files[cells[row]].read() for row in shown]), is_named
+
+    def _matched_frames(
+        self, camera: Camera, episode: SourceEpisode, table: Table, number: int
+    ) -> tuple[Encoded, Array]:
+        rows = table.rows(number)
+        span = rows if camera.episode is not None else range(table.length)
+        if camera.field not in self._open or self._open[camera.field][0] is not camera:
+            if camera.field in self._open and (last := self._open.pop(camera.field)[1]) is not None:
+                last.close()
+            has_final = bool(episode.final) and table.steps.late is None
+            finals = has_final * (len(table) if span != rows else 1)
+            place = episode.place if span == rows else table.steps.place
+            matcher = Matcher(replace(table.steps, place=place), span, finals, self._request.note)
+            video = Video(camera.files[0]) if camera.is_video else None
+            times = np.array(camera.numbers, np.float64) if video is None else video.times
+            self._open[camera.field] = camera, video, matcher.frames_of(camera, times)
+        _, video, matches = self._open[camera.field]
+        own = slice(
+            rows.start - span.start, rows.stop - span.start if rows.stop < span.stop else None
+        )
+        positions = matches.positions[own].tolist()
+        if video is not None:
+            return video.rows(positions), matches.is_fresh[own]
+        return EncodedImages([camera.files[at].read() for at in positions]), matches.is_fresh[own]
 
     def _camera(
         self,
@@ -119,7 +168,11 @@ class CameraReader:
         place: str,
     ) -> Camera:
         cameras = list(by_episode.get(None, ()))
-        if cameras and self._has_several_tables:
+        if (
+            cameras
+            and not cameras[0].column
+            and (self._has_several_tables or table.steps.is_gathered)
+        ):
             raise SourceError(
                 f"{cameras[0]}: {self._place} holds several episodes, and its name does not say "
                 f"which it shows. Put that in it, as in episode_3, or use --drop {field}."
@@ -140,27 +193,20 @@ class CameraReader:
 
     def _label(self, table: Table, number: int, labels: Collection[int | None]) -> int:
         """The episode's number: in its id, in the name of its group, or else its position."""
-        name = table.place.removeprefix(self._place)
-        ids = self._options.ids or (find_marks(table.arrays).get("ids"),)
-        if len(ids) == 1 and ids[0] in table.arrays:
+        name = table.steps.place.removeprefix(self._place)
+        if len(ids := id_keys(table.steps, table.length)[0]) == 1:
             row = table.rows(number).start
-            name = str(np.ravel(table.arrays[str(ids[0])][row : row + 1])[0]).removesuffix(".0")
+            name = str(table.steps.arrays[ids[0]][row : row + 1].item()).removesuffix(".0")
         elif not name:
             name = f", {number}"
         elif len(table) > 1:
             name = ""
         digits = re.findall("[0-9]+", name)
-        is_position = re.fullmatch(", (episode )?[0-9]+", name)
+        is_position = re.fullmatch(", ([a-z]+ )?[0-9]+", name)
         if not digits or (is_position and 0 not in labels):
             raise SourceError(
-                f"{table.place}: the cameras beside it are numbered by episode, but it is unclear "
-                "which episode has which number. Give the table a column `episode` of those "
-                "numbers, count them from 0, or use -o cameras=none."
+                f"{table.steps.place}: the cameras beside it are numbered by episode, but it is "
+                "unclear which episode has which number. Give the table a column `episode` of "
+                "those numbers, count them from 0, or use -o cameras=none."
             )
         return int(digits[-1])
-
-
-def _frames(camera: Camera, video: Video | None, positions: Sequence[int]) -> Encoded:
-    if video is not None:
-        return video.rows(positions)
-    return EncodedImages([camera.files[position].read() for position in positions])

@@ -1,175 +1,171 @@
-"""Where the episodes of a table start and end, and how each of them ended."""
+"""Where the episodes of a table start and end, by all of its marks, and how each of them ended."""
 
-import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
-from epistore.core.errors import SourceError, UsageError, suggest
 from epistore.core.rows import Array
-from epistore.sources.containers.arrays import SourceArray, described
-from epistore.sources.conventions.series import whole
+from epistore.sources.containers.arrays import BadArray
 from epistore.sources.conventions.step_table import (
-    Note,
     as_flags,
+    bounds_from_ends,
     bounds_from_starts,
-    episode_bounds,
     squeezed,
 )
-from epistore.sources.conventions.tables.options import AmbiguousError, TableOptions
-from epistore.sources.conventions.tables.roles import EPISODE
+from epistore.sources.conventions.tables.marks import EndFlags, find_marks
+from epistore.sources.conventions.tables.options import AmbiguousError
+from epistore.sources.conventions.tables.order import (
+    against_previous,
+    changes,
+    counter_key,
+    id_keys,
+)
+from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.source import Request
 
-_INDEX = "(?:idxs?|index|indices)"
-USUAL_MARKS = {
-    "terminated": "(?:is_)?termin(?:als?|ateds?|ations?)",
-    "truncated": "(?:is_)?(?:truncat(?:eds?|ions?)|time_?outs?)",
-    "done": "(?:is_)?dones?(?:_float)?|is_last|not_dones?|next_done",
-    "ids": f"{EPISODE}(?:_?(?:ids?|idx|index|num|number|no))?",
-    "lengths": f"(?:{EPISODE}_?)?lengths|{EPISODE}_?(?:lens?|length)",
-    "ends": f"{EPISODE}_?ends?(?:_{_INDEX})?|end_{_INDEX}|indices",
-    "starts": f"{EPISODE}_?(?:starts?|offsets?)(?:_{_INDEX})?|start_{_INDEX}|is_first",
-    "counter": "t|(?:time_?)?steps?|(?:step|frame)_(?:id|idx|index)",
-}
-"""The names of the arrays that tell episodes apart, by what they hold."""
-
-_FLAGS = ("terminated", "truncated", "done")
 _OPTIONS = "-o ends=KEY, starts=KEY, lengths=KEY, ids=KEY or max_steps=N"
 
-
-def find_marks(keys: Collection[str], patterns: Mapping[str, str] = USUAL_MARKS) -> dict[str, str]:
-    """The array for each kind of mark that the table has."""
-    return dict(_marks(tuple(keys), tuple(patterns.items())))
+Readings = dict[str, Array]
+"""The edges that some marks give, each under the option that names it, such as "ids=episode"."""
 
 
 @dataclass
 class Bounds:
-    """Episode i is the rows `edges[i]:edges[i + 1]`."""
-
     edges: Array
-    endings: dict[str, Array] = field(default_factory=dict)
+    """Episode i is the rows `edges[i]:edges[i + 1]`."""
+    endings: dict[str, Array]
     """`terminated` and `truncated` for every row, as far as the table has them."""
-    used: set[str] = field(default_factory=set)
+    is_incomplete: Array
+    """For each episode, whether the table starts or ends within it."""
+    used: set[str]
     """The arrays of which this says all, so that they are no fields."""
-    cut_off: int | None = None
-    """The episode that the table starts or ends within."""
 
 
 class BoundsFinder:
-    def __init__(
-        self,
-        place: str,
-        arrays: Mapping[str, SourceArray],
-        length: int,
-        marks: Mapping[str, str],
-        note: Note,
-    ) -> None:
-        self._place, self._arrays, self._length = place, arrays, length
-        self._marks, self._note = marks, note
+    """Takes rows that are in order. Marks that the options name decide, and else all must agree."""
 
-    def find(self, options: TableOptions, is_episode: bool) -> Bounds:
-        """`is_episode` says that the layout, such as a group for each, makes it one episode."""
-        flags = [key for kind in _FLAGS if self._is_per_step(key := self._marks.get(kind, ""))]
-        if options.says_bounds:
-            bounds = self._as_told(options, flags)
-        elif is_episode:
-            bounds = Bounds(np.array([0, self._length]))
-        else:
-            bounds = self._by_usual_marks(flags)
-        for key in () if options.says_bounds else flags:
-            if not np.isin(np.flatnonzero(self._flags(key)) + 1, bounds.edges).all():
-                self._note(f"{key} is also set within episodes. To cut there, use -o ends={key}")
-        self._add_endings(bounds)
-        return bounds
+    def __init__(self, steps: Steps, length: int, request: Request) -> None:
+        self._steps, self._length, self._note = steps, length, request.note
+        self._arrays, self._options = steps.arrays, steps.options
+        self._marks = find_marks(steps.arrays)
+        self._flags = EndFlags(steps, length, request.wants)
+        self._used = set(self._flags.keys)
+        self._ids, environments = id_keys(steps, length)
+        # No episode goes on from one environment's rows into the next one's.
+        self._streams = bounds_from_starts(changes(steps, environments, length))
+        self._counter = counter_key(steps, length)
+        self._starts_within = False
 
-    def _as_told(self, options: TableOptions, flags: list[str]) -> Bounds:
-        told = {"ids": options.ids, "lengths": options.lengths, "starts": options.starts}
-        if len(options.ends) == 1 and not self._is_per_step(options.ends[0]):
-            told["ends"] = options.ends[0] if options.ends[0] in self._arrays else None
-        told = {kind: keys for kind, keys in told.items() if keys}
-        if not told:
-            ends = [] if options.ends == ("none",) else list(options.ends) or flags
-            return self._at_flags(ends, options.max_steps)
-        if len(told) + bool(options.ends and "ends" not in told) + bool(options.max_steps) > 1:
-            raise UsageError("ids, lengths, starts and ends each say where episodes are. Give one.")
-        ((kind, keys),) = told.items()
-        keys = (keys,) if isinstance(keys, str) else keys or ()
-        self._require(kind, keys)
-        self._note(f"episodes are cut by {' and '.join(keys)}")
-        bounds = [self._by(kind, key) for key in keys]
-        bounds[0].edges = np.unique(np.concatenate([each.edges for each in bounds]))
-        return bounds[0]
-
-    def _by_usual_marks(self, flags: list[str]) -> Bounds:
-        kinds = [kind for kind in ("ids", "lengths", "ends", "starts") if self._is_usable(kind)]
-        if not kinds and not flags and self._is_usable("counter"):
-            kinds = ["counter"]
-        readings = {kind: self._by(kind, self._marks[kind]) for kind in kinds}
-        if "ids" in readings and len(readings["ids"].edges) == 2:
-            del readings[kinds.pop(0)]  # one id throughout names the file
-        if len({each.edges.tobytes() for each in readings.values()}) > 1:
-            choices = (f"-o {k}={self._marks[k]} ({len(readings[k].edges) - 1})" for k in kinds)
-            raise self._unsure(f"they disagree on the episodes. Choose {' or '.join(choices)}")
+    def find(self) -> Bounds:
+        options = self._options
+        told = [key for key in options.ends if key != "none"]
+        self._steps.require("ends", told)
+        end_rows = told.pop() if len(told) == 1 and not self._is_per_step(told[0]) else None
+        keys = told if options.ends and not end_rows else self._flags.per_step
+        is_end = self._flags.ended(keys)
+        readings = self._named_readings(end_rows)
+        if not readings and not self._steps.is_episode and (readings := self._usual_readings()):
+            self._refuse_contradictions(readings, [] if told else keys, is_end)
+        edges = reduce(np.union1d, readings.values(), self._streams)
         if readings:
-            key, bounds = self._marks[kinds[0]], readings[kinds[0]]
-            if kinds[0] == "ids":
-                self._refuse_scattered(key, bounds.edges)
-            bounds.used = set().union(*(each.used for each in readings.values()))
-            verb = "start where {} is set" if key in bounds.used and self._is_per_step(key) else ""
+            names = " and ".join(name.partition("=")[2] for name in readings)
+            self._note(f"episodes are cut by {names}. Cut otherwise with {_OPTIONS}")
+        # Some environments stay done for their last few steps, which starts no other episode.
+        goes_on = len(_restarts(is_end, edges)) or (len(is_end) > 1 and is_end.all())
+        is_settled = bool(readings) or (self._steps.is_episode and not options.max_steps)
+        if told or (not is_settled and (goes_on or options.max_steps)):
+            edges = self._at_flags(keys, is_end, edges)
+        elif len(np.setdiff1d(np.flatnonzero(is_end) + 1, edges)):
+            names = ",".join(keys)
+            self._note(f"{names} is also set within episodes. To cut there, use -o ends={names}")
+        if len(edges) == 2 and not (is_settled or options.max_steps):
             self._note(
-                f"episodes {(verb or 'are cut by {}').format(key)}. Cut otherwise with {_OPTIONS}"
+                f"a table that marks no second episode is one episode. Cut it with {_OPTIONS}"
             )
-            return bounds
-        is_end = np.logical_or.reduce([np.zeros(self._length, bool), *map(self._flags, flags)])
-        # Some environments stay done for their last few steps.
-        if (is_end[:-1] & ~is_end[1:]).any() or (len(is_end) > 1 and is_end.all()):
-            return self._at_flags(flags, None)
-        self._note(
-            f"a file or group that marks no second episode is one episode. Cut it with {_OPTIONS}"
+        has_only_flags = not self._steps.is_episode and set(readings) <= {f"starts={self._counter}"}
+        return self._with_endings(self._limited(edges), is_end, has_only_flags)
+
+    def _named_readings(self, end_rows: str | None) -> Readings:
+        options = self._options
+        named = {"lengths": options.lengths, "ends": end_rows, "starts": options.starts}
+        readings = {}
+        for kind, key in named.items():
+            if key is not None and key != "none":
+                self._steps.require(kind, [key])
+                readings[f"{kind}={key}"] = self._by(kind, key)
+        is_named = set(self._ids) & set(options.ids) or (readings and self._steps.is_gathered)
+        return readings | (self._by_ids() if is_named else {})
+
+    def _usual_readings(self) -> Readings:
+        # One id throughout names the file, and says nothing of its episodes.
+        readings = {name: edges for name, edges in self._by_ids().items() if len(edges) > 2}
+        for kind in ("lengths", "ends", "starts"):
+            if self._is_usable(kind, key := self._marks.get(kind, "")):
+                # A mark that divides nothing is an error, unless the options say how to cut.
+                with suppress(AmbiguousError) if self._options.says_bounds else nullcontext():
+                    readings[f"{kind}={key}"] = self._by(kind, key)
+        if self._counter and len(edges := self._by_counter(self._counter)) > 2:
+            others = next(iter(readings.values()), self._streams)
+            # It may also count on through some episodes, so it can only add to what others say.
+            if len(np.setdiff1d(edges, np.union1d(others, self._streams))):
+                readings[f"starts={self._counter}"] = np.union1d(edges, others)
+        return readings
+
+    def _refuse_contradictions(self, readings: Readings, keys: list[str], is_end: Array) -> None:
+        readings = {name: np.union1d(edges, self._streams) for name, edges in readings.items()}
+        first = next(iter(readings.values()))
+        if keys and len(_restarts(is_end, first)):
+            readings[f"ends={','.join(keys)}"] = np.union1d(first, bounds_from_ends(is_end))
+        if len({edges.tobytes() for edges in readings.values()}) > 1:
+            choices = " or ".join(f"-o {name} ({len(e) - 1})" for name, e in readings.items())
+            raise self._steps.unsure(f"they disagree on the number of episodes. Choose {choices}")
+
+    def _by_ids(self) -> Readings:
+        edges = bounds_from_starts(changes(self._steps, self._ids, self._length))
+        return {f"ids={','.join(self._ids)}": edges} if self._ids else {}
+
+    def _by_counter(self, key: str) -> Array:
+        """Where a number of steps or a time starts anew. Other columns may have such a name."""
+        column = self._arrays[key]
+        tests = np.less, np.equal, lambda now, _: now > 1
+        falls, repeats, is_later = (against_previous(column, test) for test in tests)
+        falls[self._streams[:-1]] = repeats[self._streams[:-1]] = False
+        is_irregular, repeated = (falls & is_later).any(), (repeats & is_later).sum()
+        is_steps = (
+            column.dtype.kind != "f" and key.lower().removeprefix("time").strip("_") == "step"
         )
-        return Bounds(np.array([0, self._length]))
-
-    def _at_flags(self, keys: list[str], max_steps: int | None) -> Bounds:
-        self._require("ends", keys)
-        flags = {key: self._flags(key) for key in keys}
-        bounds = Bounds(episode_bounds(self._length, flags, max_steps, self._note))
-        lengths = np.diff(bounds.edges)
-        at_limit = np.zeros(self._length, bool)
-        if max_steps is not None:
-            at_limit[bounds.edges[1:] - 1] = lengths == max_steps
-            bounds.endings["truncated"] = at_limit
-        if not any(each[-1:].any() for each in (at_limit, *flags.values())):
-            bounds.cut_off = len(lengths) - 1
-        if np.count_nonzero(lengths[:-1] == 1) > 1:
-            has_limit = "truncated" in self._marks
-            remedy = self._marks["truncated"] if has_limit else "none -o max_steps=N"
-            self._note(
-                "some episodes have one step. In maze data an end flag can mean 'goal reached' "
-                f"without a reset: if so, use -o ends={remedy}"
+        if is_steps and not self._ids and (is_irregular or 3 * repeated > is_later.sum()):
+            raise self._steps.unsure(
+                f"{key} neither counts up nor starts anew from row to row, as if several episodes "
+                "were interleaved. Name the columns that tell them apart with -o ids=KEY,KEY, or "
+                "take the rows as they lie with -o starts=none"
             )
-        for key in set(keys) - set(self._marks.values()):
-            self._note(
-                f"{key} ends episodes but is not taken as termination, so values are bootstrapped "
-                f"past it. If it is one, add --rename {key}=terminated"
-            )
-        return bounds
+        if is_irregular or not falls.any():
+            return np.array([0, self._length])
+        if column.dtype.kind != "f" and repeats.any() and not repeated:
+            # Only the first number repeats, as it does after an episode of one step.
+            row = int(falls.argmax())
+            first = column[row : row + 1].item()
+            falls |= repeats & against_previous(column, lambda now, _: now == first)
+        return bounds_from_starts(falls)
 
-    def _by(self, kind: str, key: str) -> Bounds:
+    def _by(self, kind: str, key: str) -> Array:
         array, length = self._arrays[key], self._length
+        if kind == "starts" and key == self._counter and len(edges := self._by_counter(key)) > 2:
+            return edges
         values = squeezed(array[:]) if array.shape else np.empty((0, 0))
-        is_per_step = self._is_per_step(key)
-        if values.ndim == 1 and is_per_step and kind == "ids":
-            return Bounds(bounds_from_starts(np.r_[True, values[1:] != values[:-1]][:length]))
-        if values.ndim != 1 or values.dtype.kind not in "biuf" or kind == "ids":
-            raise self._unsure(f"{key} is no list of {kind}. Name another with {_OPTIONS}")
-        if is_per_step and kind != "lengths" and values.max(initial=0) <= 1 and kind != "counter":
-            if kind == "ends":
-                return self._at_flags([key], None)
-            starts = self._flags(key)
-            return Bounds(bounds_from_starts(starts), {}, {key}, None if starts[:1].all() else 0)
-        if is_per_step and kind in ("starts", "counter"):
-            return Bounds(bounds_from_starts(np.r_[True, values[1:] < values[:-1]][:length]))
+        if values.ndim != 1 or values.dtype.kind not in "biuf":
+            raise self._steps.unsure(f"{key} is no list of {kind}. Name another with {_OPTIONS}")
+        if kind == "starts" and self._is_per_step(key):
+            if values.max(initial=0) > 1 or key == self._counter:
+                return bounds_from_starts(against_previous(values, np.less))
+            self._used.add(key)
+            self._starts_within = not values[:1].all()
+            return bounds_from_starts(as_flags(values, f"{self._steps.place}, {key}"))
+        if kind == "ends" and self._is_per_step(key) and values.max(initial=0) <= 1:
+            return bounds_from_ends(as_flags(values, f"{self._steps.place}, {key}"))
         rows = values.astype(np.int64)
         rows = rows.cumsum() if kind == "lengths" else rows
         # `imitation` leaves out the last end. Others give an episode's last row, not the next.
@@ -178,99 +174,81 @@ class BoundsFinder:
         is_whole = rows[:1].tolist() == [0] if kind == "starts" else rows[-1:].tolist() == [length]
         is_ordered = (np.diff(rows, prepend=0, append=length) >= 0).all()
         if not (is_ordered and (is_whole or key == "indices") and (values % 1 == 0).all()):
-            raise self._unsure(
+            raise self._steps.unsure(
                 f"{key} does not divide {length} rows into episodes, as their {kind} would. "
                 f"Mend it, or use {_OPTIONS}"
             )
-        return Bounds(np.union1d(rows, [0, length]), used={key})
+        self._used.add(key)
+        return np.union1d(rows, [0, length])
 
-    def _add_endings(self, bounds: Bounds) -> None:
-        found = {}
-        for kind, key in ((kind, self._marks[kind]) for kind in _FLAGS if kind in self._marks):
-            if self._is_per_step(key):
-                found[kind] = self._flags(key)
-            elif self._arrays[key].shape in ((), (len(bounds.edges) - 1,)):
-                found[kind] = np.zeros(self._length, bool)
-                values = np.ravel(whole(self._arrays[key]))
-                found[kind][bounds.edges[1:] - 1] = as_flags(values, f"{self._place}, {key}")
-            else:
-                raise SourceError(
-                    f"{self._place}, {key}: it has a row neither per step nor per episode. Mend it."
-                )
-            bounds.used.add(key)
-            if key != kind and kind != "done":
-                self._note(f"{key} is stored as {kind}")
-        if (done := found.pop("done", None)) is not None:
-            key = self._marks["done"]
-            if "terminated" in found:
-                found.setdefault("truncated", done & ~found["terminated"])
-                self._note(f"{key} is stored as terminated or truncated, by the other flags")
-            elif "truncated" in found:
-                found["terminated"] = done & ~found["truncated"]
-                self._note(f"{key} is taken as termination, except where a step is truncated")
-            else:
-                found["terminated"] = done
-                self._note(
-                    f"{key} is taken as termination, though it may also mark a time limit. "
-                    "If that is all it marks, add --rename terminated=truncated"
-                )
-        if "truncated" in bounds.endings:
-            found["truncated"] = bounds.endings["truncated"] | found.get("truncated", False)
-        bounds.endings = found
-
-    def _refuse_scattered(self, key: str, edges: Array) -> None:
-        ids = squeezed(self._arrays[key][:])[edges[:-1]].tolist()
-        if len(set(ids)) < len(ids):
-            raise self._unsure(
-                f"rows with the same {key} lie apart. If episodes are interleaved, sort the rows "
-                f"by it. If an id is used again for a new episode, use -o ids={key}"
+    def _at_flags(self, keys: list[str], is_end: Array, edges: Array) -> Array:
+        edges = np.union1d(edges, bounds_from_ends(is_end))
+        if keys:
+            self._note(
+                f"episodes end where {' or '.join(keys)} is set. Choose other flags with "
+                "-o ends=KEY,KEY and a step limit with -o max_steps=N"
             )
+        if np.count_nonzero(np.diff(edges)[:-1] == 1) > 1:
+            remedy = self._marks.get("truncated", "none -o max_steps=N")
+            self._note(
+                "some episodes have one step. In maze data an end flag can mean 'goal reached' "
+                f"without a reset: if so, use -o ends={remedy}"
+            )
+        for key in set(keys) - self._used:
+            self._note(
+                f"{key} ends episodes but is not taken as termination, so values are bootstrapped "
+                f"past it. If it is one, add --rename {key}=terminated"
+            )
+        return edges
 
-    def _require(self, option: str, keys: Collection[str]) -> None:
-        for key in (key for key in keys if key not in self._arrays):
-            hint = suggest(key, self._arrays)
-            raise UsageError(f"{option}: {self._place} has no array {key!r}. {hint}")
+    def _limited(self, edges: Array) -> Array:
+        if not (limit := self._options.max_steps):
+            return edges
+        self._note(f"episodes end after {limit} steps at the latest")
+        long = np.flatnonzero(np.diff(edges) > limit)
+        return np.unique(
+            np.concatenate([edges, *(np.arange(edges[n], edges[n + 1], limit) for n in long)])
+        )
 
-    def _is_usable(self, kind: str) -> bool:
+    def _with_endings(self, edges: Array, is_end: Array, has_only_flags: bool) -> Bounds:
+        endings, last = self._flags.endings(edges, self._note), edges[1:] - 1
+        is_open = ~is_end[last]
+        truncated = None
+        if self._options.max_steps:
+            truncated = np.diff(edges) == self._options.max_steps
+        if self._steps.unflagged_end == "truncated" and endings.keys() == {"terminated"}:
+            terminated = endings["terminated"][last]
+            truncated = ~(terminated.all(axis=1) if terminated.ndim > 1 else terminated)
+            self._note("an episode that does not end terminated is truncated on its last step")
+        if truncated is not None:
+            rows = endings["truncated"] = endings.get("truncated", np.zeros_like(is_end)).copy()
+            rows[last[truncated]] = True
+            is_open &= ~truncated
+        if self._steps.unflagged_end != "incomplete":
+            # If all other episodes end with a flag, one without is where the recording stopped.
+            is_last = np.isin(edges[1:], self._streams)
+            has_flags = self._options.max_steps or (has_only_flags and not is_open.all())
+            is_open &= bool(has_flags and (is_last | ~is_open).all())
+        is_open[:1] |= self._starts_within
+        return Bounds(edges, endings, is_open, self._used)
+
+    def _is_usable(self, kind: str, key: str) -> bool:
         """Whether an array of such a name has the form for it. Some names have other uses."""
-        key = self._marks.get(kind, "")
         array = self._arrays.get(key)
-        if array is None or not array.shape or array.shape[1:] not in ((), (1,)):
+        if array is None or (kind == "starts" and self._options.starts == "none"):
             return False
-        if kind == "ids" or array.dtype.kind not in "biuf":
-            return kind == "ids" and self._is_per_step(key)
-        if kind == "counter":
-            steps = squeezed(array[:])
-            return self._is_per_step(key) and bool((steps[1:][steps[1:] < steps[:-1]] <= 1).all())
+        if not array.shape or array.shape[1:] not in ((), (1,)) or array.dtype.kind not in "biuf":
+            return False
         if key == "indices":
             return "acts" in self._arrays  # as `imitation` writes it
         if key == "lengths":
-            return bool(array[:].sum() == self._length)
-        if self._is_per_step(key):
-            return kind != "lengths"
-        return array.shape[0] > 1
+            return not isinstance(array, BadArray) and bool(array[:].sum() == self._length)
+        return kind != "lengths" if self._is_per_step(key) else array.shape[0] > 1
 
     def _is_per_step(self, key: str) -> bool:
-        return key in self._arrays and self._arrays[key].shape[:1] == (self._length,)
-
-    def _flags(self, key: str) -> Array:
-        if not self._is_per_step(key):
-            raise SourceError(
-                f"{self._place}, {key}: a flag takes {self._length} rows here. Name another."
-            )
-        flags = as_flags(self._arrays[key][:], f"{self._place}, {key}")
-        return ~flags if key.lower().startswith("not_") else flags
-
-    def _unsure(self, cause: str) -> SourceError:
-        return AmbiguousError(f"{self._place}: it holds {described(self._arrays)}, and {cause}.")
+        return self._steps.has_rows(key, self._length)
 
 
-@lru_cache(maxsize=64)
-def _marks(keys: tuple[str, ...], patterns: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
-    words = {key: re.sub("[ .-]", "_", key).removeprefix("meta/") for key in reversed(keys)}
-    return [
-        (kind, key)
-        for kind, pattern in patterns
-        for key, word in words.items()
-        if re.fullmatch(pattern, word, re.I)
-    ]
+def _restarts(is_end: Array, edges: Array) -> Array:
+    """The rows other than edges at which an end flag is no longer set."""
+    return np.setdiff1d(np.flatnonzero(is_end[:-1] & ~is_end[1:]) + 1, edges)

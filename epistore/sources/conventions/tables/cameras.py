@@ -8,13 +8,13 @@ from decimal import Decimal
 from pathlib import PurePosixPath
 
 from epistore.io.file import File
-from epistore.sources.conventions.tables.files import place_of
+from epistore.sources.conventions.tables.files import place_of, stem_path
 from epistore.sources.conventions.tables.roles import EPISODE
 
 Whole = tuple[File, ...]
 
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 # The first group is set where a number tells cameras apart, and not frames or episodes.
 _NUMBER = re.compile(r"((?:cam|camera|view)[_ -]?)?([0-9]+(?:\.[0-9]+)?)", re.I)
 _EPISODE = re.compile(f"(?<![a-z])(?:{EPISODE}|run|trial)[_ -]?([0-9]+)", re.I)
@@ -24,7 +24,7 @@ _SEPARATORS = "_.- "
 
 @dataclass(frozen=True)
 class Camera:
-    """One video, or the numbered images that stand for one."""
+    """One video, or the images that stand for one: numbered ones, or those that a column names."""
 
     path: PurePosixPath
     """Without a suffix, and without the images' number."""
@@ -34,14 +34,40 @@ class Camera:
     name: str = ""
     episode: int | None = None
     """If it has only one of its table's episodes, the number that its path gives that."""
+    column: str | None = None
+    cells: tuple[str, ...] = ()
+    """What that column calls each image."""
+
+    @property
+    def is_video(self) -> bool:
+        return not (self.numbers or self.column)
 
     @property
     def field(self) -> str:
         return f"frames/{self.name}"
 
     def __str__(self) -> str:
+        if self.column:
+            return f"the column {self.column}"
         first, last = self.files[0], self.files[-1]
         return f"{first} to {last.path.name}" if self.numbers else str(first)
+
+
+def is_footage(file: File) -> bool:
+    return file.suffix in _VIDEO_SUFFIXES or file.suffix in IMAGE_SUFFIXES
+
+
+def series_of(image: File) -> str:
+    """Its path without the numbers that count frames or episodes."""
+    folder, _, name = image.address.rpartition("/")
+    return f"{folder}/{_NUMBER.sub(lambda number: number[0] if number[1] else '#', name)}"
+
+
+def camera_name(path: str) -> str:
+    """Without the parts that any camera could have, such as `videos`."""
+    parts = [part.strip(_SEPARATORS) for part in path.split("/")]
+    name = "/".join(part for part in parts if not _SAYS_NOTHING.fullmatch(part)) or "image"
+    return f"camera_{name}" if name.isdecimal() else name
 
 
 def find_cameras(files: Iterable[File]) -> list[Camera]:
@@ -50,9 +76,8 @@ def find_cameras(files: Iterable[File]) -> list[Camera]:
     for file in files:
         if file.suffix in _VIDEO_SUFFIXES:
             cameras.append(Camera(file.path.with_suffix(""), (file,)))
-        elif file.suffix in _IMAGE_SUFFIXES:
-            folder, _, name = file.address.rpartition("/")
-            alike[f"{folder}/{_NUMBER.sub(lambda n: n[0] if n[1] else '#', name)}"].append(file)
+        elif file.suffix in IMAGE_SUFFIXES:
+            alike[series_of(file)].append(file)
     return cameras + [camera for images in alike.values() for camera in _sequences(images)]
 
 
@@ -65,10 +90,10 @@ def assign(
     one whose stem is in the camera's path, or else the one with the same number.
     """
     paths = {whole: place_of(whole) for whole in wholes}
-    paths |= {whole: path.with_suffix("") for whole, path in paths.items() if len(whole) == 1}
+    paths |= {whole: stem_path(whole[0]) for whole in wholes if len(whole) == 1}
     below: dict[PurePosixPath, dict[str | int | None, list[Whole]]] = {}
     for whole, path in paths.items():
-        numbers = _numbers(f"{path.parent.name}/{path.name}")[-1:]
+        numbers = numbers_in(f"{path.parent.name}/{path.name}")[-1:]
         for folder in (*[path] * (len(whole) > 1), *path.parents):
             for key in (None, path.name, *(int(float(number[2])) for number in numbers)):
                 below.setdefault(folder, defaultdict(list))[key].append(whole)
@@ -88,12 +113,12 @@ def assign(
 def _sequences(images: list[File]) -> Iterator[Camera]:
     """Images whose names differ only in numbers. The last counts frames, as in `ep3_0017.png`."""
     stems = {file: file.path.stem for file in images}
-    if not _numbers(stems[images[0]]):
+    if not numbers_in(stems[images[0]]):
         return
     for position in (-1, 0):  # the first, where a time follows the frame's number
         runs: dict[str, list[tuple[Decimal, File]]] = defaultdict(list)
         for file, stem in stems.items():
-            numbers = _numbers(stem)
+            numbers = numbers_in(stem)
             rest = stem[: numbers[position].start()] + stem[numbers[-1].end() :]
             runs[rest].append((Decimal(numbers[position][2]), file))
         if len(runs) < len(images):
@@ -120,7 +145,7 @@ def _owner(
         return None if is_other else (whole, rest)
     if episode := _EPISODE.search(rest):
         clues.append((tables.get(int(episode[1]), []), _without(episode[0], rest)))
-    for number in _numbers(rest)[: not episode]:
+    for number in numbers_in(rest)[: not episode]:
         without = rest[: number.start()] + rest[number.end() :]
         clues.append((tables.get(int(float(number[2])), []), without))
     folders = set(rest.split("/"))
@@ -145,12 +170,10 @@ def _named(camera: Camera, rest: str, table: PurePosixPath) -> Camera | None:
             episode = None
         elif _EPISODE.search(table.name):
             return None
-    parts = [part.strip(_SEPARATORS) for part in rest.split("/")]
-    name = "/".join(part for part in parts if not _SAYS_NOTHING.fullmatch(part)) or "image"
-    return replace(camera, name=f"camera_{name}" if name.isdecimal() else name, episode=episode)
+    return replace(camera, name=camera_name(rest), episode=episode)
 
 
-def _numbers(text: str) -> list[re.Match[str]]:
+def numbers_in(text: str) -> list[re.Match[str]]:
     return [number for number in _NUMBER.finditer(text) if not number[1]]
 
 

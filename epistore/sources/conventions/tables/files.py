@@ -19,16 +19,16 @@ from epistore.sources.containers.npz import open_npy
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.containers.pth import load_pth
 from epistore.sources.containers.scratch import Scratch
-from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.options import TableOptions
 from epistore.sources.conventions.tables.roles import EPISODE_NAME, has_role, leading_role
 from epistore.sources.conventions.tables.values import Values
+
+IsDropped = Callable[[str], bool]
 
 _PICKLED = (".pkl", ".pickle", ".pck", ".p", ".pt", ".pth")
 _ARROW = (".parquet", ".arrow", ".feather")
 _JSON_LINES = (".jsonl", ".ndjson")
 _BINARY = (".npz", ".npy", *HDF5_SUFFIXES, *_PICKLED, *_ARROW)
-SUFFIXES = (*_BINARY, ".csv", ".tsv", *_JSON_LINES, ".json")
 
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9c"  # before torch wrote zips
 _NUMBERS = re.compile(rb"(?:[-+.,;\s0-9e]|nan|inf)+", re.I)
@@ -83,12 +83,7 @@ def place_of(files: Sequence[File]) -> PurePosixPath:
     return next(each for each in folders if all(f.path.is_relative_to(each) for f in files))
 
 
-def load(
-    files: Sequence[File],
-    scratch: Scratch,
-    note: Note,
-    is_dropped: Callable[[str], bool] = lambda key: False,
-) -> Values:
+def load(files: Sequence[File], scratch: Scratch, is_dropped: IsDropped) -> Values:
     """A column for which `is_dropped` is true is not parsed."""
     if files[1:] and unpacked_suffix(files[0]) in CSV_SUFFIXES:
         return as_group(files, [_saved_array(file, scratch) for file in files])
@@ -101,7 +96,7 @@ def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
     return Values(str(place_of(files)), value)
 
 
-def _decoded(file: File, scratch: Scratch, is_dropped: Callable[[str], bool]) -> Any:
+def _decoded(file: File, scratch: Scratch, is_dropped: IsDropped) -> Any:
     suffix = unpacked_suffix(file)
     if suffix == ".json" and not is_json_lines(file):
         return read_json(file)

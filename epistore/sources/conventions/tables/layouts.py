@@ -2,24 +2,31 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.io.limits import MAX_NESTING
 from epistore.io.listing import natural_key
 from epistore.sources.containers.arrays import BadArray, DerivedArray, SourceArray, described
 from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.bounds import find_marks
+from epistore.sources.conventions.tables.marks import FLAGS, find_marks
 from epistore.sources.conventions.tables.options import AmbiguousError, Layout, TableOptions
-from epistore.sources.conventions.tables.roles import EPISODE, has_role, keys_of, leading_role
+from epistore.sources.conventions.tables.roles import (
+    EPISODE,
+    has_role,
+    keys_of,
+    leading_role,
+    without_actions,
+)
+from epistore.sources.conventions.tables.steps import Arrays, Steps
 from epistore.sources.conventions.tables.values import AnyGroup, Values
 
-Arrays = Mapping[str, SourceArray]
 GroupPath = tuple[str, ...]
 
 _MAX_DEPTH = 4
@@ -32,21 +39,13 @@ _RETURNS = re.compile(f"(?:{EPISODE}_)?ret(?:urn)?s?", re.I)
 _MIN_STEPS = 10
 
 
-class Steps(NamedTuple):
-    """Arrays whose rows are steps, and others that describe them."""
-
-    place: str
-    arrays: Arrays
-    is_episode: bool
-
-
 def table_paths(
     group: AnyGroup, options: TableOptions, note: Note, depth: int = 0
 ) -> list[GroupPath]:
     """The groups that hold steps, in order."""
     names = group.names()
     if isinstance(group, Values) and group.is_list:
-        if _items_are_steps(group, options):
+        if not group.holds_trajectories and _items_are_steps(group, options):
             return [()]
     elif has_role(
         leading_role(options), [*names, *(n[1] for n in map(_numbered, names) if n)], options
@@ -70,9 +69,14 @@ def table_paths(
     ]
 
 
-def split(steps: Steps, options: TableOptions, note: Note) -> Iterator[Steps]:
+def without_table(group: AnyGroup) -> str:
+    """The message for a group in which `table_paths` finds nothing."""
+    return without_actions(group.place, _first_arrays(group))
+
+
+def split(steps: Steps, note: Note) -> Iterator[Steps]:
     """The arrays as they are, or each episode's if they are numbered or stacked."""
-    layout = options.layout or layout_of(steps, options, note)
+    layout = steps.options.layout or _layout_of(steps, note)
     if layout == "steps":
         yield steps
     elif layout == "numbered":
@@ -85,15 +89,13 @@ def split(steps: Steps, options: TableOptions, note: Note) -> Iterator[Steps]:
             note(f"left out, for having no episode's number: {some_of(rest)}")
         shared = {key: array for key, array in shared.items() if not _numbered(key)}
         for number, arrays in numbered.items():
-            yield Steps(f"{steps.place}, episode {number}", shared | arrays, True)
+            yield Steps(f"{steps.place}, episode {number}", shared | arrays, steps.options, True)
     else:
-        yield from _along_axis(steps, layout, options, note)
+        yield from _along_axis(steps, layout, note)
 
 
-def layout_of(
-    steps: Steps, options: TableOptions, note: Note, expects_steps: bool = False
-) -> Layout:
-    """With `expects_steps`, a short second axis raises no doubt."""
+def _layout_of(steps: Steps, note: Note) -> Layout:
+    options = steps.options
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
     actions, seen, rewards = (
         [arrays[key] for key in keys_of(role, arrays, options)]
@@ -105,7 +107,7 @@ def layout_of(
         return "steps"
     if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *seen[:1], *rewards))):
         return "steps" if steps.is_episode else "episodes_first"
-    if not expects_steps and _may_be_one_step(actions[0], arrays):
+    if _may_be_one_step(actions[0], arrays):
         raise AmbiguousError(
             f"{steps.place}: it holds {described(steps.arrays)}, which looks like a single step. "
             "Save an episode's steps together, or if the actions have a row for each step, use "
@@ -125,9 +127,7 @@ def layout_of(
     if (is_longer or has_returns or 2 * along_second < along_first) and not steps.is_episode:
         if not flags[:, :-1].any() or options.says_bounds:
             return "episodes_first"
-    elif (
-        steps.is_episode or (expects_steps and width < _MIN_STEPS) or 2 * along_first < along_second
-    ):
+    elif steps.is_episode or width < min(count, _MIN_STEPS) or 2 * along_first < along_second:
         note(
             "the first axis is taken as time. If the second is episodes that ran side by side, "
             "use -o layout=steps_first, and if it is time, -o layout=episodes_first"
@@ -139,6 +139,23 @@ def layout_of(
         "if each holds several; if they are padded after their end flag, -o layout=padded; for "
         f"{width} episodes of {count} steps, -o layout=steps_first; if each of the {count} rows is "
         "one step, -o layout=steps."
+    )
+
+
+def _first_arrays(group: AnyGroup) -> Arrays:
+    """Of many episodes only the first one's, by the names that options would give them."""
+    names = group.names()
+    first = group.member(names[0]) if names else None
+    if not isinstance(first, Group | Values):
+        return group.arrays()
+    if isinstance(group, Values) and group.is_list:
+        arrays = group.arrays()
+        return first.arrays() if all(each.dtype == object for each in arrays.values()) else arrays
+    is_above = len(names) == 1 or all(name[-1].isdigit() for name in names)
+    return (
+        _first_arrays(first)
+        if is_above and first.place.count("/") < MAX_NESTING
+        else group.arrays()
     )
 
 
@@ -243,16 +260,13 @@ def _changes(array: SourceArray) -> tuple[float, float]:
 def _end_flags(arrays: Arrays, shape: tuple[int, int]) -> Array:
     flags = np.zeros(shape, bool)
     for kind, key in find_marks(arrays).items():
-        if kind in ("terminated", "truncated", "done") and arrays[key].shape in (
-            shape,
-            (*shape, 1),
-        ):
+        if kind in FLAGS and arrays[key].shape in (shape, (*shape, 1)):
             flags |= (arrays[key][:].reshape(shape) != 0) ^ key.lower().startswith("not_")
     return flags
 
 
-def _along_axis(steps: Steps, layout: Layout, options: TableOptions, note: Note) -> Iterator[Steps]:
-    arrays = dict(steps.arrays)
+def _along_axis(steps: Steps, layout: Layout, note: Note) -> Iterator[Steps]:
+    arrays, options = dict(steps.arrays), steps.options
     if layout == "steps_first":  # rows are the only thing that can be read alone
         arrays = {k: np.swapaxes(a[:], 0, 1) if a.shape[1:] else a for k, a in arrays.items()}
     leading = arrays[next(iter(keys_of(leading_role(options), arrays, options)))]
@@ -274,9 +288,10 @@ def _along_axis(steps: Steps, layout: Layout, options: TableOptions, note: Note)
         note("rows past an episode's first end flag are padding, and are left out")
     if rest := [key for key, array in arrays.items() if array.shape[:1] not in ((), (count,))]:
         note(f"left out, for not having a row per episode: {some_of(rest)}")
+    options = replace(options, lengths=None)  # they have been applied
     for number, length in enumerate(lengths.tolist()):
         rows = {k: _row(a, number, width, length) for k, a in arrays.items() if k not in rest}
-        yield Steps(f"{steps.place}, episode {number}", rows, layout != "steps_first")
+        yield Steps(f"{steps.place}, episode {number}", rows, options, layout != "steps_first")
 
 
 def _row(array: SourceArray, number: int, width: int, length: int) -> SourceArray:

@@ -1,61 +1,68 @@
 """Which frame of a camera goes with each row of its table."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from epistore.core.errors import SourceError, UsageError, suggest
+from epistore.core.errors import SourceError
 from epistore.core.rows import Array
-from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.conventions.step_table import Note, squeezed
 from epistore.sources.conventions.tables.cameras import Camera
-from epistore.sources.conventions.tables.options import TableOptions
+from epistore.sources.conventions.tables.steps import Steps
 
 _CLOCK = re.compile(r"(?:t|times?|(?:time_?)?stamps?)(?:[_ (\[]+(?:[mun]?s|sec\w*)[)\]]?)?", re.I)
 _UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 # Containers round a frame's time, some of them to a millisecond.
 _ROUNDING_SECONDS = 1e-3
 _MAX_RUN_ON_SECONDS = 1.0
+# A camera has dropped out when its last frame is older than both of these, as a topic has in MCAP.
+_SILENT_INTERVALS, _SILENT_SECONDS = 3, 0.2
+
+
+class Matches(NamedTuple):
+    """For each row, and then for the final observation if it has a frame."""
+
+    positions: Array
+    is_fresh: Array
+    """False where the camera had dropped out, so that the frame is an earlier step's."""
 
 
 @dataclass
 class Matcher:
     """The rows of a table that one camera covers: an episode's, or all."""
 
-    place: str
-    arrays: Mapping[str, SourceArray]
+    steps: Steps
     span: range
     finals: int
     """How many more observations than steps the table has in them."""
-    options: TableOptions
     note: Note
 
-    def frames_of(self, camera: Camera, times: Array) -> Array:
-        """The position of each row's frame, and then of the final observation's if there is one.
-
-        `times` has the seconds of each frame of a video, or the number of each image.
-        """
-        count, length, extra = len(times), len(self.span), self.options.extra_frames
-        if camera.numbers and (named := self._by_name(camera)) is not None:
-            return named
-        is_one_each = count == length or (count == length + 1 and self.finals == 1)
-        if is_one_each and self.options.timestamps in (None, "none"):
-            self._say(camera, "position")
-            gaps = np.diff(times)
-            if camera.numbers and gaps.min() == 1 < gaps.max():
-                self.note(f"the images of {camera.field} skip some numbers. Check for lost ones")
-            return np.arange(count)
+    def frames_of(self, camera: Camera, times: Array) -> Matches:
+        """`times` has the seconds of each frame of a video, or the number of each image."""
+        count, length, extra = len(times), len(self.span), self.steps.options.extra_frames
         is_counted = bool(camera.numbers) and np.diff(times).min() == 1
+        is_one_each = count == length or (count == length + 1 and self.finals == 1)
+        if is_one_each and self.steps.options.timestamps in (None, "none"):
+            self._say(camera, "position")
+            if is_counted and times[-1] - times[0] >= count:
+                self.note(f"the images of {camera.field} skip some numbers. Check for lost ones")
+            return Matches(np.arange(count), np.ones(count, bool))
+        if is_counted and count < length == times[-1] - times[0] + 1:
+            self._say(camera, "their numbers")
+            wanted = times[0] + np.arange(length)
+            return Matches(times.searchsorted(wanted, "right") - 1, np.isin(wanted, times))
         if self._clock and min(count, length) > 1 and not is_counted:
             return self._by_time(camera, times)
         if count > length and extra:
             self._say(camera, f"position, without the {extra} frames that have no step")
-            return np.arange(count - length, count) if extra == "first" else np.arange(length + 1)
+            kept = np.arange(count - length, count) if extra == "first" else np.arange(length + 1)
+            return Matches(kept, np.ones(len(kept), bool))
         remedy = (
             "If the frames that have no step are all at one end, say which with "
             "-o extra_frames=first or last; if the table has times, -o timestamps=KEY"
@@ -64,38 +71,21 @@ class Matcher:
         )
         raise self._error(camera, f"it has {count} frames for {length} steps", remedy)
 
-    def _by_name(self, camera: Camera) -> Array | None:
-        positions = {file.path.name: at for at, file in enumerate(camera.files)}
-        for key, array in self.arrays.items():
-            if array.dtype.kind not in "OU" or len(array.shape) > 1:
-                continue
-            cells = array[self.span.start : self.span.stop].tolist()
-            paths = [re.split(r"[/\\]", str(cell).strip()) for cell in cells]
-            if paths[0][-1] in positions and paths[0][-2:-1] in ([], [_folder(camera)]):
-                for path in (path for path in paths if path[-1] not in positions):
-                    cause = f"{key} names {path[-1]!r:.80}, which is not among them"
-                    raise self._error(camera, cause, "Fetch it, use --skip-bad")
-                self._say(camera, f"the file names in {key}")
-                return np.array([positions[path[-1]] for path in paths])
-        return None
-
     @cached_property
     def _clock(self) -> str | None:
         """The array of the rows' times. Whole numbers called `t` or `time` count steps."""
-        if (key := self.options.timestamps) is not None:
-            if key != "none" and key not in self.arrays:
-                hint = suggest(key, self.arrays)
-                raise UsageError(f"timestamps: {self.place} has no array {key!r}. {hint}")
+        if (key := self.steps.options.timestamps) is not None:
+            self.steps.require("timestamps", {key} - {"none"})
             return None if key == "none" else key
-        for key, array in self.arrays.items():
+        for key, array in self.steps.arrays.items():
             is_counter = array.dtype.kind in "iu" and key.lower() in ("t", "time")
             if _CLOCK.fullmatch(key) and array.shape[1:] in ((), (1,)) and not is_counter:
                 return key
         return None
 
-    def _by_time(self, camera: Camera, times: Array) -> Array:
+    def _by_time(self, camera: Camera, times: Array) -> Matches:
         counts = f"it has {len(times)} frames for {len(self.span)} steps"
-        stamps = _as_numbers(self.arrays[str(self._clock)][self.span.start : self.span.stop])
+        stamps = _as_numbers(self.steps.arrays[str(self._clock)][self.span.start : self.span.stop])
         if stamps.ndim != 1 or not (np.diff(stamps) > 0).all():
             cause = f"{counts}, and {self._clock} is no rising time to match them by"
             raise self._error(camera, cause, "Name another with -o timestamps=KEY or none")
@@ -121,15 +111,20 @@ class Matcher:
             )
             raise self._error(camera, cause, remedy)
         self._say(camera, f"time: each step has the last frame up to its {self._clock}, in {how}")
-        positions: Array = np.searchsorted(times, wanted + rounding, "right") - 1
-        return positions.clip(0)
+        positions = (np.searchsorted(times, wanted + rounding, "right") - 1).clip(0)
+        # Images may be numbered in any unit of time. No camera takes over 2 s for a frame.
+        second = 1000.0 ** max(0, np.ceil(np.log10(period / 2) / 3)) if camera.numbers else 1
+        usual = np.quantile(np.diff(times), 0.5, method="lower")
+        max_age = max(_SILENT_INTERVALS * usual / second, _SILENT_SECONDS)
+        ages = (wanted - rounding - times[positions]) / second
+        return Matches(positions, ages <= (self.steps.options.max_age or max_age))
 
     def _start_of_video(self, stamps: Array, times: Array) -> tuple[float, str]:
         """The table's time at the first frame. NaN if the video is too long to tell."""
         slack = np.median(np.diff(stamps)) + np.median(np.diff(times)) + _ROUNDING_SECONDS
-        if self.options.extra_frames == "first":
+        if self.steps.options.extra_frames == "first":
             return stamps[-1] - times[-1], "with the last step at the last frame"
-        if self.options.extra_frames or times[-1] - (stamps[-1] - stamps[0]) <= slack:
+        if self.steps.options.extra_frames or times[-1] - (stamps[-1] - stamps[0]) <= slack:
             return stamps[0], "with the first step at the first frame"
         # With about a frame for each step, it is more likely that the video's rate is made up.
         is_one_each = abs(len(times) - len(stamps)) <= 1
@@ -143,13 +138,9 @@ class Matcher:
 
     def _error(self, camera: Camera, cause: str, remedy: str) -> SourceError:
         return SourceError(
-            f"{camera}, the camera of {self.place}: {cause}. {remedy}, or leave the camera out "
-            f"with --drop {camera.field}."
+            f"{camera}, the camera of {self.steps.place}: {cause}. {remedy}, or leave the "
+            f"camera out with --drop {camera.field}."
         )
-
-
-def _folder(camera: Camera) -> str:
-    return camera.files[0].path.parent.name
 
 
 def _as_numbers(cells: Array) -> Array:

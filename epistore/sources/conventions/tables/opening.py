@@ -11,8 +11,29 @@ from epistore.sources.containers.arrays import BadArray, DerivedArray
 from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.containers.hdf5 import is_hdf5, open_hdf5
 from epistore.sources.containers.npz import open_npy, open_npz
+from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.tables.files import as_group
-from epistore.sources.conventions.tables.values import AnyGroup
+from epistore.sources.conventions.tables.values import AnyGroup, Values
+
+
+class Decoded:
+    """What planning decoded, kept so that reading need not do so again."""
+
+    def __init__(self, values: Values, scratch: Scratch) -> None:
+        self._values: Values | None = values
+        self._scratch = scratch
+        self._offset: int | None = None
+
+    def move_to_scratch(self) -> None:
+        self._offset, self._values = self._scratch.put(self._values), None
+
+    def get(self) -> Values | None:
+        """None on another machine, which has neither this one's memory nor its scratch space."""
+        is_there = self._offset is not None and self._scratch.size
+        return self._scratch.get(self._offset or 0) if is_there else self._values
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_values": None}
 
 
 def is_streamed(files: Sequence[File]) -> bool:

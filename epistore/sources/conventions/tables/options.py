@@ -1,9 +1,10 @@
 """What a user can say of a table, where its names and shapes do not."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from epistore.core.errors import SourceError
+from epistore.core.errors import SourceError, UsageError
 from epistore.sources.source import Format
 
 Layout = Literal["steps", "episodes_first", "padded", "steps_first", "numbered"]
@@ -16,20 +17,22 @@ class AmbiguousError(SourceError):
 @dataclass(frozen=True)
 class TableOptions(Format):
     actions: tuple[str, ...] = ()
-    """Names or globs of arrays, or "none". Several are joined into one vector."""
+    """Names, globs or columns (`array[2:4]`) of arrays, or "none". Several make one vector."""
     observations: tuple[str, ...] = ()
     rewards: tuple[str, ...] = ()
+    reset_row: bool | None = None
+    """Whether an episode's row 0 is the reset, so that a row's action and reward led to it."""
 
     layout: Layout | None = None
     """What the first axes of the arrays, or the numbers in their names, stand for."""
     ends: tuple[str, ...] = ()
     """The flags that end an episode, or the array of row numbers that do, or "none"."""
     starts: str | None = None
-    """The flag or the row numbers at which episodes start, or a step number that starts anew."""
+    """The flag or the rows at which episodes start, a step number that starts anew, or "none"."""
     lengths: str | None = None
     """The array of the episodes' lengths."""
     ids: tuple[str, ...] = ()
-    """The arrays that say which episode a row is in."""
+    """The arrays that say which episode a row is in, or "none"."""
     max_steps: int | None = None
     """The environment's step limit."""
 
@@ -39,19 +42,18 @@ class TableOptions(Format):
     """The array of times that their frames are matched by, or "none"."""
     extra_frames: Literal["first", "last"] | None = None
     """At which end a camera has frames that belong to no step."""
+    max_age: float | None = None
+    """The seconds after which a frame is too old for a step. By default the rate decides."""
 
     jpeg_order: Literal["bgr", "rgb"] | None = None
     """What a standard decoder makes of the image files: "bgr" if OpenCV made them from RGB."""
 
-    @property
-    def says_bounds(self) -> bool:
-        return bool(self.ends or self.starts or self.lengths or self.ids) or (
-            self.max_steps is not None
-        )
+    def __post_init__(self) -> None:
+        if self.max_steps is not None and self.max_steps < 1:
+            raise UsageError(f"max_steps is a number of steps, so it cannot be {self.max_steps}.")
+        if self.max_age is not None and not 0 < self.max_age < math.inf:
+            raise UsageError(f"max_age takes a number of seconds above 0, not {self.max_age}.")
 
     @property
-    def says_arrays(self) -> bool:
-        """Whether more is said than which flags end an episode, and when."""
-        roles = self.actions or self.observations or self.rewards
-        cameras = set(self.cameras) - {"none"}
-        return bool(roles or self.layout or self.starts or self.lengths or self.ids or cameras)
+    def says_bounds(self) -> bool:
+        return bool(self.ends or self.starts or self.lengths or self.ids or self.max_steps)

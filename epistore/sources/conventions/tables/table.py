@@ -1,8 +1,9 @@
 """One table of steps, cut into episodes."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from statistics import mode
 from typing import Any
 
@@ -10,123 +11,118 @@ import numpy as np
 
 from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import is_storable
-from epistore.sources.containers.arrays import BadArray, SourceArray, converted, described
+from epistore.sources.containers.arrays import BadArray, SourceArray, described
 from epistore.sources.containers.hdf5 import Hdf5Array
+from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.columns import OWN_ATTRS
-from epistore.sources.conventions.series import Series, Transitions, cut_episode, wanted, whole
+from epistore.sources.conventions.series import Transitions, add_field, cut_episode, wanted, whole
 from epistore.sources.conventions.step_table import Note, mark_incomplete
-from epistore.sources.conventions.tables.bounds import Bounds, find_marks
-from epistore.sources.conventions.tables.layouts import Steps
-from epistore.sources.conventions.tables.options import TableOptions
-from epistore.sources.conventions.tables.roles import keys_of, leading_role
+from epistore.sources.conventions.tables.bounds import Bounds, BoundsFinder
+from epistore.sources.conventions.tables.marks import find_marks
+from epistore.sources.conventions.tables.order import in_order
+from epistore.sources.conventions.tables.recorders import CHOICES
+from epistore.sources.conventions.tables.roles import (
+    keys_of,
+    leading_role,
+    name_fields,
+    without_actions,
+)
+from epistore.sources.conventions.tables.steps import Arrays, Steps
 from epistore.sources.source import Request, SourceEpisode
 
 _MAX_ATTR_BYTES = 2**13
 
 
 @dataclass
-class Agreement:
-    """What all tables of a source decide together, so that their episodes have the same fields."""
-
-    not_repeating: set[str] = field(default_factory=set)
-    """The fields whose next observations are more than their following row."""
-    dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
-    """The widest of each field: text does not tell 1 from 1.0."""
-    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The dimensions of each joined vector, which must be in one order throughout."""
-
-    def add(self, table: "Table", request: Request) -> None:
-        for each in table.steps.series.values():
-            if each.names and (usual := self.names.setdefault(each.name, each.names)) != each.names:
-                raise SourceError(
-                    f"{table.place}: {each.name} is joined from {some_of(each.names, 20)}, but "
-                    f"elsewhere from {some_of(usual, 20)}. Name the columns in one order with "
-                    f"-o {each.name.partition('/')[0]}=A,B."
-                )
-            if each.dtype.kind in "iuf" and each.shape[0] and not isinstance(each.array, BadArray):
-                known = self.dtypes.get(each.name, each.dtype)
-                self.dtypes[each.name] = np.promote_types(known, each.dtype)
-        known_names = self.not_repeating
-        try:
-            known_names |= table.steps.not_repeating(request, table.bounds.edges, known_names)
-        except SourceError:
-            if not request.skip_bad:
-                raise
-            # Keeping them all loses nothing, and reading finds the damaged episodes.
-            known_names |= {each.name for each in table.steps.series.values()}
-
-
-@dataclass
 class Table:
-    place: str
-    steps: Transitions
+    steps: Steps
+    """With its rows in order."""
+    fields: Transitions
     bounds: Bounds
-    with_final: Collection[str] = ()
-    """The arrays that have one more row after each episode."""
-    attrs: Mapping[str, list[Any]] = field(default_factory=dict)
+    longer: Collection[str]
+    """The arrays that have one more row after each episode, for its final observation."""
+    attrs: Mapping[str, list[Any]]
     """For each array that has no row per step, its value for each episode."""
-    is_episode: bool = False
-    last_row_is_final: Collection[str] | None = None
-    """If an episode's last row is no step: the arrays in which it is the final observation."""
-    arrays: Mapping[str, SourceArray] = field(default_factory=dict)
-    """Those with a row per step, under the source's names."""
+
+    @classmethod
+    def of(
+        cls, steps: Steps, not_per_step: Collection[str], scratch: Scratch, request: Request
+    ) -> "Table":
+        """The arrays `not_per_step` are no fields, even if they have a row for each step."""
+        length = _count_steps(steps, request)
+        steps = in_order(steps, length, scratch, request)
+        bounds = BoundsFinder(steps, length, request).find()
+        arrays = {key: array for key, array in steps.arrays.items() if key not in bounds.used}
+        kept = {key: array for key, array in arrays.items() if key not in not_per_step}
+        fields, longer = _fields_among(kept, steps, bounds, request.note)
+        others = {key: array for key, array in arrays.items() if key not in fields}
+        named = name_fields(steps, fields, request.note)
+        attrs = _per_episode(others, len(bounds.edges) - 1, request.note)
+        return cls(steps, named, bounds, [key for key in longer if key in named.series], attrs)
 
     def __len__(self) -> int:
         return len(self.bounds.edges) - 1
 
     @property
-    def step_bytes(self) -> int:
-        series = self.steps.series.values()
-        return sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in series)
+    def length(self) -> int:
+        return int(self.bounds.edges[-1])
+
+    @property
+    def nbytes(self) -> int:
+        series = self.fields.series.values()
+        return sum(each.dtype.itemsize * math.prod(each.shape) for each in series)
 
     def rows(self, number: int) -> range:
         return range(*self.bounds.edges[number : number + 2].tolist())
 
-    def widen(self, dtypes: Mapping[str, np.dtype[Any]]) -> None:
-        def widened(each: Series) -> Series:
-            dtype = dtypes.get(each.name.removeprefix("next/"), each.dtype)
-            is_narrower = (
-                each.dtype.kind in "iuf" and np.promote_types(each.dtype, dtype) != each.dtype
-            )
-            return replace(each, array=converted(each.array, dtype)) if is_narrower else each
-
-        self.steps.map(widened)
-
-    def episode(self, number: int, agreed: Agreement, request: Request) -> SourceEpisode:
-        rows = self.rows(number)
-        place = (
-            self.place if self.is_episode and len(self) == 1 else f"{self.place}, episode {number}"
-        )
-        if self.last_row_is_final is None:
-            episode = self.steps.cut(place, rows, agreed.not_repeating, request, self.with_final)
+    def episode(
+        self, number: int, place: str, not_repeating: Collection[str], request: Request
+    ) -> SourceEpisode:
+        rows, late = self.rows(number), self.steps.late
+        if late is None:
+            episode = self.fields.cut(place, rows, not_repeating, request, self.longer)
         else:
-            kept = wanted(self.steps.series, request)
-            episode = cut_episode(place, kept, rows[:-1], (), self.last_row_is_final)
-            rows = rows[1:]  # the flags stay on the last step
-        for each in (self.steps.series[key] for key in self.with_final):
-            if request.wants(each.name):
-                episode.fields[each.name] = each.rows(rows.start + number, rows.stop + number)
-                episode.final[each.name] = each.step(rows.stop + number)
-                episode.names |= {each.name: each.names} if each.names else {}
-        for name, flags in self.bounds.endings.items():
-            episode.fields[name] = flags[rows.start : rows.stop]
+            kept = wanted(self.fields.series, request)
+            moved = [key for key, each in kept.items() if re.fullmatch(late, each.name)]
+            unseen = re.compile(f"{CHOICES}|rewards(?:/.*)?|{late}")
+            seen = [key for key, each in kept.items() if not unseen.fullmatch(each.name)]
+            episode = cut_episode(place, kept, rows[:-1], moved, seen)
+        longer = wanted({key: self.fields.series[key] for key in self.longer}, request)
+        for each in longer.values():
+            add_field(episode, each, range(rows.start + number, rows.stop + number), has_final=True)
+        episode.fields |= self._endings(rows)
         episode.attrs = {key: values[number] for key, values in self.attrs.items()}
-        if number == self.bounds.cut_off:
+        if self.bounds.is_incomplete[number]:
             mark_incomplete(episode, request.note)
         return episode
 
+    def _endings(self, rows: range) -> Iterator[tuple[str, Any]]:
+        for name, column in self.bounds.endings.items():
+            flags = column[rows.start : rows.stop]
+            if (late := self.steps.late) is not None:
+                # An ending in the last row counts, although that row is no step.
+                last, flags = (
+                    flags[-1],
+                    (flags[1:] if re.fullmatch(late, name) else flags[:-1]).copy(),
+                )
+                flags[-1:] |= last
+            yield name, flags
 
-def count_steps(steps: Steps, options: TableOptions, request: Request) -> int:
+
+def _count_steps(steps: Steps, request: Request) -> int:
     """The length that most roles agree on, and else that of the actions."""
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
-    role = leading_role(options)
+    options, role = steps.options, leading_role(steps.options)
     if not keys_of(role, steps.arrays, options):
-        raise without_actions(steps.place, steps.arrays)
-    roles = [name for name in (role, "rewards", "observations") if request.wants(name)] or [role]
-    keys = [key for name in roles for key in list(keys_of(name, arrays, options))[:1]]
-    lengths = [arrays[key].shape[0] for key in keys]
+        raise SourceError(without_actions(steps.place, steps.arrays))
+    roles = {
+        name: list(keys_of(name, arrays, options)) for name in (role, "rewards", "observations")
+    }
+    kept = [keys for name, keys in roles.items() if keys and request.wants(name)] or [roles[role]]
+    lengths = [arrays[key].shape[0] for keys in kept for key in keys[:1]]
     # A flag may be there once per episode, so it only settles a doubt.
-    flags = [key for kind, key in find_marks(arrays).items() if kind in ("terminated", "done")]
+    marks = find_marks(arrays)
+    flags = [marks[kind] for kind in ("terminated", "done", "starts") if kind in marks]
     lengths += [arrays[key].shape[0] for key in flags[:1] if arrays[key].shape[0] in lengths]
     if lengths := lengths or [array.shape[0] for array in arrays.values()]:
         return mode(lengths)
@@ -138,33 +134,27 @@ def count_steps(steps: Steps, options: TableOptions, request: Request) -> int:
     )
 
 
-def without_actions(place: str, arrays: Mapping[str, SourceArray]) -> SourceError:
-    return SourceError(
-        f"{place}: not in any known format, and no array is named like actions. It holds "
-        f"{described(arrays)}. Say what they are with -o actions=NAME (or none) and "
-        "-o observations=NAME, each with names or globs."
-    )
-
-
-def sort_arrays(
-    steps: Steps, bounds: Bounds, options: TableOptions, note: Note
-) -> tuple[dict[str, SourceArray], list[str], dict[str, list[Any]]]:
-    """The arrays that are fields, those of them with a final row, and the attrs."""
-    length, episodes = int(bounds.edges[-1]), len(bounds.edges) - 1
-    arrays = {key: array for key, array in steps.arrays.items() if key not in bounds.used}
+def _fields_among(
+    arrays: Arrays, steps: Steps, bounds: Bounds, note: Note
+) -> tuple[dict[str, SourceArray], list[str]]:
+    """The arrays that are fields, and those of them that have a final row after each episode."""
+    length, episodes, options = int(bounds.edges[-1]), len(bounds.edges) - 1, steps.options
     seen = keys_of("observations", arrays, options)
     choices = keys_of("actions", arrays, options) | keys_of("rewards", arrays, options)
-    longer = [
-        k for k, a in arrays.items() if a.shape[:1] == (length + episodes,) and k not in choices
-    ]
-    if not length or (seen and seen.keys().isdisjoint(longer)):
+    longer = [k for k, a in arrays.items() if a.shape[:1] == (length + episodes,)]
+    longer = [key for key in longer if key not in choices]
+    is_plain = length and steps.late is None and not steps.is_gathered
+    if not is_plain or (seen and seen.keys().isdisjoint(longer)):
         longer = []
     fields: dict[str, SourceArray] = {}
     for key, array in arrays.items():
-        is_main = key in choices or key in seen or key.lower().startswith("next_")
+        is_camera = len(array.shape) == 4 and array.dtype == np.uint8 and array.shape[0] > episodes
+        is_main = key in choices or key in seen or key.lower().startswith("next_") or is_camera
         if isinstance(array, BadArray):
             if is_main or array.shape[:1] in ((0,), (length,)):
                 fields[key] = replace(array, shape=(length, *array.shape[1:]))
+        elif key == "episode_returns" and array.shape == (episodes,):
+            continue  # also where an episode has one step
         elif (array.shape[:1] == (length,) or key in longer) and _holds_steps(array):
             fields[key] = array
         elif is_main and (array.shape or key in choices):
@@ -175,18 +165,14 @@ def sort_arrays(
             fields[key] = BadArray(message, (length, *array.shape[1:]), array.dtype)
     if longer:
         note(f"the last row of each episode is kept as final in: {some_of(longer, 8)}")
-    others = {key: array for key, array in arrays.items() if key not in fields}
-    return fields, longer, per_episode(others, episodes, note)
+    return fields, longer
 
 
-def per_episode(
-    arrays: Mapping[str, SourceArray], episodes: int, note: Note
-) -> dict[str, list[Any]]:
-    """For each array that has no row per step, its value in the attrs of each episode."""
+def _per_episode(arrays: Arrays, episodes: int, note: Note) -> dict[str, list[Any]]:
     attrs = {}
     for key, array in arrays.items():
         size = math.prod(array.shape) * array.dtype.itemsize
-        if isinstance(array, BadArray):
+        if isinstance(array, BadArray) or array.dtype.kind == "V":
             continue
         if array.shape[:1] == (episodes,) and size <= episodes * _MAX_ATTR_BYTES:
             attrs[key] = whole(array)
@@ -195,7 +181,7 @@ def per_episode(
     if attrs:
         note(f"in the attrs, for not having one row per step: {some_of(attrs, 8)}")
     if rest := [key for key in arrays if key not in attrs]:
-        note(f"left out, for being neither per step nor per episode: {some_of(rest, 20)}")
+        note(f"left out, for being no numbers or text per episode or per step: {some_of(rest, 20)}")
     return {f"extra/{key}" if key in OWN_ATTRS else key: values for key, values in attrs.items()}
 
 

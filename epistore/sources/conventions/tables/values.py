@@ -1,6 +1,7 @@
 """Plain Python values as nested groups of arrays, like those of an HDF5 file."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ class Values:
 
     def __init__(self, place: str, value: Any, attrs: Mapping[str, Any] | None = None) -> None:
         self.place, self._attrs = place, dict(attrs or {})
+        self.holds_trajectories = False
+        """Set where a list's items are known to be episodes, and cannot be steps."""
+        self._arrays: dict[str, SourceArray] | None = None
         value = _unwrapped(value)
         self.is_list = isinstance(value, list)
         if not isinstance(value, dict | list | tuple):
@@ -36,20 +40,25 @@ class Values:
         value = _unwrapped(self._members[name])
         first = value[0] if isinstance(value, list | tuple) and value else None
         is_group = isinstance(value, dict | tuple) or isinstance(first, dict | tuple)
-        return Values(f"{self.place}, {name}", value) if is_group else None
+        return Values(self._place_of(name), value) if is_group else None
 
     def group(self, name: str) -> "Values":
         if (member := self.member(name)) is None:
             raise SourceError(
-                f"{self.place}, {name}: expected a dict of arrays like the others. Mend it, or go "
-                "on without it with --skip-bad."
+                f"{self._place_of(name)}: expected a dict of arrays like the others. Mend it, or "
+                "go on without it with --skip-bad."
             )
         return member
 
     def arrays(self) -> dict[str, SourceArray]:
         """Every array at any depth by its path. The items of a list are taken as rows."""
-        value = list(self._members.values()) if self.is_list else self._members
-        return dict(_leaves("", value, self.place))
+        if self._arrays is None:
+            value = list(self._members.values()) if self.is_list else self._members
+            self._arrays = dict(_leaves("", value, self.place))
+        return self._arrays
+
+    def _place_of(self, name: str) -> str:
+        return f"{self.place}, {'trajectory ' * self.holds_trajectories}{name}"
 
 
 AnyGroup = Group | Values
@@ -84,7 +93,9 @@ def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, So
         by_key = [{key: [each.get(key) for each in cell] for key in cell[0]} for cell in cells]
         yield from _rows(path, by_key, place)
     elif not is_info and (gaps := [at for at, cell in enumerate(cells) if cell is None]):
-        if len(gaps) < len(cells):
+        if (filler := _filler(cells)) is not None:
+            yield from _rows(path, [filler if cell is None else cell for cell in cells], place)
+        elif len(gaps) < len(cells):
             message = f"{place}, {path}: row {gaps[0]} has no value. Fill it in."
             yield path, BadArray(message, (len(cells),))
     elif not path and all(
@@ -94,6 +105,17 @@ def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, So
             yield from _rows(str(position), parts, place)
     else:
         yield path or "array", columns_from("", cells, place, False, bool)[""]
+
+
+def _filler(cells: Sequence[Any]) -> Any:
+    """What stands for None among these cells, as in a CSV file: "" in text, NaN among fractions."""
+    sample = next((cell for cell in cells if cell is not None), None)
+    if isinstance(sample, str | dict):
+        return type(sample)()
+    with suppress(ValueError):  # lists of several lengths
+        if (numbers := np.asarray(sample)).dtype.kind == "f":
+            return np.full_like(numbers, np.nan)[()]
+    return None
 
 
 def _is_list_of_dicts(cell: object) -> bool:

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.containers.hdf5 import HDF5_SUFFIXES
 from epistore.sources.source import Format, Request, Unit
 
 _FOLDERS = ("meta", "meta_data", "data", "videos", "images")
@@ -20,6 +21,7 @@ class LeRobot(Format):
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
         roots = {info.path.parent.parent for info in _datasets(listing, listing)}
+        roots = {root for root in roots if not _is_leftover(root, listing)}
         return [file for file in listing if roots and _belongs(file, roots)]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
@@ -60,6 +62,12 @@ def _is_info(file: File, listing: Listing) -> bool:
     return b'"codebase_version"' in file.head(2**20) or any(
         listing.find(file.path.with_name(name)) for name in ("tasks.jsonl", "tasks.parquet")
     )
+
+
+def _is_leftover(root: PurePosixPath, listing: Listing) -> bool:
+    """Whether the steps are in HDF5 files, as some converters leave them, and in no table."""
+    suffixes = {file.suffix for file in listing if file.address.startswith(f"{root}/")}
+    return not suffixes.isdisjoint(HDF5_SUFFIXES) and suffixes.isdisjoint((".parquet", ".arrow"))
 
 
 def _belongs(file: File, roots: set[PurePosixPath]) -> bool:

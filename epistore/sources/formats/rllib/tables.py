@@ -19,7 +19,7 @@ from epistore.sources.containers.arrow import (
 )
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import is_core
-from epistore.sources.conventions.tables.bounds import find_marks
+from epistore.sources.conventions.tables.marks import find_marks
 from epistore.sources.formats.rllib.batch import (
     CUTTING,
     LABELS,
@@ -48,7 +48,7 @@ def is_rllib_table(file: File) -> bool | None:
         return None
     names = set(schema.names)
     # Flags or ids under names that RLlib does not use would be passed over.
-    is_marked_otherwise = bool(find_marks(names).keys() - {"counter"})
+    is_marked_otherwise = bool(find_marks(names).keys() - {"counter", "environment"})
     has_keys = {"obs", "actions", "rewards"} <= names
     return is_unmistakable(schema) or (has_keys and not is_marked_otherwise)
 

@@ -1,0 +1,123 @@
+"""What tables decide together, so that all of their episodes have the same fields."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import SourceError, some_of
+from epistore.core.fields import is_frames
+from epistore.sources.containers.arrays import BadArray, converted
+from epistore.sources.conventions.columns import is_core
+from epistore.sources.conventions.series import Series, wanted
+from epistore.sources.conventions.tables.options import AmbiguousError
+from epistore.sources.conventions.tables.table import Table
+from epistore.sources.source import Request
+
+
+@dataclass
+class Agreement:
+    """Among all tables of a source."""
+
+    not_repeating: set[str] = field(default_factory=set)
+    """The fields whose next observations are more than their following row."""
+    dtypes: dict[tuple[str, tuple[int, ...]], np.dtype[Any]] = field(default_factory=dict)
+    """The widest of each field, by its name and shape: text does not tell 1 from 1.0."""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The dimensions of each joined vector, which must be in one order throughout."""
+    places: dict[bool, str] = field(default_factory=dict)
+    """A table whose episodes end in a final row, and one whose episodes do not."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each kept field that cannot be stored."""
+
+    def add(self, table: Table, request: Request) -> None:
+        place = table.steps.place
+        self.places.setdefault(table.steps.late is not None, place)
+        if len(self.places) > 1:
+            raise AmbiguousError(
+                f"{self.places[True]} looks as if it had a row for the reset or for the final "
+                f"observation, and {self.places[False]} does not. Say which holds for all with "
+                "-o reset_row=true or false."
+            )
+        for each in wanted(table.fields.series, request).values():
+            if each.names and (usual := self.names.setdefault(each.name, each.names)) != each.names:
+                raise AmbiguousError(
+                    f"{place}: {each.name} is joined from {some_of(each.names, 20)}, but "
+                    f"elsewhere from {some_of(usual, 20)}. Name the columns in one order with "
+                    f"-o {each.name.partition('/')[0]}=A,B."
+                )
+            if isinstance(each.array, BadArray):
+                self.faults.setdefault(each.name, each.array.message)
+            elif each.dtype.kind in "iuf" and each.shape[0]:
+                known = self.dtypes.get(form := (each.name, each.shape[1:]), each.dtype)
+                self.dtypes[form] = np.promote_types(known, each.dtype)
+            if remark := getattr(each.array, "remark", None):
+                request.note(remark)
+        for each in wanted(table.fields.nexts, request).values():
+            if isinstance(each.array, BadArray):
+                self.faults.setdefault(each.name, each.array.message)
+        known_names = self.not_repeating
+        try:
+            known_names |= table.fields.not_repeating(request, table.bounds.edges, known_names)
+        except SourceError:
+            if not (request.skip_bad or self.faults):
+                raise
+            # Keeping them all loses nothing, and reading finds the damaged episodes.
+            known_names |= {each.name for each in table.fields.series.values()}
+
+    def refuse_faults(self) -> None:
+        """Names them all at once, so that one more command is enough."""
+        if self.faults:
+            causes = "\n".join(self.faults.values())
+            drops = " ".join(f"--drop {name}" for name in self.faults)
+            which = "\nOr leave these fields" if len(self.faults) > 1 else " Or leave the field"
+            raise SourceError(f"{causes}{which} out with {drops}.")
+
+    def widen(self, table: Table) -> None:
+        def widened(each: Series) -> Series:
+            dtype = self.dtypes.get((each.name.removeprefix("next/"), each.shape[1:]), each.dtype)
+            is_number = each.dtype.kind in "iuf"
+            is_narrower = is_number and np.promote_types(each.dtype, dtype) != each.dtype
+            return replace(each, array=converted(each.array, dtype)) if is_narrower else each
+
+        table.fields.map(widened)
+
+
+class UsualFields:
+    """Among the tables of one file, such as its groups. An odd one is a bad episode."""
+
+    def __init__(self) -> None:
+        self.tables = 0
+        self._shapes: dict[str, Counter[tuple[int, ...]]] = defaultdict(Counter)
+        self._keys: dict[str, str] = {}
+
+    def add(self, table: Table, request: Request) -> None:
+        self.tables += bool(table.length)
+        for key, each in wanted(table.fields.series, request).items() if table.length else ():
+            self._shapes[each.name][each.shape[1:]] += 1
+            self._keys[each.name] = key
+
+    def not_per_step(self) -> set[str]:
+        """Those that are fields in too few tables: a goal of 3 numbers may meet 3 steps."""
+        return {self._keys[name] for name in self._shapes if not self._is_usual(name)}
+
+    def check(self, table: Table, request: Request) -> None:
+        series = {each.name: each for each in table.fields.series.values()}
+        for name in filter(self._is_usual, self._shapes) if table.length else ():
+            shape = self._shapes[name].most_common(1)[0][0]
+            if (found := series.get(name)) is None:
+                cause = "is missing, though other episodes have it"
+            elif found.shape[1:] != shape and not isinstance(found.array, BadArray):
+                cause = (
+                    f"is {found.dtype}{list(found.shape[1:])}, but {list(shape)} in most episodes"
+                )
+            else:
+                continue
+            raise SourceError(
+                f"{table.steps.place}: {name} {cause}. Mend it, or go on without it with "
+                f"--skip-bad. Or leave the field out with --drop {name}."
+            )
+
+    def _is_usual(self, name: str) -> bool:
+        return is_core(name) or is_frames(name) or 2 * self._shapes[name].total() > self.tables

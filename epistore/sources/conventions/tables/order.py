@@ -1,0 +1,188 @@
+"""Bringing the rows of one episode together, in the order of their steps.
+
+Only a new row number for each row is held in memory. The rows themselves move through a scratch
+file, an array at a time, when that array is first read.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.io.listing import natural_key
+from epistore.sources.containers.arrays import BadArray, SourceArray
+from epistore.sources.containers.chunked import ChunkedArray
+from epistore.sources.containers.scratch import Scratch
+from epistore.sources.conventions.step_table import bounds_from_starts, squeezed
+from epistore.sources.conventions.tables.marks import EndFlags, find_marks
+from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.source import Request
+
+_BLOCK_ROWS = 2**16
+
+
+def id_keys(steps: Steps, length: int) -> tuple[list[str], list[str]]:
+    """The columns that say which episode a row is in, and which environment it comes from."""
+    marks, told = find_marks(steps.arrays), steps.options.ids
+    if told == ("none",) or (steps.is_episode and not told):
+        return [], []
+    steps.require("ids", told)
+    for key in (key for key in told if not steps.is_column(key, length)):
+        raise steps.unsure(f"{key} has no id for each of its {length} steps. Name another")
+    episodes, environment = [marks.get("ids", "")], marks.get("environment", "")
+    episodes = [key for key in told if key != environment] or episodes
+    return (
+        [key for key in episodes if steps.is_column(key, length)],
+        [environment] * steps.is_column(environment, length),
+    )
+
+
+def counter_key(steps: Steps, length: int) -> str | None:
+    """The column that numbers the steps, or times them."""
+    key = find_marks(steps.arrays).get("counter", "")
+    is_usable = steps.is_column(key, length) and steps.arrays[key].dtype.kind in "iuf"
+    return key if is_usable and steps.options.starts != "none" else None
+
+
+def against_previous(column: SourceArray, test: Callable[[Array, Array], Array]) -> Array:
+    """`test(row, the row before it)` for each row, and False for the first."""
+    result = np.zeros(column.shape[0], bool)
+    for start in range(1, len(result), _BLOCK_ROWS):
+        values = squeezed(column[start - 1 : start + _BLOCK_ROWS])
+        result[start : start + _BLOCK_ROWS] = test(values[1:], values[:-1])
+    return result
+
+
+def changes(steps: Steps, keys: list[str], length: int) -> Array:
+    """For each row, whether any of these columns differs from the row before."""
+    result = np.zeros(length, bool)
+    for key in keys:
+        result |= against_previous(steps.arrays[key], np.not_equal)
+    return result
+
+
+def in_order(steps: Steps, length: int, scratch: Scratch, request: Request) -> Steps:
+    episodes, environments = id_keys(steps, length)
+    keys, counter = episodes + environments, counter_key(steps, length)
+    options = steps.options
+    counts_rows = options.lengths or not all(steps.has_rows(key, length) for key in options.ends)
+    if length < 2 or not (keys or counter) or (counts_rows and options.ends != ("none",)):
+        return steps
+    starts = changes(steps, keys, length)
+    places = None
+    if not _are_whole_episodes(steps, starts, request) and (found := _gather(steps, keys, starts)):
+        places, edges = found
+        request.note(f"rows with the same {' and '.join(keys)} lay apart, and are brought together")
+        steps = replace(steps, is_gathered=True)
+    else:
+        edges = bounds_from_starts(starts)
+    if counter and steps.arrays[counter].dtype.kind != "f":
+        column = steps.arrays[counter]
+        column = column if places is None else _moved(column, places, scratch)
+        is_known = steps.is_episode or (bool(episodes) and len(edges) > 2)
+        if (sorted_places := _sort(column, edges, is_known)) is not None:
+            places = sorted_places if places is None else sorted_places[places]
+            request.note(f"rows are sorted by {counter}. To leave them, use -o starts=none")
+    if places is None:
+        return steps
+    rows = [k for k, a in steps.arrays.items() if not isinstance(a, BadArray)]
+    moved = {k: _moved(steps.arrays[k], places, scratch) for k in rows if steps.has_rows(k, length)}
+    return replace(steps, arrays={**steps.arrays, **moved})
+
+
+def _are_whole_episodes(steps: Steps, starts: Array, request: Request) -> bool:
+    """Whether ids only change where an episode has ended. One that comes back is then reused."""
+    if not starts.any():
+        return True
+    flags = EndFlags(steps, len(starts), request.wants)
+    ended = np.roll(flags.ended(flags.per_step if steps.options.ends != ("none",) else ()), 1)
+    if counter := counter_key(steps, len(starts)):
+        column = steps.arrays[counter]
+        falls = against_previous(column, lambda now, before: now < before)
+        anew = against_previous(column, lambda now, before: (now < before) & (now <= 1))
+        if (falls & ~starts).any() or (falls & ~anew).any():
+            return False  # the rows are shuffled, so their neighbours say nothing
+        ended |= anew
+    return not (starts & ~ended).any()
+
+
+def _gather(steps: Steps, keys: list[str], starts: Array) -> tuple[Array, Array] | None:
+    """Each row's place once the rows are ordered by id, and the ids' edges. None if they are."""
+    numbers: dict[tuple[object, ...], int] = {}
+    places = np.empty(len(starts), np.uint32)
+    blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, len(starts), _BLOCK_ROWS)]
+    for block in blocks:
+        runs = bounds_from_starts(starts[block])
+        columns = [squeezed(steps.arrays[key][block])[runs[:-1]] for key in keys]
+        if any(each.dtype.kind == "f" and np.isnan(each).any() for each in columns):
+            raise steps.unsure(f"some rows have no {keys[0]}. Fill it in, or use -o ids=none")
+        ids = zip(*(each.tolist() for each in columns), strict=True)
+        places[block] = np.repeat([numbers.setdefault(i, len(numbers)) for i in ids], np.diff(runs))
+    if len(numbers) == np.count_nonzero(starts) + 1:
+        return None
+    ranked = sorted(numbers, key=lambda i: [natural_key(v) if type(v) is str else v for v in i])
+    ranks = np.argsort([numbers[each] for each in ranked])
+    counts = sum(np.bincount(ranks[places[block]], minlength=len(ranks)) for block in blocks)
+    edges = np.r_[0, np.cumsum(counts)]
+    free = edges[:-1].copy()
+    for block in blocks:  # a counting sort, in place
+        order = np.argsort(rank := ranks[places[block]], kind="stable")
+        rank = rank[order]
+        places[block][order] = free[rank] + np.arange(len(rank)) - rank.searchsorted(rank)
+        free += np.bincount(rank, minlength=len(ranks))
+    return places, edges
+
+
+def _sort(counter: SourceArray, edges: Array, are_episodes: bool) -> Array | None:
+    """Each row's place once the rows between two edges are sorted. None if none has to move.
+
+    A number that occurs twice has started anew. So may one that falls, unless the rows are known
+    to be one episode, or their numbers leave no gap.
+    """
+    falls = against_previous(counter, np.less)
+    falls[edges[:-1]] = False
+    places = None
+    for at in np.flatnonzero(np.logical_or.reduceat(falls, edges[:-1])).tolist():
+        start, stop = edges[at : at + 2].tolist()
+        head = counter[start : min(stop, start + _BLOCK_ROWS)]
+        if len(np.unique(head)) < len(head):  # most often so, and then the rest stays unread
+            continue
+        order = np.argsort(values := squeezed(counter[start:stop]))
+        gaps = np.diff(values[order])
+        if gaps.min() > 0 and (are_episodes or gaps.max() == 1):
+            places = np.arange(len(falls), dtype=np.uint32) if places is None else places
+            places[start + order] = np.arange(start, stop)
+    return places
+
+
+def _moved(array: SourceArray, places: Array, scratch: Scratch) -> SourceArray:
+    """The array with row i at `places[i]`."""
+    row_bytes = 2**10 if array.dtype == object else array.dtype.itemsize
+    stride = max(1, BLOCK_BYTES // max(32, row_bytes * math.prod(array.shape[1:])))
+    starts = range(0, len(places), stride)
+
+    @cache
+    def pieces() -> dict[int, list[int]]:
+        """Reads the array once, and leaves in the scratch file what belongs to each chunk."""
+        offsets = defaultdict(list)
+        for start in starts:
+            order = np.argsort(places[start : start + stride] // stride, kind="stable")
+            chunks, within = np.divmod(places[start : start + stride][order], stride)
+            rows = array[start : start + stride][order]
+            for a, b in pairwise([0, *(np.flatnonzero(np.diff(chunks)) + 1), len(rows)]):
+                offsets[int(chunks[a])].append(scratch.put((within[a:b], rows[a:b])))
+        return offsets
+
+    def chunk(number: int) -> Array:
+        count = min(stride, len(places) - starts[number])
+        rows = np.empty((count, *array.shape[1:]), array.dtype)
+        for within, piece in map(scratch.get, pieces()[number]):
+            rows[within] = piece
+        return rows
+
+    return ChunkedArray(array.dtype, array.shape, starts, chunk)

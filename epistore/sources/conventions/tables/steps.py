@@ -1,0 +1,45 @@
+"""The arrays of one table under the source's names, with what is known of how to read them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from epistore.core.errors import UsageError, suggest
+from epistore.sources.containers.arrays import BadArray, SourceArray, described
+from epistore.sources.conventions.tables.options import AmbiguousError, TableOptions
+
+Arrays = Mapping[str, SourceArray]
+
+
+@dataclass(frozen=True)
+class Steps:
+    place: str
+    arrays: Arrays
+    """Those whose rows are steps, and others that describe them."""
+    options: TableOptions
+    is_episode: bool = False
+    """Whether the layout, such as a group for each episode, makes it one episode."""
+    late: str | None = None
+    """None if every row is a step. Otherwise an episode's last row is its final observation, and
+    this pattern matches the fields that have a step's value in the row after it."""
+    unflagged_end: Literal["truncated", "incomplete"] | None = None
+    """What an episode is that ends without a flag, if its producer is known."""
+    is_gathered: bool = False
+    """Whether the rows of its episodes lay interleaved, and were brought together."""
+
+    def has_rows(self, key: str | None, length: int) -> bool:
+        return key in self.arrays and self.arrays[str(key)].shape[:1] == (length,)
+
+    def is_column(self, key: str | None, length: int) -> bool:
+        """Whether it is a readable array of one number or text for each step."""
+        array = self.arrays.get(str(key))
+        shapes = (length,), (length, 1)
+        return array is not None and array.shape in shapes and not isinstance(array, BadArray)
+
+    def require(self, option: str, keys: Iterable[str]) -> None:
+        for key in (key for key in keys if key not in self.arrays):
+            hint = suggest(key, self.arrays)
+            raise UsageError(f"{option}: {self.place} has no array {key!r}. {hint}")
+
+    def unsure(self, cause: str) -> AmbiguousError:
+        return AmbiguousError(f"{self.place}: it holds {described(self.arrays)}, and {cause}.")
