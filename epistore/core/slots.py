@@ -7,6 +7,8 @@ import numpy as np
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 
+_ROW_BITS = 40
+
 
 class Slots:
     """The rows that each sample wants. Slot k of sample b is row `rows[b, k]` of part `parts[b]`.
@@ -20,9 +22,27 @@ class Slots:
         self.real = real
         self._rows = rows
 
+    def __len__(self) -> int:
+        return len(self.parts)
+
     @property
     def rows(self) -> Array:
         return self._rows
+
+    @property
+    def width(self) -> int:
+        """The slots of each sample."""
+        return int(self._rows.shape[1])
+
+    def keys(self) -> Array:
+        """A number for each slot's row that no other row of its field has, or -1 for padding."""
+        keys: Array = self.rows + (self.parts[:, None] << _ROW_BITS)
+        return keys if self.real is None else np.where(self.real, keys, -1)
+
+    @staticmethod
+    def of_keys(keys: Array) -> "Slots":
+        """One sample for each of these rows."""
+        return Slots(keys >> _ROW_BITS, (keys & (2**_ROW_BITS - 1))[:, None])
 
     def only(self, samples: Array) -> "Slots":
         real = None if self.real is None else self.real[samples]
@@ -53,7 +73,7 @@ class Read(NamedTuple):
 
 
 class Values(Protocol):
-    """The values of one field, be they stored, computed or held in a buffer."""
+    """The values of one field, be they stored or computed."""
 
     @property
     def field(self) -> Field: ...
@@ -81,6 +101,9 @@ class StoredValues(Values, Protocol):
 
     def cost(self) -> ReadCost: ...
 
+    def needs_decoding(self, parts: Array) -> bool:
+        """Whether rows of these parts are decoded or resized, going by a few of them."""
+
 
 def take(values: Values, slots: Slots) -> Array:
     """Gather into a new array."""
@@ -94,6 +117,6 @@ def positions_in(at: Array | None, samples: Array) -> Array:
     return samples if at is None else at[samples]
 
 
-def all_or(at: Array | None) -> Array | slice:
+def positions_or_all(at: Array | None) -> Array | slice:
     """An index of all the positions that a read writes to."""
     return slice(None) if at is None else at

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import google_crc32c
 import numpy as np
@@ -44,6 +44,18 @@ def index_size(chunks: int) -> int:
     return chunks * _ENTRY_BYTES + _CRC_BYTES
 
 
+class RowBytes(Protocol):
+    """Gives the bytes of a file's rows in place of the file itself, as a cache does."""
+
+    end: int
+    """Where the rows end. What follows them is still read from the file."""
+
+    def read_into(self, offset: int, out: Array) -> None: ...
+
+    def mapped(self, start: int, stop: int) -> memoryview | None:
+        """None where reading them is better."""
+
+
 class ArrayFile:
     """Making one checks the metadata and the file's size. It keeps no descriptor open."""
 
@@ -54,6 +66,7 @@ class ArrayFile:
         self.codec, self.chunks, self._chunk_rows = _read_layout(folder, field, rows)
         self.size = 0
         self.is_mapped = False
+        self.row_bytes: RowBytes | None = None
         self._region: Region | None = None
         # A memoryview is indexed and sliced several times as fast as an array.
         self._mapped_bytes: memoryview | None = None
@@ -68,7 +81,9 @@ class ArrayFile:
 
     def read_into(self, offset: int, out: Array) -> Array:
         """Fill an array of bytes."""
-        if len(out):
+        if self.row_bytes is not None and offset + len(out) <= self.row_bytes.end:
+            self.row_bytes.read_into(offset, out)
+        elif len(out):
             with self._opened() as stream:
                 stream.seek(offset)
                 done = 0
@@ -100,13 +115,24 @@ class ArrayFile:
         return self._sizes[start:stop]
 
     def chunks_at(self, start: int, stop: int) -> memoryview:
-        """The chunks `start:stop`, end to end. If the file is mapped, they are not copied."""
-        first, last = self.chunk_range(start, stop)
-        mapped = self._mapped_bytes
-        return self._read(first, last).data if mapped is None else mapped[first:last]
+        """The chunks `start:stop`, end to end."""
+        return self.view(*self.chunk_range(start, stop))
+
+    def view(self, start: int, stop: int) -> memoryview:
+        """Some bytes. If the file is mapped, they are not copied."""
+        if self._mapped_bytes is not None:
+            return self._mapped_bytes[start:stop]
+        if self.row_bytes is not None and start < stop <= self.row_bytes.end:
+            return self.row_bytes.mapped(start, stop) or self._read(start, stop).data
+        return self._read(start, stop).data
+
+    def load_rows(self) -> None:
+        """Keep the rows of a raw array in memory, for `view`."""
+        if self._mapped_bytes is None:
+            self._mapped_bytes = self._read(0, self.rows * self.field.step_bytes).data
 
     def map(self) -> None:
-        """Map the whole file for `chunks_at`, if the process has room for that."""
+        """Map the whole file for `view`, if the process has room for that."""
         if self.chunks and not self.is_mapped and may_reserve(self.size):
             with suppress(OSError):
                 if self.place(region := Region(self.size), 0, self.size):

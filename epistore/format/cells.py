@@ -6,22 +6,21 @@ Such a column is a group of two arrays: `bytes`, all cells end to end, and `ends
 import math
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
 from epistore.core.errors import EpisodeError
 from epistore.core.fields import COUNT, Field
-from epistore.core.rows import as_bytes, decode_text, object_rows
+from epistore.core.rows import Array, as_bytes, decode_text, object_rows
 from epistore.format import nodes
 from epistore.format.array_file import ArrayFile, crc32c
 from epistore.format.array_writer import ArrayWriter, write_array
 from epistore.format.codecs import RAW
 from epistore.format.column import Column, Run, episodes_of_rows
 from epistore.format.disk import Bytes
-from epistore.format.raw import RawColumn
 from epistore.io.storage import ReadablePath
 
 _BYTE = Field(np.dtype(np.uint8))
@@ -81,17 +80,27 @@ class CellsColumn(Column):
 
     def __init__(self, folder: ReadablePath, field: Field, rows: int) -> None:
         self._folder = folder
-        self._ends = RawColumn(ArrayFile(folder / "ends", COUNT, rows))
-        total = max(0, int(self._ends.read(rows - 1)[0]))
+        self._ends = ArrayFile(folder / "ends", COUNT, rows)
+        total = max(0, self._read_ends(rows - 1, rows)[0])
         super().__init__(ArrayFile(folder / "bytes", _BYTE, total), field, rows)
         self.size += self._ends.size
 
     @classmethod
     def read_runs(cls, runs: Sequence[Run]) -> None:
         for column, row, length, out, place in runs:
-            decode = cast(CellsColumn, column)._decode  # noqa: SLF001
-            cells = [decode(bytes(cell)) for _, cell in column.pieces([row, row + length])]
-            out[place : place + length] = object_rows(cells)
+            out[place : place + length] = cast(CellsColumn, column)._cells(row, row + length)  # noqa: SLF001
+
+    def loaded(self) -> Self:
+        self._ends.load_rows()
+        return super().loaded()
+
+    def map(self) -> None:
+        self._ends.map()
+        super().map()
+
+    def check_not_cut(self) -> None:
+        self._ends.check_not_cut()
+        super().check_not_cut()
 
     def byte_range(self, start: int, stop: int) -> tuple[int, int]:
         edges = self._edges(start, stop)
@@ -108,13 +117,23 @@ class CellsColumn(Column):
         self.file.check()
         nodes.check_group(self._folder)
 
+    def _cells(self, start: int, stop: int) -> Array:
+        edges = self._edges(start, stop)
+        cells, first = self.file.view(edges[0], edges[-1]), edges[0]
+        return object_rows(
+            [self._decode(bytes(cells[a - first : b - first])) for a, b in pairwise(edges)]
+        )
+
+    def _read_ends(self, start: int, stop: int) -> list[int]:
+        return self._ends.view(start * COUNT.step_bytes, stop * COUNT.step_bytes).cast("q").tolist()
+
     def _edges(self, start: int, stop: int) -> list[int]:
         """Where each of these cells starts, and where the last one ends."""
-        ends: list[int] = self._ends.read(max(0, start - 1), stop).tolist()
+        ends = self._read_ends(max(0, start - 1), stop)
         edges = ends if start else [0, *ends]
         if edges != sorted(edges) or edges[0] < 0 or edges[-1] > self.file.rows:
             cause = f"the offsets from row {start} are out of order"
-            raise nodes.damaged(self._ends.file.path, cause)
+            raise nodes.damaged(self._ends.path, cause)
         return edges
 
     def _decode(self, cell: bytes) -> Any:

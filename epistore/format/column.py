@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from epistore.core.fields import Field
 from epistore.core.resize import Resize
 from epistore.core.rows import BLOCK_BYTES, Array, LazyRows, Rows
 from epistore.format import nodes
-from epistore.format.array_file import ArrayFile, crc32c
+from epistore.format.array_file import ArrayFile, RowBytes, crc32c
 from epistore.format.codecs import Codec
 from epistore.format.disk import Bytes
 
@@ -75,6 +76,24 @@ class Column(ABC):
     def byte_range(self, start: int, stop: int) -> tuple[int, int]:
         """Which bytes of `file` are needed to read the rows `start:stop`."""
 
+    def loaded(self) -> Self:
+        """Itself, once it has read all that `byte_range` needs."""
+        self.byte_range(0, self.rows)
+        return self
+
+    def reading_from(self, row_bytes: RowBytes) -> Self:
+        """The same column, with the bytes of its rows from elsewhere."""
+        other = copy(self)
+        other.file, other.plain_file = copy(self.file), None
+        other.file.row_bytes = row_bytes
+        return other
+
+    def map(self) -> None:
+        self.file.map()
+
+    def check_not_cut(self) -> None:
+        self.file.check_not_cut()
+
     def will_need(self, start: int, stop: int) -> None:
         """Have the disk start on the rows `start:stop`."""
         self.file.will_need(*self.byte_range(start, stop))
@@ -103,6 +122,12 @@ class Column(ABC):
         `bounds` holds each episode's first row, and the end of the last. Each piece comes with the
         number of its episode, counted from 0 within `bounds`.
         """
+
+    def summed_pieces(self, bounds: Sequence[int], checksums: list[int]) -> Iterator[Bytes]:
+        """The same pieces. As they pass, each episode's entry in `checksums` is continued."""
+        for episode, piece in self.pieces(bounds):
+            checksums[episode] = self.checksum(piece, checksums[episode])
+            yield piece
 
     @staticmethod
     def checksum(piece: Bytes, crc: int) -> int:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 
@@ -120,6 +120,10 @@ class VideoColumn(Column):
         for number, steps in self._overlaps(start, stop):
             with self._clip(number, steps.start) as clip:
                 yield from (pixels for _, pixels in decode(clip, steps, self.field))
+
+    def loaded(self) -> Self:
+        self.lead_in  # noqa: B018
+        return super().loaded()
 
     def byte_range(self, start: int, stop: int) -> tuple[int, int]:
         first_rows = self._first_rows

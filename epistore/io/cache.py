@@ -35,6 +35,10 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _locks: set[int] = set()
 
 
+def default_folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "epistore")
+
+
 def key_of(*names: object) -> str:
     return hashlib.sha256(repr(names).encode()).hexdigest()[:32]
 

@@ -51,6 +51,15 @@ class Region:
         self._share["maps"] += 1
         _in_use["maps"] += 1
 
+    def fill(self, offset: int, content: Array) -> None:
+        """As `place`, for bytes that lie in no file."""
+        if offset + len(content) > len(self.bytes):
+            raise OverflowError("the bytes do not fit in their region")
+        address = self._address + offset
+        if _libc().mprotect(address, len(content), mmap.PROT_READ | mmap.PROT_WRITE):
+            raise MemoryError(os.strerror(ctypes.get_errno()))
+        ctypes.memmove(address, content.ctypes.data, len(content))
+
     def will_need(self, offset: int, size: int) -> None:
         """Ask the kernel to start reading a range, without waiting for it."""
         for start in range(offset - offset % PAGE, offset + size, _ADVICE_BYTES):
@@ -87,5 +96,5 @@ def _libc() -> ctypes.CDLL:
     pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_int64]
     libc.mmap.restype = pointer
-    libc.madvise.argtypes = [pointer, size, number]
+    libc.madvise.argtypes = libc.mprotect.argtypes = [pointer, size, number]
     return libc

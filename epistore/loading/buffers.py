@@ -5,9 +5,11 @@ array that every view and tensor made from it keeps alive, and comes back when t
 """
 
 import math
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,10 +27,12 @@ def aligned_bytes(size: int) -> Array:
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
 
 
-def reusable_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+def reusable_bytes(
+    shape: tuple[int, ...], dtype: np.dtype[Any], least: int = MIN_REUSED_BYTES
+) -> int:
     """The size of such an array, or 0 if it should not come from a pool."""
     size = math.prod(shape) * dtype.itemsize
-    return size if size >= MIN_REUSED_BYTES and not dtype.hasobject else 0
+    return size if size >= least and not dtype.hasobject else 0
 
 
 def lease(memory: Array, size: int) -> Array:
@@ -39,8 +43,14 @@ def lease(memory: Array, size: int) -> Array:
 class BufferPool:
     """Safe across threads and forks without a lock: a deque's pop and append are atomic."""
 
-    def __init__(self, spares: int, new_memory: Callable[[int], Array] = aligned_bytes) -> None:
-        self._spares = spares
+    def __init__(
+        self,
+        spares: int,
+        new_memory: Callable[[int], Array] = aligned_bytes,
+        is_shared: bool = False,
+    ) -> None:
+        """With `is_shared`, other processes write to the memory, so small arrays need it too."""
+        self._spares, self._is_shared = spares, is_shared
         self._new_memory = new_memory
         self._free: dict[str, deque[Array]] = {}
 
@@ -48,16 +58,30 @@ class BufferPool:
         return BufferPool, (self._spares,)
 
     def allocate(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = reusable_bytes(shape, dtype)
+        size = reusable_bytes(shape, dtype, 1 if self._is_shared else MIN_REUSED_BYTES)
         if not size:
             return np.empty(shape, dtype)
         free = self._free.setdefault(key, deque(maxlen=self._spares))
-        try:
+        memory = None
+        with suppress(IndexError):
             memory = free.pop()
-        except IndexError:
-            memory = self._new_memory(size)
-        if len(memory) < size:
+        if memory is None or len(memory) < size:
             memory = self._new_memory(size)
         lent = lease(memory, size)
-        weakref.finalize(lent, free.append, memory).atexit = False
+        forks = _forks[0] if self._is_shared else None
+        weakref.finalize(lent, _give_back, free, memory, forks).atexit = False
         return lent.view(dtype).reshape(shape)
+
+
+def _give_back(free: deque[Array], memory: Array, forks: int | None) -> None:
+    """A child that was forked meanwhile may go on reading shared memory, so that is not reused."""
+    if forks in (None, _forks[0]):
+        free.append(memory)
+
+
+def _count_fork() -> None:
+    _forks[0] += 1
+
+
+_forks = [0]
+os.register_at_fork(before=_count_fork)

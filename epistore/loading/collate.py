@@ -19,7 +19,7 @@ from epistore.core.rows import Array
 from epistore.loading.items import Item, WholeBatch, whole_batch
 from epistore.loading.shared_buffers import worker_pool
 from epistore.loading.tensors import to_array, to_tensor, to_tensors
-from epistore.sampling.sampler import Allocate, fresh
+from epistore.sampling.plan import Allocate, fresh
 
 _HOOKS: dict[Any, Any] = {}
 

@@ -11,7 +11,7 @@ from epistore.loading.ranks import Ranks
 from epistore.loading.state import State
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.order import Order, Resumed
-from epistore.sampling.schedule import PlannedBatch, Position, Schedule
+from epistore.sampling.schedule import Position, Schedule, ScheduledBatch
 from epistore.sampling.weights import WeightedOrder, Weights
 
 WEIGHTED_BATCHES = 4
@@ -60,10 +60,10 @@ class Cursor:
                 begun = ordering.order(self._shuffle, self._seed, self.lanes())
                 order = Resumed(self.position.epoch, begun, order)
         sizes = ordering.count, ordering.batch_size
-        return Schedule(order, *sizes, self._seed, rank, world_size, self._drop_last)
+        return Schedule(order, *sizes, self._seed, rank, world_size, self._drop_last, self._shuffle)
 
-    def plans(self, is_endless: bool) -> Iterator[PlannedBatch]:
-        """From here on. Endless plans do end where an epoch with more episodes has to follow."""
+    def batches(self, is_endless: bool) -> Iterator[ScheduledBatch]:
+        """From here on. Endless ones do end where an epoch with more episodes has to follow."""
         if not is_endless:
             return self.schedule().epoch(self.position)
         if self.ordering is self._newest:

@@ -20,8 +20,9 @@ from epistore.sampling.computed import computed_fields
 from epistore.sampling.goals import Goals, GoalSampler
 from epistore.sampling.mapped import BatchFunction, MappedSampler
 from epistore.sampling.mix import MixSampler
+from epistore.sampling.plan import Allocate, Batch
 from epistore.sampling.renamed import RenamedSampler
-from epistore.sampling.sampler import Allocate, Batch, Draw, Sampler
+from epistore.sampling.sampler import Draw, Sampler
 from epistore.sampling.statistics import sample_statistics
 from epistore.sampling.window_spec import Offsets, Pad, resolve
 from epistore.sampling.windows import WindowSampler

@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from epistore.loading.buffers import BufferPool
-from epistore.sampling.sampler import Batch
+from epistore.core.rows import Array
+from epistore.loading.buffers import aligned_bytes
+from epistore.sampling.plan import Batch
 
 
 class Delivery:
     """This one hands over the NumPy arrays themselves. `devices` has the others."""
 
-    def __init__(self, spares: int) -> None:
-        self.buffers = BufferPool(spares)
+    def new_memory(self, size: int) -> Array:
+        """For a batch to be gathered in."""
+        return aligned_bytes(size)
+
+    def pinned(self, memory: Array) -> Array:
+        """The same for memory that exists already."""
+        return memory
 
     def send(self, batch: Batch) -> dict[str, Any]:
         """The first half, on the thread that gathered the batch."""

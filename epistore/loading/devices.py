@@ -1,5 +1,7 @@
 """Deliveries of torch tensors, on the CPU and on accelerators."""
 
+import os
+import weakref
 from functools import cache
 from typing import Any
 
@@ -8,10 +10,9 @@ import torch
 from epistore.core.errors import UsageError
 from epistore.core.progress import log_note
 from epistore.core.rows import Array
-from epistore.loading.buffers import BufferPool
 from epistore.loading.delivery import Delivery
 from epistore.loading.tensors import to_tensors
-from epistore.sampling.sampler import Batch
+from epistore.sampling.plan import Batch
 
 _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -34,8 +35,8 @@ def current_device(device: Any) -> torch.device:
     return parsed
 
 
-def delivery_to(device: torch.device, spares: int) -> Delivery:
-    return (CudaDelivery if device.type == "cuda" else TensorDelivery)(device, spares)
+def delivery_to(device: torch.device) -> Delivery:
+    return (CudaDelivery if device.type == "cuda" else TensorDelivery)(device)
 
 
 def move(key: str, value: Any, device: torch.device, non_blocking: bool = False) -> Any:
@@ -53,8 +54,7 @@ def _note_narrowed(key: str, dtype: torch.dtype) -> None:
 
 
 class TensorDelivery(Delivery):
-    def __init__(self, device: torch.device, spares: int) -> None:
-        super().__init__(spares)
+    def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def send(self, batch: Batch) -> dict[str, Any]:
@@ -75,8 +75,7 @@ class CudaDelivery(Delivery):
     context there, of some 500 MB for each rank. So all CUDA calls are made inside `cuda.device`.
     """
 
-    def __init__(self, device: torch.device, spares: int) -> None:
-        self.buffers = BufferPool(spares, self._pinned)
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
@@ -99,6 +98,19 @@ class CudaDelivery(Delivery):
                 value.record_stream(stream)
         return batch
 
-    def _pinned(self, size: int) -> Array:
+    def new_memory(self, size: int) -> Array:
         with torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+
+    def pinned(self, memory: Array) -> Array:
+        runtime, address = torch.cuda.cudart(), memory.ctypes.data  # type: ignore[no-untyped-call]
+        with torch.cuda.device(self._device):
+            torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), 0))
+        weakref.finalize(memory, _unpin, self._device, address, os.getpid()).atexit = False
+        return memory
+
+
+def _unpin(device: torch.device, address: int, process: int) -> None:
+    if process == os.getpid():  # a forked child may not use CUDA
+        with torch.cuda.device(device):
+            torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from epistore.sampling.sampler import Batch
+from epistore.sampling.plan import Batch
 
 
 class Item(dict[str, Any]):

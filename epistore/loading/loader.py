@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +12,12 @@ from epistore.core.progress import log_note
 from epistore.core.sizes import parse_size
 from epistore.loading.cursor import WEIGHTED_BATCHES, Cursor
 from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
-from epistore.loading.lookahead import Lookahead, reach_of
+from epistore.loading.lookahead import reach_of
 from epistore.loading.ordering import Ordering
 from epistore.loading.pipeline import Pipeline, Sent
 from epistore.loading.ranks import Ranks
+from epistore.loading.staffing import Staffing
+from epistore.loading.waiting import WaitingShare
 from epistore.sampling.weights import Weights
 
 BatchTransform = Callable[[dict[str, Any], int], Any]
@@ -30,10 +32,11 @@ class Loader:
     """Batches of windows as torch tensors. A batch belongs to the caller for as long as it is held.
 
     Each `for` is the next epoch, whose order depends on `seed` and its number alone. `rank` and
-    `world_size` default to those of torch.distributed when the loop starts. `workers` is a number
-    of threads, by default chosen from the size of a batch. `transform(batch, seed)` may change each
-    batch. With `numpy=True` batches are NumPy arrays and torch is not imported. With
-    `resident=True` all the data is kept on the device.
+    `world_size` default to those of torch.distributed, JAX or torchrun when the loop starts.
+    `workers` is the number of processes that decode frames or, where nothing is decoded, of threads
+    that copy. By default it follows from the batch and from this rank's share of the cores.
+    `transform(batch, seed)` may change each batch. With `numpy=True` batches are NumPy arrays and
+    torch is not imported. With `resident=True` all the data is kept on the device.
 
     `shuffle_buffer`, such as "2GB", serves windows that share frames while those are in a buffer of
     that size, so that each frame is read and decoded about once an epoch. `weights`, one for each
@@ -73,10 +76,8 @@ class Loader:
             from epistore.loading.devices import check_device  # imports torch
 
             device = check_device(device)
-        if resident:
-            from epistore.loading.resident import check_resident
-
-            check_resident(None if has_own_getitem(windows) else sampler_of(windows))
+        if resident and has_own_getitem(windows):
+            raise UsageError("resident=True cannot go with a subclass's own __getitem__.")
         if shuffle_buffer is not None and (resident or has_own_getitem(windows)):
             other = "resident=True" if resident else "a subclass's own __getitem__"
             raise UsageError(f"shuffle_buffer cannot go with {other}. Leave one of them out.")
@@ -94,9 +95,9 @@ class Loader:
         self._dataset, self._transform = windows, transform
         self._workers, self._device, self._resident = workers, device, resident
         self._pipeline: Pipeline | None = None
-        self._lookahead: Lookahead | None = None
+        self._waiting = WaitingShare()
         self._loop: _Loop | None = None
-        """The one that moves the cursor. It is still here if the caller broke out of it."""
+        """The latest loop, whose position is the one that is saved. A `break` leaves it here."""
         for line in ordering.choice.warnings(self._ranks.size_so_far) if ordering.choice else ():
             log_note(line)
 
@@ -122,7 +123,7 @@ class Loader:
     def set_weights(self, indices: Any, weights: Any) -> None:
         """Change the weights of some windows, such as `batch["window"]`.
 
-        Four batches, and one more for each worker thread, may already be drawn with the old ones.
+        Four batches, and one more for each worker, may already be drawn with the old ones.
         """
         if self._cursor.weights is None:
             raise UsageError(
@@ -147,6 +148,11 @@ class Loader:
         return added
 
     @property
+    def waiting(self) -> float:
+        """The share of about the last 10 seconds that the loop spent waiting for a batch."""
+        return self._waiting.value
+
+    @property
     def sampler(self) -> Self:
         """The loader itself. Lightning calls `loader.sampler.set_epoch`."""
         return self
@@ -162,7 +168,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer may send a loader to its ranks, and each needs memory of its own."""
-        return vars(self) | {"_pipeline": None, "_lookahead": None}
+        return vars(self) | {"_pipeline": None}
 
     def _run(self, loop: _Loop) -> Iterator[Any]:
         """A generator, so nothing is settled before the first batch is asked for.
@@ -173,16 +179,19 @@ class Loader:
         if self._loop is not None and not loop.is_endless:
             cursor.start_epoch(cursor.position.epoch + 1)
         self._loop = loop
+        self._waiting.start_loop()
         while loop is self._loop:
             ordering = cursor.ordering
             with closing(self._batches(loop.is_endless)) as batches:
-                for plan, batch in batches:
+                for scheduled, batch in batches:
+                    self._waiting.add_time_since_last_call(was_waiting=True)
                     # On the caller's thread, since a transform may seed and use a global generator.
                     if self._transform is not None:
-                        batch = self._transform(batch, plan.transform_seed)
+                        batch = self._transform(batch, scheduled.transform_seed)
                     if loop is self._loop:
-                        cursor.position = plan.after
+                        cursor.position = scheduled.after
                     yield batch
+                    self._waiting.add_time_since_last_call(was_waiting=False)
                     del batch  # or it would stay out of the pool while the next one is gathered
                     if loop is self._loop and ordering is not cursor.ordering:
                         break  # refresh() took in new episodes, so plan again
@@ -193,16 +202,13 @@ class Loader:
 
     def _batches(self, is_endless: bool) -> Generator[Sent, None, None]:
         cursor, ordering, pipeline = self._cursor, self._cursor.ordering, self._ready_pipeline()
-        if cursor.weights is not None:  # so that few batches are drawn before they are due
-            pipeline.group_size = min(
-                pipeline.group_size, 1 if pipeline.threads else WEIGHTED_BATCHES
-            )
+        buffer, staffing = None, pipeline.staffing
         if (choice := ordering.choice) is not None and not choice.is_idle:
-            group = ordering.batch_size * pipeline.group_size
-            reach = reach_of(choice, cursor.lanes(), group, self._ranks.get()[1], self._workers)
-            reach = reach if cursor.weights is None else reach._replace(lead=0)
-            self._lookahead = Lookahead(ordering.sampler, choice.room, reach, self._lookahead)
-        return pipeline.run(ordering.sampler, cursor.plans(is_endless), self._lookahead)
+            group, workers = ordering.batch_size * staffing.group_size, staffing.processes
+            world_size = self._ranks.get()[1]
+            reach = reach_of(choice, cursor.lanes(), group, world_size, workers or staffing.threads)
+            buffer = choice.room, reach if cursor.weights is None else reach._replace(lead=0)
+        return pipeline.run(ordering.sampler, cursor.batches(is_endless), buffer)
 
     def _ready_pipeline(self) -> Pipeline:
         device = self._device
@@ -210,12 +216,26 @@ class Loader:
             from epistore.loading.devices import current_device
 
             device = current_device(device)
-        if self._pipeline is None or self._pipeline.device != device:
-            batch_size = self._cursor.ordering.batch_size
-            self._pipeline = Pipeline(
-                self._dataset, batch_size, self._workers, device, self._resident
-            )
+        if self._pipeline is None or not self._pipeline.can_serve(device):
+            self._pipeline = None  # or both would need room at once
+            self._pipeline = Pipeline(self._dataset, self._staffing(device), device, self._resident)
         return self._pipeline
+
+    def _staffing(self, device: Any) -> Staffing:
+        ordering, is_by_sample = self._cursor.ordering, has_own_getitem(self._dataset)
+        choice = ordering.choice
+        staffing = Staffing.choose(
+            ordering.sampler,
+            ordering.batch_size,
+            self._workers,
+            buffer_bytes=choice.room if choice and not choice.is_idle else None,
+            is_copied_ahead=device is not None and device.type != "cpu",
+            reads_rows=not (is_by_sample or self._resident),
+        )
+        largest = 1 if is_by_sample else staffing.group_size
+        if self._cursor.weights is not None:  # so that few batches are drawn before they are due
+            largest = min(largest, 1 if staffing.groups_ahead else WEIGHTED_BATCHES)
+        return replace(staffing, group_size=largest)
 
 
 def has_full_batches(loader: Loader) -> bool:

@@ -1,35 +1,37 @@
-"""Filling a shuffle buffer ahead of need, by looking at the batches to come.
+"""Filling a shuffle buffer ahead of need, from the plans of the batches to come.
 
-Small batches are gathered in groups, and here a group counts as one batch.
+Small batches are planned in groups, and here a group counts as one batch.
 """
 
 import math
-import os
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Executor, Future
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from epistore.core.machine import usable_cores
-from epistore.core.slots import StoredValues, Values
-from epistore.loading.shuffle_buffer import ShuffleBuffer, Wanted
-from epistore.loading.threads import succeeds, threads_for_one_loop
-from epistore.sampling.lane_choice import LaneChoice, is_buffered, row_keys
+from epistore.core.rows import Array
+from epistore.core.slots import Slots, StoredValues, positions_or_all
+from epistore.loading.shuffle_buffer import ShuffleBuffer
+from epistore.loading.workers import Workers
+from epistore.sampling.lane_choice import LaneChoice, is_buffered
 from epistore.sampling.lanes import Lanes
+from epistore.sampling.plan import Plan
 from epistore.sampling.sampler import Draw, Sampler
-from epistore.sampling.schedule import PlannedBatch, concatenated
+from epistore.sampling.schedule import ScheduledBatch
 
-T = TypeVar("T")
-Group = list[PlannedBatch]
-Through = Callable[[Values], Values]
+_MIN_LEAD = 4
 
-# Fetches are announced for this many batches at a time, since each announcement has a fixed cost.
-_ANNOUNCED_TOGETHER = 4
-_MAX_THREADS = 32
+
+class Group(NamedTuple):
+    """Some batches, which are planned and gathered as one."""
+
+    number: int
+    batches: list[ScheduledBatch]
+    draw: Draw
+    plan: Plan
 
 
 class Reach(NamedTuple):
@@ -42,139 +44,123 @@ class Reach(NamedTuple):
     run: int
     """For an order without runs of its own, so many neighbouring indices count as one."""
     holds_everything: bool
-    threads: int
 
 
 def reach_of(
-    choice: LaneChoice, lanes: Lanes | None, batch_size: int, world_size: int, threads: int | None
+    choice: LaneChoice, lanes: Lanes | None, batch_size: int, world_size: int, workers: int
 ) -> Reach:
-    threads = min(usable_cores(), _MAX_THREADS) if threads is None else threads
     count, run, _ = lanes or Lanes(1, choice.good_run)
     life = math.ceil(run * count / (batch_size * world_size)) + 1
-    lead = max(life // 2, math.ceil(2 * threads * run / batch_size), _ANNOUNCED_TOGETHER)
-    return Reach(
-        0 if choice.holds_everything else life, lead, run, choice.holds_everything, threads
+    lead = max(life // 2, math.ceil(2 * workers * run / batch_size), _MIN_LEAD)
+    return Reach(0 if choice.holds_everything else life, lead, run, choice.holds_everything)
+
+
+@dataclass
+class _Run:
+    first_batch: int
+    rows: defaultdict[StoredValues, dict[int, float]] = field(
+        default_factory=lambda: defaultdict(dict)
     )
-
-
-class _Sample(NamedTuple):
-    batch: int
-    number: int
-    epoch: int
+    """For each field, the keys of its rows, and the last batch that needs each."""
 
 
 class Lookahead:
-    """Serves one loop. It takes the buffer over from the one before, which then reads without."""
+    """Serves one loop. When another takes the buffer over, this one goes on without."""
 
-    def __init__(
-        self, sampler: Sampler, size: int, reach: Reach, before: "Lookahead | None"
-    ) -> None:
+    def __init__(self, sampler: Sampler, buffer: ShuffleBuffer, reach: Reach) -> None:
+        self.buffer: ShuffleBuffer | None = buffer
         self._sampler, self._reach = sampler, reach
-        self._process = os.getpid()
-        earlier = None if before is None else before.hand_over(sampler)
-        self._buffer: ShuffleBuffer | None = earlier or ShuffleBuffer(size)
-        self._waiting: OrderedDict[int, list[_Sample]] = OrderedDict()
+        self._waiting: OrderedDict[int, _Run] = OrderedDict()
         """The runs that are not loaded yet, in the order of their first samples."""
-        self._kept: set[int] = set()
-        self._gathering: deque[tuple[int, Future[Any]]] = deque()
-        self._seed = 0
+        self._seen_runs: set[int] = set()
+        """For a buffer that holds everything."""
 
-    def run(
-        self, groups: Iterator[Group], gather: Callable[[Group, Through | None], Future[T]]
-    ) -> Generator[Future[T], None, None]:
-        """Starts the gathering of each group, once its rows are on their way."""
-        numbered = enumerate(groups)
-        coming: deque[tuple[int, Group]] = deque()
-        horizon = 1 + self._reach.life + self._reach.lead
-        with threads_for_one_loop(self._reach.threads) as loaders:
-            while True:
-                while len(coming) < horizon:
-                    together = _ANNOUNCED_TOGETHER if self._reach.lead else 1
-                    if not (new := list(islice(numbered, together))):
-                        break
-                    self._look_at(new)
-                    coming += new
-                if not coming:
-                    return
-                batch, group = coming.popleft()
-                if self._buffer is None:
-                    yield gather(group, None)
-                    continue
-                self._load(self._buffer, batch, loaders)
-                future = gather(group, partial(self._buffer.values_for, batch))
-                self._gathering.append((batch, future))
-                yield future
-
-    def hand_over(self, sampler: Sampler) -> ShuffleBuffer | None:
-        buffer, self._buffer = self._buffer, None
-        # In a forked child, the threads that were filling the buffer do not exist.
-        if buffer is None or sampler is not self._sampler or self._process != os.getpid():
-            return None
-        while self._gathering:
-            succeeds(self._gathering.pop()[1])
-        buffer.start_over()
+    def hand_over(self) -> ShuffleBuffer | None:
+        buffer, self.buffer = self.buffer, None
+        if buffer is not None:
+            buffer.start_over()
         return buffer
 
-    def _look_at(self, groups: list[tuple[int, Group]]) -> None:
-        """Sort the samples into their runs, and have the store fetch what new runs will need."""
-        if self._buffer is None:
-            return
-        draws = []
-        for batch, group in groups:
-            for plan in group:
-                draw, firsts = plan.draw, []
-                has_runs = plan.picks.runs is not None and not self._reach.holds_everything
-                runs = plan.picks.runs if has_runs else draw.indices // self._reach.run
-                rows = np.broadcast_arrays(runs, draw.indices, draw.epochs)  # type: ignore[arg-type]
-                for at, (run, index, epoch) in enumerate(np.transpose(rows).tolist()):
-                    if run not in self._kept:
-                        samples = self._waiting.setdefault(run, [])
-                        firsts += [] if samples else [at]
-                        samples.append(_Sample(batch, index, epoch))
-                draws += [draw.only(np.array(firsts))] if firsts else []
-                self._seed = draw.seed
-        for values, slots, _ in self._sampler.needs(concatenated(draws)) if draws else ():
-            if isinstance(values, StoredValues):
-                values.will_need(slots)
-
-    def _load(self, buffer: ShuffleBuffer, batch: int, loaders: Executor) -> None:
-        """Load runs in the order of need, as far as there is room."""
-        while self._gathering and self._gathering[0][1].done():
-            buffer.release(self._gathering.popleft()[0])
-        while self._waiting:
-            run, samples = next(iter(self._waiting.items()))
-            if samples[0].batch > batch + self._reach.lead:
+    def looking_at(self, groups: Iterator[Group]) -> Iterator[Group]:
+        """The same groups, each once the whole of every run that may be loaded for it is known."""
+        life, lead, _, _ = self._reach
+        coming: deque[tuple[Group, list[tuple[StoredValues, Slots]]]] = deque()
+        announced = 0
+        while True:
+            coming += ((g, self._look_at(g)) for g in islice(groups, 1 + life + lead - len(coming)))
+            # Any sooner, and what is fetched would push what is still in use out of the cache.
+            for _, first_reads in islice(coming, announced, 1 + lead):
+                for values, slots in first_reads:
+                    values.will_need(slots)
+                announced += 1
+            if not coming:
                 return
-            wanted = self._wanted(run, [sample for sample in samples if sample.batch >= batch])
-            while not buffer.load(wanted, loaders):
-                if samples[0].batch > batch:
-                    return
-                if not self._gathering:  # it does not fit, and its batch reads from the store
-                    break
-                succeeds(self._gathering[0][1])
-                buffer.release(self._gathering.popleft()[0])
-            else:
-                samples = []
-            del self._waiting[run]
-            if self._reach.holds_everything:
-                self._kept.add(run)
-            elif later := [sample for sample in samples if sample.batch > batch]:
-                self._waiting[run] = later
+            announced -= 1
+            yield coming.popleft()[0]
 
-    def _wanted(self, run: int, samples: list[_Sample]) -> Wanted:
-        if not samples:
-            return {}
-        untils, indices, epochs = np.array(samples).T
+    def load(self, batch: int, workers: Workers, can_wait: bool) -> bool:
+        """Load runs in the order of need, as far as there is room.
+
+        False if this batch lacks room, and `can_wait` for earlier ones to give theirs up.
+        """
+        if self.buffer is None:
+            return True
+        is_ready, unfitting = True, {}
+        while self._waiting:
+            number, run = next(iter(self._waiting.items()))
+            if run.first_batch > batch + self._reach.lead:
+                break
+            if not self.buffer.hold(run.rows, workers):
+                if run.first_batch > batch or can_wait:
+                    is_ready = run.first_batch > batch
+                    break
+                unfitting[number] = run  # so this batch reads its rows from the store
+            del self._waiting[number]
+        for number, run in unfitting.items():
+            self._wait_again(number, run, batch)
+        self.buffer.start_reading(workers)
+        return is_ready
+
+    def _wait_again(self, number: int, run: _Run, batch: int) -> None:
+        later = _Run(batch + 1)
+        for values, untils in run.rows.items():
+            later.rows[values] = {k: until for k, until in untils.items() if until > batch}
+        if any(later.rows.values()) and not self._reach.holds_everything:
+            self._waiting[number] = later
+            self._waiting.move_to_end(number, last=False)
+
+    def _look_at(self, group: Group) -> list[tuple[StoredValues, Slots]]:
+        """Add each sample's rows to its run. Returns what the first samples of new runs read."""
+        plan, until, runs = group.plan, float(group.number), self._runs_of(group)
         if self._reach.holds_everything:
-            first = run * self._reach.run
-            indices = np.arange(first, min(first + self._reach.run, len(self._sampler)))
-            untils, epochs = np.full(len(indices), math.inf), np.full(len(indices), epochs[0])
-        wanted: defaultdict[Values, dict[int, float]] = defaultdict(dict)
-        for values, slots, owners in self._sampler.needs(Draw(indices, epochs, self._seed)):
-            if isinstance(values, StoredValues) and is_buffered(values.field):
-                rows, own = wanted[values], untils if owners is None else untils[owners]
-                for keys, until in zip(row_keys(slots).tolist(), own.tolist(), strict=True):
-                    for key in keys:
-                        if key >= 0 and rows.get(key, -1) < until:
-                            rows[key] = until
-        return wanted
+            (plan, runs), until = self._whole_runs(runs, group.draw), math.inf
+        is_first = np.zeros(len(runs), bool)
+        for sample, number in enumerate(runs.tolist()):
+            if number not in self._waiting:
+                self._waiting[number], is_first[sample] = _Run(group.number), True
+        first_reads = []
+        for rows, samples in plan.rows():
+            if rows.is_near_anchor and isinstance(values := rows.values, StoredValues):
+                own = positions_or_all(samples)
+                first_reads.append((values, rows.slots.only(np.flatnonzero(is_first[own]))))
+                if is_buffered(values.field):
+                    for number, keys in zip(runs[own].tolist(), rows.slots.keys().tolist()):  # noqa: B905
+                        self._waiting[number].rows[values].update(dict.fromkeys(keys, until))
+        return first_reads
+
+    def _runs_of(self, group: Group) -> Array:
+        runs = [batch.picks.runs for batch in group.batches if batch.picks.runs is not None]
+        if len(runs) == len(group.batches) and not self._reach.holds_everything:
+            return np.concatenate(runs)
+        numbers: Array = group.draw.indices // self._reach.run
+        return numbers
+
+    def _whole_runs(self, runs: Array, draw: Draw) -> tuple[Plan, Array]:
+        """In a full shuffle, a run's other samples may come much later, so they are planned now."""
+        new = [number for number in dict.fromkeys(runs.tolist()) if number not in self._seen_runs]
+        self._seen_runs.update(new)
+        length = self._reach.run
+        indices = (np.array(new, np.int64)[:, None] * length + np.arange(length)).reshape(-1)
+        indices = indices[indices < len(self._sampler)]
+        epoch = int(np.min(draw.epochs))
+        return self._sampler.plan(Draw(indices, epoch, draw.seed)), indices // length

@@ -1,138 +1,165 @@
-"""From planned batches to delivered ones: gathered on threads, ahead of the caller."""
+"""From scheduled batches to delivered ones. Each is planned, fetched, decoded and taken.
 
+The caller's thread plans a few batches ahead, and hands out the work: decoding to processes, and
+large copies to threads. It does whatever is small itself, when the batch is due.
+"""
+
+import os
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from epistore.core.fields import is_frames
-from epistore.core.machine import usable_cores
 from epistore.core.rows import Array, object_rows
-from epistore.loading.datasets import Dataset, has_own_getitem, own_samples, sampler_of
+from epistore.core.slots import StoredValues
+from epistore.loading.buffers import BufferPool
+from epistore.loading.datasets import Dataset, has_own_getitem, own_samples
+from epistore.loading.decoders import Decoders
 from epistore.loading.delivery import Delivery
-from epistore.loading.lookahead import Group, Lookahead, Through
-from epistore.loading.threads import threads_for_one_loop
-from epistore.sampling.sampler import Batch, Draw, Sampler
-from epistore.sampling.schedule import PlannedBatch, concatenated
+from epistore.loading.lookahead import Group, Lookahead, Reach
+from epistore.loading.shuffle_buffer import ShuffleBuffer
+from epistore.loading.staffing import Staffing
+from epistore.loading.workers import Started, Workers
+from epistore.sampling.plan import Batch, PendingBatch
+from epistore.sampling.sampler import NO_SAMPLES, Sampler
+from epistore.sampling.schedule import ScheduledBatch, concatenated
 
 if TYPE_CHECKING:
     from epistore.loading.resident import Resident
 
-T = TypeVar("T")
-Sent = tuple[PlannedBatch, dict[str, Any]]
-
-# Below these sizes, threads spend more on the interpreter's lock than they gain. Frames may have
-# to be decoded, so they gain sooner.
-_THREADED_BATCH_BYTES = 2**22
-_THREADED_FRAME_BYTES = 2**18
-# Small batches cost more in calls than in copying, so several are gathered as one group.
-# Threads gain from larger groups, since they pass the interpreter's lock around at each call.
-_GROUP_BYTES, _THREADED_GROUP_BYTES = 2**22, 2**24
-_MAX_GROUP_SIZE = 16
-_MAX_THREADS = 16
-_MAX_PREFETCHED_BYTES = 2**31
+Sent = tuple[ScheduledBatch, dict[str, Any]]
 
 
 class Pipeline:
-    def __init__(
-        self, dataset: Dataset, batch_size: int, workers: int | None, device: Any, resident: bool
-    ) -> None:
+    """Holds what outlasts a loop: the decoding processes, and memory."""
+
+    def __init__(self, dataset: Dataset, staffing: Staffing, device: Any, resident: bool) -> None:
         """`device` is a torch device, or None for NumPy batches."""
-        self.device = device
-        self._dataset = dataset
-        self._is_resident = resident
+        self.staffing = staffing
+        self._dataset, self._device, self._is_resident = dataset, device, resident
+        self._process = os.getpid()
+        self._sampler: Sampler | None = None
         self._resident: Resident | None = None
-        self._uploaded: Sampler | None = None
-        layout = self._gathered(sampler_of(dataset)).layout
-        sizes = {key: field.step_bytes * batch_size for key, field in layout.items()}
-        least = int(device is not None and device.type != "cpu")  # a copy should run ahead
-        self.threads = max(least, _default_threads(sizes)) if workers is None else workers
-        group_bytes = _THREADED_GROUP_BYTES if self.threads else _GROUP_BYTES
-        group_size = max(1, min(_MAX_GROUP_SIZE, group_bytes // sum(sizes.values())))
-        self.group_size = 1 if has_own_getitem(dataset) else group_size
-        if device is None:
-            self._delivery = Delivery(spares=self.threads + 3)
-        else:
+        self._lookahead: Lookahead | None = None
+        self._decoders = Decoders(staffing.processes) if staffing.processes else None
+        self._delivery = delivery = Delivery()
+        if device is not None:
             from epistore.loading.devices import delivery_to  # imports torch
 
-            self._delivery = delivery_to(device, spares=self.threads + 3)
+            self._delivery = delivery = delivery_to(device)
+        spares = staffing.groups_ahead + 3
+        self._buffers = self._frame_buffers = BufferPool(spares, delivery.new_memory)
+        if (decoders := self._decoders) is not None:
+            self._frame_buffers = BufferPool(
+                spares, lambda size: delivery.pinned(decoders.new_memory(size)), is_shared=True
+            )
+
+    def can_serve(self, device: Any) -> bool:
+        is_alive = self._decoders is None or self._decoders.are_alive
+        return is_alive and self._process == os.getpid() and device == self._device
 
     def run(
-        self, sampler: Sampler, plans: Iterator[PlannedBatch], lookahead: Lookahead | None
+        self, sampler: Sampler, batches: Iterator[ScheduledBatch], buffer: tuple[int, Reach] | None
     ) -> Generator[Sent, None, None]:
-        prepare = partial(self._prepare, self._gathered(sampler))
-        groups: Iterator[Group] = iter(lambda: list(islice(plans, self.group_size)), [])
-        resident = self._resident
-        with threads_for_one_loop(self.threads) as pool:
-            if lookahead is None:
-                futures = (pool.submit(prepare, group) for group in groups)
-            else:
-                futures = lookahead.run(groups, partial(pool.submit, prepare))
-            with closing(futures):
-                for future in _started_early(futures, self.threads):
-                    # Emptied, so that a batch's buffers are free as soon as the caller lets go.
-                    sent = future.result()
-                    while sent:
-                        plan, batch = sent.pop(0)
-                        batch = self._delivery.receive(batch)
-                        yield plan, batch if resident is None else resident.look_up(batch)
-                        del batch
+        """`buffer` is the size of a shuffle buffer, and how far to look ahead for it."""
+        self._get_ready_for(sampler, buffer)
+        resident, lookahead, staffing = self._resident, self._lookahead, self.staffing
+        groups = self._groups(sampler, batches, resident)
+        groups = groups if lookahead is None else lookahead.looking_at(groups)
+        started: deque[tuple[int, Started[list[Sent]]]] = deque()
+        next_group = None
+        with Workers(staffing.threads, self._decoders, staffing.encoded(sampler)) as workers:
+            while True:
+                while len(started) <= staffing.groups_ahead:
+                    if (next_group := next_group or next(groups, None)) is None:
+                        break
+                    if self._decoders is not None:
+                        self._decoders.take_ready_answers()
+                    if lookahead and not lookahead.load(next_group.number, workers, bool(started)):
+                        break
+                    started.append((next_group.number, self._start(next_group, workers, lookahead)))
+                    next_group = None
+                if not started:
+                    return
+                number, work = started.popleft()
+                sent = work.result()
+                if lookahead and lookahead.buffer:
+                    lookahead.buffer.release(number)
+                while sent:  # emptied, so that a batch's memory is free once the caller lets go
+                    scheduled, batch = sent.pop(0)
+                    batch = self._delivery.receive(batch)
+                    yield scheduled, batch if resident is None else resident.look_up(batch)
+                    del batch
 
-    def _gathered(self, sampler: Sampler) -> Sampler:
-        """What is gathered on the host: the samples, or their row numbers on the device."""
-        if not self._is_resident:
-            return sampler
-        if self._resident is None or self._uploaded is not sampler:
-            from epistore.loading.resident import Resident  # imports torch
+    def _get_ready_for(self, sampler: Sampler, buffer: tuple[int, Reach] | None) -> None:
+        earlier = self._lookahead.hand_over() if self._lookahead else None
+        if sampler is not self._sampler:
+            self._resident = self._lookahead = earlier = None  # or both would need room at once
+            if self._is_resident:
+                from epistore.loading.resident import Resident  # imports torch
 
-            self._resident = None  # or the device would need room for both
-            self._resident, self._uploaded = Resident(sampler, self.device), sampler
-        return self._resident.sampler
+                self._resident = Resident(sampler, self._device)
+            self._sampler = sampler
+        if buffer is not None:
+            self._lookahead = Lookahead(sampler, earlier or ShuffleBuffer(buffer[0]), buffer[1])
 
-    def _prepare(
-        self, sampler: Sampler, group: Group, through: Through | None = None
+    def _groups(
+        self, sampler: Sampler, batches: Iterator[ScheduledBatch], resident: "Resident | None"
+    ) -> Iterator[Group]:
+        is_by_sample = has_own_getitem(self._dataset)
+        size = self.staffing.group_size
+        for number, some in enumerate(iter(lambda: list(islice(batches, size)), [])):
+            draw = concatenated([batch.draw for batch in some])
+            plan = sampler.plan(NO_SAMPLES if is_by_sample else draw)
+            yield Group(number, some, draw, resident.numbered(plan) if resident else plan)
+
+    def _start(
+        self, group: Group, workers: Workers, lookahead: Lookahead | None
+    ) -> Started[list[Sent]]:
+        pending = PendingBatch(group.plan, self._allocate)
+        buffer = lookahead.buffer if lookahead else None
+        awaited = buffer.serve(pending, group.number) if buffer else []
+        for values, reads in list(pending.reads.items()) if self.staffing.groups_ahead else ():
+            assert isinstance(values, StoredValues)
+            for read in reads:
+                values.will_need(read.slots)
+            if jobs := workers.start_decoding(values, reads):
+                awaited += jobs
+                del pending.reads[values]
+        work = workers.start(partial(self._finish, group, pending, awaited))
+        if buffer:
+            buffer.readers.append(work)
+        return work
+
+    def _allocate(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        may_be_frames = len(shape) > 3
+        return (self._frame_buffers if may_be_frames else self._buffers).allocate(key, shape, dtype)
+
+    def _finish(
+        self, group: Group, pending: PendingBatch, awaited: list[Started[None]]
     ) -> list[Sent]:
-        draw = concatenated([plan.draw for plan in group])
-        gathered = self._gather(
-            sampler, draw if through is None else draw._replace(through=through)
-        )
-        sent, stop = [], 0
-        for plan in group:
-            rows = slice(stop, stop := stop + len(plan.draw.indices))
-            batch = {key: values[rows] for key, values in gathered.items()}
-            if (probabilities := plan.picks.probabilities) is not None:
-                batch["window"] = plan.draw.indices.copy()
-                batch["probability"] = probabilities.astype(np.float32)
-            elif plan.is_filler:  # draws with replacement never run out, and so need none
-                _blank(batch)
-            sent.append((plan, self._delivery.send(batch)))
-        return sent
-
-    def _gather(self, sampler: Sampler, draw: Draw) -> Batch:
+        for work in awaited:
+            work.result()
         if has_own_getitem(self._dataset):
-            items = own_samples(self._dataset, draw)
-            return {key: _stacked([item[key] for item in items]) for key in items[0]}
-        return sampler.gather(draw, self._delivery.buffers.allocate)
-
-
-def _started_early(futures: Iterator[T], count: int) -> Iterator[T]:
-    """The same futures, with so many more already started."""
-    ahead = deque(islice(futures, count))
-    for future in futures:
-        ahead.append(future)
-        yield ahead.popleft()
-    yield from ahead
-
-
-def _default_threads(sizes: Mapping[str, int]) -> int:
-    total, frames = sum(sizes.values()), sum(sizes[key] for key in sizes if is_frames(key))
-    if total < _THREADED_BATCH_BYTES and frames < _THREADED_FRAME_BYTES:
-        return 0
-    return max(1, min(usable_cores(), _MAX_THREADS, _MAX_PREFETCHED_BYTES // total))
+            items = own_samples(self._dataset, group.draw)
+            gathered = {key: _stacked([item[key] for item in items]) for key in items[0]}
+        else:
+            gathered = pending.finish()
+        sent, stop = [], 0
+        for scheduled in group.batches:
+            rows = slice(stop, stop := stop + len(scheduled.draw.indices))
+            batch = {key: values[rows] for key, values in gathered.items()}
+            if (probabilities := scheduled.picks.probabilities) is not None:
+                batch["window"] = scheduled.draw.indices.copy()
+                batch["probability"] = probabilities.astype(np.float32)
+            elif scheduled.is_filler:  # draws with replacement never run out, and so need none
+                _blank(batch)
+            sent.append((scheduled, self._delivery.send(batch)))
+        return sent
 
 
 def _stacked(values: list[Any]) -> Array:

@@ -1,12 +1,19 @@
 """Which rank this process is, and of how many."""
 
+import importlib
+import os
 import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
 
 from epistore.core.errors import UsageError
+from epistore.core.progress import log_note
 
 
 class Ranks:
-    """As given, or else from torch.distributed.
+    """As given, or else from torch.distributed, from JAX, or from the variables of torchrun.
 
     They are looked up at each use until a process group exists, since a trainer such as Lightning
     starts its group only after the Loader was made.
@@ -14,13 +21,20 @@ class Ranks:
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank, self._world_size = rank, world_size
-        if self._adopt_process_group() or None not in (rank, world_size):
+        if _process_group() or None not in (rank, world_size):
             self.get()
 
     def get(self) -> tuple[int, int]:
-        self._adopt_process_group()
-        world_size = 1 if self._world_size is None else self._world_size
-        rank = 0 if self._rank is None and world_size == 1 else self._rank
+        rank, world_size = self._rank, self._world_size
+        if found := _launched_as():
+            world_size = found[1] if world_size is None else world_size
+            rank = found[0] if rank is None and world_size != 1 else rank
+            if _process_group():  # it may be ended before the loader's last use
+                self._rank, self._world_size = rank, world_size
+        elif world_size is None:
+            world_size = 1
+            _note_tasks_of_srun(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+        rank = 0 if rank is None and world_size == 1 else rank
         if rank is None or not 0 <= rank < world_size:
             raise UsageError(f"rank must be from 0 to world_size - 1, not {rank} of {world_size}.")
         return rank, world_size
@@ -28,23 +42,44 @@ class Ranks:
     @property
     def size_so_far(self) -> int:
         """The number of ranks, as far as that is known yet."""
-        return self._world_size or 1
+        return self._world_size or (_launched_as() or (0, 1))[1]
 
     def least(self, numbers: list[int]) -> list[int]:
         """The least of each number over all ranks, which must all ask, if they can be reached."""
-        group, (_, world_size) = sys.modules.get("torch.distributed"), self.get()
-        if group is None or not self._adopt_process_group() or group.get_world_size() != world_size:
-            return numbers
-        everyones: list[list[int]] = [[]] * world_size
-        group.all_gather_object(everyones, numbers)
+        (_, world_size), everyones = self.get(), [numbers]
+        if (group := _process_group()) and group.get_world_size() == world_size:
+            group.all_gather_object(everyones := [numbers] * world_size, numbers)
+        elif (jax := _distributed_jax()) and jax.process_count() == world_size:
+            gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
+            everyones = gather(np.array(numbers)).reshape(world_size, -1).tolist()
         return [min(each) for each in zip(*everyones, strict=True)]
 
-    def _adopt_process_group(self) -> bool:
-        group = sys.modules.get("torch.distributed")
-        if group is None or not group.is_available() or not group.is_initialized():
-            return False
-        if self._world_size is None:
-            self._world_size = group.get_world_size()
-        if self._rank is None and self._world_size != 1:
-            self._rank = group.get_rank()
-        return True
+
+def _launched_as() -> tuple[int, int] | None:
+    if group := _process_group():
+        return group.get_rank(), group.get_world_size()
+    if jax := _distributed_jax():
+        return jax.process_index(), jax.process_count()
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else None
+
+
+def _process_group() -> Any:
+    group = sys.modules.get("torch.distributed")
+    return group if group and group.is_available() and group.is_initialized() else None
+
+
+def _distributed_jax() -> Any:
+    """Asking a JAX that is not initialised would start it, and then it could no longer be."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return sys.modules["jax"] if state and state.client is not None else None
+
+
+@cache
+def _note_tasks_of_srun(tasks: str) -> None:
+    if tasks != "1":
+        log_note(
+            f"srun started {tasks} tasks, and nothing says that they are one job, so each is taken "
+            "for a run of its own and gets every window. If they are one, give the Loader rank= "
+            "and world_size=, or start the process group before the first batch"
+        )

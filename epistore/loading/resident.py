@@ -1,112 +1,127 @@
 """Keeping a small dataset on the device. Only row numbers and masks travel with each batch.
 
-Each key that is kept has a table on the device. Row 0 of a table is padding.
+The stored fields lie there in tables, one for each type of step. Whatever a function of `map` is
+given is gathered on the host as usual, since that is where the function runs.
 """
 
-import copy
-import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, Field
-from epistore.core.rows import Array
-from epistore.core.slots import all_or
+from epistore.core.fields import COUNT, FINAL, Field
+from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.core.slots import Read, Slots
 from epistore.loading.devices import move
 from epistore.loading.tensors import to_tensor
-from epistore.sampling.computed import StepNumbers
-from epistore.sampling.sampler import Batch, Draw, Need, Sampler
-from epistore.sampling.transitions import TransitionSampler
-from epistore.sampling.window_spec import FieldWindow
-from epistore.sampling.windows import WindowSampler
+from epistore.reading.row_table import RowTable
+from epistore.sampling.episodes import Episodes
+from epistore.sampling.plan import Entry, Plan, Result, StoredRows
+from epistore.sampling.sampler import NO_SAMPLES, Sampler
 
 # torch cannot index tensors of these types, so their bits are looked up as signed integers.
 _AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def check_resident(sampler: Sampler | None) -> None:
-    if not isinstance(sampler, WindowSampler | TransitionSampler):
-        raise UsageError(
-            "resident=True takes the plain windows or transitions of one store: no mix, goals, "
-            "map or rename. Change batches on the device with transform= instead."
-        )
-    has_text = any(field.dtype.hasobject for field in sampler.layout.values())
-    if has_text and isinstance(sampler, TransitionSampler):
-        raise UsageError("text cannot be kept on a device. Leave it out of `fields`.")
+class _Stretch(NamedTuple):
+    """The rows that a view has of one field, and where they lie in a table."""
+
+    rows: StoredRows
+    first_keys: Array
+    """Of each episode, in ascending order."""
+    bounds: Array
+    """Where each of those starts in the table, and where the last one ends."""
+
+    def numbers(self, slots: Slots, padding: int) -> Array:
+        keys = slots.keys()
+        episodes = self.first_keys.searchsorted(keys, side="right") - 1
+        return np.where(keys < 0, padding, self.bounds[episodes] + keys - self.first_keys[episodes])
+
+    def read_into(self, table: RowTable) -> None:
+        values, (first, end) = self.rows.values, self.bounds[[0, -1]].tolist()
+        own = table.rows[:, None, *map(slice, values.field.shape)]
+        stride = max(1, BLOCK_BYTES // max(32, values.field.step_bytes))
+        for start in range(first, end, stride):
+            numbers = np.arange(start, min(start + stride, end))
+            episodes = self.bounds.searchsorted(numbers, side="right") - 1
+            slots = Slots.of_keys(self.first_keys[episodes] + numbers - self.bounds[episodes])
+            values.gather(Read(slots, own[start : start + len(numbers)]))
 
 
 class Resident:
     def __init__(self, sampler: Sampler, device: torch.device) -> None:
-        self.sampler: Sampler
-        """The same samples, with row numbers in place of the values that are on the device."""
-        if isinstance(sampler, WindowSampler):
-            self.sampler, tables = _number_steps(sampler)
-        else:
-            self.sampler, tables = _SampleNumbers(sampler), _all_samples(sampler)
-        self._tables = {key: move(key, to_tensor(table), device) for key, table in tables.items()}
+        plan = sampler.plan(NO_SAMPLES)
+        made = {key for key, source, _, _ in plan.writes if isinstance(source, Result)}
+        self._steps: dict[str, Field] = {}
+        """For each key that is kept, the type of one step as it is served."""
+        self._stretches: dict[tuple[Field, Episodes, str], _Stretch] = {}
+        self._fill_rows: dict[tuple[str, Episodes], int] = {}
+        """The row that padding reads, where that is not zeros."""
+        counts: defaultdict[Field, int] = defaultdict(lambda: 1)
+        fills = []
+        for key, rows, _, _ in (*plan.reads, *plan.writes):
+            if (
+                isinstance(rows, StoredRows)
+                and rows.values.field.kind == "array"
+                and key not in made
+            ):
+                whole, axes = plan.layout[key], len(rows.values.field.shape)
+                step = self._steps[key] = Field(whole.dtype, whole.shape[len(whole.shape) - axes :])
+                if (which := (step, rows.episodes, rows.name)) not in self._stretches:
+                    self._stretches[which] = _stretch_of(rows, counts[step])
+                    counts[step] = int(self._stretches[which].bounds[-1])
+                if rows.fill is not None:
+                    self._fill_rows[key, rows.episodes] = counts[step]
+                    fills.append((step, counts[step], rows))
+                    counts[step] += 1
+        tables = {step: RowTable(step, count) for step, count in counts.items()}
+        for (step, _, _), stretch in self._stretches.items():
+            stretch.read_into(tables[step])
+        for step, number, rows in fills:
+            own = tuple(map(slice, rows.values.field.shape))
+            tables[step].rows[number : number + 1][:, *own] = rows.fill
+        names = {step: key for key, step in self._steps.items()}
+        self._tables = {s: move(names[s], to_tensor(t.rows), device) for s, t in tables.items()}
+        self._layout = dict(plan.layout)
+        for key, step in self._steps.items():
+            shape = plan.layout[key].shape
+            self._layout[key] = Field(COUNT.dtype, shape[: len(shape) - len(step.shape)])
+
+    def numbered(self, plan: Plan) -> Plan:
+        """The same batch, with row numbers in place of the values that are on the device."""
+        writes = [Entry(key, 0) for key in self._steps]
+        for entry in (*plan.reads, *plan.writes):
+            key, rows, at, within = entry
+            if key in self._steps and isinstance(rows, StoredRows) and len(rows.slots):
+                stretch = self._stretches[self._steps[key], rows.episodes, rows.name]
+                numbers = stretch.numbers(rows.slots, self._fill_rows.get((key, rows.episodes), 0))
+                steps = self._layout[key].shape
+                shape = steps if rows.slots.width == math.prod(steps) else (-1,)
+                writes.append(
+                    Entry(key, numbers.reshape(len(numbers), *shape), at, within[: len(steps)])
+                )
+        on_host = plan.only(plan.layout.keys() - self._steps.keys())
+        return Plan(plan.size, self._layout, on_host.reads, writes + on_host.writes)
 
     def look_up(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: _rows(self._tables[key], value) if key in self._tables else value
-            for key, value in batch.items()
-        }
+        for key, step in self._steps.items():
+            table, numbers = self._tables[step], batch[key]
+            signed = table.view(_AS_SIGNED.get(table.dtype, table.dtype))
+            rows = signed.index_select(0, numbers.reshape(-1)).view(table.dtype)
+            batch[key] = rows.reshape(numbers.shape + table.shape[1:])
+        return batch
 
 
-def _rows(table: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-    # A filler batch has -1 for "episode" and "step", and row 0 of their tables holds just that.
-    index = numbers.reshape(-1).clamp(0)
-    rows = table.view(_AS_SIGNED.get(table.dtype, table.dtype)).index_select(0, index)
-    return rows.view(table.dtype).reshape(numbers.shape + table.shape[1:])
-
-
-def _number_steps(windows: WindowSampler) -> tuple[Sampler, Batch]:
-    """Windows overlap, so their tables hold each step of the view once."""
-    numbers, numbered = StepNumbers(windows.episodes), copy.copy(windows)
-    kept = {name: w for name, w in windows.windows.items() if w.field.kind == "array"}
-    numbered.windows = {
-        name: dataclasses.replace(w, field=COUNT, fill=None) if name in kept else w
-        for name, w in windows.windows.items()
-    }
-    numbered.layout = windows.layout | {n: Field(COUNT.dtype, kept[n].offsets.shape) for n in kept}
-    numbered.values = windows.values | dict.fromkeys(kept, numbers)
-    single = {n: FieldWindow(w.field, np.zeros(1, int), False, None) for n, w in kept.items()}
-    steps = _all_samples(WindowSampler(numbers.episodes, single, slice(None), True, "left", ()))
-    for name, window in kept.items():
-        steps[name][0] = 0 if window.fill is None else window.fill
-    return numbered, {name: steps[name][:, 0] for name in kept}
-
-
-def _all_samples(sampler: Sampler) -> Batch:
-    count = len(sampler)
-    tables = {key: np.zeros((1 + count, *f.shape), f.dtype) for key, f in sampler.layout.items()}
-    tables["episode"][0] = tables["step"][0] = -1
-    if count:
-        sampler.fill(Draw(np.arange(count)), {key: table[1:] for key, table in tables.items()})
-    return tables
-
-
-class _SampleNumbers(Sampler):
-    """Under every key, the sample's own row of the tables."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
-        self.layout = dict.fromkeys(sampler.layout, COUNT)
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        for numbers in out.values():
-            numbers[all_or(at)] = draw.indices + 1
-
-    def needs(self, draw: Draw) -> Iterator[Need]:
-        return iter(())
-
-    def episode_ends(self) -> Array:
-        return self._sampler.episode_ends()
-
-    def identity(self) -> bytes:
-        return self._sampler.identity()
+def _stretch_of(rows: StoredRows, start: int) -> _Stretch:
+    """An episode that the view repeats is in it once."""
+    episodes, field = rows.episodes, rows.name.removeprefix(f"{FINAL}/")
+    if field == rows.name:
+        parts, first_rows = episodes.locations(slice(None))
+        firsts, lengths = Slots(parts, first_rows[:, None]), episodes.lengths
+    else:
+        firsts = episodes.final_slots(np.flatnonzero(episodes.has_final(field)))
+        lengths = np.ones(len(firsts), np.int64)
+    first_keys, distinct = np.unique(firsts.keys(), return_index=True)
+    return _Stretch(rows, first_keys, np.cumsum([start, *lengths[distinct].tolist()]))

@@ -3,14 +3,10 @@
 A worker keeps a few buffers of shared memory per key and gathers straight into them. The parent
 maps each buffer once. A buffer is used again when the worker holds no array of it and the parent
 has cleared its first byte, which it does when its own last tensor or view of the batch is gone.
-
-The memory has no name, so it vanishes with the last process that maps it, however that ends, and
-on Linux the size of /dev/shm does not limit it.
 """
 
 import os
 import secrets
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,7 +19,8 @@ import numpy as np
 
 from epistore.core.machine import exit_with_parent
 from epistore.core.rows import Array
-from epistore.io.mapping import PAGE, Region
+from epistore.io.mapping import PAGE
+from epistore.io.shared_memory import map_shared, nameless_file
 from epistore.loading.buffers import lease, reusable_bytes
 
 # Beyond this the caller is keeping batches, and gets plain copies.
@@ -38,8 +35,8 @@ class SharedBuffer:
         self.size = size
         self._pool = pool
         self._name = secrets.token_hex(8)
-        self._fd: int | None = _nameless_file(PAGE + size)
-        self._memory = _map(self._fd, PAGE + size)
+        self._fd: int | None = nameless_file(PAGE + size)
+        self._memory = map_shared(self._fd, PAGE + size)
         self._lent: Callable[[], Array | None] = lambda: None
         self.address: int = self._memory[PAGE:].ctypes.data
 
@@ -142,7 +139,7 @@ def _receive(pool: str, name: str, size: int, descriptors: tuple[Any, Any] | Non
 
 def _adopt(pool: str, name: str, size: int, fd: int, lifeline: int) -> Array:
     try:
-        memory = _map(fd, PAGE + size)
+        memory = map_shared(fd, PAGE + size)
     finally:
         os.close(fd)
     is_new = pool not in _mapped
@@ -184,27 +181,3 @@ def _keep_held() -> None:
 def _forget_inherited() -> None:
     for inherited in (_own_pool, _mapped, _held):
         inherited.clear()
-
-
-def _nameless_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("epistore-batch")
-    else:
-        fd, path = tempfile.mkstemp(prefix="epistore-batch-")
-        os.unlink(path)
-    try:
-        # Reserved now, so that a lack of room is an error here and not a bus error later.
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(fd, 0, size)
-        else:
-            os.ftruncate(fd, size)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
-def _map(fd: int, size: int) -> Array:
-    region = Region(size, writable=True)
-    region.place(0, fd, size)
-    return region.bytes

@@ -1,154 +1,175 @@
-"""The memory of a shuffle buffer: decoded rows, each held until the last batch that needs it.
+"""The memory of a shuffle buffer: tables of decoded rows, each held until its last batch.
 
 It is only a cache. A row that it does not hold is read from the store, so a batch is right whatever
-was planned. Rows are added and dropped on the caller's thread alone. The threads that gather take
-no lock: they use a row only if it is held at least until their own batch, and such a row stays.
+was planned. Rows are added, looked up and dropped on the caller's thread alone. Other threads and
+processes get places in a table, which stay theirs until their batch has been handed over.
 """
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
+from itertools import repeat
 
 import numpy as np
 
 from epistore.core.fields import Field
 from epistore.core.rows import Array
-from epistore.core.slots import Read, Values, all_or
-from epistore.loading.threads import succeeds
-from epistore.reading.raw_rows import take_into
-from epistore.sampling.lane_choice import BOOKKEEPING_BYTES, is_buffered, row_keys, slots_of
+from epistore.core.slots import Read, Slots, StoredValues
+from epistore.loading.workers import Started, Workers
+from epistore.reading.row_table import RowTable, zeroed_bytes
+from epistore.sampling.lane_choice import BOOKKEEPING_BYTES
+from epistore.sampling.plan import PendingBatch
 
-Wanted = Mapping[Values, Mapping[int, float]]
+Wanted = Mapping[StoredValues, Mapping[int, float]]
 """For each field, the keys of some rows, and the last batch that needs each."""
 
-
-@dataclass(slots=True)
-class _HeldRow:
-    place: int
-    until: float
-    load: Future[None]
+# Short runs are read several at a time, since each job has a fixed cost.
+_JOB_BYTES = 2**21
+_NOT_HELD = 0
 
 
 class _Pool:
     """Room for rows of one type. Only the places that were ever used take up memory."""
 
-    def __init__(self, field: Field, size: int) -> None:
+    def __init__(self, field: Field, size: int, workers: Workers, values: StoredValues) -> None:
         self.row_bytes = field.step_bytes + BOOKKEEPING_BYTES
-        self.rows = np.empty((1 + size // self.row_bytes, *field.shape), field.dtype)
-        self.rows[0] = 0  # so that padding is a row like any other
-        self.used = 0
+        decoders = workers.decoders_of(values)
+        new_memory = partial(decoders.new_memory, is_reserved=False) if decoders else zeroed_bytes
+        self.table = RowTable(field, 1 + size // self.row_bytes, new_memory)
+        self.untils: list[float] = [-1]
+        """For each place that was ever used, the last batch that needs its row."""
+        self.loads: list[Started[None] | None] = [None]
+        """And what writes that row."""
         self.free: list[int] = []
 
     def take_place(self) -> int:
-        if self.free:
-            return self.free.pop()
-        self.used += 1
-        return self.used
+        if not self.free:
+            self.free.append(len(self.untils))
+            self.untils.append(-1)
+            self.loads.append(None)
+        return self.free.pop()
 
 
 class ShuffleBuffer:
     def __init__(self, size: int) -> None:
         self._size = size
         self._pools: dict[Field, _Pool] = {}
-        self._held: defaultdict[Values, dict[int, _HeldRow]] = defaultdict(dict)
-        self._expiring: defaultdict[float, list[tuple[Values, int]]] = defaultdict(list)
+        self._places: defaultdict[StoredValues, dict[int, int]] = defaultdict(dict)
+        """For each field, by the key of a row."""
+        self._unread: defaultdict[StoredValues, list[int]] = defaultdict(list)
+        """The keys of the rows that have a place, and no job yet."""
+        self._expiring: defaultdict[float, list[tuple[StoredValues, int]]] = defaultdict(list)
+        self.readers = deque[Started[object]]()
+        """The batches that may still be taking rows."""
 
-    def load(self, wanted: Wanted, threads: Executor) -> bool:
-        """Start reading the rows that are not here yet. False, and nothing done, if no room."""
-        new = {v: sorted(k for k in keys if k not in self._held[v]) for v, keys in wanted.items()}
-        if not self._has_room(new):
+    def hold(self, wanted: Wanted, workers: Workers) -> bool:
+        """Give places to the rows that have none. False, and nothing done, if there is no room."""
+        new = {v: sorted(keys.keys() - self._places[v].keys() - {-1}) for v, keys in wanted.items()}
+        if not self._has_room(new, workers):
             return False
         for values, untils in wanted.items():
-            held, pool = self._held[values], self._pools[values.field]
-            if keys := new[values]:
-                places = [pool.take_place() for _ in keys]
-                read = Read(slots_of(np.array(keys)), pool.rows[:, None], np.array(places))
-                load = threads.submit(values.gather, read)
-                held.update((k, _HeldRow(p, -1, load)) for k, p in zip(keys, places, strict=True))
+            places, pool = self._places[values], self._pools[values.field]
+            places.update((key, pool.take_place()) for key in new[values])
             for key, until in untils.items():
-                if until > held[key].until:
-                    held[key].until = until
+                if key >= 0 and until > pool.untils[place := places[key]]:
+                    pool.untils[place] = until
                     if until < math.inf:
                         self._expiring[until].append((values, key))
+            self._unread[values] += new[values]
+            if len(self._unread[values]) * pool.row_bytes >= _JOB_BYTES:
+                self._read(values, workers)
         return True
 
+    def start_reading(self, workers: Workers) -> None:
+        """Of all rows that have been given a place."""
+        for values in [values for values, keys in self._unread.items() if keys]:
+            self._read(values, workers)
+
+    def serve(self, pending: PendingBatch, batch: int) -> list[Started[None]]:
+        """Take over the samples whose rows are all here. Returns the copies that are then due."""
+        copies: list[Started[None]] = []
+        for values in self._places.keys() & pending.reads.keys():
+            if (pool := self._pools.get(values.field)) is None:
+                continue
+            for read in pending.reads.pop(values):
+                keys = read.slots.keys()
+                places = list(map(self._places[values].get, keys.flat, repeat(_NOT_HELD)))
+                is_held = np.reshape([pool.untils[place] >= batch for place in places], keys.shape)
+                is_whole = (is_held | (keys < 0)).all(axis=1)
+                index = np.reshape(places, keys.shape)
+                if not is_whole.all():
+                    missed = read.only(np.flatnonzero(~is_whole))
+                    pending.reads.setdefault(values, []).append(missed)
+                    read, index = read.only(np.flatnonzero(is_whole)), index[is_whole]
+                loads = {pool.loads[place] for place in index.flat}
+                copies.append(_Copy(pool.table, index, read, [job for job in loads if job]))
+        return copies
+
     def release(self, batch: int) -> None:
-        """This batch and all before it have been gathered."""
+        """This batch and all before it have been handed over."""
+        self.readers.popleft()
         for values, key in self._expiring.pop(batch, ()):
-            if self._held[values][key].until == batch:
+            if self._pools[values.field].untils[self._places[values][key]] == batch:
                 self._drop(values, key)
 
     def start_over(self) -> None:
         """Keep only the rows that are held for good, and that were read whole."""
+        while self.readers:
+            _succeeds(self.readers.pop())
         self._expiring.clear()
-        for values, held in self._held.items():
-            for key in [
-                k for k, row in held.items() if row.until < math.inf or not succeeds(row.load)
-            ]:
-                self._drop(values, key)
+        self._unread.clear()
+        for values, places in self._places.items():
+            for key, place in list(places.items()):
+                pool = self._pools[values.field]
+                if pool.untils[place] < math.inf or not _succeeds(pool.loads[place]):
+                    self._drop(values, key)
 
-    def values_for(self, batch: int, values: Values) -> Values:
-        if not is_buffered(values.field) or values.field not in self._pools:
-            return values
-        return _Buffered(values, self._pools[values.field].rows, self._held.get(values, {}), batch)
+    def _read(self, values: StoredValues, workers: Workers) -> None:
+        keys, pool = self._unread.pop(values), self._pools[values.field]
+        places = [self._places[values][key] for key in keys]
+        read = Read(Slots.of_keys(np.array(keys)), pool.table.rows[:, None], np.array(places))
+        load = workers.start_reading(values, read)
+        for place in places:
+            pool.loads[place] = load
 
-    def _drop(self, values: Values, key: int) -> None:
-        row = self._held[values].pop(key)
-        succeeds(row.load)  # nothing may be writing to a place that is free
-        self._pools[values.field].free.append(row.place)
+    def _drop(self, values: StoredValues, key: int) -> None:
+        pool, place = self._pools[values.field], self._places[values].pop(key)
+        _succeeds(pool.loads[place])  # nothing may be writing to a place that is free
+        pool.untils[place], pool.loads[place] = -1, None
+        pool.free.append(place)
 
-    def _has_room(self, new: Mapping[Values, list[int]]) -> bool:
+    def _has_room(self, new: Mapping[StoredValues, list[int]], workers: Workers) -> bool:
         needed: dict[Field, int] = defaultdict(int)
         for values, keys in new.items():
             needed[values.field] += len(keys)
             if values.field not in self._pools:
-                self._pools[values.field] = _Pool(values.field, self._size)
+                self._pools[values.field] = _Pool(values.field, self._size, workers, values)
         return self._size >= sum(
-            (pool.used + max(0, needed[field] - len(pool.free))) * pool.row_bytes
+            (len(pool.untils) - 1 + max(0, needed[field] - len(pool.free))) * pool.row_bytes
             for field, pool in self._pools.items()
         )
 
 
-@dataclass
-class _Buffered:
-    """A field as one batch reads it: from the buffer if a sample is all there, else as usual."""
+class _Copy:
+    """From a table into a batch, once the rows are there."""
 
-    source: Values
-    rows: Array
-    held: Mapping[int, _HeldRow]
-    batch: int
+    def __init__(
+        self, table: RowTable, index: Array, read: Read, loads: list[Started[None]]
+    ) -> None:
+        self._table, self._index, self._read, self._loads = table, index, read, loads
 
-    @property
-    def field(self) -> Field:
-        return self.source.field
+    def result(self) -> None:
+        for load in self._loads:
+            load.result()
+        self._table.take(self._index, self._read.out, self._read.at)
 
-    def gather(self, *reads: Read) -> None:
-        missed = []
-        for read in reads:
-            places = self._places(row_keys(read.slots))
-            is_held = (places >= 0).all(axis=1)
-            if not is_held.all():
-                missed.append(read.only(np.flatnonzero(~is_held)))
-                read, places = read.only(np.flatnonzero(is_held)), places[is_held]
-            if read.out.flags.c_contiguous and read.out.dtype == self.rows.dtype:
-                take_into(self.rows, places, read.out, read.at)
-            else:
-                read.out[all_or(read.at)] = self.rows[places]
-        if missed:
-            self.source.gather(*missed)
 
-    def _places(self, keys: Array) -> Array:
-        """0 for padding and -1 for a miss. A row that failed to load is a miss, and fails again."""
-        places, last_good = [], None
-        for key in keys.reshape(-1).tolist():
-            row = self.held.get(key)
-            if row is None or row.until < self.batch:
-                places.append(0 if key < 0 else -1)
-            elif row.load is last_good or succeeds(row.load):
-                places.append(row.place)
-                last_good = row.load
-            else:
-                places.append(-1)
-        return np.array(places, np.int64).reshape(keys.shape)
+def _succeeds(work: Started[object] | None) -> bool:
+    """Waits for it to end."""
+    with suppress(Exception):
+        if work is not None:
+            work.result()
+            return True
+    return False

@@ -13,7 +13,9 @@ from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.format.part import ATTRS
-from epistore.reading.snapshot import Reader, Snapshot
+from epistore.reading.field_reader import FieldReader
+from epistore.reading.snapshot import Snapshot
+from epistore.reading.timeline import Timeline
 
 Attrs = dict[str, Any]
 
@@ -73,7 +75,7 @@ class StoredEpisodes:
             raise UsageError("resize applies to fields named frames/<camera>, and there are none.")
         return StoredEpisodes(self.snapshot, self.indices, resize)
 
-    def values(self, name: str) -> Reader:
+    def values(self, name: str) -> FieldReader:
         is_resized = name.removeprefix(f"{FINAL}/") in self._resized
         return self.snapshot.reader(name, self._resize if is_resized else None)
 
@@ -128,6 +130,9 @@ class StoredEpisodes:
         if values and key not in keys:
             raise UsageError(f"no episode has {key!r} in its attrs. {suggest(key, sorted(keys))}")
         return values
+
+    def timeline(self, key: str) -> Timeline:
+        return Timeline(self, key)
 
     def scan(self, name: str, dimensions: slice | None = None) -> Iterator[tuple[Array, ...]]:
         """Every step of a field, in blocks of: its episode's position, its value and its mask.

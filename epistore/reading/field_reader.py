@@ -1,143 +1,172 @@
-"""One field across all parts of a store. Every read of values goes through here."""
+"""One field across all parts of a store, wherever that lies. All values are read through here.
 
+Rows are first fetched. Those that then lie in a table are taken from it, and the rest are decoded.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
 from epistore.core.fields import Field
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
-from epistore.core.slots import Read, ReadCost, Slots, all_or, take
-from epistore.format.array_file import ArrayFile
+from epistore.core.slots import Read, ReadCost, Slots, positions_in, positions_or_all, take
+from epistore.format.codecs import RAW
 from epistore.format.column import Column
 from epistore.format.part import Part, is_per_step
-from epistore.reading.raw_rows import RawRows
-from epistore.reading.runs import naming_steps, read_in_runs
+from epistore.reading.row_table import RowTable
+from epistore.reading.runs import read_in_runs
 from epistore.reading.warmth import Warmth, disk_reads
 
 # Smaller fields are soon cached whole, whatever the kernel reads around a fault.
-_MIN_PREFETCHED_BYTES = 2**24
-# Touching a mapped page that has been cut off is a bus error. Sizes are checked before mapping,
-# and afterwards for as many parts of a batch as takes no noticeable time.
-_BYTES_PER_SIZE_CHECK = 2**20
+_MIN_READ_AHEAD_BYTES = 2**24
+# Up to here, copying a row at a time costs more than copying each window twice.
+_NARROW_ROW_BYTES = 256
 _SAMPLED_PARTS = 4
 
-T = TypeVar("T")
+
+class Fetcher(ABC):
+    """Makes the rows of a field readable: in one table where it can, and else from their column."""
+
+    first_rows: Array
+    """Where each part starts in the table."""
+    cache_size: int | None = None
+
+    def __init__(self, name: str, field: Field, parts: Sequence[Part], uses_table: bool) -> None:
+        self.name, self.field, self.parts, self.uses_table = name, field, parts, uses_table
+        self.rows = [p.entry.steps if is_per_step(name) else p.entry.episodes for p in parts]
+
+    @property
+    @abstractmethod
+    def table(self) -> RowTable: ...
+
+    @abstractmethod
+    def open(self, parts: Array) -> None:
+        """Raise if the metadata of these parts is damaged."""
+
+    @abstractmethod
+    def fetch(self, slots: Slots) -> Array | bool:
+        """Returns whether the samples are in the table: one answer for each, or one for all."""
+
+    def will_need(self, slots: Slots) -> None:  # noqa: B027
+        """Start on a later `fetch`, without waiting."""
+
+    def read_ahead(self, index: Array) -> None:  # noqa: B027
+        """Have the disk start on these rows of the table."""
 
 
 class FieldReader:
-    """Raw columns are read through one mapped array, and all others in runs of rows.
-
-    A part is opened when a read first touches it. No locks are taken, since a fork could inherit
-    one that is held. Opening a part twice is harmless instead.
-    """
+    """It pickles as the list of its parts, so that another process reads the very same files."""
 
     def __init__(
-        self, name: str, field: Field, parts: Sequence[Part], resize: Resize | None = None
+        self,
+        kind: type[Fetcher],
+        name: str,
+        field: Field,
+        parts: Sequence[Part],
+        resize: Resize | None = None,
     ) -> None:
         self.field = field if resize is None else resize.field(field)
-        self._resize = resize
-        self._name = name
-        self._parts = parts
-        per_step = is_per_step(name)
-        self._rows = [part.entry.steps if per_step else part.entry.episodes for part in parts]
-        # Numbers for the rows of all parts, with a gap after each part, so that no run spans two.
-        self._first_numbers = np.cumsum([0, *self._rows]) + np.arange(len(parts) + 1)
-        self._columns: dict[int, Column] = {}
-        self._raw: list[RawRows] = []
-        self._is_raw = np.zeros(len(parts), bool)
-        self._are_all_raw = False
-        is_large = sum(self._rows) * field.step_bytes >= _MIN_PREFETCHED_BYTES
+        self._name, self._parts, self._resize = name, parts, resize
+        self._fetcher = kind(name, field, parts, resize is None and field.kind == "array")
+        is_large = sum(self._fetcher.rows) * field.step_bytes >= _MIN_READ_AHEAD_BYTES
         self.warmth = Warmth() if is_large and field.kind == "array" else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = [(type(part), part.root, part.entry, part.fields) for part in self._parts]
+        return _reopen, (type(self._fetcher), self._name, self._fetcher.field, parts, self._resize)
 
     def gather(self, *reads: Read) -> None:
         reads_before = disk_reads() if self.warmth else 0
         is_cold = self.warmth is not None and self.warmth.is_cold
-        direct = [as_direct(read, self.field) for read in reads]
+        direct = [_contiguous(read, self.field) for read in reads]
         rest = []
         for read in direct:
-            is_raw = self.open(read.slots.parts)
-            self._check_sizes(read)
-            if is_raw:
-                self._raw[0].gather(read, is_cold)
-            elif (raw := self._is_raw[read.slots.parts]).any():
-                self._raw[0].gather(read.only(np.flatnonzero(raw)), is_cold)
-                rest.append(read.only(np.flatnonzero(~raw)))
-            else:
+            in_table = self._fetcher.fetch(read.slots)
+            if in_table is False or (in_table is not True and not in_table.any()):
                 rest.append(read)
+            elif in_table is True or in_table.all():
+                self._take(read, is_cold)
+            else:
+                self._take(read.only(np.flatnonzero(in_table)), is_cold)
+                rest.append(read.only(np.flatnonzero(~in_table)))
         if rest:
-            with naming_steps(self._name, self._parts, self._columns):
-                read_in_runs(
-                    rest, self.field, self._columns, self._first_numbers, self._resize, is_cold
-                )
-        copy_back(reads, direct)
+            read_in_runs(rest, self._name, self.field, self._parts, self._resize, is_cold)
+        for read, done in zip(reads, direct, strict=True):
+            if done is not read:
+                read.out[positions_or_all(read.at)] = done.out
         if self.warmth:
             self.warmth.observe(reads_before)
 
+    def open(self, parts: Array) -> None:
+        self._fetcher.open(parts)
+
     def will_need(self, slots: Slots) -> None:
-        """Say ahead of time that these rows will be read. A local store has nothing to fetch."""
+        self._fetcher.will_need(slots)
 
     def cost(self) -> ReadCost:
-        return read_cost([part.column(self._name) for part in sampled(self._parts)])
+        columns = self._sampled_columns(np.arange(len(self._parts)))
+        rows = max(1, sum(column.rows for column in columns))
+        lead_in = sum(column.lead_in * column.rows for column in columns) / rows
+        stored_bytes = sum(column.size for column in columns) / rows
+        return ReadCost(lead_in, stored_bytes, self._fetcher.cache_size)
+
+    def needs_decoding(self, parts: Array) -> bool:
+        if self.field.kind != "array" or len(self.field.shape) < 3:
+            return False
+        is_resized = self._resize is not None
+        return is_resized or any(
+            c.codec is not RAW for c in self._sampled_columns(np.unique(parts))
+        )
 
     def dimensions(self, slots: Slots, chosen: slice) -> Array:
-        """Some of the values of each row, which is flattened."""
-        if self.open(slots.parts):
-            return self._raw[0].dimensions(slots, chosen)
-        return take(self, slots).reshape(*slots.rows.shape, -1)[..., chosen]
+        """Some of the values of each row, which is flattened. A table's others are not touched."""
+        if not np.all(self._fetcher.fetch(slots)):
+            return take(self, slots).reshape(*slots.rows.shape, -1)[..., chosen]
+        rows = self._fetcher.table.rows
+        values: Array = rows.reshape(len(rows), -1)[self._index(slots), chosen]
+        return values
 
-    def open(self, parts: Array) -> bool:
-        """Open and check these parts. True if all of them are in the mapped array."""
-        if self._are_all_raw:
-            return True
-        for part in set(parts[~self._is_raw[parts]].tolist()) - self._columns.keys():
-            column = self._parts[part].column(self._name)
-            plain_file = None if self._resize else column.plain_file
-            if plain_file is None:
-                column.file.map()
-            is_raw = plain_file is not None and self._load_raw(part, plain_file)
-            self._columns[part] = column
-            if is_raw:
-                self._is_raw[part] = True
-                self._are_all_raw = bool(self._is_raw.all())
-        return bool(self._raw and self._is_raw[parts].all())
+    def _sampled_columns(self, parts: Array) -> list[Column]:
+        """Always the same few, so that all ranks come to the same judgement."""
+        few = parts[:: max(1, -(-len(parts) // _SAMPLED_PARTS))]
+        self.open(few)
+        return [self._parts[part].column(self._name) for part in few.tolist()]
 
-    def _load_raw(self, part: int, file: ArrayFile) -> bool:
-        if not self._raw:
-            with suppress(OSError, OverflowError, MemoryError):
-                self._raw.append(RawRows(self.field, self._rows))
-        # If two threads made one at once, both use the first.
-        return bool(self._raw) and self._raw[0].load(part, file)
+    def _take(self, read: Read, is_cold: bool) -> None:
+        (slots, out, at), fetcher = read, self._fetcher
+        is_narrow = 0 < self.field.step_bytes <= _NARROW_ROW_BYTES
+        if is_narrow and not is_cold and (windows := slots.consecutive()) is not None:
+            if len(windows.exceptions) < len(slots):
+                first_rows = windows.first_rows + fetcher.first_rows[slots.parts]
+                first_rows[windows.exceptions] = 0  # these may start outside, and are taken again
+                fetcher.table.take_windows(first_rows, out, at)
+            if not len(windows.exceptions):
+                return
+            slots, at = windows.exception_slots, positions_in(at, windows.exceptions)
+        index = self._index(slots)
+        if is_cold and index.size:
+            fetcher.read_ahead(index)
+        fetcher.table.take(index, out, at)
 
-    def _check_sizes(self, read: Read) -> None:
-        parts = read.slots.parts
-        touched = np.flatnonzero(np.bincount(parts)) if len(self._parts) > 1 else parts[:1]
-        for part in touched[: 2 + read.out.nbytes // _BYTES_PER_SIZE_CHECK].tolist():
-            self._columns[part].file.check_not_cut()
+    def _index(self, slots: Slots) -> Array:
+        index: Array = slots.rows + self._fetcher.first_rows[slots.parts][:, None]
+        if slots.real is not None:
+            index *= slots.real
+        return index
 
 
-def as_direct(read: Read, field: Field) -> Read:
+def _contiguous(read: Read, field: Field) -> Read:
     """A read whose target is contiguous and of the field's dtype: itself, or a stand-in."""
     dtype = field.array_dtype
     if read.out.flags.c_contiguous and read.out.dtype == dtype:
         return read
-    return Read(read.slots, np.empty((len(read.slots.parts), *read.out.shape[1:]), dtype))
+    return Read(read.slots, np.empty((len(read.slots), *read.out.shape[1:]), dtype))
 
 
-def copy_back(reads: Sequence[Read], direct: Sequence[Read]) -> None:
-    for read, done in zip(reads, direct, strict=True):
-        if done is not read:
-            read.out[all_or(read.at)] = done.out
-
-
-def sampled(parts: Sequence[T]) -> Sequence[T]:
-    """A few parts to judge a cost from. Always the same ones, so that all ranks agree on it."""
-    return parts[:: max(1, -(-len(parts) // _SAMPLED_PARTS))]
-
-
-def read_cost(columns: Sequence[Column]) -> ReadCost:
-    rows = max(1, sum(column.rows for column in columns))
-    lead_in = sum(column.lead_in * column.rows for column in columns) / rows
-    return ReadCost(lead_in, sum(column.size for column in columns) / rows)
+def _reopen(
+    kind: type[Fetcher], name: str, field: Field, parts: list[Any], resize: Resize | None
+) -> FieldReader:
+    return FieldReader(kind, name, field, [new(*place) for new, *place in parts], resize)

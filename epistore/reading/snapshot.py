@@ -1,41 +1,30 @@
 """A store as one commit left it, and where each of its episodes lies."""
 
-import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
 from epistore.core.errors import StoreError
-from epistore.core.fields import FINAL, FLAG, MASKS, Field
+from epistore.core.fields import FINAL, FLAG, MASKS
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
-from epistore.core.slots import Slots, StoredValues
 from epistore.format.part import ATTRS, Part
-from epistore.format.record import RETIRED, PartEntry, Record, to_fields
+from epistore.format.record import PartEntry, Record, to_fields
 from epistore.io.path import RemotePath
-from epistore.io.transfer import RefusedError
-from epistore.reading.field_reader import FieldReader
+from epistore.reading.field_reader import Fetcher, FieldReader
+from epistore.reading.mapped_files import MappedFiles
+from epistore.reading.marks import Mark, mark_of, marked_record
 from epistore.reading.origin import record_at
 
 T = TypeVar("T")
 
 
-class Reader(StoredValues, Protocol):
-    """One field across all parts of a store."""
-
-    def open(self, parts: Array) -> object:
-        """Raise if the metadata of these parts is damaged."""
-
-    def dimensions(self, slots: Slots, chosen: slice) -> Array:
-        """Some of the values of each row, which is flattened."""
-
-
 class Snapshot:
     """Of a store that is read where it lies. `CachedSnapshot` is for one that is fetched."""
+
+    _FETCHER: type[Fetcher] = MappedFiles
 
     def __init__(self, root: Path, record: Record, earlier: Sequence[Part] = ()) -> None:
         """`earlier` are parts of another snapshot of the store, which need not be opened again."""
@@ -56,7 +45,7 @@ class Snapshot:
         self.part_of: Array = np.repeat(np.arange(len(counts)), counts)
         self.first_rows: Array = _end_to_end([edges[:-1] for edges in bounds], np.int64)
         self.lengths: Array = _end_to_end([np.diff(edges) for edges in bounds], np.int64)
-        self._readers: dict[tuple[str, Resize | None], Reader] = {}
+        self._readers: dict[tuple[str, Resize | None], FieldReader] = {}
 
     @classmethod
     def open(cls, root: Path, partial: bool = False) -> "Snapshot":
@@ -90,11 +79,12 @@ class Snapshot:
         chosen = self.parts if parts is None else [self.parts[part] for part in parts.tolist()]
         return self._map(function, chosen)
 
-    def reader(self, name: str, resize: Resize | None = None) -> Reader:
+    def reader(self, name: str, resize: Resize | None = None) -> FieldReader:
         """Of a field, of "masks" or of "final/<field>"."""
         if (name, resize) not in self._readers:
             field = FLAG if name == MASKS else self.fields[name.removeprefix(f"{FINAL}/")]
-            self._readers.setdefault((name, resize), self._new_reader(name, field, resize))
+            reader = FieldReader(self._FETCHER, name, field, self.parts, resize)
+            self._readers.setdefault((name, resize), reader)
         return self._readers[name, resize]
 
     def locate(self, episode: int) -> tuple[Part, int]:
@@ -112,16 +102,13 @@ class Snapshot:
         return _end_to_end(self.each_part(lambda part: part.checksums(name)), np.uint32)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (str(self.root), *mark_of(self.record))
+        return _reopen, (str(self.root), mark_of(self.record))
 
     def _with(self, record: Record) -> "Snapshot":
         return Snapshot(self.root, record, self.parts)
 
     def _new_part(self, entry: PartEntry) -> Part:
         return Part(self.root, entry, self.fields)
-
-    def _new_reader(self, name: str, field: Field, resize: Resize | None) -> Reader:
-        return FieldReader(name, field, self.parts, resize)
 
     def _bounds(self) -> list[Array]:
         return [part.bounds for part in self.parts]
@@ -130,34 +117,9 @@ class Snapshot:
         return [function(part) for part in parts]
 
 
-def mark_of(record: Record) -> tuple[str, int, bytes]:
-    """A few bytes by which `marked_record` finds this record, whatever is committed later."""
-    return record.lineage, len(record.parts), _digest(record.parts)
-
-
-def marked_record(root: Path | RemotePath, lineage: str, parts: int, digest: bytes) -> Record:
-    if not parts:  # an empty record is not retired, since it names nothing worth keeping
-        return Record(lineage=lineage, complete=True)
-    record = record_at(root, partial=True)
-    if record.lineage != lineage:
-        with suppress(StoreError, RefusedError):
-            record = record_at(root / RETIRED / lineage, partial=True)
-    # The lineage is not enough: two copies of a store keep it while each grows in its own way.
-    if record.lineage != lineage or _digest(record.parts[:parts]) != digest:
-        raise StoreError(
-            f"{root}: the store was replaced and cleaned since it was opened. Open it again."
-        )
-    return replace(record, parts=record.parts[:parts])
-
-
-def _reopen(path: str, lineage: str, parts: int, digest: bytes) -> Snapshot:
+def _reopen(path: str, mark: Mark) -> Snapshot:
     """The very same snapshot in another process."""
-    return Snapshot(Path(path), marked_record(Path(path), lineage, parts, digest))
-
-
-def _digest(parts: Sequence[PartEntry]) -> bytes:
-    names = " ".join(folder for part in parts for folder in part.folders)
-    return hashlib.sha256(names.encode()).digest()[:8]
+    return Snapshot(Path(path), marked_record(Path(path), mark))
 
 
 def _end_to_end(arrays: list[Array], dtype: type) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, Field
 from epistore.core.rows import Array, object_rows
-from epistore.core.slots import Read, Slots, Values, all_or
+from epistore.core.slots import Read, Slots, Values, positions_or_all
 from epistore.sampling.episodes import Episodes, after
 
 TIMESTEPS = "timesteps"
@@ -31,7 +31,9 @@ class StepNumbers:
     def gather(self, *reads: Read) -> None:
         for slots, out, at in reads:
             values = self._values(*self._episodes_and_steps(slots))
-            out[all_or(at)] = values if slots.real is None else np.where(slots.real, values, 0)
+            out[positions_or_all(at)] = (
+                values if slots.real is None else np.where(slots.real, values, 0)
+            )
 
     def _episodes_and_steps(self, slots: Slots) -> tuple[Array, Array]:
         rows = slots.rows + slots.parts[:, None] * self._rows_per_part
@@ -76,10 +78,8 @@ def computed_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
     return {name: field for name, field in fields.items() if name not in stored}
 
 
-def values_of(episodes: Episodes, name: str, earlier: Values | None = None) -> Values:
-    """A stored or a computed field. `earlier` is the same when the store had fewer episodes."""
-    if name in episodes.fields:
-        return episodes.values(name)
+def computed_values(episodes: Episodes, name: str, earlier: Values | None = None) -> Values:
+    """`earlier` is the same field when the store had fewer episodes."""
     if name == TIMESTEPS:
         return Timesteps(episodes)
     return ReturnsToGo(episodes, earlier if isinstance(earlier, ReturnsToGo) else None)

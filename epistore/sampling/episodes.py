@@ -10,6 +10,16 @@ from epistore.core.rows import Array
 from epistore.core.slots import Slots, Values
 
 
+class Timeline(Protocol):
+    """An attr that may change within an episode, such as the task."""
+
+    @property
+    def changes(self) -> bool: ...
+
+    def at(self, positions: Array, steps: Array) -> Array:
+        """The value in force at each step, as objects. None where there is none."""
+
+
 class Episodes(Protocol):
     """Episodes are named by their position, and arrays have an entry for each. It pickles."""
 
@@ -40,6 +50,8 @@ class Episodes(Protocol):
     def has_final(self, name: str) -> Array: ...
 
     def attr_values(self, key: str) -> list[Any]: ...
+
+    def timeline(self, key: str) -> Timeline: ...
 
     def checksums(self, name: str) -> Array:
         """Equal for equal stored values of a field, wherever the store lies."""

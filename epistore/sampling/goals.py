@@ -13,10 +13,11 @@ from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED
 from epistore.core.hashing import key_of, scramble
 from epistore.core.rows import Array
-from epistore.core.slots import Read, all_or, take
+from epistore.core.slots import take
 from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, Places
-from epistore.sampling.sampler import Batch, Draw, Sampler, Wrapper, served
+from epistore.sampling.plan import Entry, Plan, StoredRows
+from epistore.sampling.sampler import Draw, Sampler, Wrapper, served
 from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.windows import WindowSampler
 
@@ -63,7 +64,7 @@ class GoalSampler(Wrapper):
             raise UsageError('goals takes a dict, such as {"goal": epistore.Goals(future=1)}.')
         if not source.observed:
             raise UsageError("goals are made of observations or frames, and there are none.")
-        self.source, self._goals = source, dict(goals)
+        self.source, self._goals, self._observed = source, dict(goals), source.observed
         self.layout = dict(source.layout)
         taken = {key.partition("/")[0] for key in self.layout} | RESERVED | {"", "next", "dims"}
         for name in goals:
@@ -77,25 +78,22 @@ class GoalSampler(Wrapper):
             self.layout |= {f"{name}/episode": COUNT, f"{name}/step": COUNT}
             self.layout[f"{name}/reached"] = FLAG
 
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        anchors = self.source.anchors.locate(draw.indices)
-        self.source.fill_located(anchors, draw, out, at)
-        episodes, target = self.source.episodes, all_or(at)
-        reads: dict[str, list[Read]] = {}
+    def plan(self, draw: Draw) -> Plan:
+        anchors, episodes = self.source.anchors.locate(draw.indices), self.source.episodes
+        size, _, reads, writes = self.source.plan_at(anchors)
         for name, goals in self._goals.items():
             places = _choose(goals, _random_bits(draw, name), anchors, self._steps)
             slots = places.slots()
             valid = take(episodes.values(MASKS), slots)[:, 0] if episodes.has_masked_steps else True
-            for field in self.source.observed:
-                out[f"{MASKS}/{name}/{field}"][target] = valid
-                if (key := f"{name}/{field}") in out:
-                    reads.setdefault(field, []).append(Read(slots, out[key][:, None], at))
-            out[f"{name}/episode"][target] = places.episode
-            out[f"{name}/step"][target] = places.step
+            for field in self._observed:
+                rows = StoredRows(episodes, field, slots, is_near_anchor=False)
+                reads.append(Entry(f"{name}/{field}", rows))
+                writes.append(Entry(f"{MASKS}/{name}/{field}", valid))
             is_anchor = (places.step == anchors.step) & (places.episode == anchors.episode)
-            out[f"{name}/reached"][target] = is_anchor
-        for field, wanted in reads.items():
-            draw.through(episodes.values(field)).gather(*wanted)
+            writes.append(Entry(f"{name}/episode", places.episode))
+            writes.append(Entry(f"{name}/step", places.step))
+            writes.append(Entry(f"{name}/reached", is_anchor))
+        return Plan(size, self.layout, reads, writes)
 
     def around(self, source: Sampler) -> Sampler:
         assert isinstance(source, WindowSampler | TransitionSampler)

@@ -8,7 +8,7 @@ import numpy as np
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.core.sizes import size_of_at_least
-from epistore.core.slots import Slots, StoredValues, Values
+from epistore.core.slots import StoredValues, Values
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.sampler import Draw, Sampler
 
@@ -39,18 +39,8 @@ def is_buffered(field: Field) -> bool:
     return field.kind == "array" and is_wide and field.step_bytes > 0
 
 
-def row_keys(slots: Slots) -> Array:
-    """A number for each slot's row within its field, or -1 for padding."""
-    keys: Array = slots.rows + (slots.parts[:, None] << 40)
-    return keys if slots.real is None else np.where(slots.real, keys, -1)
-
-
-def slots_of(keys: Array) -> Slots:
-    return Slots(keys >> 40, (keys & (2**40 - 1))[:, None])
-
-
 class LaneChoice:
-    """Looks at which rows some runs of samples need. It reads no data, and every rank agrees."""
+    """Looks at which rows some runs of samples need. It reads no frames, and every rank agrees."""
 
     def __init__(self, sampler: Sampler, buffer_bytes: int, batch_size: int) -> None:
         self._buffer_bytes, self._batch_size, self._count = buffer_bytes, batch_size, len(sampler)
@@ -132,15 +122,15 @@ class LaneChoice:
         starts = np.linspace(0, self._count - length, min(_PROBES, -(-self._count // length)))
         indices = (starts.astype(np.int64)[:, None] + np.arange(length)).reshape(-1)
         wanted: defaultdict[Values, list[Array]] = defaultdict(list)
-        for values, slots, samples in sampler.needs(Draw(indices)):
-            keys = row_keys(slots)
-            owners = np.arange(len(keys)) if samples is None else samples
-            wanted[values].append(
-                np.stack(np.broadcast_arrays(keys, owners[:, None]))[:, keys >= 0]
-            )
-        for values, pairs in wanted.items():
+        for rows, samples in sampler.plan(Draw(indices)).rows():
+            if rows.is_near_anchor:
+                keys = rows.slots.keys()
+                owners = np.arange(len(keys)) if samples is None else samples
+                pairs = np.stack(np.broadcast_arrays(keys, owners[:, None]))
+                wanted[rows.values].append(pairs[:, keys >= 0])
+        for values, found in wanted.items():
             if isinstance(values, StoredValues):
-                self._add_field(values, np.hstack(pairs), len(indices))
+                self._add_field(values, np.hstack(found), len(indices))
 
     def _add_field(self, values: StoredValues, pairs: Array, probed: int) -> None:
         keys, samples = pairs[:, np.lexsort(pairs[::-1])]

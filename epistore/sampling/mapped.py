@@ -5,19 +5,18 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.fields import Field
 from epistore.core.indices import select_fields
 from epistore.core.rows import Array, object_rows
-from epistore.core.slots import all_or
 from epistore.sampling import identity
 from epistore.sampling.keys import GOAL_KEYS, camera_keys, field_of, goal_names, without_mask
 from epistore.sampling.normalizer import Normalizer
+from epistore.sampling.plan import Batch, Call, Entry, Plan, Result
 from epistore.sampling.relative import Relative
-from epistore.sampling.sampler import Batch, Draw, PartialBatch, Sampler, Wrapper, empty_batch
+from epistore.sampling.sampler import Draw, Sampler, Wrapper
 
 BatchFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -42,32 +41,29 @@ class MappedSampler(Wrapper):
             self.function = function.for_fields({key: source.layout[key] for key in self._given})
         self._made = self._try_function()
         self._types = {key: (field.dtype, field.shape) for key, field in self._made.items()}
-        self._previous: MappedSampler | None = None
-        """A map whose result needs no copy, since our own functions never change their input."""
         is_own = isinstance(function, Relative | Normalizer)
-        if is_own and isinstance(source, MappedSampler) and source._made.keys() == set(self._given):  # noqa: SLF001
-            self._previous = source
+        follows_map = isinstance(source, MappedSampler) and source._made.keys() == set(self._given)  # noqa: SLF001
+        self._is_chained = is_own and follows_map
+        """Whether it is given the result of the map before it as that is, without a copy. Our own
+        functions never change their input."""
         both = source.layout | self._made
         self.layout = {k: f for k, f in both.items() if k in self._made or k in self._passed}
 
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        passed = {key: out[key] for key in self._passed if key in out}
-        if wanted := [key for key in self._made if key in out]:
-            made, target = self._make(draw, passed, len(out[wanted[0]]), at), all_or(at)
-            for key in wanted:
-                out[key][target] = made[key]
-        elif passed:
-            self.source.fill(draw, PartialBatch(self.source.layout, passed), at)
-
-    def _make(self, draw: Draw, passed: Batch, rows: int, at: Array | None) -> Batch:
-        """Fill the arrays in `passed`, of so many rows, and return the function's result."""
-        if self._previous is not None:
-            given = self._previous._make(draw, passed, rows, at)
+    def plan(self, draw: Draw) -> Plan:
+        whole = self.source.plan(draw)
+        given = whole.only(self._given)
+        if self._is_chained:
+            before: Call = given.writes[0].source.call
+            call = Call(lambda batch: self._make(before.function(batch)), before.plan)
         else:
-            given = empty_batch(self.source.layout, self._given, rows)
-            self.source.fill(draw, PartialBatch(self.source.layout, passed | given), at)
-            if at is not None:
-                given = {key: values.take(at, axis=0) for key, values in given.items()}
+            call = Call(self._make, given)
+        size, _, reads, writes = whole.only(self._passed)
+        writes += [Entry(key, Result(call, key)) for key in self._made]
+        return Plan(size, self.layout, reads, writes)
+
+    def _make(self, given: Batch) -> Batch:
+        if not len(given[self._given[0]]):
+            return {key: np.empty((0, *f.shape), f.dtype) for key, f in self._made.items()}
         made = self._call(given)
         found = {key: (values.dtype, values.shape[1:]) for key, values in made.items()}
         if found != self._types:
@@ -87,6 +83,8 @@ class MappedSampler(Wrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         """By cloudpickle, so that a lambda reaches workers that are not forked."""
+        import cloudpickle  # type: ignore[import-untyped]
+
         return vars(self) | {"function": cloudpickle.dumps(self.function)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT
 from epistore.core.rows import Array
-from epistore.core.slots import all_or, positions_in
 from epistore.sampling import identity
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.joint_layout import JointLayout
-from epistore.sampling.sampler import Batch, Draw, Need, PartialBatch, Sampler
+from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.sampler import Draw, Sampler
 
 _MAX_BATCH_SIZE = 4096
 
@@ -36,14 +36,23 @@ class MixSampler(Sampler):
         self._ends = np.cumsum(self._quotas)
         joint = JointLayout(sources, {} if pad_to is None else pad_to)
         self._pad_to, self._is_exact = dict(pad_to or {}), is_exact
-        self._placements = [joint.placements(source) for source in self.sources]
-        self._constants: list[dict[str, Array | int]] = []
-        """For each source, the keys that are the same in all of its samples."""
+        self._places: list[dict[str, tuple[slice, ...]]] = []
+        """For each source, where its values lie in the keys that it does not fill."""
+        self._constants: list[list[Entry]] = []
+        """For each source, what is the same in all of its samples."""
         for number, source in enumerate(self.sources):
             if "source" in source.layout:
                 raise UsageError('a mix has its own "source". Return another key from `map`.')
+            placements = joint.placements(source)
+            self._places.append({key: placement.own for key, placement in placements.items()})
             absent = {key: 0 for key in joint.fields if key not in source.layout}
-            self._constants.append({**absent, **joint.dims_masks(source), "source": number})
+            whole = {**absent, **joint.dims_masks(source), "source": number}
+            padding = [
+                Entry(key, "" if joint.fields[key].dtype.hasobject else 0, within=index)
+                for key, placement in placements.items()
+                for index in placement.padding
+            ]
+            self._constants.append([*(Entry(*constant) for constant in whole.items()), *padding])
         self.layout = joint.fields | {"source": COUNT}
 
     def __len__(self) -> int:
@@ -53,22 +62,25 @@ class MixSampler(Sampler):
         """For each source in a draw: its number, which samples are its own, and its own draw."""
         owners = self._ends.searchsorted(draw.indices, side="right")
         for number in range(len(self.sources)):
-            if len(chosen := np.flatnonzero(owners == number)):
+            if len(chosen := np.flatnonzero(owners == number)) or not len(owners):
                 yield number, chosen, self._within_source(number, draw.only(chosen))
 
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        for number, chosen, own in self.by_source(draw):
-            source, target = self.sources[number], positions_in(at, chosen)
-            narrowed = PartialBatch(source.layout, out)
-            for key, value in self._constants[number].items():
-                if key in out:
-                    out[key][target] = value
-            for key, placement in self._placements[number].items():
-                if key in out:
-                    narrowed[key] = out[key][:, *placement.own]
-                    for index in placement.padding:
-                        out[key][target, *index] = "" if out[key].dtype.hasobject else 0
-            source.fill(own, narrowed, target)
+    def plan(self, draw: Draw) -> Plan:
+        plan = Plan(len(draw.indices), self.layout, [], [])
+        for number, chosen, own_draw in self.by_source(draw):
+            own, places = self.sources[number].plan(own_draw), self._places[number]
+            writes = own.writes + self._constants[number]
+            for entries, joint in ((own.reads, plan.reads), (writes, plan.writes)):
+                joint += [
+                    Entry(
+                        key,
+                        source,
+                        chosen if at is None else chosen[at],
+                        within or places.get(key, ()),
+                    )
+                    for key, source, at, within in entries
+                ]
+        return plan
 
     def _within_source(self, number: int, draw: Draw) -> Draw:
         """A quota holds the whole source some times over, and then some extra samples.
@@ -84,11 +96,6 @@ class MixSampler(Sampler):
             spread = extra * count // max(1, extras) + draw.epochs
             indices = np.where(extra < 0, indices, spread) % count
         return draw._replace(indices=indices)
-
-    def needs(self, draw: Draw) -> Iterator[Need]:
-        for number, chosen, own in self.by_source(draw):
-            for values, slots, samples in self.sources[number].needs(own):
-                yield Need(values, slots, chosen[all_or(samples)])
 
     def episode_ends(self) -> Array:
         ends = []

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.fields import RESERVED, in_group
-from epistore.core.rows import Array
 from epistore.sampling import identity
 from epistore.sampling.keys import field_of, goal_names, without_mask
-from epistore.sampling.sampler import Batch, Draw, PartialBatch, Sampler, Wrapper
+from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.sampler import Draw, Sampler, Wrapper
 
 
 class RenamedSampler(Wrapper):
@@ -21,11 +21,12 @@ class RenamedSampler(Wrapper):
             if self._old_keys.setdefault(new, old) != old:
                 raise UsageError(f"{self._old_keys[new]!r} and {old!r} would both be {new!r}.")
         self.layout = {new: source.layout[old] for new, old in self._old_keys.items()}
+        self._new_keys = {old: new for new, old in self._old_keys.items()}
 
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        arrays = {old: out[new] for new, old in self._old_keys.items() if new in out}
-        if arrays:
-            self.source.fill(draw, PartialBatch(self.source.layout, arrays), at)
+    def plan(self, draw: Draw) -> Plan:
+        size, _, *entries = self.source.plan(draw)
+        reads, writes = ([Entry(self._new_keys[e[0]], *e[1:]) for e in some] for some in entries)
+        return Plan(size, self.layout, reads, writes)
 
     def around(self, source: Sampler) -> Sampler:
         return RenamedSampler(source, self._names)

@@ -1,7 +1,7 @@
-"""What windows, transitions and mixes have in common: they turn indices into a batch."""
+"""What windows, transitions and mixes have in common: they turn indices into a batch's plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +9,8 @@ import numpy as np
 from epistore.core.caching import cached_property
 from epistore.core.fields import Field
 from epistore.core.rows import Array
-from epistore.core.slots import Slots, Values
 from epistore.sampling.episodes import Episodes
-
-Batch = dict[str, Array]
-Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
-"""Gives an uninitialised array for a key of the batch."""
-
-
-def _directly(values: Values) -> Values:
-    return values
+from epistore.sampling.plan import Allocate, Batch, PendingBatch, Plan, fresh
 
 
 class Draw(NamedTuple):
@@ -28,43 +20,18 @@ class Draw(NamedTuple):
     epochs: Array | int = 0
     """One for each sample, or one for all."""
     seed: int = 0
-    through: Callable[[Values], Values] = _directly
-    """What to read a field through. A loader with a shuffle buffer puts that in between."""
 
     def only(self, chosen: Array) -> "Draw":
         epochs = self.epochs if isinstance(self.epochs, int) else self.epochs[chosen]
-        return Draw(self.indices[chosen], epochs, self.seed, self.through)
+        return Draw(self.indices[chosen], epochs, self.seed)
 
 
-class Need(NamedTuple):
-    values: Values
-    slots: Slots
-    samples: Array | None = None
-    """Which samples of the draw the slots belong to, if not all."""
-
-
-def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return np.empty(shape, dtype)
-
-
-def empty_batch(layout: Mapping[str, Field], keys: Iterable[str], count: int) -> Batch:
-    return {key: np.empty((count, *layout[key].shape), layout[key].dtype) for key in keys}
+NO_SAMPLES = Draw(np.zeros(0, np.int64))
 
 
 def served(field: Field, steps: tuple[int, ...] = ()) -> Field:
     """A stored field as a key of a sample, with these axes of steps."""
     return Field(field.array_dtype, steps + field.array_shape, names=field.names)
-
-
-class PartialBatch(dict[str, Array]):
-    """Holds only the keys that are wanted, and at least one. Writes to any other go nowhere."""
-
-    def __init__(self, layout: Mapping[str, Field], arrays: Batch) -> None:
-        super().__init__(arrays)
-        self._layout = layout
-
-    def __missing__(self, key: str) -> Array:
-        return empty_batch(self._layout, [key], len(next(iter(self.values()))))[key]
 
 
 class Sampler(ABC):
@@ -75,15 +42,8 @@ class Sampler(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        """Write sample b of the draw to row b of each array of `out`, or to row `at[b]`.
-
-        If `out` is a `PartialBatch`, the fields that it lacks are not read.
-        """
-
-    @abstractmethod
-    def needs(self, draw: Draw) -> Iterator[Need]:
-        """The rows near their anchors that `fill` will read, so that they can be fetched ahead."""
+    def plan(self, draw: Draw) -> Plan:
+        """This reads masks, end flags and rewards where it needs them, and no other field."""
 
     @abstractmethod
     def episode_ends(self) -> Array:
@@ -128,17 +88,10 @@ class Sampler(ABC):
         return self.over([episodes.only(np.arange(size)) for episodes, size in stores])
 
     def gather(self, draw: Draw, allocate: Allocate = fresh) -> Batch:
-        count = len(draw.indices)
-        out = {key: allocate(key, (count, *f.shape), f.dtype) for key, f in self.layout.items()}
-        if count:
-            self.fill(draw, out)
-        return out
+        return PendingBatch(self.plan(draw), allocate).finish()
 
-    def gather_only(self, draw: Draw, keys: Iterable[str]) -> Batch:
-        out = empty_batch(self.layout, keys, len(draw.indices))
-        if len(draw.indices):
-            self.fill(draw, PartialBatch(self.layout, out))
-        return out
+    def gather_only(self, draw: Draw, keys: Collection[str]) -> Batch:
+        return PendingBatch(self.plan(draw).only(keys)).finish()
 
     def __getstate__(self) -> dict[str, Any]:
         """Whatever is cached is left out, and derived again from the store."""
@@ -160,9 +113,6 @@ class Wrapper(Sampler):
 
     def __len__(self) -> int:
         return len(self.source)
-
-    def needs(self, draw: Draw) -> Iterator[Need]:
-        return self.source.needs(draw)
 
     def episode_ends(self) -> Array:
         return self.source.episode_ends()

@@ -18,7 +18,7 @@ class Position(NamedTuple):
     """By all ranks together, so that it means the same for any number of them."""
 
 
-class PlannedBatch(NamedTuple):
+class ScheduledBatch(NamedTuple):
     draw: Draw
     picks: Picks
     start: Position
@@ -45,6 +45,7 @@ class Schedule:
     rank: int
     world_size: int
     drop_last: bool | None
+    is_shuffled: bool
 
     @property
     def global_batch_size(self) -> int:
@@ -59,7 +60,7 @@ class Schedule:
         stop = self.count - self.global_batch_size + 1 if self._drops_last else self.count
         return range(consumed, stop, self.global_batch_size)
 
-    def epoch(self, position: Position) -> Iterator[PlannedBatch]:
+    def epoch(self, position: Position) -> Iterator[ScheduledBatch]:
         epoch = position.epoch
         for start in self.starts(position.consumed):
             first = start + self.rank * self.batch_size
@@ -68,9 +69,9 @@ class Schedule:
             picks = self.order.pick(epoch, *((0, 1) if is_filler else (first, stop)))
             after = Position(epoch, min(start + self.global_batch_size, self.count))
             draw = Draw(picks.indices, epoch, self.seed)
-            yield PlannedBatch(draw, picks, Position(epoch, first), after, is_filler)
+            yield ScheduledBatch(draw, picks, Position(epoch, first), after, is_filler)
 
-    def forever(self, position: Position) -> Iterator[PlannedBatch]:
+    def forever(self, position: Position) -> Iterator[ScheduledBatch]:
         """Full batches only: one may straddle two epochs, unless `drop_last` forbids it."""
         if not self.count or (self.drop_last and not self.starts()):
             size = self.global_batch_size
@@ -83,7 +84,7 @@ class Schedule:
             first = done + self.rank * self.batch_size
             done += self.global_batch_size
             start, after = (Position(*divmod(at, self.count)) for at in (first, done))
-            yield PlannedBatch(*self._full_batch(start), start, after)
+            yield ScheduledBatch(*self._full_batch(start), start, after)
 
     def _full_batch(self, start: Position) -> tuple[Draw, Picks]:
         draws, picks, (epoch, first), missing = [], [], start, self.batch_size
@@ -102,7 +103,9 @@ class Schedule:
 
     @property
     def _drops_last(self) -> bool:
-        return self.world_size > 1 if self.drop_last is None else self.drop_last
+        """Without a shuffle the same samples would be dropped in every epoch."""
+        by_default = self.world_size > 1 and self.is_shuffled
+        return by_default if self.drop_last is None else self.drop_last
 
 
 def concatenated(draws: list[Draw]) -> Draw:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from epistore.core.rows import Array
-from epistore.core.slots import Consecutive, Slots, positions_in
+from epistore.core.slots import Consecutive, Slots
 from epistore.sampling.anchors import Places
 
 
@@ -61,11 +61,6 @@ class WindowRows:
         padded = Slots(self.parts[self._padded], self._padded_rows, real)
         return Consecutive(self._anchor_rows + self._pattern.offsets[0], self._padded, padded)
 
-    def padding(self, at: Array | None) -> tuple[Array, Array]:
-        """An index of the padded slots in the batch that is being filled."""
-        windows, slots = np.nonzero(~self._padded_inside)
-        return positions_in(at, self._padded[windows]), slots
-
     def _pad(self, places: Places) -> None:
         offsets = self._offsets if self._offsets.ndim == 1 else self._offsets[self._padded]
         steps = places.step[self._padded, None] + offsets
@@ -92,6 +87,10 @@ class _WindowSlots(Slots):
     @property
     def rows(self) -> Array:
         return self._windows.rows()
+
+    @property
+    def width(self) -> int:
+        return int(self._windows.inside.shape[1])
 
     def consecutive(self) -> Consecutive | None:
         return self._windows.consecutive(self.real is not None)

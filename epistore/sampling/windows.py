@@ -1,23 +1,24 @@
-"""Windows of steps: index arithmetic on the whole batch, then one gather per field."""
+"""Windows of steps: index arithmetic on the whole batch, and one read per field."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, Field
-from epistore.core.rows import Array
-from epistore.core.slots import Read, Values, all_or
+from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, TASKS, TEXT, Field
+from epistore.core.rows import Array, object_rows
+from epistore.core.slots import Values, take
 from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, Places, flagged_steps
-from epistore.sampling.computed import attr_array, attr_values, values_of
-from epistore.sampling.episodes import Episodes
+from epistore.sampling.computed import attr_array, attr_values, computed_values
+from epistore.sampling.episodes import Episodes, Timeline
 from epistore.sampling.keys import observations_among
+from epistore.sampling.plan import Entry, Plan, StoredRows
 from epistore.sampling.rate import FPS, Rate
-from epistore.sampling.sampler import Batch, Draw, Need, Sampler, served
+from epistore.sampling.sampler import Draw, Sampler, served
 from epistore.sampling.window_rows import Pattern, WindowRows
 from epistore.sampling.window_spec import FieldWindow
 
@@ -43,7 +44,7 @@ class WindowSampler(Sampler):
         self._ticks_per_second = rate
         self._is_padded = is_padded
         self._align = align
-        self._attr_keys = tuple(attrs)
+        self._attr_keys = tuple(dict.fromkeys(attrs))
         self._lay_out()
 
     def _lay_out(self) -> None:
@@ -52,10 +53,10 @@ class WindowSampler(Sampler):
             self.layout[name] = served(window.field, window.offsets.shape)
             self.layout[f"{MASKS}/{name}"] = served(FLAG, window.offsets.shape)
         self.layout |= {"episode": COUNT, "step": COUNT}
-        for key, values in self._attrs.items():
+        for key in self._attr_keys:
             if key in self.layout or key in RESERVED:
                 raise UsageError(f"the attr {key!r} cannot be served: a batch has its own {key!r}.")
-            self.layout[key] = Field(values.dtype)
+            self.layout[key] = Field(self._attrs[key].dtype if key in self._attrs else TEXT.dtype)
         self._count = self.anchors.count
 
     def __len__(self) -> int:
@@ -69,42 +70,33 @@ class WindowSampler(Sampler):
             {n: w.field for n, w in self.windows.items()}
         ) or observations_among(stored)
 
-    def fill(self, draw: Draw, out: Batch, at: Array | None = None) -> None:
-        self.fill_located(self.anchors.locate(draw.indices), draw, out, at)
+    def plan(self, draw: Draw) -> Plan:
+        return self.plan_at(self.anchors.locate(draw.indices))
 
-    def fill_located(self, places: Places, draw: Draw, out: Batch, at: Array | None) -> None:
-        target = all_or(at)
+    def plan_at(self, places: Places) -> Plan:
+        episodes, size = self.episodes, len(places.step)
+        reads, writes = [], [Entry("episode", places.episode), Entry("step", places.step)]
         for pattern, names in self._patterns:
             rows = WindowRows(places, pattern)
             valid = rows.inside
-            if self.episodes.has_masked_steps:
-                valid = np.empty_like(valid)
-                self.episodes.values(MASKS).gather(Read(rows.slots(edge=False), valid))
+            if episodes.has_masked_steps:
+                valid = take(episodes.values(MASKS), rows.slots(edge=False))
             for name in names:
-                if name in out:
-                    self._fill_field(name, draw.through(self.values[name]), rows, out[name], at)
-                masks = out[f"{MASKS}/{name}"]
-                masks[target] = valid.reshape(-1, *masks.shape[1:])
-        out["episode"][target] = places.episode
-        out["step"][target] = places.step
-        for key, values in self._attrs.items():
-            out[key][target] = values[places.episode]
-
-    def _fill_field(
-        self, name: str, values: Values, rows: WindowRows, out: Array, at: Array | None
-    ) -> None:
-        window = self.windows[name]
-        if window.offsets.ndim > 1:
-            out = out.reshape(len(out), window.offsets.size, *out.shape[1 + window.offsets.ndim :])
-        values.gather(Read(rows.slots(window.edge), out, at))
-        if window.fill is not None and rows.has_padding:
-            out[rows.padding(at)] = window.fill
-
-    def needs(self, draw: Draw) -> Iterator[Need]:
-        places = self.anchors.locate(draw.indices)
-        for pattern, names in self._patterns:
-            rows = WindowRows(places, pattern)
-            yield from (Need(self.values[n], rows.slots(self.windows[n].edge)) for n in names)
+                window = self.windows[name]
+                slots, shape = rows.slots(window.edge), (size, *window.offsets.shape)
+                writes.append(Entry(f"{MASKS}/{name}", valid.reshape(shape)))
+                if name in self._computed:
+                    values = take(self._computed[name], slots)
+                    if window.fill is not None:
+                        values[~rows.inside] = window.fill
+                    writes.append(Entry(name, values.reshape(shape)))
+                else:
+                    reads.append(Entry(name, StoredRows(episodes, name, slots, window.fill)))
+        writes += [Entry(key, values[places.episode]) for key, values in self._attrs.items()]
+        for key, timeline in self._timelines.items():
+            texts = [text or "" for text in timeline.at(places.episode, places.step)]
+            writes.append(Entry(key, object_rows(texts)))
+        return Plan(size, self.layout, reads, writes)
 
     def episode_ends(self) -> Array:
         return self.anchors.ends
@@ -120,13 +112,15 @@ class WindowSampler(Sampler):
     def over(self, stores: Sequence[Episodes]) -> Sampler:
         other = copy.copy(self)  # which leaves out all that is cached
         (other.episodes,) = (episodes,) = stores
-        other._attr_values = {k: attr_values(episodes, k, v) for k, v in self._attr_values.items()}  # noqa: SLF001
+        known = ((k, v) for k, v in self._attr_values.items() if k not in other._timelines)  # noqa: SLF001
+        other._attr_values = {k: attr_values(episodes, k, v) for k, v in known}  # noqa: SLF001
         if self._ticks_per_second is not None:
             other._fps = attr_values(episodes, FPS, self._fps)  # noqa: SLF001
         if isinstance(self._chosen, FlaggedSteps):
             other._chosen = self._chosen.over(episodes)  # noqa: SLF001
-        if "values" in vars(self) and other.sizes() >= self.sizes():
-            other.values = {n: values_of(episodes, n, known) for n, known in self.values.items()}
+        if "_computed" in vars(self) and other.sizes() >= self.sizes():
+            earlier = self._computed.items()
+            other._computed = {n: computed_values(episodes, n, known) for n, known in earlier}  # noqa: SLF001
         other._lay_out()  # noqa: SLF001
         return other
 
@@ -148,8 +142,9 @@ class WindowSampler(Sampler):
         return Anchors(self.episodes, self._chosen, -low, high)
 
     @cached_property
-    def values(self) -> dict[str, Values]:
-        return {name: values_of(self.episodes, name) for name in self.windows}
+    def _computed(self) -> dict[str, Values]:
+        names = (name for name in self.windows if name not in self.episodes.fields)
+        return {name: computed_values(self.episodes, name) for name in names}
 
     @cached_property
     def _patterns(self) -> list[tuple[Pattern, list[str]]]:
@@ -185,4 +180,12 @@ class WindowSampler(Sampler):
 
     @cached_property
     def _attr_values(self) -> dict[str, list[Any]]:
-        return {key: attr_values(self.episodes, key) for key in self._attr_keys}
+        keys = (key for key in self._attr_keys if key not in self._timelines)
+        return {key: attr_values(self.episodes, key) for key in keys}
+
+    @cached_property
+    def _timelines(self) -> dict[str, Timeline]:
+        """The attrs that change within an episode."""
+        fields = self.episodes.fields
+        keys = (key for key in self._attr_keys if key in TASKS or fields.get(key) == TEXT)
+        return {key: line for key in keys if (line := self.episodes.timeline(key)).changes}

@@ -1,6 +1,5 @@
 """A store that is opened by URL, or through a cache, against the episodes that were written."""
 
-import copy
 import gc
 import json
 import os
@@ -77,9 +76,9 @@ def test_a_simple_web_server_will_do(lacks, web, path, cache):
 @pytest.mark.parametrize("is_copied", [True, False])
 @pytest.mark.parametrize("codec", ["raw", "zstd"])
 def test_batches_equal_the_local_ones(codec, is_copied, web, path, cache, monkeypatch):
-    monkeypatch.setattr("epistore.reading.cached.reader._EXCERPT_BYTES", 100)
+    monkeypatch.setattr("epistore.reading.cached.part._EXCERPT_BYTES", 100)
     if not is_copied:
-        monkeypatch.setattr("epistore.reading.cached.reader.MAX_COPIED_BYTES", 0)
+        monkeypatch.setattr("epistore.reading.cached.files.MAX_COPIED_BYTES", 0)
     local, _ = make_store(path, [5, 1, 9, 4, 7, 2, 6], codec, per_part=3)
     store = epistore.open(web.upload(path), cache=cache)
     for samples in (
@@ -195,21 +194,6 @@ def test_the_episodes_of_a_batch_are_fetched_at_once(web, path, cache):
     met = meet(web, 6, is_episode)
     next(iter(epistore.Loader(windows, 24)))
     assert met.is_set()
-
-
-def test_a_column_opens_while_another_thread_copies_one(web, path, cache, monkeypatch):
-    """The first copy of an object adds `__slotnames__` to its class."""
-    make_store(path, [4], "h264", size=32)
-    lead_in = VideoColumn.lead_in.func
-
-    def copy_meanwhile(column):
-        copy.copy(column)
-        return lead_in(column)
-
-    monkeypatch.delattr(VideoColumn, "__slotnames__", raising=False)
-    monkeypatch.setattr(VideoColumn.lead_in, "func", copy_meanwhile)
-    store = epistore.open(web.upload(path), cache=cache)
-    assert_equal(store.read(0), epistore.open(path).read(0))
 
 
 def test_will_need_fetches_in_the_background_and_leaves_errors_to_the_read(web, path, cache):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from epistore.io.threads import BACKGROUND
 from tests.expected import Expected, assert_holds, assert_same
 from tests.processes import eventually
 from tests.reading.test_by_url import CAMERA, is_episode
-from tests.stores import make_store
+from tests.stores import flip_bit, make_store
 
 EPISODE_BYTES = 16 * 64 * 64 * 3
 
@@ -151,6 +152,18 @@ def test_files_that_are_lost_or_cut_are_fetched_again(harm, served):
         assert_holds(reader, expected)
 
 
+@pytest.mark.parametrize("name", [CAMERA, "actions"])
+def test_an_entry_that_was_damaged_after_it_was_written_is_fetched_again(name, served):
+    expected = served.episodes[0][name]
+    served.open().read(0, fields=name)
+    [entry] = (
+        Path(f) for f in served.files() if Path(f).read_bytes().startswith(expected.tobytes())
+    )
+    flip_bit(entry, 20)
+    assert_same(served.open().read(0, fields=name)[name], expected)
+    assert entry.read_bytes().startswith(expected.tobytes())
+
+
 def test_it_may_be_deleted_while_it_is_being_filled(served):
     deleted = set()
 
@@ -166,14 +179,14 @@ def test_it_may_be_deleted_while_it_is_being_filled(served):
 
 
 def test_a_full_disk_makes_it_shrink_and_else_is_an_error(served, monkeypatch):
-    room, write = 3.5 * EPISODE_BYTES, os.write
+    room, replace = 3.5 * EPISODE_BYTES, os.replace
 
-    def limited(file, data):
-        if served.size() + len(data) > room:
+    def limited(*paths):
+        if served.size() > room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(file, data)
+        return replace(*paths)
 
-    monkeypatch.setattr(os, "write", limited)
+    monkeypatch.setattr(os, "replace", limited)
     served.check(store := served.open(), *range(6))
     room = EPISODE_BYTES / 2
     with pytest.raises(epistore.EpistoreError, match=r"cache cannot be written.*Free some space"):

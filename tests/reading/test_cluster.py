@@ -110,7 +110,7 @@ def test_an_episode_larger_than_memory_is_written_and_read(tmp_path):
 
 @linux
 def test_many_small_parts_are_shared_between_workers_and_not_copied(path, monkeypatch):
-    monkeypatch.setattr("epistore.reading.raw_rows._MAX_COPIED_BYTES", 100_000)
+    monkeypatch.setattr("epistore.reading.mapped_files._MAX_COPIED_BYTES", 100_000)
     store = write(path, [{"x": np.full((300, 48), n, "f4")} for n in range(3)], per_part=1)
     assert store.windows(1)[[0, 300, 899]]["x"][:, 0, 0].tolist() == [0, 1, 2]
     assert Path("/proc/self/maps").read_text().count(str(path)) == 3

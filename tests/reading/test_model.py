@@ -70,7 +70,7 @@ def test_a_store_equals_its_model(codec, access, episodes, per_part, data):
         tempfile.TemporaryDirectory() as folder,
         mock.patch("epistore.format.disk.sync"),
         mock.patch(
-            "epistore.reading.raw_rows.MIN_MAPPED_BYTES", 2**30 if access == "copied" else 0
+            "epistore.reading.mapped_files.MIN_MAPPED_BYTES", 2**30 if access == "copied" else 0
         ),
         mock.patch("epistore.io.mapping.map_limit", return_value=map_limit),
     ):

@@ -1,5 +1,6 @@
 """torch's CUDA calls on the CPU, so that the real code of the GPU path runs everywhere."""
 
+import ctypes
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ class CudaStandIn:
 
     def __init__(self, monkeypatch):
         self.pinned, self.recorded, self.uploads, self.contexts = [], [], [], set()
+        self.unpinned = []
         self._thread = threading.local()
         self._empty, self._to = torch.empty, torch.Tensor.to
         replacements = {
@@ -28,6 +30,10 @@ class CudaStandIn:
             "Stream": lambda device: SimpleNamespace(gpu=device.index),
             "Event": self._event,
             "current_stream": lambda device: "main",
+            "cudart": lambda: SimpleNamespace(
+                cudaHostRegister=self._register, cudaHostUnregister=self.unpinned.append
+            ),
+            "check_error": lambda code: None,
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
@@ -64,6 +70,10 @@ class CudaStandIn:
         self.contexts.add(self._current())
         self.pinned.append(memory := np.empty(size, np.uint8))
         return torch.from_numpy(memory)
+
+    def _register(self, address, size, flags):
+        self.contexts.add(self._current())
+        self.pinned.append(np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8))
 
     def _move(self, tensor, target, non_blocking=False):
         if getattr(target, "type", None) != "cuda":

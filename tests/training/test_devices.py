@@ -7,6 +7,7 @@ import torch
 import epistore
 from epistore import Loader
 from tests.expected import Expected
+from tests.processes import eventually
 from tests.stores import episode, write
 from tests.training.cuda_stand_in import CudaStandIn
 
@@ -58,6 +59,29 @@ def test_batches_on_a_device_equal_those_on_the_host(store, device, resident, ki
     assert_equal_batches(found, expected, device)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["windows", "transitions"])
+def test_mixes_goals_maps_and_new_names_can_be_resident(store, tmp_path, device, kind):
+    wide = [episode(n, 6, 48, width=4) | {"terminated": np.zeros(6, bool)} for n in (7, 8)]
+    for each in wide:
+        each["frames/side"] = each["frames/top"][::-1]
+        each["actions"] = each["actions"].astype(np.float64)
+    ending = Expected(wide[1], {"observations": np.full(3, 0.5)})
+    other = write(tmp_path / "other", [wide[0], ending])
+    goals = {"goal": epistore.Goals(future=0.5, random=0.5)}
+    if kind == "windows":
+        a = store.windows([-1, 0, 1], pad={"actions": -3}, goals=goals)
+        b = other.windows([0, 1], pad="edge", goals=goals)
+    else:
+        a, b = store.transitions(2, goals=goals), other.transitions(goals=goals)
+    doubled = b.map(lambda batch: batch | {"rewards": 2 * batch["rewards"]}, "rewards")
+    mixed = epistore.mix({"a": a, "b": doubled}, {"a": 1, "b": 1}, pad_to={"actions": 5})
+    samples = mixed.rename({"frames/top": "frames/base"})
+    plain, kept = Loader(samples, 7), Loader(samples, 7, device=device, resident=True)
+    for _ in range(2):
+        assert_equal_batches(list(kept), list(plain), device)
+
+
 @cuda
 def test_a_slow_consumer_on_its_own_stream_sees_whole_batches(store):
     windows, sums = store.windows(8), []
@@ -69,14 +93,19 @@ def test_a_slow_consumer_on_its_own_stream_sees_whole_batches(store):
     assert [int(each) for each in sums] == [int(b["frames/top"].sum()) for b in Loader(windows, 4)]
 
 
-def test_a_pinned_buffer_is_not_reused_before_its_copy_has_finished(store, monkeypatch):
-    windows = store.windows(8)
+@pytest.mark.parametrize("codec", ["raw", "lz4"])
+def test_a_pinned_buffer_is_not_reused_before_its_copy_has_finished(
+    store, tmp_path, monkeypatch, codec
+):
+    windows = epistore.ingest(store, tmp_path / "copy", codec=codec, workers=1).windows(8)
     expected = list(Loader(windows, 2))
     gpus = CudaStandIn(monkeypatch)
     found = list(Loader(windows, 2, device="cuda", workers=3))
     assert_equal_batches(found, expected, "cpu")
     assert 0 < len(gpus.pinned) <= 5
     assert gpus.recorded == ["main"] * len(found) * len(found[0])
+    if codec == "lz4":  # the decoders' own memory was pinned
+        assert eventually(lambda: len(gpus.unpinned) == len(gpus.pinned))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

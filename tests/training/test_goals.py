@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import epistore
 from epistore import Goals
-from tests.expected import Expected, assert_same
+from tests.expected import assert_same
 from tests.stores import episode, make_store, write
 
 HIQL = {"value": Goals(0.2, 0.5, 0.3, discount=0.8), "actor": Goals(future=1, discount=None)}
@@ -109,21 +109,3 @@ def test_what_cannot_be_a_goal_is_refused(path, tmp_path):
         store.windows(2, goals=HIQL["value"])
     with pytest.raises(epistore.EpistoreError, match="there are none"):
         write(tmp_path / "bare", [{"x": [1]}]).windows(1, goals=HIQL)
-    with pytest.raises(epistore.EpistoreError, match=r"resident=True.*goals"):
-        epistore.Loader(store.transitions(goals=HIQL), 2, resident=True)
-
-
-@pytest.mark.parametrize("n_step", [1, 2])
-def test_the_next_action_is_that_of_the_next_observation(path, n_step):
-    episodes = [episode(n, 5) | {"truncated": np.arange(5) == 1} for n in range(2)]
-    store = write(path, [Expected(e, final={"observations": np.ones(3)}) for e in episodes])
-    transitions = store.transitions(n_step, next_actions=True)
-    batch = transitions[:]
-    for row, (number, step) in enumerate(zip(batch["episode"], batch["step"], strict=True)):
-        is_real = step + n_step < 5 and not step <= 1 < step + n_step
-        expected = episodes[number]["actions"][step + n_step] if is_real else np.zeros(2, "f4")
-        assert_same(batch["next/actions"][row], expected)
-        assert batch["masks/next/actions"][row] == is_real
-    kept = next(iter(epistore.Loader(transitions, 10, shuffle=False, resident=True)))
-    assert_same(kept["next/actions"].numpy(), batch["next/actions"])
-    assert "next/actions" not in store.transitions()[0]

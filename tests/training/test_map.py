@@ -84,15 +84,12 @@ def test_a_loader_resumes_and_ray_gets_the_same_rows(store):
     np.testing.assert_equal(blocks_of(mapped).gather(0, 19), mapped[:])
 
 
-def test_planning_calls_no_function_and_reads_go_through_the_draw(store):
-    calls, read = [], []
+def test_planning_calls_no_function_and_names_all_that_will_be_read(store):
+    calls = []
     windows = store.windows(2, goals=GOALS).map(lambda batch: calls.append(1) or batch)
     sampler = sampler_of(epistore.mix({"a": windows.rename({"frames/top": "frames/base"})}))
-    draw = Draw(np.arange(5), through=lambda values: read.append(values) or values)
-    needed = {id(need.values) for need in sampler.needs(draw)}
-    assert (len(calls), len(needed)) == (1, 4)
-    sampler.gather(draw)
-    assert {id(values) for values in read} == needed
+    plan = sampler.plan(Draw(np.arange(5)))
+    assert ({rows.name for rows, _ in plan.rows()}, len(calls)) == (set(store.fields), 1)
     assert sampler.episode_ends().tolist()[:2] == [7, 19]
 
 
@@ -118,8 +115,8 @@ def test_what_would_skip_a_change_is_refused(store):
 
     with pytest.raises(epistore.EpistoreError, match="would skip the `__getitem__` of Own"):
         Own(store, 2).map(dict)
-    with pytest.raises(epistore.EpistoreError, match=r"resident=True.*map"):
-        epistore.Loader(store.windows(2).map(dict), 2, resident=True)
+    with pytest.raises(epistore.EpistoreError, match=r"resident=True.*__getitem__"):
+        epistore.Loader(Own(store, 2), 2, resident=True)
 
 
 def test_a_field_is_renamed_under_all_of_its_keys(store):

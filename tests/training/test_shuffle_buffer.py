@@ -146,7 +146,7 @@ def test_video_has_the_plain_pixels_and_each_frame_is_converted_about_once(path,
     monkeypatch.setattr(
         "epistore.core.video.frame_pixels", lambda *a: converted.append(1) or frame_pixels(*a)
     )
-    for batch in loader(windows, 400, workers=2):
+    for batch in loader(windows, 400, workers=0):
         assert_same(batch["frames/top"], plain[150 * batch["episode"] + batch["step"]])
     assert 900 <= len(converted) < 1.1 * 900
 
@@ -269,14 +269,15 @@ def test_a_small_buffer_is_told_the_size_that_would_do(store, caplog):
         Loader(windows, 8, shuffle_buffer="1GB", resident=True)
 
 
-def test_damage_is_an_error_at_the_batch_that_needs_the_frame(path):
-    store, _ = make_store(path, [60], "zstd", size=SIZE)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_damage_is_an_error_at_the_batch_that_needs_the_frame(path, workers):
+    store, _ = make_store(path, [40, 20], "zstd", size=SIZE)
     shard = shard_of(path, "frames/top")
     flip_bit(shard, int(np.frombuffer(shard.read_bytes()[-4 - 16 * 60 : -4], "<u8")[2 * 41]))
     served = []
-    with pytest.raises(epistore.EpistoreError, match="row 41 does not decode"):
-        served.extend(loader(store.windows(1), 40, 1, shuffle=False))
-    assert 32 <= len(served) <= 41
+    with pytest.raises(epistore.EpistoreError, match="frames/top of episode 1 fails its checksum"):
+        served.extend(loader(store.windows(1), 40, 1, shuffle=False, workers=workers))
+    assert 32 <= len(served) <= 40
 
 
 def test_a_million_episodes_need_memory_by_the_episode(path):

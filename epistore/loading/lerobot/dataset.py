@@ -16,7 +16,7 @@ from epistore.loading.lerobot.features import Feature
 from epistore.loading.lerobot.metadata import Metadata
 from epistore.loading.lerobot.steps import TOLERANCE_SECONDS, Steps
 from epistore.loading.tensors import to_tensors
-from epistore.sampling.sampler import Allocate, Batch
+from epistore.sampling.plan import Allocate, Batch
 
 _FLOAT = np.dtype(np.float32)
 # LeRobot makes its tensors from Python's numbers, whatever the files hold.

@@ -14,7 +14,7 @@ from epistore.core.slots import Read, Slots
 from epistore.loading.lerobot.features import BOOKKEEPING, Feature, features_of
 from epistore.loading.lerobot.tasks import Tasks
 from epistore.reading.episodes import StoredEpisodes
-from epistore.sampling.sampler import Allocate, fresh
+from epistore.sampling.plan import Allocate, fresh
 
 TOLERANCE_SECONDS = 1e-4
 """How far from a frame's time LeRobot lets a timestamp be."""

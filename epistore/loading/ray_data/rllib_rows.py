@@ -14,7 +14,8 @@ from epistore.core.fields import in_group
 from epistore.core.rows import Array, object_rows
 from epistore.sampling.keys import DIMS
 from epistore.sampling.mix import MixSampler
-from epistore.sampling.sampler import Batch, Draw, Sampler
+from epistore.sampling.plan import Batch
+from epistore.sampling.sampler import Draw, Sampler
 from epistore.sampling.transitions import TransitionSampler
 
 _SCAN_STEPS = 2**18

@@ -1,4 +1,4 @@
 """Reading a store on a server or a slow mount, through a cache on this node.
 
-What is fetched and kept is an *excerpt*: some consecutive episodes of one column.
+An entry of the cache holds the bytes of one excerpt, just as they lie in the column's file.
 """

@@ -1,9 +1,12 @@
-"""A part that is fetched, and the excerpts of its columns."""
+"""A part that is fetched. Its columns are the usual ones, and get their bytes from the cache."""
 
 import os
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from copy import copy
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,73 +14,64 @@ import numpy as np
 
 from epistore.core.caching import cached_property
 from epistore.core.errors import StoreError
-from epistore.core.fields import FINAL, FLAG, MASKS, TEXT, Field
-from epistore.core.rows import Array, Rows
+from epistore.core.fields import Field
+from epistore.core.rows import Array
 from epistore.format import nodes
 from epistore.format.column import Column
 from epistore.format.disk import Bytes
-from epistore.format.kinds import open_column, start_column
-from epistore.format.part import ATTRS, FINAL_MASKS, SEQ_LENGTHS, Part
+from epistore.format.part import ATTRS, SEQ_LENGTHS, Part
 from epistore.format.record import PartEntry
-from epistore.io.bundle import BundlePath, Table, join_files, read_table
 from epistore.io.cache import key_of
 from epistore.io.cached_path import CachedPath, afresh, passing_through
+from epistore.io.mapping import PAGE, Region
 from epistore.io.transfer import ChangedError, MissingError
+from epistore.reading.excerpts import TEXT_STEP_BYTES, first_episodes
 
-# Small columns whose values are read straight from a part. Each is one excerpt.
-_READ_WHOLE = (ATTRS, MASKS, FINAL_MASKS)
-# From here on, mapping a file for one batch costs less than reading it.
-_MIN_MAPPED_BYTES = 2**21
+# The episodes of a narrow field are fetched many at a time, and those of others one by one.
+_NARROW_STEP_BYTES = 2**10
+_EXCERPT_BYTES = 2**18
+# From here on, mapping some bytes costs less than reading them.
+_MIN_MAPPED_BYTES = 2**18
 
 T = TypeVar("T")
 
 
-class CachedPart(Part):
-    """Its columns describe the files at the origin. Their values are read through an `Excerpt`."""
+def is_narrow(field: Field) -> bool:
+    return field.kind == "array" and len(field.shape) < 3 and field.step_bytes <= _NARROW_STEP_BYTES
 
+
+def excerpt_rows(field: Field) -> int:
+    """It follows from the record alone, so all processes cut a column alike."""
+    if field.kind == "text":
+        return _EXCERPT_BYTES // TEXT_STEP_BYTES or 1
+    return _EXCERPT_BYTES // max(1, field.step_bytes) or 1 if is_narrow(field) else 1
+
+
+class CachedPart(Part):
     def __init__(self, root: CachedPath, entry: PartEntry, fields: Mapping[str, Field]) -> None:
         super().__init__(root, entry, fields)
         self.cache = root.cache
         self._origin = Part(root, entry, fields)
-        self._served: dict[str, Column] = {}
+        self._cached: dict[str, CachedColumn] = {}
 
-    def column(self, name: str) -> Column:
-        if name not in self._served:
-            if name in _READ_WHOLE:
-                column = Excerpt(self, name, 0, self.entry.episodes).column()
-            else:
-                column = copy(self.origin_column(name))
-                # Copying an episode to another store must not take unchecked bytes either.
-                vars(column)["stored_rows"] = partial(self._stored_rows, name)
-            self._served[name] = column
-        return self._served[name]
+    def stored_column(self, name: str) -> Column:
+        return self.cached(name).column
 
-    def origin_column(self, name: str) -> Column:
-        return self.at_origin(lambda part: _settled(part.column(name)))
+    def cached(self, name: str) -> "CachedColumn":
+        if name not in self._cached:
+            column = self.at_origin(lambda part: part.stored_column(name).loaded())
+            self._cached.setdefault(name, CachedColumn(self, name, column))
+        return self._cached[name]
 
-    def checked_pieces(self, name: str, episode: int) -> Iterator[Bytes]:
-        column = Excerpt(self, name, episode, episode + 1).column()
-        return (piece for _, piece in column.pieces([0, column.rows]))
-
-    def _stored_rows(self, name: str, start: int, stop: int) -> Rows:
-        bounds = self.episode_bounds(name)
-        episode = int(bounds.searchsorted(start, side="right")) - 1
-        first, column = int(bounds[episode]), Excerpt(self, name, episode, episode + 1).column()
-        return column.stored_rows(start - first, stop - first)
-
-    def checksums(self, name: str) -> Array:
-        return self.at_origin(lambda part: part.checksums(name))
-
-    def field_of(self, name: str) -> Field:
-        known = self.fields.get(name.removeprefix(f"{FINAL}/"))
-        return known or {ATTRS: TEXT, MASKS: FLAG}.get(name) or self.origin_column(name).field
+    def stored_checksums(self, name: str) -> Array:
+        return self.at_origin(lambda part: part.stored_checksums(name))
 
     def load_bounds(self) -> None:
         self.bounds = self.at_origin(lambda part: part.bounds)
 
     @cached_property
     def has_final(self) -> dict[str, Array]:
-        self.checksums(SEQ_LENGTHS)  # fetches the header, with a second try if need be
+        self.stored_checksums(SEQ_LENGTHS)  # fetches the header, with a second try if need be
         return super().has_final
 
     def at_origin(self, ask: Callable[[Part], T]) -> T:
@@ -94,113 +88,121 @@ class CachedPart(Part):
         self._origin = origin
         return answer
 
+    def key_of(self, name: str, first: int, stop: int) -> str:
+        """Of the cache's entry for these episodes."""
+        return key_of(f"{self.root}/{self.folder_of(name)}/{name}", first, stop)
 
-class Excerpt:
-    """The episodes `first:stop` of a column, which the cache holds as a column of their own.
 
-    They are checked against their checksums on the way in. Any read may find them evicted, and
-    then fetches them again.
+class CachedColumn:
+    """The bytes of a column's rows, from excerpts that are fetched whenever they are missing.
+
+    An excerpt is checked against its episodes' checksums on its way into the cache, and again
+    when a process first reads it, since the cache's own disk may have damaged it.
     """
 
-    def __init__(self, part: CachedPart, name: str, first: int, stop: int) -> None:
-        self._part, self._name, self._first, self._stop = part, name, first, stop
-        self._cache = part.cache
-        self._bounds = part.episode_bounds(name)[first : stop + 1]
-        self._address = f"{part.root}/{part.folder_of(name)}/{name}[{self._bounds[0]}:]"
-        self._column: Column | None = None
-        self.key = key_of(self._address, stop)
+    def __init__(self, part: CachedPart, name: str, origin: Column) -> None:
+        self._part, self._name, self._cache = part, name, part.cache
+        self._bounds = bounds = part.episode_bounds(name)
+        rows = len(bounds) if name == ATTRS else excerpt_rows(origin.field)
+        self._cuts: list[int] = [*first_episodes(bounds, rows).tolist(), len(bounds) - 1]
+        ranges = [origin.byte_range(*each) for each in pairwise(bounds[self._cuts].tolist())]
+        self._edges = [*(start for start, _ in ranges), ranges[-1][1]]
+        self._checked: set[int] = set()
+        self.end = self._edges[-1]
+        self.column = origin.reading_from(self)
 
-    def fetch(self) -> int:
-        """Returns its size in the cache."""
-        with open(self._cache.open(self.key, self._add), "rb", buffering=0) as bundle:
-            return bundle.seek(0, os.SEEK_END)
+    def fetch(self, first_episode: int) -> None:
+        """Have the excerpt that starts with this episode in the cache."""
+        number = bisect_right(self._cuts, first_episode) - 1
+        os.close(self._cache.open(self._key(number), partial(self._add, number)))
 
-    def column(self) -> Column:
-        """Its rows count from the excerpt's first."""
-        if self._column is None:
-            self._column = self._open_column()
-        return self._column
+    def read_into(self, offset: int, out: Array) -> None:
+        while len(out):
+            number = bisect_right(self._edges, offset) - 1
+            count = min(len(out), self._edges[number + 1] - offset)
+            with self._entry(number) as entry:
+                entry.read_into(offset, out[:count])
+            offset, out = offset + count, out[count:]
 
-    def column_for_one_batch(self) -> Column:
-        """A large one is mapped, since a kind may take a whole episode to decode a few rows.
+    def mapped(self, start: int, stop: int) -> memoryview | None:
+        """The entry keeps its disk space while the view is held, even if it is evicted."""
+        number = bisect_right(self._edges, start) - 1
+        if stop - start < _MIN_MAPPED_BYTES or stop > self._edges[number + 1]:
+            return None
+        with self._entry(number) as entry:
+            return entry.mapped(start, stop)
 
-        Its file keeps its disk space for as long as the column is held, even if it is evicted.
-        """
-        column = self.column()
-        if column.lead_in and column.size >= _MIN_MAPPED_BYTES:
-            column = self._open_column()
-            column.file.map()
-        return column
-
-    def _open_column(self) -> Column:
-        bundle, table = self._open_whole()
-        size = os.fstat(bundle).st_size
-        os.close(bundle)
-        reopen = partial(self._open, table, size)
-        folder = BundlePath(self._address, self._cache.path_of(self.key), table, reopen)
-        return _settled(open_column(folder, self._part.field_of(self._name), self._rows))
-
-    @property
-    def _rows(self) -> int:
-        return int(self._bounds[-1] - self._bounds[0])
-
-    def _open(self, table: Table, size: int) -> int:
-        bundle = self._cache.open(self.key, self._add)
-        if os.fstat(bundle).st_size != size:
-            os.close(bundle)
-            self._cache.discard(self.key)
-            bundle, found = self._open_whole()
-            if found != table:
-                os.close(bundle)
-                raise self._unusable()
-        return bundle
-
-    def _open_whole(self) -> tuple[int, Table]:
+    @contextmanager
+    def _entry(self, number: int) -> Iterator["_Entry"]:
+        key = self._key(number)
         for _ in range(2):
-            if table := read_table(bundle := self._cache.open(self.key, self._add)):
-                return bundle, table
-            os.close(bundle)
-            self._cache.discard(self.key)
-        raise self._unusable()
-
-    def _unusable(self) -> StoreError:
-        return StoreError(
+            file = self._cache.open(key, partial(self._add, number))
+            try:
+                entry = _Entry(file, *self._edges[number : number + 2])
+                if entry.is_whole() and (number in self._checked or self._is_sound(number, entry)):
+                    self._checked.add(number)
+                    yield entry
+                    return
+            finally:
+                os.close(file)
+            self._cache.discard(key)
+            self._checked.discard(number)
+        raise StoreError(
             f"{self._cache.folder}: the cache does not give back what was written to it. Check "
-            "the disk, and give each version of epistore a cache of its own."
+            "the disk, or give another cache=."
         )
 
-    def _add(self) -> int:
-        def add(origin: Part) -> int:
-            checksums = origin.checksums(self._name)[self._first : self._stop]
-            column = _settled(origin.column(self._name))
-            start, stop = column.byte_range(int(self._bounds[0]), int(self._bounds[-1]))
-            write = partial(self._write, column, checksums)
-            return self._cache.add(self.key, stop - start, write, waits=True)
+    def _key(self, number: int) -> str:
+        return self._part.key_of(self._name, *self._cuts[number : number + 2])
 
-        return self._part.at_origin(add)
+    def _is_sound(self, number: int, entry: "_Entry") -> bool:
+        self._part.stored_checksums(self._name)  # a failure to fetch them is not the entry's
+        with suppress(StoreError):
+            deque(self._checked_pieces(self._part, self.column.reading_from(entry), number), 0)
+            return True
+        return False
 
-    def _write(self, column: Column, checksums: Array, folder: Path) -> Path:
-        found = [0] * len(checksums)
-        writer = start_column(folder, column.field, column.codec)
-        try:
-            with passing_through():
-                for episode, piece in column.pieces(self._bounds.tolist()):
-                    found[episode] = writer.write(piece, found[episode])
-            for episode in np.flatnonzero(checksums != found).tolist():
-                cause = f"episode {self._first + episode} of this part fails its checksum"
-                raise nodes.damaged(column.file.path, cause)
-            writer.finish(self._rows)
-        finally:
-            writer.abandon()
-        files = [Path(top, name) for top, _, names in os.walk(folder) for name in names]
-        open_column(folder, column.field, self._rows)  # none was deleted before it was listed
-        return join_files(folder, files)
+    def _add(self, number: int) -> int:
+        def write(origin: Part, folder: Path) -> Path:
+            column = origin.stored_column(self._name).loaded()
+            origin.stored_checksums(self._name)  # fetched now, so that the cache keeps them
+            with passing_through(), (folder / "excerpt").open("wb") as file:
+                for piece in self._checked_pieces(origin, column, number):
+                    file.write(piece if isinstance(piece, bytes) else piece.data)
+            return folder / "excerpt"
+
+        key, size = self._key(number), self._edges[number + 1] - self._edges[number]
+        return self._part.at_origin(
+            lambda origin: self._cache.add(key, size, partial(write, origin), waits=True)
+        )
+
+    def _checked_pieces(self, part: Part, column: Column, number: int) -> Iterator[Bytes]:
+        first, stop = self._cuts[number : number + 2]
+        found = [0] * (stop - first)
+        yield from column.summed_pieces(self._bounds[first : stop + 1].tolist(), found)
+        for episode in first + np.flatnonzero(
+            part.stored_checksums(self._name)[first:stop] != found
+        ):
+            cause = f"episode {episode} of this part fails its checksum"
+            raise nodes.damaged(column.file.path, cause)
 
 
-def _settled(column: Column) -> Column:
-    """Load the column's cached properties now, while a failed fetch can still be tried again."""
-    # The class's dict can grow meanwhile: copying a column on another thread adds `__slotnames__`.
-    for name, member in vars(type(column)).copy().items():
-        if isinstance(member, cached_property):
-            getattr(column, name)
-    return column
+class _Entry:
+    """An open entry of the cache, which holds the bytes `start:end` of a column's file."""
+
+    def __init__(self, file: int, start: int, end: int) -> None:
+        self._file, self._start, self.end = file, start, end
+
+    def is_whole(self) -> bool:
+        return os.fstat(self._file).st_size == self.end - self._start
+
+    def read_into(self, offset: int, out: Array) -> None:
+        while len(out):
+            if not (count := os.preadv(self._file, [out.data], offset - self._start)):
+                raise StoreError("a file of the cache was cut off while it was read. Try again.")
+            offset, out = offset + count, out[count:]
+
+    def mapped(self, start: int, stop: int) -> memoryview:
+        region = Region(size := -(-(stop - self._start) // PAGE) * PAGE)
+        region.place(0, self._file, size)
+        return region.bytes.data[start - self._start : stop - self._start]

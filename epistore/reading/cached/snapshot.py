@@ -6,21 +6,19 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import Field
-from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.format.part import Part
 from epistore.format.record import PartEntry, Record, looks_like_url
-from epistore.io.cache import Cache
+from epistore.io.cache import Cache, default_folder
 from epistore.io.cached_path import CachedPath
 from epistore.io.path import RemotePath
 from epistore.io.threads import in_parallel
 from epistore.io.url import UrlPath
+from epistore.reading.cached.files import CachedFiles
 from epistore.reading.cached.part import CachedPart
-from epistore.reading.cached.prefetcher import Prefetcher
-from epistore.reading.cached.reader import CachedReader
+from epistore.reading.marks import Mark, mark_of, marked_record
 from epistore.reading.origin import fetch_record, record_at
-from epistore.reading.snapshot import Reader, Snapshot, mark_of, marked_record
+from epistore.reading.snapshot import Snapshot
 
 DEFAULT_CACHE_BYTES = 20 * 10**9
 
@@ -30,12 +28,13 @@ T = TypeVar("T")
 class CachedSnapshot(Snapshot):
     """On a server, `root` is a pure path that holds the address without its credentials."""
 
+    _FETCHER = CachedFiles
+
     def __init__(
         self, origin: Path | RemotePath, cache: Cache, record: Record, earlier: Sequence[Part] = ()
     ) -> None:
         self._cached_root = CachedPath(origin, cache)
         self._cache = cache
-        self._prefetcher = Prefetcher(cache.size)
         self._is_mounted = isinstance(origin, Path)
         root = origin if isinstance(origin, Path) else cast(Path, UrlPath(str(origin)))
         super().__init__(root, record, earlier)
@@ -52,10 +51,6 @@ class CachedSnapshot(Snapshot):
         if self._is_mounted:
             part.hold = super()._new_part(entry).hold
         return part
-
-    def _new_reader(self, name: str, field: Field, resize: Resize | None) -> Reader:
-        parts = cast(list[CachedPart], self.parts)
-        return CachedReader(name, field, parts, self._cache, self._prefetcher, resize)
 
     def _bounds(self) -> list[Array]:
         """The record of a store from the first release does not hold the episodes' lengths."""
@@ -74,7 +69,7 @@ def open_cached(
     partial: bool,
 ) -> CachedSnapshot:
     if folder is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "epistore")
+        folder = default_folder()
     if looks_like_url(folder):
         raise UsageError("cache cannot be a URL. Give a folder on this machine.")
     cache = Cache(Path(os.path.expanduser(folder)).resolve(), size or DEFAULT_CACHE_BYTES)
@@ -87,7 +82,5 @@ def open_cached(
     return CachedSnapshot(origin, cache, record)
 
 
-def _reopen(
-    origin: Path | RemotePath, folder: Path, size: int, mark: tuple[str, int, bytes]
-) -> CachedSnapshot:
-    return CachedSnapshot(origin, Cache(folder, size), marked_record(origin, *mark))
+def _reopen(origin: Path | RemotePath, folder: Path, size: int, mark: Mark) -> CachedSnapshot:
+    return CachedSnapshot(origin, Cache(folder, size), marked_record(origin, mark))

@@ -1,0 +1,215 @@
+"""The trainer's end of the processes that decode for a Loader.
+
+Decoding holds the interpreter's lock for much of its time, which the trainer needs to launch its
+kernels. Here the trainer only sends row numbers. It needs no thread for that, and no named
+semaphore, as the pools of `multiprocessing` and loky do, which lie in /dev/shm.
+"""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from itertools import count
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import numpy as np
+
+from epistore.core.errors import EpistoreError
+from epistore.core.rows import Array
+from epistore.core.slots import Read, StoredValues
+from epistore.io.shared_memory import map_shared, nameless_file
+from epistore.loading.decoder_process import AddMemory, AddReader, Decode, Forget, SharedArray
+
+# With more, answers could fill the socket while the trainer waits to send, and both would hang.
+_MAX_JOBS_PER_PROCESS = 32
+_START = "from epistore.loading.decoder_process import main; main()"
+
+
+class Job:
+    """It holds its targets, so their memory is not reused while a process may still write to it."""
+
+    def __init__(self, process: "_Process", values: StoredValues, reads: Sequence[Read]) -> None:
+        self._process, self._values, self._reads = process, values, reads
+        self._error: Exception | None = None
+        self.is_done = False
+
+    def set_answer(self, error: Exception | None) -> None:
+        self._error, self._reads, self.is_done = error, self._reads if error else (), True
+
+    def result(self) -> None:
+        """Waits until the rows are written."""
+        while not self.is_done:
+            self._process.take_answer(self)
+        if self._error is not None:
+            if self._values.cost().cache_size is None:
+                raise self._error
+            # A store at a URL may lie in a file system that only this process has set up.
+            self._values.gather(*self._reads)
+
+
+class Decoders:
+    """The processes end with this object. Only one thread at a time may give them work."""
+
+    def __init__(self, processes: int) -> None:
+        self._processes: list[_Process] = []
+        weakref.finalize(self, _end_all, self._processes)
+        self._processes.extend(_Process() for _ in range(processes))
+        self._numbers = count()
+        self._memories: dict[int, int] = {}
+        """By address."""
+        self._readers = weakref.WeakKeyDictionary[StoredValues, int]()
+        self._forgotten = deque[int]()
+
+    def __len__(self) -> int:
+        return len(self._processes)
+
+    @property
+    def are_alive(self) -> bool:
+        return all(process.is_alive for process in self._processes)
+
+    def new_memory(self, size: int, is_reserved: bool = True) -> Array:
+        """Bytes that the processes can write to."""
+        file, number = nameless_file(size, is_reserved), next(self._numbers)
+        try:
+            memory = map_shared(file, size)
+            self._send_to_all(AddMemory(number, size), file)
+        finally:
+            os.close(file)
+        self._memories[memory.ctypes.data] = number
+        weakref.finalize(memory, self._memories.pop, memory.ctypes.data).atexit = False
+        weakref.finalize(memory, self._forgotten.append, number).atexit = False
+        return memory
+
+    def can_write_to(self, out: Array) -> bool:
+        return isinstance(out.base, np.ndarray) and out.base.ctypes.data in self._memories
+
+    def submit(self, values: StoredValues, reads: Sequence[Read]) -> Job:
+        """To the process that has the fewest jobs left."""
+        if values not in self._readers:
+            self._send_to_all(AddReader(number := next(self._numbers), pickle.dumps(values)))
+            self._readers[values] = number
+            weakref.finalize(values, self._forgotten.append, number).atexit = False
+        order = Decode(self._readers[values], [(s, self._shared(out), at) for s, out, at in reads])
+        process = min(self._processes, key=lambda each: len(each.jobs))
+        while len(process.jobs) >= _MAX_JOBS_PER_PROCESS:
+            process.take_answer()
+        job = Job(process, values, reads)
+        process.send(order, job=job)
+        return job
+
+    def take_ready_answers(self) -> None:
+        """So that the next jobs go to the processes that are furthest ahead."""
+        for process in self._processes:
+            process.take_ready_answers()
+
+    def _shared(self, out: Array) -> SharedArray:
+        assert out.base is not None
+        start = out.base.ctypes.data
+        place = self._memories[start], out.ctypes.data - start
+        return SharedArray(*place, out.shape, out.strides, out.dtype)
+
+    def _send_to_all(self, order: object, file: int | None = None) -> None:
+        forgotten = [Forget(self._forgotten.popleft()) for _ in range(len(self._forgotten))]
+        for process in self._processes:
+            for each in forgotten:
+                process.send(each)
+            process.send(order, file)
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.jobs = deque[Job]()
+        """Those that are not answered yet, in the order in which they will be."""
+        self._owner, self._lock = os.getpid(), threading.Lock()
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._socket.setblocking(True)
+            theirs.setblocking(True)
+            # Its own process group keeps Ctrl-C from it, so a notebook's loader outlives that.
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(self._owner)],
+                env=os.environ | _environment(),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._connection = Connection(os.dup(self._socket.fileno()))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._owner == os.getpid() and self._child.poll() is None
+
+    def send(self, order: object, file: int | None = None, job: Job | None = None) -> None:
+        self._check_owner()
+        try:
+            self.jobs.extend([job] if job else [])
+            self._connection.send(order)
+            if file is not None:
+                socket.send_fds(self._socket, [b"."], [file])
+        except BaseException as error:
+            self._give_up(error)
+
+    def take_answer(self, awaited: Job | None = None) -> None:
+        """Wait for the next one, unless another thread has meanwhile taken the `awaited`."""
+        self._check_owner()
+        with self._lock:
+            if self.jobs and not (awaited and awaited.is_done):
+                self._read_answer()
+
+    def take_ready_answers(self) -> None:
+        self._check_owner()
+        if self._lock.acquire(blocking=False):  # or else another thread is taking them
+            try:
+                while self.jobs and self._connection.poll():
+                    self._read_answer()
+            finally:
+                self._lock.release()
+
+    def end(self) -> None:
+        if self._owner == os.getpid():
+            self._child.kill()
+            self._child.wait()
+
+    def close(self) -> None:
+        self.end()
+        self._connection.close()
+        self._socket.close()
+
+    def _read_answer(self) -> None:
+        try:
+            answer = self._connection.recv()
+            self.jobs.popleft().set_answer(answer)
+        except BaseException as error:
+            self._give_up(error)
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        """After half a message, as on Ctrl-C, the two ends would be out of step for good."""
+        self.end()
+        if not isinstance(error, EOFError | OSError):
+            raise error
+        raise EpistoreError(
+            f"a process that decodes for this Loader has ended (status {self._child.returncode}). "
+            "If the machine ran out of memory, use fewer workers or a smaller shuffle_buffer. "
+            "The next loop starts new processes, and workers=0 needs none."
+        ) from error
+
+    def _check_owner(self) -> None:
+        if self._owner != os.getpid():
+            raise EpistoreError("a loop cannot go on in a forked process. Start a new one there.")
+
+
+def _environment() -> dict[str, str]:
+    """This process's way to find modules, and no pools of threads for NumPy to start."""
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    return {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def _end_all(processes: list[_Process]) -> None:
+    for process in processes:
+        process.close()

@@ -1,0 +1,122 @@
+"""Checking the episodes of a local store against their checksums as they are read.
+
+A small field is checked before it is served. For a large one that would hold up the first batches
+for as long as it takes to read their episodes whole, so its checks get a share of the time instead.
+What is found sound is remembered, so each copy of a store is checked once.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.core.slots import Slots
+from epistore.format import nodes
+from epistore.format.codecs import VIDEO
+from epistore.format.part import Part
+from epistore.io.checked_files import CheckMark
+from epistore.reading.excerpts import TEXT_STEP_BYTES, Excerpts
+
+MAX_CHECKED_AT_ONCE_BYTES = 2**26
+_EXCERPT_BYTES = 2**22
+_SHARE_OF_TIME = 0.06
+_MAX_SAVED_SECONDS = 0.25
+
+
+class _TimeBudget:
+    """For all checks of this process. One thread at a time spends it, and the others go on."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock, self._spent_until = threading.Lock(), -np.inf
+
+    def is_spent(self) -> bool:
+        return bool(self._spent_until > time.monotonic())
+
+    def spend_on(self, steps: Iterator[object]) -> None:
+        if self._lock.acquire(blocking=False):
+            start = time.monotonic()
+            saved = min(_MAX_SAVED_SECONDS, (start - self._spent_until) * _SHARE_OF_TIME)
+            try:
+                for _ in steps:
+                    if time.monotonic() - start > saved:
+                        break
+            finally:
+                self._spent_until = start + (time.monotonic() - start - saved) / _SHARE_OF_TIME
+                self._lock.release()
+
+
+_BUDGET = _TimeBudget()
+
+
+class Checker:
+    """Of one field. Damage is an error for the reads of its own episode, and for no others."""
+
+    def __init__(self, name: str, field: Field, parts: Sequence[Part], rows: int) -> None:
+        step_bytes = max(1, field.step_bytes) if field.kind == "array" else TEXT_STEP_BYTES
+        self._name, self._parts = name, parts
+        self._is_small = rows * step_bytes <= MAX_CHECKED_AT_ONCE_BYTES
+        self._excerpts = Excerpts(name, parts, max(1, _EXCERPT_BYTES // step_bytes))
+        self._is_checked = np.zeros(len(self._excerpts), bool)
+        self._are_all_checked = False
+        self._begun: list[Iterator[object]] = []
+        """A check that ran out of time, and goes on at the next read."""
+        self._damaged: set[tuple[int, int]] = set()
+        """The part of each damaged episode, and its number within that."""
+
+    def check(self, slots: Slots) -> None:
+        if not self._are_all_checked:
+            if self._is_small:
+                for number in self._excerpts.holding(slots, self._is_checked):
+                    for _ in self._check(number):
+                        pass
+            elif not _BUDGET.is_spent():
+                _BUDGET.spend_on(self._checks(slots))
+        for part, episode in self._damaged.copy() if self._damaged else ():
+            bounds = self._parts[part].episode_bounds(self._name)[episode : episode + 2]
+            first, stop = Slots(np.array([part]), bounds[None]).keys()[0]
+            if ((first <= (keys := slots.keys())) & (keys < stop)).any():
+                raise self._damage(part, episode)
+
+    def _checks(self, slots: Slots) -> Iterator[object]:
+        numbers = self._excerpts.holding(slots, self._is_checked)
+        for check in (self._begun.pop() if self._begun else iter(()), *map(self._check, numbers)):
+            for _ in check:
+                self._begun.append(check)
+                yield None
+                self._begun.pop()
+
+    def _check(self, number: int) -> Iterator[object]:
+        """Pauses after each piece."""
+        at, first, stop = self._excerpts[number]
+        part = self._parts[at]
+        # Each packet of video has a checksum of its own, which is checked as it is decoded.
+        column = None if self._name in part.entry.blank else part.stored_column(self._name)
+        if column and column.size and column.codec is not VIDEO and not self._is_checked[number]:
+            mark = CheckMark(cast(Path, column.file.path), (first, stop))
+            if not mark.is_set():
+                expected = part.stored_checksums(self._name)[first:stop]
+                found, bounds = [0] * len(expected), part.episode_bounds(self._name)
+                yield from column.summed_pieces(bounds[first : stop + 1].tolist(), found)
+                failing = (first + np.flatnonzero(expected != found)).tolist()
+                self._damaged.update((at, episode) for episode in failing)
+                if not failing:
+                    mark.set()
+                elif stop - first == 1:  # it was read, and may not be read again
+                    raise self._damage(at, first)
+        self._is_checked[number] = True
+        self._are_all_checked = bool(self._is_checked.all())
+        yield None
+
+    def _damage(self, part: int, episode: int) -> Exception:
+        number = episode + sum(earlier.entry.episodes for earlier in self._parts[:part])
+        cause = f"{self._name} of episode {number} fails its checksum"
+        return nodes.damaged(self._parts[part].column(self._name).file.path, cause)

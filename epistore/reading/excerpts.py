@@ -1,0 +1,55 @@
+"""An excerpt is some consecutive episodes of a column. They are fetched and checked together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from epistore.core.rows import Array
+from epistore.core.slots import Slots
+from epistore.format.part import Part
+
+TEXT_STEP_BYTES = 64
+"""A guess, by which to cut fields whose steps vary in size."""
+
+
+class Excerpt(NamedTuple):
+    part: int
+    first: int
+    """This and `stop` are episodes, counted within the part."""
+    stop: int
+
+
+def first_episodes(bounds: Array, rows: int) -> Array:
+    """Cuts a column into excerpts of about so many rows, or of one episode if that has more."""
+    return np.flatnonzero(np.diff(bounds[:-1] // rows, prepend=-1))
+
+
+class Excerpts:
+    """Those of a field in all parts, numbered in order."""
+
+    def __init__(self, name: str, parts: Sequence[Part], rows: int) -> None:
+        none = np.zeros(0, np.int64)
+        bounds = [part.episode_bounds(name) for part in parts]
+        firsts = [first_episodes(edges, rows) for edges in bounds]
+        self._parts = np.repeat(np.arange(len(parts)), np.array([*map(len, firsts)], np.int64))
+        self._firsts = np.concatenate([none, *firsts])
+        self._episodes = [len(edges) - 1 for edges in bounds]
+        first_rows = np.concatenate([none, *map(np.take, bounds, firsts)])
+        self._first_keys = Slots(self._parts, first_rows[:, None]).keys()[:, 0]
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, number: int) -> Excerpt:
+        part = int(self._parts[number])
+        is_last = number + 1 == len(self) or self._parts[number + 1] != part
+        stop = self._episodes[part] if is_last else int(self._firsts[number + 1])
+        return Excerpt(part, int(self._firsts[number]), stop)
+
+    def holding(self, slots: Slots, skipped: Array) -> list[int]:
+        """The excerpts that these slots lie in, in order of use, without the `skipped` ones."""
+        # A sample lies within one episode, so any of its real rows will do.
+        keys = slots.keys().max(axis=1, initial=-1)
+        numbers = self._first_keys.searchsorted(keys[keys >= 0], side="right") - 1
+        return list(dict.fromkeys(numbers[~skipped[numbers]].tolist()))

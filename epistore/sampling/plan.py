@@ -1,0 +1,143 @@
+"""A plan says what a batch will hold. It is plain data, and has none of the batch's memory.
+
+So a loader can plan far ahead, to learn which rows it will need, and carry the same plan out later.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epistore.core.fields import Field
+from epistore.core.rows import Array
+from epistore.core.slots import Read, Slots, Values, positions_in
+from epistore.sampling.episodes import Episodes
+
+Batch = dict[str, Array]
+Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
+"""Gives an uninitialised array for a key of the batch."""
+
+
+def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.empty(shape, dtype)
+
+
+class StoredRows(NamedTuple):
+    """Some rows of the field `name`, still to be read."""
+
+    episodes: Episodes
+    name: str
+    slots: Slots
+    fill: Any = None
+    """The value of padding, if it is not zero."""
+    is_near_anchor: bool = True
+    """If so, the samples that are anchored nearby want much the same rows. Goals are not."""
+
+    @property
+    def values(self) -> Values:
+        return self.episodes.values(self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function, and the plan of the batch that it is to be given."""
+
+    function: Callable[[Batch], Batch]
+    plan: "Plan"
+
+
+class Result(NamedTuple):
+    """One key of what a call will return."""
+
+    call: Call
+    key: str
+
+
+class Entry(NamedTuple):
+    """`batch[key][:, *within][at] = source`. Without `at`, it is for all samples."""
+
+    key: str
+    source: Any
+    at: Array | None = None
+    within: tuple[slice, ...] = ()
+
+
+class Plan(NamedTuple):
+    """A plan of no samples still has every entry, so it shows which fields a sampler reads."""
+
+    size: int
+    layout: Mapping[str, Field]
+    reads: list[Entry]
+    """Of `StoredRows`. No two overlap, so they can be carried out in any order, or all at once."""
+    writes: list[Entry]
+    """Carried out in order, after the reads. Of a value, of a `Result`, or of `StoredRows`."""
+
+    def only(self, keys: Collection[str]) -> "Plan":
+        reads, writes = ([e for e in some if e.key in keys] for some in (self.reads, self.writes))
+        return Plan(self.size, {key: self.layout[key] for key in keys}, reads, writes)
+
+    def rows(self, at: Array | None = None) -> Iterator[tuple[StoredRows, Array | None]]:
+        """All that is read, also for calls, each with the samples that it is for (None for all)."""
+        calls = {}
+        for _, source, own, _ in (*self.reads, *self.writes):
+            if isinstance(source, StoredRows):
+                yield source, at if own is None else positions_in(at, own)
+            elif isinstance(source, Result):
+                calls[source.call] = at if own is None else positions_in(at, own)
+        for call, samples in calls.items():
+            yield from call.plan.rows(samples)
+
+
+class PendingBatch:
+    """A plan that has been given memory.
+
+    Whoever can carry out some of its `reads` faster, or elsewhere, takes them away and has them
+    done before calling `finish`, which does all that is left.
+    """
+
+    def __init__(self, plan: Plan, allocate: Allocate = fresh) -> None:
+        self.reads: dict[Values, list[Read]] = {}
+        self._allocate = allocate
+        self._writes: list[tuple[Array, Any, Any]] = []
+        self._given: dict[Call, Batch] = {}
+        self._batch = self._lay_out(plan, "")
+
+    def finish(self) -> Batch:
+        for values, reads in self.reads.items():
+            values.gather(*reads)
+        results: dict[Call, Batch] = {}
+        for out, index, source in self._writes:
+            if type(source) is Result:
+                if source.call not in results:
+                    results[source.call] = source.call.function(self._given[source.call])
+                source = results[source.call][source.key]
+            out[index] = source
+        return self._batch
+
+    def _lay_out(self, plan: Plan, prefix: str) -> Batch:
+        """The prefix tells an allocator the arrays of a call from those of the batch."""
+        batch = {
+            key: self._allocate(prefix + key, (plan.size, *field.shape), field.dtype)
+            for key, field in plan.layout.items()
+        }
+        for key, rows, at, within in plan.reads:
+            self._add_read(rows, batch[key][:, *within] if within else batch[key], at)
+        for key, source, at, within in plan.writes:
+            out = batch[key][:, *within] if within else batch[key]
+            if type(source) is StoredRows:
+                rows, source = source, np.empty((len(source.slots), *out.shape[1:]), out.dtype)
+                self._add_read(rows, source, None)
+            elif type(source) is Result and source.call not in self._given:
+                self._given[source.call] = self._lay_out(source.call.plan, f"{prefix}{key}:")
+            self._writes.append((out, ... if at is None else at, source))
+        return batch
+
+    def _add_read(self, rows: StoredRows, out: Array, at: Array | None) -> None:
+        slots, values = rows.slots, rows.values
+        if len(slots):
+            out = out.reshape(len(out), slots.width, *values.field.array_shape)
+            self.reads.setdefault(values, []).append(Read(slots, out, at))
+            if rows.fill is not None and slots.real is not None:
+                samples, padded = np.nonzero(~slots.real)
+                self._writes.append((out, (positions_in(at, samples), padded), rows.fill))
