@@ -1,7 +1,6 @@
 """SeaweedFS, a real S3 server, on 127.0.0.1. `tools/test` installs it."""
 
 import json
-import os
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -46,17 +45,15 @@ def running(folder):
     )
 
     def is_ready():
-        """The first upload also makes the bucket. Several at once could fail."""
+        """The first upload makes the bucket, and may wait 15 s for the server to settle."""
         try:
             return client.put_object(Bucket=BUCKET, Key="ready", Body=b"yes")
         except (BotoCoreError, ClientError):
             return False
 
     command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
-    # By default it adds seven volumes at once, and waits 15 s before the second.
-    environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
         eventually(lambda: server.poll() is not None or is_ready())
         assert is_ready(), (folder / "log").read_text()
