@@ -137,7 +137,7 @@ def test_without_a_rate_the_topics_are_listed_with_theirs(file, path):
 )
 def test_times_that_make_no_episode_are_refused(file, messages, cause):
     with pytest.raises(SourceError, match=f"run.mcap: .*{cause}"):
-        ingest(write_ros2(file, messages))
+        ingest(write_ros2(file, messages), topics="*")
 
 
 # Fields and joints

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,13 @@ from epistore.core.episode import checked_fps
 from epistore.core.errors import EpisodeError, UsageError, some_of
 from epistore.core.rows import Rows
 from epistore.sources.formats.mcap.decoding import decode
-from epistore.sources.formats.mcap.grid import Stream, lay_grid
+from epistore.sources.formats.mcap.grid import Stream
 from epistore.sources.formats.mcap.images import image_rows, is_camera
 from epistore.sources.formats.mcap.options import McapOptions, field_pattern, is_named
 from epistore.sources.formats.mcap.records import McapFile, Message
-from epistore.sources.formats.mcap.signals import (
-    Contents,
-    Signal,
-    is_in_list,
-    joined,
-    resample,
-    selects,
-)
+from epistore.sources.formats.mcap.samples import Samples, many_in_each_message, one_in_each_message
+from epistore.sources.formats.mcap.signals import Contents, Signal, is_in_list, joined, selects
+from epistore.sources.formats.mcap.steps import Stored
 from epistore.sources.formats.mcap.topics import Spool, Topic, collect, listed
 from epistore.sources.formats.mcap.video import Video, codec_of
 from epistore.sources.source import Request, SourceEpisode
@@ -40,7 +36,8 @@ _OWN_ATTRS = ("source", "splits", "fps", "incomplete", "start_time_ns")
 class EpisodeBuilder:
     def __init__(self, place: str, options: McapOptions, request: Request) -> None:
         self._place, self._options, self._request = place, options, request
-        self._role_patterns = [each for patterns in options.roles.values() for each in patterns]
+        self._sample_patterns = [*options.samples, *options.sample_blocks]
+        self._role_patterns = [*chain(*options.roles.values()), *self._sample_patterns]
         self._contents = cache(Contents)
         self._attrs: dict[str, Any] = {}
 
@@ -60,17 +57,23 @@ class EpisodeBuilder:
         }
         others = dict(self._others(topics))
         cameras = {t: self._camera(t) for t in topics if is_camera(t.channel) and t.is_kept}
-        signals = [*(signal for each in roles.values() for signal in each), *others.values()]
-        streams = [each.stream if isinstance(each, Video) else each for each in cameras.values()]
-        streams += dict.fromkeys(stream for signal in signals for stream in signal.streams)
-        if not streams:
+        sampled = dict(self._sampled(topics))
+        rewards = [s for s in roles.get("rewards", []) if not is_named(s.topic.name, options.hold)]
+        in_roles = [signal for each in roles.values() for signal in each if signal not in rewards]
+        stored = Stored(
+            cameras=[c.stream if isinstance(c, Video) else c for c in cameras.values()],
+            sampled=[samples.stream for samples in sampled.values()],
+            named=[*in_roles, *others.values()] if options.topics else in_roles,
+            rewards=rewards,
+            unnamed=[] if options.topics else [*others.values()],
+        )
+        if not stored:
             raise EpisodeError(
                 f"nothing in it is stored. Name fields with -o observations=TOPIC.FIELD, and check "
                 f"--keep and --drop. Its topics are {listed(topics)}."
             )
-        ticks, masks = lay_grid(streams, fps, note)
+        ticks, masks, rows = stored.on_grid(fps, note)
 
-        rows = resample(signals, ticks)
         fields: dict[str, Rows] = {}
         names = {name: signal.joints for name, signal in others.items()}
         for role, parts in roles.items():
@@ -83,6 +86,10 @@ class EpisodeBuilder:
                 else image_rows(topic, camera.numbers_at(ticks), note)
             )
         fields |= {name: rows[signal] for name, signal in others.items()}
+        for name, samples in sampled.items():
+            fields[name], fields[f"{name}_times"] = samples.by_step(ticks, fps)
+            if samples.names:
+                note(f"{name}: {some_of(samples.names, 12)}")
         note(
             f"steps are {fps:g} a second by {options.clock} time, from the latest earlier messages"
         )
@@ -126,6 +133,8 @@ class EpisodeBuilder:
         roles = self._options.roles.items()
         if any(is_named(channel.topic, patterns) and wants(role) for role, patterns in roles):
             return True
+        if is_named(channel.topic, self._sample_patterns):
+            return True
         if not (patterns := self._own_patterns(channel.topic)):
             return False
         is_asked_for = bool(self._options.topics)
@@ -161,6 +170,23 @@ class EpisodeBuilder:
         return f"extra/{name}" if name.split("/")[0] in (*self._options.roles, "frames") else name
 
     def _role(self, role: str, patterns: Sequence[str], topics: list[Topic]) -> list[Signal]:
+        found = self._named_fields(role, patterns, topics)
+        return [Signal(self._contents(topic), path, self._options) for topic, path in found]
+
+    def _sampled(self, topics: list[Topic]) -> Iterator[tuple[str, Samples]]:
+        readers = {"samples": one_in_each_message, "sample_blocks": many_in_each_message}
+        for option, read in readers.items():
+            paths: dict[Topic, list[str]] = {}
+            for topic, path in self._named_fields(option, getattr(self._options, option), topics):
+                paths.setdefault(topic, []).append(path)
+            for topic, own in paths.items():
+                name = self._own_name(topic.name, option)
+                if self._request.wants(name) | self._request.wants(f"{name}_times"):
+                    yield name, read(self._contents(topic), own, self._options)
+
+    def _named_fields(
+        self, option: str, patterns: Sequence[str], topics: list[Topic]
+    ) -> list[tuple[Topic, str]]:
         found: dict[tuple[Topic, str], None] = {}
         for pattern in patterns:
             paths, available = [], []
@@ -175,11 +201,11 @@ class EpisodeBuilder:
             if not paths:
                 choices = f"fields with values are {some_of(available, 40)}" if available else ""
                 raise EpisodeError(
-                    f"-o {role}={pattern} names nothing in it, or only a camera. The "
+                    f"-o {option}={pattern} names nothing in it, or only a camera. The "
                     f"{choices or 'topics are ' + listed(topics)}."
                 )
             found |= dict.fromkeys(paths)
-        return [Signal(self._contents(topic), path, self._options) for topic, path in found]
+        return list(found)
 
     def _others(self, topics: list[Topic]) -> Iterator[tuple[str, Signal]]:
         """The fields that keep their own names. A topic with one message goes to attrs."""

@@ -13,10 +13,10 @@ from epistore.io.listing import Listing
 from epistore.sources.formats.mcap.decoding import CONVERT, decode
 from epistore.sources.formats.mcap.episode import EpisodeBuilder
 from epistore.sources.formats.mcap.images import is_camera
-from epistore.sources.formats.mcap.options import McapOptions, is_named
-from epistore.sources.formats.mcap.recordings import is_bag_metadata, recordings
+from epistore.sources.formats.mcap.joints import published_order
+from epistore.sources.formats.mcap.options import McapOptions
+from epistore.sources.formats.mcap.recordings import Recording, is_bag_metadata, recordings
 from epistore.sources.formats.mcap.records import MAGIC, McapFile
-from epistore.sources.formats.mcap.signals import joints_of
 from epistore.sources.formats.mcap.topics import Spool
 from epistore.sources.formats.mcap.video import codec_of
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -51,7 +51,7 @@ class Mcap(McapOptions):
         if bags:
             request.note(f"bags that are not MCAP are not read: {some_of(bags)}. {advice}")
         found = recordings(files, listing, self.episodes, request.note)
-        joints, has_video = self._preview(found[0].files[0])
+        joints, has_video = self._joints_of_first(found), _has_video(found[0].files[0])
         options = replace(self, joints=tuple(dict.fromkeys([*self.joints, *joints])))
         return [
             _RecordingUnit(
@@ -66,29 +66,25 @@ class Mcap(McapOptions):
             for each in found
         ]
 
-    def _preview(self, file: File) -> tuple[list[str], bool]:
-        """The joints at the start of a file, the observed ones first, and whether it has video.
+    def _joints_of_first(self, found: list[Recording]) -> list[str]:
+        """All episodes take this order. A joint may come late, so the whole of it is read."""
+        for recording in found:
+            with suppress(SourceError):  # reading it will report that, or skip it
+                messages = (each for file in recording.files for each in McapFile(file).messages())
+                return published_order(messages, self)
+        return []
 
-        All fields of all episodes take this order, so an action lines up with its state.
-        """
-        joints: dict[str, dict[str, None]] = {}
-        has_video, size = False, 0
-        with suppress(SourceError):  # reading it will report that, or skip it
-            for message in islice(McapFile(file).messages(), _PREVIEW_MESSAGES):
-                if (size := size + len(message.data)) > _PREVIEW_BYTES:
-                    break
-                topic = message.channel.topic
-                if topic not in joints or joints[topic]:
-                    names = joints.setdefault(topic, {})
-                    with suppress(ValueError):
-                        values = decode(message.channel, message.data)
-                        has_video |= is_camera(message.channel) and codec_of(values) is not None
-                        names |= dict.fromkeys(j for p in values for j in joints_of(values, p))
 
-        def rank(topic: str) -> tuple[bool, bool, str]:
-            return not is_named(topic, self.observations), is_named(topic, self.actions), topic
-
-        return [joint for topic in sorted(joints, key=rank) for joint in joints[topic]], has_video
+def _has_video(file: File) -> bool:
+    """By its start, since this only serves to estimate the work."""
+    size = 0
+    with suppress(ValueError):
+        for message in islice(McapFile(file).messages(), _PREVIEW_MESSAGES):
+            if is_camera(message.channel) and codec_of(decode(message.channel, message.data)):
+                return True
+            if (size := size + len(message.data)) > _PREVIEW_BYTES:
+                break
+    return False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,16 +17,34 @@ _SILENT_SECONDS = 0.2
 _MAX_STEPS_PER_MESSAGE = 1000
 # Topics start and stop this close together when a recorder is switched on and off.
 _EDGE_SECONDS = 1
+_SLOW_SECONDS = 0.4
+_FEWEST_FALLS_OF_DISORDER, _SHARE_OF_DISORDER = 4, 0.2
 
 
 class Stream:
     """Some messages of a topic, by time. Of two with one time, the later in the file counts."""
 
-    def __init__(self, topic: Topic, numbers: Array, options: McapOptions) -> None:
-        self.name = topic.name
+    def __init__(
+        self, topic: Topic, numbers: Array, options: McapOptions, reordered: int = 0
+    ) -> None:
+        """`reordered` is how many messages may precede one that has an earlier time."""
+        self.name, self.topic = topic.name, topic
+        timed = numbers[numbers >= topic.untimed]
+        # What was logged before the clock ran is of unknown age, but never from the future.
+        is_still_in_force = is_named(topic.name, options.hold) or not len(timed)
+        if not (topic.clock == "log" and is_still_in_force):
+            numbers = timed
+        if not len(numbers):
+            raise EpisodeError(
+                f"some fields of {topic.name} come only in messages whose {topic.clock} time is "
+                "zero. Choose another -o clock=, or leave them out with --drop."
+            )
         self.numbers = numbers[np.argsort(topic.times[numbers], kind="stable")]
         self.times = topic.times[self.numbers]
+        self.interval = _usual_interval(self.times)
         self.max_age = max_age(topic, self.times, options)
+        self._in_file = numbers[:0] if options.sort else numbers
+        self._reordered = reordered
 
     def positions(self, ticks: Array) -> Array:
         """For each time, which of `numbers` is the latest at or before it."""
@@ -36,6 +54,27 @@ class Stream:
         numbers: Array = self.numbers[self.positions(ticks)]
         return numbers
 
+    def is_fresh(self, ticks: Array) -> Array:
+        """For each time, whether it has a message by then that is not too old."""
+        positions = self.positions(ticks)
+        is_fresh: Array = (positions >= 0) & (ticks - self.times[positions] <= self.max_age)
+        return is_fresh
+
+    def refuse_jump_back(self, step: float) -> None:
+        """Sorting by time would shuffle the stretches before and after the jump together.
+
+        A fall of less than a `step` is jitter. Falls all over are a file that is not in order.
+        """
+        falls = -np.diff(self.topic.times[self._in_file])
+        jumps = np.flatnonzero(falls > max(step, self._reordered * self.interval))
+        if 0 < len(jumps) < max(_FEWEST_FALLS_OF_DISORDER, _SHARE_OF_DISORDER * len(falls)):
+            raise EpisodeError(
+                f"its {self.topic.clock} time jumps back {falls[jumps[0]] / SECOND:,.3f} s at "
+                f"message {self._in_file[jumps[0] + 1]} of {self.name}, as when a clock is set or "
+                "a simulation is reset. Choose another -o clock=, or leave the recording out with "
+                "--skip-bad. If the times are right and the file is out of order, use -o sort=true."
+            )
+
 
 def max_age(topic: Topic, times: Array, options: McapOptions) -> float:
     """In nanoseconds."""
@@ -43,22 +82,37 @@ def max_age(topic: Topic, times: Array, options: McapOptions) -> float:
         return math.inf
     if options.max_age is not None:
         return options.max_age * SECOND
+    return max(_SILENT_INTERVALS * _usual_interval(times), _SILENT_SECONDS * SECOND)
+
+
+def _usual_interval(times: Array) -> float:
     intervals = np.diff(np.unique(times))
     # The lower median, so that of three messages a long gap is not taken for the usual interval.
-    usual = float(np.quantile(intervals, 0.5, method="lower")) if len(intervals) else 0
-    return max(_SILENT_INTERVALS * usual, _SILENT_SECONDS * SECOND)
+    return float(np.quantile(intervals, 0.5, method="lower")) if len(intervals) else 0
+
+
+def spanning(cameras: Sequence[Stream], others: Sequence[Stream]) -> list[Stream]:
+    """Where no topic is named, those that say when the episode runs: all but the slow and late."""
+    leading = cameras or [max(others, key=lambda stream: len(stream.times))]
+    latest_start = max(int(stream.times[0]) for stream in leading) + _EDGE_SECONDS * SECOND
+    slowest = max(_SLOW_SECONDS * SECOND, *(2 * stream.interval for stream in leading))
+    fast = (stream for stream in others if stream.interval <= slowest)
+    return list(dict.fromkeys([*leading, *(s for s in fast if s.times[0] <= latest_start)]))
 
 
 def lay_grid(
-    streams: Sequence[Stream], fps: float, note: Callable[[str], None]
+    streams: Sequence[Stream], bystanders: Sequence[Stream], fps: float, note: Callable[[str], None]
 ) -> tuple[Array, Array]:
     """The time of each step, and whether it is valid.
 
     It starts once every stream has a message, and ends with the first stream to end. One that
     ends long before the others does not cut them short: once it is silent, it masks the steps.
+    `bystanders` have no say, except that the start waits a moment for their first messages.
     """
     latest = max(streams, key=lambda stream: int(stream.times[0]))
     start = int(latest.times[0])
+    firsts = (int(stream.times[0]) for stream in bystanders)
+    start = max([start, *(first for first in firsts if first - start <= _SILENT_SECONDS * SECOND)])
     steady = [stream for stream in streams if stream.max_age < math.inf]
     end = max(start, *(int(stream.times[-1]) for stream in steady or streams))
     early = ((end - int(stream.times[-1]), stream.max_age) for stream in steady)
@@ -82,7 +136,7 @@ def lay_grid(
     ticks = start + np.rint(np.arange(int(steps) + 1) * (SECOND / fps)).astype(np.int64)
     masks = np.ones(len(ticks), bool)
     for stream in steady:
-        is_fresh = ticks - stream.times[stream.positions(ticks)] <= stream.max_age
+        is_fresh = stream.is_fresh(ticks)
         if not is_fresh.all():
             note(
                 f"{stream.name} falls silent, and those steps are masked. If it is published only "

@@ -41,6 +41,9 @@ def image_rows(topic: Topic, numbers: Array, note: Callable[[str], None]) -> Row
     first = topic.values(int(numbers[0]))
     encoding = str(first.get("format", first.get("encoding"))).lower()
     if "format" not in first:
+        if encoding == "8uc3" and topic.channel.type.endswith("RawImage"):
+            # Foxglove defines it as BGR. In ROS's own Image it is any three channels.
+            return _pixel_rows(topic, numbers, lambda values: _swapped(_raw_pixels(values)))
         if encoding.startswith("bayer"):
             note(f"{topic.name} is stored as its Bayer mosaic, {encoding}, in one channel")
         elif encoding.endswith(("c3", "c4")):

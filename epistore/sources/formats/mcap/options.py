@@ -19,11 +19,18 @@ class McapOptions(Format):
     """Each is a topic or `topic.field`, or a glob of those. Several are joined into one vector."""
     observations: tuple[str, ...] = ()
     rewards: tuple[str, ...] = ()
+    """A step has the sum of those from its time until the next step's."""
     topics: tuple[str, ...] = ()
     """What else is stored, under its own name. By default all, unless `observations` is given."""
+    samples: tuple[str, ...] = ()
+    """Topics or fields of which every message is kept, in the step that it precedes."""
+    sample_blocks: tuple[str, ...] = ()
+    """The same for an array that holds a run of samples in each message, as audio does."""
     joints: tuple[str, ...] = ()
     """The order of joints. By default it is that of the first recording."""
     clock: Literal["log", "publish", "header"] = "log"
+    sort: bool = False
+    """Whether times that fall mean a file that is out of order, and not a clock that was set."""
     max_age: float | None = None
     """The seconds after which a topic counts as silent. By default that follows from its rate."""
     hold: tuple[str, ...] = ()

@@ -2,34 +2,24 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
 from epistore.core.errors import EpisodeError
 from epistore.core.rows import Array, object_rows
-from epistore.io.listing import natural_key
 from epistore.sources.formats.mcap.decoding import Values
 from epistore.sources.formats.mcap.grid import Stream
+from epistore.sources.formats.mcap.joints import joints_of
 from epistore.sources.formats.mcap.options import McapOptions
 from epistore.sources.formats.mcap.topics import Topic
 
 Form = tuple[str, ...] | tuple[int, ...] | None
 """What a message has at a path: the names of its joints, an array's shape, or None for text."""
 
-_NAME_KEYS = ("name", "names", "joint_names")
 _STAMP_OR_LAYOUT = re.compile(r"(^|\.)(header|layout)\.|^(timestamp|frame_id)($|\.)")
 _LIST_ENTRY = re.compile(r"(^|\.)\d+(\.|$)")
-
-
-def joints_of(values: Values, path: str) -> tuple[str, ...]:
-    """The names that a message lists beside an array, or else at its top."""
-    for prefix in (path[: path.rfind(".") + 1], ""):
-        for key in _NAME_KEYS:
-            if isinstance(names := values.get(prefix + key), list) and any(names):
-                return tuple(names)
-    return ()
 
 
 def selects(pattern: str, path: str) -> bool:
@@ -106,9 +96,7 @@ class Signal:
             for joint in joints:
                 kinds_of.setdefault(joint, []).append(kind)
         rank = {joint: at for at, joint in enumerate(options.joints)}
-        self.joints = tuple(
-            sorted(kinds_of, key=lambda joint: (rank.get(joint, len(rank)), natural_key(joint)))
-        )
+        self.joints = tuple(sorted(kinds_of, key=lambda joint: rank.get(joint, len(rank))))
         self._joints_by_stream: dict[Stream, list[str]] = {}
         for joint in self.joints:
             stream = contents.stream(tuple(kinds_of[joint]), options)
@@ -119,14 +107,12 @@ class Signal:
     def label(self) -> str:
         return f"{self.topic.name}.{self.path}"
 
-    def in_order(self, cells: dict[Stream, list[Array]]) -> Array:
+    def in_order(self, cells: Mapping[Stream, Array]) -> Array:
         """The rows, from each stream's `cell` at every step."""
-        if isinstance((first := cells[self.streams[0]])[0], str):
-            return object_rows(first)
         if not self.joints:
-            return np.array(first)
+            return cells[self.streams[0]]
         joints = [joint for stream in self.streams for joint in self._joints_by_stream[stream]]
-        rows = np.concatenate([np.array(cells[stream]) for stream in self.streams], axis=1)
+        rows = np.concatenate([cells[stream] for stream in self.streams], axis=1)
         return rows.take([joints.index(joint) for joint in self.joints], axis=1)
 
     def cell(self, stream: Stream, values: Values) -> Array:
@@ -148,24 +134,62 @@ def _describe(form: Form) -> str:
 
 
 def resample(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
-    """The rows of each signal. Topics go one by one, and a message is decoded once for all."""
-    rows: dict[Signal, Array] = {}
-    for topic in dict.fromkeys(signal.topic for signal in signals):
-        cells: dict[Signal, dict[Stream, list[Array]]] = {
-            signal: {stream: [] for stream in signal.streams}
-            for signal in signals
-            if signal.topic is topic
-        }
-        for stream in {stream for each in cells.values() for stream in each}:
-            users = [(signal, each[stream]) for signal, each in cells.items() if stream in each]
-            decoded, values = -1, {}
-            for number in stream.numbers_at(ticks).tolist():
-                if number != decoded:
-                    decoded, values = number, topic.values(number)
-                for signal, column in users:
-                    column.append(signal.cell(stream, values))
-        rows |= {signal: signal.in_order(each) for signal, each in cells.items()}
-    return rows
+    """The latest earlier message at each step."""
+    cells = _cells(signals, lambda stream: stream.numbers_at(ticks))
+    return {signal: signal.in_order(each) for signal, each in cells.items()}
+
+
+def resample_with_blanks(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
+    """The same for topics that may start late or fall silent at steps that are not masked."""
+    cells = _cells(signals, lambda stream: stream.numbers_at(ticks))
+    for each in cells.values():
+        for stream, rows in each.items():
+            if rows.dtype.kind == "f":
+                rows[~stream.is_fresh(ticks)] = np.nan
+            else:
+                rows[ticks < stream.times[0]] = "" if rows.dtype == object else 0
+    return {signal: signal.in_order(each) for signal, each in cells.items()}
+
+
+def summed(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
+    """The sum of the messages from each step until the next. The last takes all that follow."""
+    cells = _cells(signals, lambda stream: stream.numbers)
+    for signal, each in cells.items():
+        for stream, values in each.items():
+            if values.dtype == object:
+                raise EpisodeError(f"{signal.label} is text, and cannot be summed as rewards.")
+            dtype = values.dtype if values.dtype.kind == "f" else np.result_type(values, np.int32)
+            each[stream] = np.zeros((len(ticks), *values.shape[1:]), dtype)
+            # A recorder rounds its times, so one nanosecond early is on time.
+            steps = np.searchsorted(ticks, stream.times + 1, side="right") - 1
+            np.add.at(each[stream], steps[steps >= 0], values[steps >= 0])
+    return {signal: signal.in_order(each) for signal, each in cells.items()}
+
+
+def rows_of_messages(signals: Sequence[Signal]) -> dict[Signal, Array]:
+    """A row for every message, for signals of one stream."""
+    cells = _cells(signals, lambda stream: stream.numbers)
+    return {signal: signal.in_order(each) for signal, each in cells.items()}
+
+
+def _cells(
+    signals: Sequence[Signal], numbers_of: Callable[[Stream], Array]
+) -> dict[Signal, dict[Stream, Array]]:
+    """The values in some messages of each stream. A message is decoded once for all signals."""
+    cells: dict[Signal, dict[Stream, Array]] = {signal: {} for signal in signals}
+    for stream in dict.fromkeys(stream for signal in signals for stream in signal.streams):
+        columns: dict[Signal, list[Array]] = {s: [] for s in signals if stream in s.streams}
+        decoded, values = -1, {}
+        for number in numbers_of(stream).tolist():
+            if number != decoded:
+                decoded, values = number, stream.topic.values(number)
+            for signal, column in columns.items():
+                column.append(signal.cell(stream, values))
+        for signal, column in columns.items():
+            cells[signal][stream] = (object_rows if isinstance(column[0], str) else np.array)(
+                column
+            )
+    return cells
 
 
 def joined(role: str, parts: dict[Signal, Array]) -> tuple[Array, tuple[str, ...]]:

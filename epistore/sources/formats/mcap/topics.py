@@ -20,6 +20,7 @@ from epistore.sources.formats.mcap.records import Message
 
 SECOND = 10**9
 
+_FIRST_GAP = SECOND // 5
 _STAMPS = (
     ("header.stamp.sec", "header.stamp.nanosec"),
     ("timestamp.seconds", "timestamp.nanos"),
@@ -58,8 +59,11 @@ class Topic:
         self.channel, self.name = first.channel, first.channel.topic
         self.is_kept = is_kept
         self.count = 0
-        self._spool, self._clock = spool, clock
-        self._times, self._offsets, self._sizes = array("q"), array("q"), array("I")
+        self.clock_start = 0
+        """The recording's first log time that is a time. `collect` sets it."""
+        self._spool, self.clock = spool, clock
+        self._log_times, self._publish_times = array("q"), array("q")
+        self._offsets, self._sizes = array("q"), array("I")
         self._earliest = self._latest = first.log_time
         self._other_type: str | None = None
 
@@ -67,7 +71,8 @@ class Topic:
         if self.is_kept or not self.count:
             if message.channel != self.channel:
                 self._other_type = message.channel.type
-            self._times.append(message.log_time if self._clock == "log" else message.publish_time)
+            self._log_times.append(message.log_time)
+            self._publish_times.append(message.publish_time)
             self._offsets.append(self._spool.add(message.data))
             self._sizes.append(len(message.data))
         self.count += 1
@@ -75,8 +80,12 @@ class Topic:
         self._latest = max(self._latest, message.log_time)
 
     def __str__(self) -> str:
-        seconds = (self._latest - self._earliest) / SECOND
-        rate = f"{(self.count - 1) / seconds:.3g} Hz" if seconds else counted(self.count, "message")
+        seconds = (self._latest - max(self._earliest, self.clock_start)) / SECOND
+        rate = (
+            f"{(self.count - 1) / seconds:.3g} Hz"
+            if seconds > 0
+            else counted(self.count, "message")
+        )
         return f"{self.name} ({self.channel.type or self.channel.encoding}, {rate})"
 
     def values(self, number: int) -> Values:
@@ -92,10 +101,28 @@ class Topic:
 
     @cached_property
     def times(self) -> Array:
-        """Of each message, in nanoseconds."""
-        if self._clock != "header":
-            return np.frombuffer(self._times, np.int64)
+        """Of each message, in nanoseconds. What was logged before the clock ran is at its start."""
+        if self.clock == "log":
+            return np.maximum(self._log_times, self.clock_start)
+        if self.clock == "publish":
+            return np.frombuffer(self._publish_times, np.int64)
         return np.fromiter(map(self._stamp, range(self.count)), np.int64, self.count)
+
+    @cached_property
+    def untimed(self) -> int:
+        """How many of the first messages have a zero that stands for no time at all."""
+        log_times = np.frombuffer(self._log_times, np.int64)
+        if self.clock == "log":
+            is_unset = log_times < self.clock_start
+        else:  # a zero is a time only in a recording whose own clock was at zero then
+            is_unset = (self.times == 0) & ((log_times > 0) | (self.clock_start > 0))
+        count = int(is_unset.sum())
+        if not is_unset[:count].all() or (count == self.count and self.clock != "log"):
+            raise EpisodeError(
+                f"{self.name} has messages whose {self.clock} time is zero, which stands for no "
+                'time or for "now". Choose another -o clock=, or leave its fields out with --drop.'
+            )
+        return count
 
     def fault(self, number: int, cause: str) -> EpisodeError:
         return EpisodeError(
@@ -116,11 +143,32 @@ def collect(
 ) -> list[Topic]:
     """In the order of their names. `is_kept` is asked about each topic's first message."""
     topics: dict[str, Topic] = {}
+    log_times = array("q")
     for message in messages:
+        log_times.append(message.log_time)
         if (topic := topics.get(message.channel.topic)) is None:
             topic = topics[message.channel.topic] = Topic(message, spool, clock, is_kept(message))
         topic.add(message)
+    is_never_set = len(log_times) > len(topics) and not any(log_times)
+    if is_never_set and clock == "log":
+        raise EpisodeError(
+            "all of its log times are zero, as when a recorder on simulated time hears no clock. "
+            "Use -o clock=publish or header."
+        )
+    clock_start = 1 if is_never_set else _clock_start(np.unique(log_times))
+    for topic in topics.values():
+        topic.clock_start = clock_start
     return [topics[name] for name in sorted(topics)]
+
+
+def _clock_start(times: Array) -> int:
+    """A recorder on simulated time logs zero until it first hears that clock.
+
+    Zero is a time only if the next follows as closely as the later ones follow each other.
+    """
+    if len(times) < 2 or times[0] != 0:
+        return 0
+    return int(times[1]) if times[1] > np.diff(times[1:]).max(initial=_FIRST_GAP) else 0
 
 
 def listed(topics: Iterable[Topic]) -> str:

@@ -32,6 +32,7 @@ _START_CODE = b"\0\0\1"
 _UNIT_START = re.compile(_START_CODE + b"(.)", re.DOTALL)
 _PROVEN_PACKETS = 16
 _GAP_INTERVALS = 1.5
+_REORDERED_FRAMES = 17  # a frame may come before as many as 16 B-frames that are shown earlier
 
 
 def codec_of(values: Values) -> VideoCodec | None:
@@ -65,7 +66,7 @@ class Video:
                 f"{topic.name}: frames are left out until a keyframe, where the video starts "
                 "without one or some of it was lost"
             )
-        self.stream = Stream(topic, self._numbers, options)
+        self.stream = Stream(topic, self._numbers, options, _REORDERED_FRAMES)
 
     def rows(self, ticks: Array) -> EncodedVideo:
         return _VideoRows(self, np.searchsorted(self._numbers, self.stream.numbers_at(ticks)))
@@ -151,7 +152,7 @@ class Video:
                 self._first_with.setdefault(in_force, number)
                 if own != settings:
                     self._lacking[number] = in_force
-            if has_frame:
+            if has_frame and number >= self.topic.untimed:
                 found.extend((number, is_key, len(data), is_break))
         numbers, keys, sizes, breaks = np.array(found, np.int64).reshape(-1, 4).T
         return numbers, keys.astype(bool), sizes, breaks.astype(bool)
