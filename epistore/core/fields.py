@@ -13,6 +13,7 @@ import numpy as np
 from epistore.core.errors import EpisodeError
 
 _NUMPY_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
+_NUMPY_NAMES = frozenset(dtype.name for dtype in _NUMPY_DTYPES)
 MASKS = "masks"
 FINAL = "final"
 RESERVED = frozenset({MASKS, FINAL, "episode", "step", "source", "seq_lengths"})
@@ -96,9 +97,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         import ml_dtypes  # slower to import than all the rest, and rarely needed
 
         return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
-    for dtype in _NUMPY_DTYPES:
-        if dtype.name == name:
-            return np.dtype(name)
+    if name in _NUMPY_NAMES:
+        return np.dtype(name)
     raise ValueError(f"the dtype {name!r} is unknown")
 
 

@@ -1,4 +1,4 @@
-"""Waiting for many requests at once.
+"""Waiting for many requests, to a server or a disk, at once.
 
 These are daemon threads. A process waits for those of a `ThreadPoolExecutor` before it exits, so
 a stalled server would keep it from ending, even on Ctrl-C.
@@ -18,7 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
     """The results in order. The first error is raised at once, and no further item is started."""
     if len(items) < 2:
         return [function(item) for item in items]
@@ -37,7 +37,7 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
                     outcomes.put(error)
 
     try:
-        for _ in items[:THREADS]:
+        for _ in items[:threads]:
             threading.Thread(target=work, daemon=True).start()
         for _ in items:
             if error := outcomes.get():
