@@ -61,14 +61,19 @@ def merge(
 
 
 def compact(
-    path: StorePath | Store, *, drop: Iterable[int | str] = (), drop_rejected: bool = False
+    path: StorePath | Store,
+    *,
+    drop: Iterable[int | str] = (),
+    drop_rejected: bool = False,
+    erase: bool = False,
 ) -> Store:
     """Join small parts, and leave out the episodes whose indices or ids are in `drop`.
 
-    `drop_rejected` also leaves out those whose attr "rejected" is set.
+    `drop_rejected` also leaves out those whose attr "rejected" is set. `erase` removes the frames
+    that video holds beyond its steps, as after a trim, by encoding those groups again.
     """
     with _revision(path, names_episodes=not isinstance(drop, Sized) or len(drop) > 0) as revision:
-        return Store(compact_store(revision, drop, drop_rejected, LISTENER.get().progress))
+        return Store(compact_store(revision, drop, drop_rejected, erase, LISTENER.get().progress))
 
 
 def add_field(

@@ -74,17 +74,23 @@ def compact(
     drop_rejected: Annotated[
         bool, Option("--drop-rejected", help="Leave out the episodes whose attr rejected is set.")
     ] = False,
+    erase: Annotated[
+        bool,
+        Option("--erase", help="Remove trimmed frames from video, by encoding cut groups again."),
+    ] = False,
 ) -> None:
-    """Join small parts, and leave out episodes. Nothing is encoded again.
+    """Join small parts, and leave out episodes. Only --erase encodes anything again.
 
     Example: epistore compact pusht.zarr --drop 3,10-12
     """
     store = opening.open(path)
     episodes = episodes_in("--drop", ",".join(drop), store) if drop else []
     with reporting("Compacting") as notes:
-        store = upkeep.compact(store, drop=episodes, drop_rejected=drop_rejected)
+        store = upkeep.compact(store, drop=episodes, drop_rejected=drop_rejected, erase=erase)
     say_committed(store, notes)
     say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
+    if erase:
+        say("Until then, the old state still holds the erased frames.")
 
 
 def repair(

@@ -17,6 +17,7 @@ from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.selection import REJECTED, named, with_value
 from epistore.reading.snapshot import Snapshot
 from epistore.upkeep.amending import written_out
+from epistore.upkeep.cut_frames import holds_cut_frames, without_cut_frames
 from epistore.upkeep.revision import Revision
 from epistore.writing.parts import PART_BYTES, PartSequence
 from epistore.writing.transaction import Transaction
@@ -25,7 +26,7 @@ SMALL_PART_BYTES = PART_BYTES // 4
 
 
 def compact_store(
-    revision: Revision, drop: Any, drop_rejected: bool, progress: Progress = unreported
+    revision: Revision, drop: Any, drop_rejected: bool, erase: bool, progress: Progress = unreported
 ) -> Snapshot:
     before = revision.before
     is_kept = _is_kept(StoredEpisodes(before), drop, drop_rejected)
@@ -39,11 +40,12 @@ def compact_store(
 
     for _, pairs in groupby(_kept(before, is_kept), key=lambda pair: _joins_with(*pair)):
         run = list(pairs)
-        if len(run) == 1 and len(run[0][1]) == run[0][0].entry.episodes:
+        is_whole = len(run) == 1 and len(run[0][1]) == run[0][0].entry.episodes
+        if is_whole and not (erase and holds_cut_frames(run[0][0])):
             entries.append(run[0][0].entry)
             advance(entries[-1].episodes)
         else:
-            entries += _rewritten(revision, run, advance)
+            entries += _rewritten(revision, run, erase, advance)
     record = written_out(revision, replace(before.record, parts=tuple(entries)))
     return revision.finish(record, np.flatnonzero(is_kept))
 
@@ -79,13 +81,17 @@ def _joins_with(part: Part, kept: list[int]) -> object:
 
 
 def _rewritten(
-    transaction: Transaction, run: list[tuple[Part, list[int]]], advance: Callable[[int], None]
+    transaction: Transaction,
+    run: list[tuple[Part, list[int]]],
+    erase: bool,
+    advance: Callable[[int], None],
 ) -> tuple[PartEntry, ...]:
     parts = PartSequence(transaction.root, transaction.owner)
     try:
         for part, kept in run:
             for number in kept:
-                parts.add(part.encoded(number))
+                episode = part.encoded(number)
+                parts.add(without_cut_frames(episode) if erase else episode)
                 advance(1)
         return parts.finish()
     finally:

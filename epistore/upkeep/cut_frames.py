@@ -14,8 +14,11 @@ from msgspec.structs import replace
 from epistore.core.clips import Clip, Packet, Stream
 from epistore.core.fields import Field
 from epistore.core.video import decode
+from epistore.format.codecs import VIDEO
 from epistore.format.disk import Bytes
 from epistore.format.h264 import encode_h264
+from epistore.format.part import EncodedEpisode, Part
+from epistore.format.video import VideoColumn
 from epistore.sources.containers.bitstreams import has_unshown_frames
 
 # For video that epistore did not encode: little is lost, and few frames take the extra space.
@@ -49,12 +52,25 @@ def own_clip(clip: Clip, steps: range) -> Clip:
     return Clip.pack(clip.stream, packets, (clip.orders[packet] for packet in clip.shown))
 
 
-def has_cut_frames(clip: Clip) -> bool:
-    return clip.orders[0] != 0 or len(own_steps(clip)) < len(clip)
+def holds_cut_frames(part: Part) -> bool:
+    columns = [
+        each for each in map(part.column, part.column_names) if isinstance(each, VideoColumn)
+    ]
+    clips = (clip for column in columns for clip in column.clips(0, column.rows))
+    return any(clip.orders[0] != 0 or len(own_steps(clip)) < len(clip) for clip in clips)
 
 
-def without_cut_frames(pieces: Iterable[Bytes], field: Field) -> Iterator[bytes]:
-    """The same steps, as clips in which the cut groups are encoded again."""
+def without_cut_frames(episode: EncodedEpisode) -> EncodedEpisode:
+    """The same steps, in which the cut groups of video are encoded again."""
+    videos = {
+        name: rows._replace(pieces=_own_clips(rows.pieces, rows.field))
+        for name, rows in episode.columns.items()
+        if rows.codec is VIDEO
+    }
+    return EncodedEpisode(episode.length, episode.masked, episode.columns | videos)
+
+
+def _own_clips(pieces: Iterable[Bytes], field: Field) -> Iterator[bytes]:
     for clip in (Clip(bytes(piece)) for piece in pieces):
         own = own_steps(clip)
         if not own:
