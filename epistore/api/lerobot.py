@@ -26,6 +26,7 @@ def lerobot_dataset(
     image_transforms: Callable[[Any], Any] | None = None,
     delta_timestamps: Mapping[str, Sequence[float]] | None = None,
     return_uint8: bool = False,
+    depth_output_unit: str = "mm",
     fps: float | None = None,
 ) -> "LeRobotDataset":
     """A store or view as a torch dataset with the items and the `meta` of a `LeRobotDataset`.
@@ -35,7 +36,9 @@ def lerobot_dataset(
     from epistore.loading.lerobot.dataset import LeRobotDataset  # imports torch
 
     steps = served_steps(store, fps)
-    return LeRobotDataset(steps, episodes, image_transforms, delta_timestamps, return_uint8)
+    return LeRobotDataset(
+        steps, episodes, image_transforms, delta_timestamps, return_uint8, depth_output_unit
+    )
 
 
 def export(
@@ -47,11 +50,13 @@ def export(
     fps: float | None = None,
     videos: bool = True,
     workers: int | None = None,
+    repo_id: str | None = None,
 ) -> Path:
     """Write a store or view to a new folder as a LeRobot dataset, of `version` "3.0" or "2.1".
 
     Stored video is copied, and other RGB frames are encoded with loss. With `videos=False` all
-    frames are PNG files within the tables. The folder appears only when it is whole.
+    frames are PNG files within the tables. The folder appears only when it is whole. `repo_id` is
+    the name under which LeRobot will open it, which its score files must state.
     """
     from epistore.upkeep.export.folder import export_lerobot  # imports PyAV and pyarrow
 
@@ -66,7 +71,7 @@ def export(
         raise UsageError("an export cannot be at a URL. Give a local folder, and upload that.")
     target = Path(os.path.expanduser(path)).resolve()
     workers = workers or usable_cores()
-    export_lerobot(_episodes(store), target, version, fps, videos, workers, LISTENER.get())
+    export_lerobot(_episodes(store), target, version, fps, videos, workers, repo_id, LISTENER.get())
     return target
 
 

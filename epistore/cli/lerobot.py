@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from epistore.api import lerobot, opening
-from epistore.cli.arguments import episode_numbers
+from epistore.cli.arguments import episodes_in
 from epistore.cli.output import reporting, say_notes
 from epistore.core.errors import UsageError
 from epistore.core.extras import require
@@ -26,22 +26,37 @@ def export(
     episodes: Annotated[
         list[str] | None, Option(metavar="3,7,10-12", help="Only these episodes.")
     ] = None,
+    drop_rejected: Annotated[
+        bool, Option("--drop-rejected", help="Leave out the episodes whose attr rejected is set.")
+    ] = False,
     fps: Fps = None,
     videos: Annotated[
         bool, Option(help="Without videos, frames are PNG files within the tables.")
     ] = True,
     workers: Annotated[int | None, Option(help="By default one for each core.")] = None,
+    repo_id: Annotated[
+        str | None, Option(metavar="USER/NAME", help="Its name in LeRobot, for score files.")
+    ] = None,
 ) -> None:
-    """Write a store as a LeRobot dataset. Stored video is copied, not encoded again.
+    """Write a store as a LeRobot dataset. Stored video is copied where its groups are whole.
 
     Example: epistore export pusht.zarr pusht_lerobot --fps 10
     """
     store = opening.open(source)
     if episodes:
-        store = store.select(episode_numbers("--episodes", ",".join(episodes), len(store)))
+        store = store.select(episodes_in("--episodes", ",".join(episodes), store))
+    if drop_rejected:
+        store = store.select(rejected=False)
     with reporting("Exporting") as notes:
         lerobot.export(
-            store, folder, format=format, version=version, fps=fps, videos=videos, workers=workers
+            store,
+            folder,
+            format=format,
+            version=version,
+            fps=fps,
+            videos=videos,
+            workers=workers,
+            repo_id=repo_id,
         )
     say_notes(notes)
 

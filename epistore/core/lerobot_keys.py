@@ -1,7 +1,20 @@
 """What LeRobot calls a field. Its source format and the way back to it must agree on this."""
 
+from epistore.core.fields import Field
+
 SOURCE_KEYS = "lerobot_keys"
 """The attr that holds a source's keys by field, where they are not the usual ones."""
+DEPTH_UNITS = "depth_units"
+"""The attr that holds the unit of depth cameras by field, where it is not the usual one."""
+TOOLS = "lerobot_tools"
+"""The attr that holds the schemas of the tools which a dataset's messages call."""
+
+SCORES = "scores"
+"""The folder of score files, the group of their fields, and the attr that describes them."""
+IS_SCORED = "is_scored"
+"""The field beside a score's columns that says which steps have a row."""
+SCORE_KEYS = ("index", "episode_index", "frame_index")
+SCORE_FORMAT = {"lerobot.scores.format": "lerobot.scores", "lerobot.scores.schema_version": "1"}
 
 _KEYS = {
     "frames": "observation.image",
@@ -17,3 +30,8 @@ _PREFIXES = {"frames": "observation.images", "observations": "observation", "act
 def usual_key(name: str) -> str:
     group, *rest = name.split("/")
     return _KEYS.get(name) or ".".join([_PREFIXES.get(group, group), *rest])
+
+
+def usual_depth_unit(field: Field) -> str:
+    """As LeRobot takes the frames that it is given to record."""
+    return "m" if field.dtype.kind == "f" else "mm"

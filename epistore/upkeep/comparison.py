@@ -13,8 +13,8 @@ import numpy as np
 from epistore.core.clips import Clip
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpistoreError, UsageError, some_of
-from epistore.core.fields import MASKS, Field, is_frames, without_next
-from epistore.core.lerobot_keys import SOURCE_KEYS
+from epistore.core.fields import MASKS, TEXT, Field, is_frames, without_next
+from epistore.core.lerobot_keys import DEPTH_UNITS, SOURCE_KEYS, TOOLS
 from epistore.core.progress import LISTENER, Progress, unreported
 from epistore.core.rows import (
     Array,
@@ -25,6 +25,7 @@ from epistore.core.rows import (
     field_of,
     identical,
     object_rows,
+    to_array,
 )
 from epistore.core.video import EncodedVideo, decode
 from epistore.format.array_file import fits_jpeg
@@ -35,9 +36,12 @@ from epistore.format.receipt import Receipt, read_receipt
 from epistore.ingesting.plan import Plan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform
 from epistore.ingesting.task import EpisodeReader
+from epistore.reading.timeline import Timeline, list_keys
 from epistore.reading.view import View, episodes_of
 from epistore.upkeep.likeness import is_alike
 from epistore.writing.encoding import Encoder, parse_codec
+
+_TEXTS = ("task", "subtask")
 
 
 def find_differences(
@@ -144,7 +148,11 @@ class _Judge:
         if episode.length != store.seq_lengths[index]:
             yield "the length"
             return
+        texts = [name for name in _TEXTS if episode.fields.get(name) == TEXT]
+        yield from (name for name in texts if not self._has_texts(index, name, episode.rows[name]))
         for name, rows in {**episode.rows, MASKS: episode.masks}.items():
+            if name in texts:
+                continue
             is_same_field = name == MASKS or store.fields.get(name) == episode.fields[name]
             if not (is_same_field and self._agrees(name, self._stored(index, name), rows)):
                 yield name
@@ -155,8 +163,15 @@ class _Judge:
                 name, _as_row(final[name], store.fields[name]), last
             ):
                 yield f"final/{name}"
-        if _comparable(store.attrs(index)) != _comparable(json.loads(episode.attrs_json)):
+        stored, given = store.attrs(index), json.loads(episode.attrs_json)
+        if _comparable(stored, texts) != _comparable(given, texts):
             yield "attrs"
+
+    def _has_texts(self, index: int, name: str, rows: Rows) -> bool:
+        """Earlier releases hold the same texts in their attrs, and have no such field."""
+        texts, episode = to_array(rows), episodes_of(self._store).only(np.array([index]))
+        found = Timeline(episode, name).at(0, np.arange(len(texts)))
+        return bool((found == texts)[texts != ""].all())
 
     def _stored(self, index: int, name: str) -> Rows:
         part, episode = episodes_of(self._store).snapshot.locate(index)
@@ -216,6 +231,8 @@ def _through(codec: str, name: str, rows: Rows) -> Iterator[Array]:
             yield frame
 
 
-def _comparable(attrs: dict[str, Any]) -> str:
-    """As text, in which NaN equals NaN. Stores of the first release lack LeRobot's keys."""
-    return json.dumps({**attrs, "source": None, KEPT_ID: None, SOURCE_KEYS: None}, sort_keys=True)
+def _comparable(attrs: dict[str, Any], texts: list[str]) -> str:
+    """As text, in which NaN equals NaN, and without the attrs in which releases differ."""
+    of_texts = [key for name in texts for key in (name, f"{name}s", *list_keys(name))]
+    ignored = dict.fromkeys(["source", KEPT_ID, SOURCE_KEYS, DEPTH_UNITS, TOOLS, *of_texts])
+    return json.dumps(attrs | ignored, sort_keys=True)

@@ -84,7 +84,7 @@ def test_kept_video_is_copied_wherever_the_cut_allows(encoding, version, tmp_pat
     same = [np.array_equal(a, b) for a, b in zip(found, frames, strict=True)]
     # In AV1 only the cut group is encoded again. The others lose a whole episode to any cut.
     copied = {"av1": [*range(5), *range(8, 25)], "h264": range(5), "h264-open": range(5)}
-    copied |= {"hevc-open": []} | dict.fromkeys(["vp9", "mpeg4"], [*range(5), *range(14, 18)])
+    copied |= {"hevc-open": []} | dict.fromkeys(["vp9", "mpeg4"], (*range(5), *range(14, 18)))
     assert np.flatnonzero(same).tolist() == list(copied[encoding])
     assert sum(len(decode_video(file)) for file in out.rglob("*.mp4")) == len(frames)
     errors = abs(found[:, None].astype(int) - frames).mean((2, 3, 4))
@@ -263,7 +263,7 @@ def test_a_killed_export_is_no_dataset(path, out, caplog):
     script = """
 import os, signal, sys, epistore
 from epistore.loading.lerobot import meta_folder
-meta_folder.write_tasks = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+meta_folder.write_texts = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 epistore.export(*sys.argv[1:], fps=10)
 """
     assert subprocess.run([sys.executable, "-c", script, path, out]).returncode == -signal.SIGKILL

@@ -47,14 +47,15 @@ def unpacked(format, folder, release=cases):
 
 
 def assert_has_the_episodes(store, released):
-    """A later release may add attrs, and `source` is another path."""
+    """A later release may add attrs, and has fields for the tasks that attrs used to list."""
     assert store.seq_lengths.tolist() == released.seq_lengths.tolist()
     for found, expected in zip(contents(store), contents(released), strict=True):
         for group, values in (("fields", found.fields), ("final", found.final)):
-            assert values.keys() == getattr(expected, group).keys()
+            assert values.keys() - {"task", "subtask"} == getattr(expected, group).keys()
             for name, value in getattr(expected, group).items():
                 assert_same(values[name], value, name)
-        del expected.attrs["source"]
+        for key in ("source", "task_indices", "subtask_indices", "subtask_timestamps"):
+            expected.attrs.pop(key, None)
         assert {key: found.attrs[key] for key in expected.attrs} == expected.attrs
 
 

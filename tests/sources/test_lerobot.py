@@ -170,9 +170,14 @@ def test_a_task_that_changes_and_subtasks(root, path):
     set_columns(
         root, {"task_index": lambda n: [1] + [0] * (n - 1), "subtask_index": lambda n: [4] * n}
     )
-    attrs = epistore.ingest(root, path).attrs(0)
-    assert (attrs["task"], attrs["subtask"]) == (TASKS[1], "reach")
-    assert dict(zip(attrs["task_indices"], attrs["tasks"], strict=True)) == dict(enumerate(TASKS))
+    store = epistore.ingest(root, path)
+    attrs, steps = store.attrs(0), store.read(0)
+    assert (attrs["task"], attrs["tasks"], attrs["subtask"]) == (TASKS[1], [*TASKS[::-1]], "reach")
+    assert steps["task"].tolist() == [TASKS[1]] + [TASKS[0]] * 4
+    assert steps["subtask"].tolist() == ["reach"] * 5
+    epistore.verify(path, root)
+    without = epistore.ingest(root, path, drop="task", overwrite=True)
+    assert without.attrs(0)["task"] is None  # the first would be wrong at the other steps
 
 
 @both_versions

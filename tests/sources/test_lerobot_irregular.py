@@ -50,9 +50,10 @@ def test_subtasks_come_from_the_language_column(root, path, drop):
     plain, typed = messages(pa.list_(pa.string())), messages(pa.list_(pa.json_()))
     write_dataset(root, 3)
     set_columns(root, {"language_persistent": lambda n: pa.array([said] * n, plain).cast(typed)})
-    attrs = epistore.ingest(root, path, drop=drop).attrs(1)
+    store = epistore.ingest(root, path, drop=drop)
+    attrs = store.attrs(1)
     assert (attrs["subtask"], attrs["subtasks"]) == ("reach", ["reach", "lift"])
-    assert attrs["subtask_timestamps"] == [0, 0.25]
+    assert store.read(1)["subtask"].tolist() == ["reach"] * 3 + ["lift"] * 6
 
 
 def test_text_that_is_not_utf8_survives(root, path):

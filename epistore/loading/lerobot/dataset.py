@@ -33,10 +33,11 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
         image_transforms: Callable[[Any], Any] | None,
         delta_timestamps: Mapping[str, Sequence[float]] | None,
         return_uint8: bool,
+        depth_output_unit: str,
         tolerance_s: float = TOLERANCE_SECONDS,
     ) -> None:
         self._steps = steps
-        self.meta = Metadata(steps)
+        self.meta = Metadata(steps, depth_output_unit)
         self.fps, self.features = self.meta.fps, self.meta.features
         self.image_transforms = image_transforms
         self.delta_timestamps = delta_timestamps
@@ -102,8 +103,9 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
             # LeRobot drops the time axis of a single frame of video.
             has_time = key in self._offsets and (feature.dtype != "video" or steps.shape[1] > 1)
             batch[key] = values if has_time else values[:, 0]
-        tasks = self._steps.read("task_index", episodes, anchors)[:, 0].tolist()
-        batch["task"] = np.array([self.meta.tasks[number] for number in tasks], object)
+        for name, table in self._steps.tables.items():
+            numbers = table.numbers(self._steps.bounds[episodes] + anchors[:, 0]).tolist()
+            batch[name] = np.array([table.texts[number] for number in numbers], object)
         return batch
 
     def _values(
@@ -118,7 +120,10 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
         else:
             stored = self._steps.read(key, episodes, steps, self._buffers.allocate)
             frames = allocate(f"float/{key}", stored.shape, _FLOAT)
-            np.divide(stored, 1 if feature.is_depth else 255, out=frames, dtype=_FLOAT)
+            if feature.is_depth:
+                np.multiply(stored, self.meta.depth_scales.get(key, 1), out=frames, dtype=_FLOAT)
+            else:
+                np.divide(stored, 255, out=frames, dtype=_FLOAT)
         # Only the axes move: reordering the pixels would take longer than reading them.
         return np.moveaxis(frames, -1, -3)
 

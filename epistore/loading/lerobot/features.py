@@ -7,6 +7,7 @@ import numpy as np
 
 from epistore.core.fields import COUNT, Field, is_bfloat16, is_frames
 from epistore.core.lerobot_keys import usual_key
+from epistore.core.lerobot_language import EVENTS, PERSISTENT
 
 BOOKKEEPING = {
     "timestamp": Field(np.dtype(np.float32)),
@@ -16,7 +17,7 @@ BOOKKEEPING = {
     "task_index": COUNT,
 }
 # LeRobot gives these keys a meaning of its own, whatever is declared for them.
-_RESERVED = (*BOOKKEEPING, "task", "language_persistent", "language_events")
+_RESERVED = (*BOOKKEEPING, "task", PERSISTENT, EVENTS)
 _MAX_AXES = 5
 
 
@@ -25,7 +26,7 @@ class Feature(NamedTuple):
     """The field that holds it, or None if it is computed."""
     field: Field
     dtype: str
-    """LeRobot's word for it: "video", "image", "string" or a NumPy dtype."""
+    """LeRobot's word for it: "video", "image", "string", "language" or a NumPy dtype."""
 
     @property
     def is_camera(self) -> bool:
@@ -40,10 +41,15 @@ class Feature(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.field.shape or (1,)
 
-    def declaration(self) -> dict[str, Any]:
+    @property
+    def has_statistics(self) -> bool:
+        return self.field.kind == "array"
+
+    def declaration(self, depth_unit: str | None) -> dict[str, Any]:
         """Its entry in `info.json`."""
         names = ("height", "width", "channels") if self.is_camera else self.field.names
-        info = {"info": {"is_depth_map": True}} if self.is_depth else {}
+        unit = {"depth_unit": depth_unit} if depth_unit else {}
+        info = {"info": {"is_depth_map": True, **unit}} if self.is_depth else {}
         return {"dtype": self.dtype, "shape": self.shape, "names": names and list(names), **info}
 
 

@@ -13,16 +13,6 @@ from epistore.format import disk
 CHUNK_FILES = 1000
 EPISODES_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 
-# LeRobot reads the tasks with pandas, and takes their texts from the index.
-_TASK_INDEX = {
-    "index_columns": ["task"],
-    "column_indexes": [],
-    "columns": [
-        {"name": n, "field_name": n, "pandas_type": pandas, "numpy_type": numpy, "metadata": None}
-        for n, pandas, numpy in [("task_index", "int64", "int64"), ("task", "unicode", "object")]
-    ],
-}
-
 
 def file_address(number: int) -> dict[str, int]:
     """What a v3.0 path is filled in with."""
@@ -43,7 +33,12 @@ def write_table(path: Path, table: Any) -> None:
     pq.write_table(table, path)
 
 
-def write_tasks(root: Path, texts: Mapping[int, str]) -> None:
-    columns = {"task_index": list(texts), "task": list(texts.values())}
-    table = pa.table(columns, metadata={"pandas": json.dumps(_TASK_INDEX)})
-    write_table(root / "meta/tasks.parquet", table)
+def write_texts(root: Path, name: str, texts: Mapping[int, str]) -> None:
+    """The tasks or the subtasks. LeRobot reads them with pandas, and the texts are its index."""
+    columns = [
+        {"name": n, "field_name": n, "pandas_type": pandas, "numpy_type": numpy, "metadata": None}
+        for n, pandas, numpy in [(f"{name}_index", "int64", "int64"), (name, "unicode", "object")]
+    ]
+    index = json.dumps({"index_columns": [name], "column_indexes": [], "columns": columns})
+    values = {f"{name}_index": list(texts), name: list(texts.values())}
+    write_table(root / f"meta/{name}s.parquet", pa.table(values, metadata={"pandas": index}))

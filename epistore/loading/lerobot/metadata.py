@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from epistore.core.caching import cached_property
+from epistore.core.errors import UsageError
 from epistore.loading.lerobot.statistics import Stats, feature_stats
 from epistore.loading.lerobot.steps import Steps
+
+_MILLIMETRES = {"mm": 1, "m": 1000}
 
 
 class EpisodeTable:
@@ -27,7 +30,7 @@ class EpisodeTable:
         indices = self._steps.indices_of(episode)
         return {
             "episode_index": episode,
-            "tasks": self._steps.tasks.of_episode(episode),
+            "tasks": self._steps.tables["task"].of_episode(episode),
             "length": len(indices),
             "dataset_from_index": indices.start,
             "dataset_to_index": indices.stop,
@@ -37,18 +40,29 @@ class EpisodeTable:
 class Metadata:
     """Of the whole store or view, whichever of its episodes a dataset serves."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, depth_output_unit: str | None = None) -> None:
+        """Without a unit, the statistics of depth are in the unit that it is stored in."""
+        if depth_output_unit not in (None, *_MILLIMETRES):
+            raise UsageError(f'depth_output_unit takes "mm" or "m", not {depth_output_unit!r}.')
         self._steps = steps
+        self.depth_scales = {
+            key: _MILLIMETRES[unit] / _MILLIMETRES[depth_output_unit or unit]
+            for key, unit in steps.depth_units.items()
+        }
         self.fps = int(steps.fps) if steps.fps == int(steps.fps) else steps.fps
         self.robot_type = steps.robot_type
-        self.features = {key: feature.declaration() for key, feature in steps.features.items()}
+        self.features = {
+            key: feature.declaration(steps.depth_units.get(key))
+            for key, feature in steps.features.items()
+        }
         self.names = {key: feature["names"] for key, feature in self.features.items()}
         self.shapes = {key: feature["shape"] for key, feature in self.features.items()}
         self.camera_keys = [key for key, feature in steps.features.items() if feature.is_camera]
         self.video_keys = [k for k in self.camera_keys if steps.features[k].dtype == "video"]
         self.image_keys = [key for key in self.camera_keys if key not in self.video_keys]
         self.depth_keys = [key for key in self.camera_keys if steps.features[key].is_depth]
-        self.tasks = steps.tasks.texts
+        self.tasks = steps.tables["task"].texts
+        self.subtasks = steps.tables["subtask"].texts if "subtask" in steps.tables else None
         self.episodes = EpisodeTable(steps)
         self.total_episodes = len(steps.episodes)
         self.total_frames = len(steps)
@@ -57,8 +71,11 @@ class Metadata:
     @cached_property
     def stats(self) -> dict[str, Stats]:
         """Computed on first use, which reads every field but the frames."""
-        keys = [key for key, feature in self.features.items() if feature["dtype"] != "string"]
-        return {key: feature_stats(self._steps, key, range(self.total_frames)) for key in keys}
+        keys = [key for key, feature in self._steps.features.items() if feature.has_statistics]
+        stats = {key: feature_stats(self._steps, key, range(self.total_frames)) for key in keys}
+        for key, scale in self.depth_scales.items():
+            stats[key] |= {name: v * scale for name, v in stats[key].items() if name != "count"}
+        return stats
 
     @property
     def info(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def serve(steps: Steps) -> Path:
     root, meta = Path(folder.name), Metadata(steps)
     meta_folder.write_json(root / "meta/info.json", meta.info | {"storage_format": STORAGE_FORMAT})
     meta_folder.write_json(root / "meta/stats.json", meta.stats)
-    meta_folder.write_tasks(root, meta.tasks)
+    meta_folder.write_texts(root, "task", meta.tasks)
     episodes = root / meta_folder.EPISODES_PATH.format(**meta_folder.file_address(0))
     meta_folder.write_table(episodes, pa.Table.from_pylist(list(meta.episodes)))
     _served[root] = steps, folder
@@ -68,6 +68,7 @@ class DatasetReader(LeRobotDataset):
         image_transforms: Callable[[Any], Any] | None,
         tolerance_s: float,
         return_uint8: bool,
+        depth_output_unit: str = "mm",
         **_: Any,
     ) -> None:
         if (root := Path(meta.root)) not in _served:
@@ -77,7 +78,13 @@ class DatasetReader(LeRobotDataset):
             )
         steps = _served[root][0]
         super().__init__(
-            steps, episodes, image_transforms, delta_timestamps, return_uint8, tolerance_s
+            steps,
+            episodes,
+            image_transforms,
+            delta_timestamps,
+            return_uint8,
+            depth_output_unit,
+            tolerance_s,
         )
 
     def get_item(self, idx: int) -> Any:

@@ -1,18 +1,19 @@
 """The steps of a store as the rows of one LeRobot dataset: numbered, named and timed as there."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from epistore.core.episode import checked_fps
 from epistore.core.errors import UsageError, some_of
-from epistore.core.fields import FLAG, MASKS
-from epistore.core.lerobot_keys import SOURCE_KEYS
+from epistore.core.fields import COUNT, FLAG, MASKS, TEXT
+from epistore.core.lerobot_keys import DEPTH_UNITS, SOURCE_KEYS, usual_depth_unit
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Slots
 from epistore.loading.lerobot.features import BOOKKEEPING, Feature, features_of
-from epistore.loading.lerobot.tasks import Tasks
+from epistore.loading.lerobot.tasks import TextTable
 from epistore.reading.episodes import StoredEpisodes
 from epistore.sampling.plan import Allocate, fresh
 
@@ -42,12 +43,15 @@ class Steps:
         robots = {str(each.get("robot_type") or "") for each in attrs}
         self.robot_type = (robots.pop() or None) if len(robots) == 1 else None
 
-        own = self._lerobots_own_columns() if "episode_index" in attrs[0] else []
-        everyone = np.arange(len(episodes))
-        firsts = None
-        if "task_index" in own:
-            firsts = self._stored("task_index", everyone, np.zeros_like(everyone)[:, None])[:, 0]
-        self.tasks = Tasks(attrs, firsts, without_gaps=for_files)
+        is_from_lerobot = "episode_index" in attrs[0]
+        own = self._lerobots_own_columns() if is_from_lerobot else []
+        self.tables = {"task": self._table("task", own, for_files)}
+        """The tasks, and the subtasks if there are any."""
+        if any((subtasks := self._table("subtask", own, for_files)).texts.values()):
+            self.tables["subtask"] = subtasks
+        elif "subtask_index" in own:
+            own.remove("subtask_index")
+        own += [name for name in self.tables if episodes.fields.get(name) == TEXT]
         has_times = "timestamp" in own
         if has_times and (for_files or fps is not None) and not self._is_on_time():
             has_times = False
@@ -59,6 +63,10 @@ class Steps:
         self.features = features_of(fields, source_keys if isinstance(source_keys, dict) else {})
         if has_times:
             self.features["timestamp"] = Feature("timestamp", BOOKKEEPING["timestamp"], "float32")
+        if "subtask" in self.tables:
+            self.features.setdefault("subtask_index", Feature(None, COUNT, "int64"))
+        self.depth_units = _depth_units(self.features, attrs[0], is_from_lerobot)
+        """By key, "m" or "mm" for each depth camera whose unit is known."""
         served = {feature.name for feature in self.features.values()}
         self.left_out = [name for name in fields if name not in served]
         """The fields that LeRobot has no type for."""
@@ -83,12 +91,10 @@ class Steps:
             values = steps
         elif key == "episode_index":
             values = episodes[:, None]
-        elif key == "index":
-            values = self.bounds[episodes, None] + steps
-        elif self.tasks.change_midway:
-            values = self.tasks.numbers(episodes, self._stored(key, episodes, steps))
         else:
-            values = self.tasks.numbers(episodes, None)
+            values = self.bounds[episodes, None] + steps
+            if key != "index":
+                values = self.tables[key.removesuffix("_index")].numbers(values)
         return np.broadcast_to(values, steps.shape).astype(field.dtype, order="C")
 
     def is_valid(self, episodes: Array, steps: Array) -> Array:
@@ -105,6 +111,21 @@ class Steps:
     def indices_of(self, episode: int) -> range:
         return range(*self.bounds[episode : episode + 2].tolist())
 
+    def source_times(self, episode: int) -> Array:
+        """The steps' times as the source had them, which a trim does not change."""
+        place, own = self.locate(np.array(self.indices_of(episode))), self._lerobots_own_columns()
+        if "timestamp" in own:
+            return self._stored("timestamp", *place)[:, 0]
+        steps = self._stored("frame_index", *place) if "frame_index" in own else place[1]
+        return steps[:, 0] / self.fps
+
+    def _table(self, name: str, own: list[str], for_files: bool) -> TextTable:
+        numbers = partial(self._at_indices, f"{name}_index") if f"{name}_index" in own else None
+        return TextTable(self.episodes, name, numbers, without_gaps=for_files)
+
+    def _at_indices(self, name: str, indices: Array) -> Array:
+        return self._stored(name, *self.locate(indices))[:, 0]
+
     def _stored(
         self, name: str, episodes: Array, steps: Array, allocate: Allocate = fresh
     ) -> Array:
@@ -119,7 +140,9 @@ class Steps:
         return [
             name
             for name, field in self.episodes.fields.items()
-            if name in BOOKKEEPING and field.shape == () and field.dtype.kind in "iuf"
+            if name in (*BOOKKEEPING, "subtask_index")
+            and field.shape == ()
+            and field.dtype.kind in "iuf"
         ]
 
     def _is_on_time(self) -> bool:
@@ -128,6 +151,18 @@ class Steps:
             if not (abs(self._stored("timestamp", episodes, steps) - due) < 1e-5).all():
                 return False
         return True
+
+
+def _depth_units(
+    features: dict[str, Feature], attrs: dict[str, Any], is_from_lerobot: bool
+) -> dict[str, str]:
+    given = attrs[DEPTH_UNITS] if isinstance(attrs.get(DEPTH_UNITS), dict) else {}
+    units = {
+        key: given.get(each.name, usual_depth_unit(each.field) if is_from_lerobot else None)
+        for key, each in features.items()
+        if each.is_depth
+    }
+    return {key: unit for key, unit in units.items() if unit in ("m", "mm")}
 
 
 def _fps(attrs: list[dict[str, Any]], episodes: StoredEpisodes) -> float:

@@ -1,55 +1,63 @@
-"""LeRobot's table of tasks, and the number that each step has in it."""
+"""LeRobot's tables of tasks and of subtasks, and the number that each step has in them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from epistore.core.errors import UsageError
 from epistore.core.rows import Array
+from epistore.reading.episodes import StoredEpisodes
+from epistore.reading.timeline import Timeline
 
 
-class Tasks:
-    """An episode's task is `attrs["task"]`, unless it changes between steps as LeRobot's may."""
+class TextTable:
+    """Steps without a text have the empty one, since LeRobot finds a text by its position."""
 
     def __init__(
-        self, attrs: Sequence[dict[str, Any]], stored: Array | None, without_gaps: bool
+        self,
+        episodes: StoredEpisodes,
+        name: str,
+        stored_numbers: Callable[[Array], Array] | None,
+        without_gaps: bool,
     ) -> None:
-        """`stored` is each episode's first `task_index`, if the store has LeRobot's own."""
-        firsts = [0] * len(attrs) if stored is None else stored.tolist()
-        used = [
-            dict(zip(each["task_indices"], map(str, each["tasks"]), strict=True))
-            if stored is not None and "task_indices" in each
-            else {first: str(each.get("task") or "")}
-            for each, first in zip(attrs, firsts, strict=True)
-        ]
-        pairs = list(dict.fromkeys(pair for each in used for pair in each.items()))
+        """`stored_numbers` gives the source's number of each `index`, if the store has those."""
+        self._bounds = np.concatenate([[0], np.cumsum(episodes.lengths)])
+        self._starts, texts = _runs(Timeline(episodes, name), self._bounds)
+        sources = [0] * len(texts)
+        if stored_numbers is not None:
+            sources = stored_numbers(self._starts).astype(np.int64).tolist()
+        pairs = list(dict.fromkeys(zip(sources, texts, strict=True)))
         self.texts: dict[int, str] = dict(sorted(pairs))
-        """By `task_index`. The source's numbers are kept if each stands for one text."""
+        """By number. The source's numbers are kept if each stands for one text."""
         if not len(pairs) == len(self.texts) == len(set(self.texts.values())):
-            self.texts = dict(enumerate(dict.fromkeys(text for _, text in pairs)))
+            self.texts = dict(enumerate(dict.fromkeys(texts)))
         elif without_gaps:
             self.texts = dict(enumerate(self.texts.values()))
         numbers = {text: number for number, text in self.texts.items()}
-        self._numbers = [{old: numbers[text] for old, text in each.items()} for each in used]
-        self._firsts = np.array([next(iter(each.values())) for each in self._numbers], np.int64)
-        self.change_midway = any(len(each) > 1 for each in used)
+        self._numbers = np.array([numbers[text] for text in texts], np.int64)
+
+    def numbers(self, indices: Array) -> Array:
+        """Of the steps with these values of `index`."""
+        numbers: Array = self._numbers[self._starts.searchsorted(indices, side="right") - 1]
+        return numbers
+
+    def runs(self, episode: int) -> list[tuple[int, str]]:
+        """Each step at which a text begins, with that text."""
+        ends = self._bounds[episode : episode + 2]
+        runs = slice(*self._starts.searchsorted(ends))
+        texts = (self.texts[number] for number in self._numbers[runs].tolist())
+        return list(zip((self._starts[runs] - ends[0]).tolist(), texts, strict=True))
 
     def of_episode(self, episode: int) -> list[str]:
-        return [self.texts[number] for number in self._numbers[episode].values()]
+        return list(dict.fromkeys(text for _, text in self.runs(episode)))
 
-    def numbers(self, episodes: Array, stored: Array | None) -> Array:
-        """For a row of steps of each episode. `stored` is needed if tasks change midway."""
-        numbers: Array = self._firsts[episodes, None]
-        if stored is None:
-            return numbers
-        numbers = numbers.repeat(stored.shape[1], axis=1)
-        for row, episode in enumerate(episodes.tolist()):
-            if len(known := self._numbers[episode]) > 1:
-                if unknown := set(stored[row].tolist()) - known.keys():
-                    raise UsageError(
-                        f"episode {episode} has the task_index {min(unknown)}, and its attrs have "
-                        "no text for that. Add it to their task_indices and tasks."
-                    )
-                numbers[row] = [known[old] for old in stored[row].tolist()]
-        return numbers
+
+def _runs(timeline: Timeline, bounds: Array) -> tuple[Array, list[str]]:
+    """The `index` at which each run of one text begins, and the texts. No run spans episodes."""
+    if timeline.changes:
+        firsts = enumerate(bounds[:-1].tolist())
+        runs = [(first + s.start, s.value) for at, first in firsts for s in timeline.spans(at)]
+        starts, values = np.array([start for start, _ in runs]), [value for _, value in runs]
+    else:
+        everyone = np.arange(len(bounds) - 1)
+        starts, values = bounds[:-1], list(timeline.at(everyone, np.zeros_like(everyone)))
+    return starts, [str(value or "") for value in values]

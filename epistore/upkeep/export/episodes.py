@@ -71,25 +71,20 @@ class RunWriter:
         steps, indices = self._steps, self._steps.indices_of(episode)
         place: dict[str, Any] = {f"data/{k}": v for k, v in file_address(data_file).items()}
         stats = {}
+        for name in steps.tables.keys() & steps.episodes.fields.keys():
+            checked_rows(steps, name, episode)
         for key, feature in steps.features.items():
-            rows = self._checked_rows(feature.name, episode) if feature.name else np.empty(0)
+            rows = checked_rows(steps, feature.name, episode) if feature.name else np.empty(0)
             if feature.dtype == "video":
                 place |= self._video(key, episode, rows)
             if feature.is_camera:
                 stats[key] = self._camera_stats(key, indices, rows)
-            elif feature.dtype != "string":
+            elif feature.has_statistics:
                 stats[key] = feature_stats(steps, key, indices)
         if self._version == "2.1":
             write_steps(self._path(DATA_PATHS, episode), steps, indices)
         self._written.places.append(place)
         self._written.stats.append(stats)
-
-    def _checked_rows(self, name: str, episode: int) -> Rows:
-        """An export has no checksums, so damage that got into it would never be found."""
-        episodes = self._steps.episodes
-        part, number = episodes.snapshot.locate(int(episodes.indices[episode]))
-        deque(part.checked_pieces(name, number), maxlen=0)
-        return part.column(name).stored_rows(*part.bounds[number : number + 2].tolist())
 
     def _video(self, key: str, episode: int, rows: Rows) -> dict[str, Any]:
         fps, is_v3 = self._steps.fps, self._version == "3.0"
@@ -123,6 +118,13 @@ class RunWriter:
         v2 = {"episode_chunk": number // CHUNK_FILES, "episode_index": number}
         template = templates[self._version]
         return self._root / template.format(video_key=camera, **v2, **file_address(number))
+
+
+def checked_rows(steps: Steps, name: str, episode: int) -> Rows:
+    """An export has no checksums, so damage that got into it would never be found."""
+    part, number = steps.episodes.snapshot.locate(int(steps.episodes.indices[episode]))
+    deque(part.checked_pieces(name, number), maxlen=0)
+    return part.column(name).stored_rows(*part.bounds[number : number + 2].tolist())
 
 
 def _spread(values: Array, count: int) -> Array:

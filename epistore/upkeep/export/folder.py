@@ -18,7 +18,9 @@ from epistore.loading.lerobot.features import BOOKKEEPING
 from epistore.loading.lerobot.steps import Steps
 from epistore.reading.episodes import StoredEpisodes
 from epistore.upkeep.export.episodes import RunWriter, Written
+from epistore.upkeep.export.language import declare_language
 from epistore.upkeep.export.meta import DATA_FILE_MB, VIDEO_FILE_MB, MetaWriter
+from epistore.upkeep.export.scores import move_scores
 from epistore.upkeep.export.tables import image_format
 
 _MAX_RUN_EPISODES = 1000
@@ -34,6 +36,7 @@ def export_lerobot(
     fps: float | None,
     videos: bool,
     workers: int,
+    repo_id: str | None,
     listener: Listener,
 ) -> None:
     _check_target(target, episodes)
@@ -41,6 +44,9 @@ def export_lerobot(
     _choose_features(steps, videos, listener.note)
     encoded: Counter[str] = Counter()
     with _draft_of(target, listener.note) as root:
+        if version == "3.0":  # the readers of v2.1 know neither, and get them as plain columns
+            declare_language(steps)
+            move_scores(root, steps, repo_id, listener.note)
         meta = MetaWriter(root, steps, version, listener.note)
         with _Pool(root, steps, version, workers, listener.progress) as pool:
             for number, run, written in pool.write(_runs(steps, workers)):
@@ -82,7 +88,7 @@ def _choose_features(steps: Steps, videos: bool, note: Callable[[str], None]) ->
             note(f"LeRobot needs its own {feature.name}, so the store's is written as {key}")
     for name in left_out:
         note(f"{name} is left out: LeRobot has no type for {stored.fields[name]}")
-    if "" in steps.tasks.texts.values():
+    if "" in steps.tables["task"].texts.values():
         note("some episodes have no attrs['task'], so their task is an empty text")
     if finals := [name for name in stored.fields if stored.has_final(name).any()]:
         note(f"the observations after each episode's last action are left out: {some_of(finals)}")

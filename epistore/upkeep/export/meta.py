@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from epistore.core.errors import some_of
-from epistore.core.lerobot_keys import SOURCE_KEYS
+from epistore.core.lerobot_keys import DEPTH_UNITS, SCORES, SOURCE_KEYS, TOOLS
 from epistore.core.rows import Array
 from epistore.format import disk
 from epistore.loading.lerobot import meta_folder
@@ -18,12 +18,14 @@ from epistore.loading.lerobot.meta_folder import CHUNK_FILES, as_json, file_addr
 from epistore.loading.lerobot.metadata import Metadata
 from epistore.loading.lerobot.statistics import Stats, feature_stats, pixel_stats
 from epistore.loading.lerobot.steps import Steps
+from epistore.reading.timeline import list_keys
 from epistore.upkeep.export.episodes import DATA_PATHS, VIDEO_PATHS, Written
 
 DATA_FILE_MB, VIDEO_FILE_MB = 100, 200
 
 # These have a place of their own. "source" stays behind, as it is a path on the owner's machine.
-_PLACED_ATTRS = {"fps", "robot_type", "task", "tasks", "task_indices", "episode_index", "source"}
+_PLACED_ATTRS = {"fps", "robot_type", "episode_index", "source"}
+_PLACED_ATTRS |= {SOURCE_KEYS, DEPTH_UNITS, SCORES, TOOLS}
 
 
 class MetaWriter:
@@ -32,7 +34,9 @@ class MetaWriter:
         self._meta = Metadata(steps)
         attrs = list(steps.episodes.all_attrs())
         self._splits = _ranges([each.get("splits") for each in attrs], note)
-        placed = {*_PLACED_ATTRS, SOURCE_KEYS, *(["splits"] if self._splits else [])}
+        placed = {key for name in steps.tables for key in (name, f"{name}s", *list_keys(name))}
+        placed |= {*_PLACED_ATTRS, *(["splits"] if self._splits else [])}
+        self._tools = {"tools": attrs[0][TOOLS]} if TOOLS in attrs[0] else {}
         self._attrs = _columns(attrs, placed, self._meta.episodes[0], note)
         self._pixels: dict[str, list[Array]] = defaultdict(list)
         self._extremes: dict[str, list[Array]] = {}
@@ -55,13 +59,14 @@ class MetaWriter:
     def finish(self) -> None:
         """`info.json` comes last: without it, nothing takes the folder for a dataset."""
         meta = self._meta
-        keys = [key for key, feature in self._steps.features.items() if feature.dtype != "string"]
+        keys = [key for key, feature in self._steps.features.items() if feature.has_statistics]
         meta_folder.write_json(self._root / "meta/stats.json", {k: self._stats(k) for k in keys})
+        for name, table in self._steps.tables.items():
+            if f"{name}_index" in meta.features:
+                self._write_texts(name, table.texts)
         if self._version == "3.0":
-            meta_folder.write_tasks(self._root, meta.tasks)
             sizes = {"data_files_size_in_mb": DATA_FILE_MB, "video_files_size_in_mb": VIDEO_FILE_MB}
         else:
-            self._append("tasks", ({"task_index": n, "task": t} for n, t in meta.tasks.items()))
             sizes = {
                 "total_videos": meta.total_episodes * len(meta.video_keys),
                 "total_chunks": -(-meta.total_episodes // CHUNK_FILES),
@@ -75,7 +80,15 @@ class MetaWriter:
             "data_path": DATA_PATHS[self._version],
             "video_path": VIDEO_PATHS[self._version] if meta.video_keys else None,
         }
-        meta_folder.write_json(self._root / "meta/info.json", meta.info | sizes | layout)
+        meta_folder.write_json(
+            self._root / "meta/info.json", meta.info | sizes | layout | self._tools
+        )
+
+    def _write_texts(self, name: str, texts: dict[int, str]) -> None:
+        if self._version == "3.0":
+            meta_folder.write_texts(self._root, name, texts)
+        else:
+            self._append(f"{name}s", ({f"{name}_index": n, name: t} for n, t in texts.items()))
 
     def _add_table(
         self, number: int, rows: list[dict[str, Any]], attrs: dict[str, Any], written: Written

@@ -15,6 +15,7 @@ from epistore.core.rows import Array
 from epistore.format import disk
 from epistore.loading.lerobot.features import Feature
 from epistore.loading.lerobot.steps import Steps
+from epistore.upkeep.export.language import TYPES, language_column
 
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 # By dtype and channels. LeRobot reads float depth from TIFF, as it writes it.
@@ -34,7 +35,10 @@ def write_steps(path: Path, steps: Steps, indices: range) -> None:
     features = {key: f for key, f in steps.features.items() if f.dtype != "video"}
     images = {key: {"_type": "Image"} for key, feature in features.items() if feature.is_camera}
     schema = pa.schema(
-        {key: _type(feature) for key, feature in features.items()},
+        {
+            key: TYPES[key] if feature.dtype == "language" else type_of(feature)
+            for key, feature in features.items()
+        },
         # LeRobot 0.3 learns only from this which columns are images.
         metadata={"huggingface": json.dumps({"info": {"features": images}})},
     )
@@ -42,11 +46,18 @@ def write_steps(path: Path, steps: Steps, indices: range) -> None:
     disk.make_folder(path.parent)
     with pq.ParquetWriter(path, schema) as writer:
         for place in steps.blocks(indices, step_bytes):
-            columns = [_column(f, steps.read(key, *place)[:, 0]) for key, f in features.items()]
+            columns = [column_of(steps, key, *place) for key in features]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
-def _type(feature: Feature) -> Any:
+def column_of(steps: Steps, key: str, episodes: Array, at: Array) -> Any:
+    """A feature at one step of each of these episodes."""
+    if (feature := steps.features[key]).dtype == "language":
+        return language_column(steps, key, episodes, at)
+    return _column(feature, steps.read(key, episodes, at)[:, 0])
+
+
+def type_of(feature: Feature) -> Any:
     if feature.is_camera:
         return _IMAGE
     if feature.dtype == "string":

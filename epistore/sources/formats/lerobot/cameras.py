@@ -138,9 +138,7 @@ def clips_of(camera: Camera, metadata: Metadata, lengths: Mapping[int, int]) -> 
 
 
 def _depth_of(feature: Feature) -> DepthScale | None:
-    given = {**(feature.video_info or {}), **(feature.info or {})}
-    info = {key.removeprefix("video."): v for key, v in given.items() if v is not None}
-    if not (given.get("is_depth_map") or given.get("video.is_depth_map")):
+    if not (info := feature.settings).get("is_depth_map"):
         return None
     limits = (info.get("depth_min", 0.01), info.get("depth_max", 10), info.get("shift", 3.5))
     minimum, maximum, shift = map(float, limits)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from epistore.core.errors import SourceError
 from epistore.core.fields import Field, is_frames
+from epistore.core.lerobot_language import PERSISTENT
 from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows, field_of
 from epistore.io.file import File
 from epistore.sources.containers.arrow import column_rows, is_numeric, open_parquet, python_values
@@ -30,7 +31,6 @@ from epistore.sources.formats.lerobot.names import (
 from epistore.sources.source import Request, SourceEpisode
 
 EPISODE = "episode_index"
-LANGUAGE = "language_persistent"
 _SCALARS = ("timestamp", "frame_index", "index", "task_index", "subtask_index", EPISODE)
 _MAX_BATCH_ROWS = 2**14
 
@@ -83,7 +83,7 @@ class DataFile:
                 request.note(f"the column {key} only points at video, so it is left out")
             elif request.wants(name := self._expected_name(key)):
                 self._keys.append(key)
-            elif key in (*_SCALARS, LANGUAGE) or self._may_be_picture(key, name):
+            elif key in (*_SCALARS, PERSISTENT) or self._may_be_picture(key, name):
                 self._optional.append(key)
 
     def slices(self, ranges: Sequence[range | None]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from epistore.core.errors import SourceError
+from epistore.core.lerobot_keys import TOOLS
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrow import open_parquet, python_values
@@ -41,6 +42,12 @@ class Feature(msgspec.Struct, frozen=True):
         return tuple(int(side) for side in sides if isinstance(side, int | float))
 
     @property
+    def settings(self) -> Row:
+        """Both kinds of info as one, without the prefix "video." and without nulls."""
+        given = {**(self.video_info or {}), **(self.info or {})}
+        return {key.removeprefix("video."): v for key, v in given.items() if v is not None}
+
+    @property
     def dimensions(self) -> tuple[str, ...]:
         """What `names` calls the entries of the last axis. Empty where it names the axes."""
         if isinstance(self.names, dict) and all(type(at) is int for at in self.names.values()):
@@ -64,6 +71,7 @@ class Info(msgspec.Struct, frozen=True):
     data_path: str | None = None
     video_path: str | None = None
     storage_format: str | None = None
+    tools: Any = None
 
 
 class Metadata:
@@ -109,6 +117,7 @@ class Metadata:
         row = self.episodes.get(episode, {})
         own = {key: value for key, value in row.items() if not _BOOKKEEPING.fullmatch(key)}
         attrs = {"fps": self.info.fps, "robot_type": self.info.robot_type, **own}
+        attrs[TOOLS] = self.info.tools or None
         attrs["episode_index"] = episode
         return {  # an ingest sets "source" and "splits" itself
             f"extra/{key}" if key in ("source", "splits") else key: value
@@ -128,14 +137,14 @@ class Metadata:
 
     def _rows(self, table: str) -> Iterator[tuple[str, Row]]:
         """The rows of a table with their places. In v3 it is Parquet, and before that JSON."""
-        tables = self._matching(rf"meta/{table}(/.+)?\.parquet")
+        tables = self.matching(rf"meta/{table}(/.+)?\.parquet")
         for file in tables:
             with open_parquet(file) as parquet:
                 names = [n for n in parquet.schema_arrow.names if not n.startswith("stats/")]
                 columns = map(python_values, parquet.read(names, use_threads=False).columns)
                 for number, values in enumerate(zip(*columns, strict=True)):
                     yield f"{file}, row {number}", dict(zip(names, values, strict=True))
-        for file in [] if tables else self._matching(rf"meta/{table}\.jsonl"):
+        for file in [] if tables else self.matching(rf"meta/{table}\.jsonl"):
             for line in lines_of(file):
                 try:
                     yield f"{file}, line {line.number}", parse_line(file, line)
@@ -146,7 +155,8 @@ class Metadata:
                     if table != "episodes":  # the texts after it keep their positions
                         yield str(file), {}
 
-    def _matching(self, pattern: str) -> list[File]:
+    def matching(self, pattern: str) -> list[File]:
+        """The files at such paths, which then count as read."""
         files = [file for name, file in self.files.items() if re.fullmatch(pattern, name, re.I)]
         self.files_read += files
         return files

@@ -11,9 +11,15 @@ from epistore.io.listing import Listing
 from epistore.sources.containers.arrow import open_parquet
 from epistore.sources.conventions.units import Unreadable
 from epistore.sources.formats.lerobot.cameras import cameras_of, clips_of
-from epistore.sources.formats.lerobot.data_file import episodes_in, linked_images, row_groups
+from epistore.sources.formats.lerobot.data_file import (
+    episodes_in,
+    linked_images,
+    row_groups,
+)
 from epistore.sources.formats.lerobot.metadata import Metadata
 from epistore.sources.formats.lerobot.run import Entry, Run
+from epistore.sources.formats.lerobot.scores import scores_of
+from epistore.sources.formats.lerobot.texts import texts_of
 from epistore.sources.source import Request, Unit
 
 _MIN_RUN_BYTES = 2**26
@@ -39,6 +45,7 @@ class Planner:
         self._has_image_files = any(
             feature.dtype in ("image", "depth") for feature in metadata.info.features.values()
         ) and any(file.suffix in _IMAGE_SUFFIXES for file in metadata.files.values())
+        self._scores = list(scores_of(metadata, request))
         self._run_bytes: dict[File, int] = {}
         self._missing: dict[str, list[int]] = {}
         self._damaged: dict[File, str] = {}
@@ -69,7 +76,8 @@ class Planner:
                 for number, rows, length, size in found:
                     size += length * self._frame_bytes
                     declared, attrs = metadata.length(number), metadata.attrs(number)
-                    yield Entry(number, file, rows, length, size, declared, attrs)
+                    scores = [score.of_episode(number) for score in self._scores]
+                    yield Entry(number, file, rows, length, size, declared, attrs, scores)
 
     def _episodes_in(self, file: File, number: int) -> list[tuple[int, range | None, int, int]]:
         """Each episode's number, rows, length and bytes. `number` is from the file's name."""
@@ -118,6 +126,7 @@ class Planner:
         metadata = self._metadata
         lengths = {episode.number: episode.length for episode in found}
         clips = {camera.key: clips_of(camera, metadata, lengths) for camera in self._cameras}
+        texts = texts_of(metadata)
 
         # Runs are cut without regard to missing files, so they are the same once those arrive.
         def shared(episode: Entry) -> object:
@@ -148,7 +157,7 @@ class Planner:
                         videos=videos,
                         images=images,
                         info=metadata.info,
-                        texts=metadata.texts,
+                        texts=texts,
                     )
 
     def _in_runs(self, episodes: list[Entry]) -> Iterator[list[Entry]]:

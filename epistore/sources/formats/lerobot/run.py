@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import SourceError
-from epistore.core.rows import Array
+from epistore.core.lerobot_keys import DEPTH_UNITS, usual_depth_unit
+from epistore.core.rows import Array, field_of
 from epistore.io.file import File
-from epistore.sources.containers.arrow import open_parquet, python_values
+from epistore.sources.containers.arrow import open_parquet
 from epistore.sources.containers.video import Video
 from epistore.sources.formats.lerobot.cameras import Camera, Clip
-from epistore.sources.formats.lerobot.data_file import EPISODE, LANGUAGE, DataFile, scalars
+from epistore.sources.formats.lerobot.data_file import EPISODE, DataFile, scalars
 from epistore.sources.formats.lerobot.metadata import Info
-from epistore.sources.formats.lerobot.names import remember_key
+from epistore.sources.formats.lerobot.names import camera_names, remember_key
+from epistore.sources.formats.lerobot.scores import EpisodeScore
+from epistore.sources.formats.lerobot.texts import Texts
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 
@@ -31,6 +34,7 @@ class Entry:
     size: int
     declared_length: int | None
     attrs: dict[str, Any]
+    scores: list[EpisodeScore]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +44,7 @@ class Run(Unit):
     """Each camera's file, with a clip for each entry."""
     images: dict[str, File]
     info: Info
-    texts: dict[str, dict[int, str]]
-    """The tasks and subtasks by their index."""
+    texts: tuple[Texts, ...]
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_parquet(self.entries[0].file) as parquet, ExitStack() as stack:
@@ -80,10 +83,11 @@ class Run(Unit):
             episode.fields[camera.name] = frames
             remember_key(episode.attrs, camera.name, camera.key)
         data.fill(episode, table, self.images)
-        for kind, texts in self.texts.items():
-            _name_tasks(episode.attrs, kind, scalars(table, f"{kind}_index"), texts, request)
-        if "subtask" not in episode.attrs:
-            episode.attrs |= _language_subtasks(table)
+        _remember_depth_units(episode, self.info)
+        for texts in self.texts:
+            texts.fill(episode, table, seconds, request)
+        for score in entry.scores if len(table) else ():
+            score.fill(episode, table)
         return episode
 
 
@@ -108,34 +112,11 @@ def _falls(values: Array) -> bool:
     return bool((values[1:] < values[:-1]).any())
 
 
-def _name_tasks(
-    attrs: dict[str, Any], kind: str, indices: Array | None, texts: dict[int, str], request: Request
-) -> None:
-    """Name the tasks by the steps' indices, or failing those by the episode table's list."""
-    listed = attrs.pop(f"{kind}s", None) or []
-    listed = [listed] if isinstance(listed, str) else list(listed)
-    used = [] if indices is None else indices.tolist()
-    known = {int(index): texts[index] for index in used if index in texts}
-    if names := list(known.values()) or listed:
-        attrs[kind] = names[0]
-    elif used and kind == "task":
-        request.note("the metadata has no text for some episodes' task_index, so they have no task")
-    if len(known) > 1:
-        attrs[f"{kind}_indices"], attrs[f"{kind}s"] = list(known), names
-        request.note(f"where the {kind} changes, attrs has the first as {kind} and all as {kind}s")
-    elif len(listed) > 1:
-        attrs[f"{kind}s"] = listed
-
-
-def _language_subtasks(table: Any) -> dict[str, Any]:
-    """Every step repeats all of the episode's messages, each with the time from which it holds."""
-    cells = python_values(table[LANGUAGE][:1]) if LANGUAGE in table.column_names else []
-    subtasks = []
-    for message in cells[0] if cells and isinstance(cells[0], list) else []:
-        match message:
-            case {"style": "subtask", "content": str(text), "timestamp": float(seconds)}:
-                subtasks.append((seconds, text))
-    if not subtasks:
-        return {}
-    times, texts = map(list, zip(*sorted(subtasks), strict=True))
-    return {"subtask": texts[0], "subtasks": texts, "subtask_timestamps": times}
+def _remember_depth_units(episode: SourceEpisode, info: Info) -> None:
+    """Of depth images. Depth video is stored as metres, whatever it was recorded in."""
+    for key, name in camera_names(info.features).items():
+        feature, rows = info.features[key], episode.fields.get(name)
+        if feature.dtype != "image" or not feature.settings.get("is_depth_map") or rows is None:
+            continue
+        if (unit := feature.settings.get("depth_unit")) != usual_depth_unit(field_of(rows)):
+            episode.attrs.setdefault(DEPTH_UNITS, {})[name] = unit
