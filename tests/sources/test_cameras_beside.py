@@ -275,3 +275,77 @@ def test_a_lone_table_does_not_take_another_episodes_video(source, ingest, caplo
     assert [name for name in store.fields if "frames" in name] == ["frames/image"]
     assert_frames(store, "frames/image", [frames])
     assert "named after no one table" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("column", "field", "cell", "file"),
+    [
+        ("wrist_path", "wrist", "images/{t}_color_1.png", "ep{n}/images/{t}_color_1.png"),
+        ("center", "center", "C:\\Users\\x\\IMG\\c_20_{t}_7{t}.png", "ep{n}/IMG/c_20_{t}_7{t}.png"),
+        ("center", "center", " /home/x/run9/{t}.png", "ep{n}/{t}.png"),
+        ("image", "image", "9{t}.png", "ep{n}/pictures/9{t}.png"),
+        ("top", "top", "/mnt/old/ep{n}/top/{t}.png", "all/ep{n}/top/{t}.png"),
+    ],
+)
+def test_a_column_decides_camera_and_step(source, ingest, column, field, cell, file):
+    expected = []
+    for n in (1, 2):
+        order, frames = (3, 0, 2), numbered_frames(4, 9 * n)
+        write_table(
+            source / f"ep{n}/steps.csv", 3, **{column: [cell.format(n=n, t=t) for t in order]}
+        )
+        write_camera(source, file.format(n=n, t="#"), frames)
+        expected.append(frames[list(order)])
+    store = ingest()
+    assert [name for name in store.fields if "frames" in name] == [f"frames/{field}"]
+    assert_frames(store, f"frames/{field}", expected)
+    shutil.rmtree((source / file.format(n=2, t=0)).parent, ignore_errors=True)
+    write_table(source / "ep2/steps.csv", 1, **{column: [cell.format(n=2, t=0)]})
+    with pytest.raises(
+        SourceError, match=f"ep2/steps.csv.*not in the source.*--drop frames/{field}"
+    ):
+        ingest()  # and it does not take the first episode's
+    assert len(ingest(drop=f"frames/{field}")) == 2
+
+
+def test_two_cameras_in_one_folder_whose_last_number_is_the_camera(source, ingest):
+    columns = {f"color_{c}": [f"colors/{t}_color_{c}.png" for t in range(3)] for c in (0, 1)}
+    write_table(source / "steps.csv", 3, **columns)
+    frames = [
+        write_camera(source, f"colors/#_color_{c}.png", numbered_frames(3, 9 * c)) for c in (0, 1)
+    ]
+    store = ingest()
+    assert [name for name in store.fields if "frames" in name] == [
+        "frames/color_0",
+        "frames/color_1",
+    ]
+    for camera in (0, 1):
+        assert_frames(store, f"frames/color_{camera}", [frames[camera]])
+
+
+def test_named_images_follow_their_rows_when_those_are_reordered(source, ingest):
+    write_table(source / "steps.csv", 4, episode=[0, 1, 0, 1], top=[f"{n}.png" for n in range(4)])
+    frames = write_camera(source, "#.png", numbered_frames(4))
+    assert_frames(ingest(), "frames/top", [frames[::2], frames[1::2]])
+    write_table(source / "steps.csv", 4, episode=[0, 1, 0, 1])
+    with pytest.raises(SourceError, match="does not say which it shows"):
+        ingest()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_step_without_its_image_is_masked(source, ingest, named):
+    cells = {"top": ["top/0.png", "top/1.png", "", "", "top/4.png"]} if named else {}
+    write_table(source / "steps.csv", 5, **cells)
+    frames = write_camera(source, "top/#.png", numbered_frames(3), [0, 1, 4])
+    store = ingest()
+    assert_frames(store, "frames/top", [frames[[0, 1, 1, 1, 2]]])
+    assert store.read(0)["masks"].tolist() == [True, True, False, False, True]
+
+
+@pytest.mark.parametrize("per_second", [1, 1000, 10**9])
+def test_steps_during_a_dropout_are_masked(source, ingest, per_second):
+    write_table(source / "steps.csv", 16, timestamp=100 + np.arange(16) / 8)
+    labels = [(100 + t / 8) * per_second for t in (0, 1, 2, 3, 13, 14, 15)]
+    write_camera(source, "top/#.png", numbered_frames(7), labels)
+    assert ingest().read(0)["masks"].tolist() == [not 7 <= t < 13 for t in range(16)]
+    assert ingest({"max_age": 1}).read(0)["masks"].tolist() == [t != 12 for t in range(16)]

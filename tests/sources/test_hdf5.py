@@ -270,3 +270,11 @@ def test_a_named_format_takes_any_suffix_and_says_what_is_wrong(tmp_path, path):
     with pytest.raises(SourceError, match="not in the aloha format"):
         epistore.ingest(source, path, format="aloha")
     assert len(epistore.ingest(source, path, format="d4rl")) == 2
+
+
+def test_an_info_file_that_lerobot_left_beside_the_episodes(tmp_path, path):
+    (tmp_path / "meta_data").mkdir()
+    (tmp_path / "meta_data/info.json").write_text('{"codebase_version": "v1.6"}')
+    for length in (6, 8):
+        write(tmp_path / f"{length}.h5", {"action": noise(length, 3), "state": noise(length, 3)})
+    assert epistore.ingest(tmp_path, path, workers=1).seq_lengths.tolist() == [6, 8]

@@ -99,16 +99,16 @@ def _are_whole_episodes(steps: Steps, starts: Array, request: Request) -> bool:
     """Whether ids only change where an episode has ended. One that comes back is then reused."""
     if not starts.any():
         return True
-    flags = EndFlags(steps, len(starts), request.wants)
-    ended = np.roll(flags.ended(flags.per_step if steps.options.ends != ("none",) else ()), 1)
     if counter := counter_key(steps, len(starts)):
         column = steps.arrays[counter]
-        falls = against_previous(column, lambda now, before: now < before)
-        anew = against_previous(column, lambda now, before: (now < before) & (now <= 1))
-        if (falls & ~starts).any() or (falls & ~anew).any():
-            return False  # the rows are shuffled, so their neighbours say nothing
-        ended |= anew
-    return not (starts & ~ended).any()
+        first = column[:1].item()
+        if not (starts & against_previous(column, lambda now, _: now != first)).any():
+            return True
+        if against_previous(column, np.less).any():
+            return False  # some rows of an id start elsewhere than at the first step
+    flags = EndFlags(steps, len(starts), request.wants)
+    ended = flags.ended(flags.per_step if steps.options.ends != ("none",) else ())
+    return not (starts[1:] & ~ended[:-1]).any()
 
 
 def _gather(steps: Steps, keys: list[str], starts: Array) -> tuple[Array, Array] | None:
