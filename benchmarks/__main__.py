@@ -24,6 +24,7 @@ from benchmarks import (
     small_rows,
     tables,
     video,
+    viewer,
 )
 from benchmarks.isolated import ROOT
 
@@ -57,6 +58,7 @@ SECTIONS = {
         scale.scale,
         past_memory.million_episodes,
         many_parts.many_parts,
+        viewer.viewer,
     )
 }
 

@@ -40,6 +40,7 @@ _SLOW = (
     "training/test_dataloader.py",
     "training/test_other_frameworks.py",
     "training/test_trainers.py",
+    "viewer",
     "writing/test_faults.py",
     "writing/test_job_arrays.py",
     "writing/test_joining.py",

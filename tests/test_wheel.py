@@ -13,5 +13,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("epistore/**/*.py")}
+    page = ROOT.glob("epistore/viewer/page/**/*")
+    sources |= {str(path.relative_to(ROOT)) for path in page if path.is_file()}
     assert {name for name in names if ".dist-info/" not in name} == {*sources, "epistore/py.typed"}
     assert any(name.endswith("/LICENSE") for name in names)

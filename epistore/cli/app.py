@@ -17,6 +17,7 @@ from epistore.cli.lerobot import PASSES_ARGUMENTS_ON, export, lerobot_train
 from epistore.cli.output import say
 from epistore.cli.show import show
 from epistore.cli.upkeep import clean, compact, merge, repair, stage, verify
+from epistore.cli.view import view
 from epistore.core.errors import EpistoreError
 from epistore.io.url import is_url, shown
 
@@ -46,6 +47,7 @@ for command in (
     ingest,
     info,
     show,
+    view,
     verify,
     merge,
     compact,

@@ -1,0 +1,94 @@
+"""What an episode shows on its time axis: bands of text and flags, and curves of numbers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import UsageError
+from epistore.core.fields import FLAG, MASKS, TEXT, Field, in_group
+from epistore.inspection.blocks import read_blocks
+from epistore.inspection.roles import is_camera, is_identifier, is_numbers
+from epistore.reading.timeline import Span, Timeline, spans_of
+from epistore.reading.view import episodes_of
+from epistore.store import Store
+
+# About one for each pixel. More steps are sent as the least and greatest value of each bin.
+_MAX_BINS = 1200
+_MAX_LINES = 16
+
+
+def camera_names(fields: Mapping[str, Field]) -> list[str]:
+    cameras = [name for name, field in fields.items() if is_camera(name, field)]
+    return [name for name in cameras if is_numbers(fields[name])]
+
+
+def curve_names(fields: Mapping[str, Field]) -> list[str]:
+    """What the robot did comes first, and the counters of steps and episodes last."""
+
+    def rank(name: str) -> list[bool]:
+        groups = ("actions", "observations", "rewards")
+        return [is_identifier(name), *(not in_group(name, group) for group in groups)]
+
+    numbers = [name for name, field in fields.items() if is_numbers(field) and field != FLAG]
+    return sorted((name for name in numbers if not is_camera(name, fields[name])), key=rank)
+
+
+def bands(store: Store, episode: int) -> dict[str, list[Span]]:
+    """There is always a subtask, to label. The task is left out if it is the attr."""
+    others = [name for name, field in store.fields.items() if field in (TEXT, FLAG)]
+    found = {name: band(store, episode, name) for name in (MASKS, "task", "subtask", *others)}
+    if [span.value for span in found["task"]] == [_text(store.attrs(episode).get("task"))]:
+        del found["task"]
+    return found
+
+
+def band(store: Store, episode: int, name: str) -> list[Span]:
+    """Spans of text or flags that cover the episode."""
+    if name == MASKS or store.fields.get(name) == FLAG:
+        return spans_of(store.read(episode, fields=[name])[name].astype(object))
+    spans = Timeline(episodes_of(store), name).spans(episode)
+    return [Span(start, stop, _text(value)) for start, stop, value in spans]
+
+
+@np.errstate(all="ignore")
+def curves(store: Store, episode: int, name: str, steps: slice, chosen: slice) -> dict[str, Any]:
+    """Some dimensions of a field, which is flattened, over some steps."""
+    if name not in curve_names(store.fields):
+        raise UsageError(f"the store has no field of numbers called {name!r}.")
+    field = store.fields[name]
+    shown = np.arange(store.seq_lengths[episode])[steps]
+    dimensions = range(math.prod(field.shape))[chosen][:_MAX_LINES]
+    if not len(shown) or not dimensions:
+        raise UsageError(f"{name} has no such steps or dimensions.")
+    blocks = read_blocks(store, episode, name, shown)
+    values = np.concatenate([b.reshape(len(b), -1)[:, dimensions].astype(float) for b in blocks])
+    is_finite = np.isfinite(values)
+    values[~is_finite] = np.nan
+    width = -(-len(shown) // _MAX_BINS)
+    firsts = np.arange(0, len(shown), width)
+    not_finite = shown[firsts][np.logical_or.reduceat(~is_finite.all(axis=1), firsts)]
+    if width > 1:  # going to each bin's low and then its high keeps a spike of one step in sight
+        extremes = [extreme.reduceat(values, firsts) for extreme in (np.fmin, np.fmax)]
+        values = np.stack(extremes, axis=1).reshape(-1, len(dimensions))
+        shown = ((shown[firsts] + np.append(shown[firsts[1:]] - 1, shown[-1])) / 2).repeat(2)
+    return {
+        "names": [_dimension_name(field, dimension) for dimension in dimensions],
+        "width": width,
+        "steps": shown.tolist(),
+        "lines": np.where(np.isnan(values), None, values).T.tolist(),  # type: ignore[call-overload]
+        "notFinite": not_finite.tolist(),
+    }
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def _dimension_name(field: Field, dimension: int) -> str:
+    """As "2, x" for the entry [2, 0] of a field that calls its last axis x, y and z."""
+    *outer, last = map(int, np.unravel_index(dimension, field.shape or (1,)))
+    if field.names:
+        return ", ".join(map(str, [*outer, field.names[last]]))
+    return ", ".join(map(str, [*outer, last])) if field.shape else "value"
