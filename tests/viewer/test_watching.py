@@ -198,6 +198,6 @@ def test_a_damaged_frame_is_named_and_the_rest_still_shows(path, serve, visit):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
     file.write_bytes(content)
-    page = visit(f"{serve(path).address}#episode={store.ids[0]}&step=9")
+    page = visit(f"{serve(path).address}#episode={store.ids[0]}&step=1")
     expect(page.locator("figure .problem")).to_contain_text("checksum")
-    expect(page.locator(".legend data")).to_have_text("9")
+    expect(page.locator(".legend data")).to_have_text("1")
