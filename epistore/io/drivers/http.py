@@ -51,7 +51,7 @@ def compression_of(name: str, content_encoding: str) -> str:
 
 def configured_credentials() -> tuple[dict[str, str], str]:
     """The headers and the query that fsspec's configuration has for web servers."""
-    system, headers = _system(), {}
+    system, headers = _system(), dict[str, str]()
     for options in (system.client_kwargs, system.kwargs):
         headers |= {name.title(): value for name, value in dict(options.get("headers", ())).items()}
         if cookies := dict(options.get("cookies", ())):
@@ -100,8 +100,8 @@ def _redirect(url: URL, version: str) -> list[URL]:
 
 async def _send(system: Any, url: URL, headers: Mapping[str, str], redirect: list[URL]) -> Any:
     seconds = transfer.TIMEOUT_SECONDS
-    options = {"timeout": aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)}
-    options |= _without_credentials(system.kwargs)
+    timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
+    options = {"timeout": timeout, **_without_credentials(system.kwargs)}
     sent, session = {"Accept-Encoding": "identity", **headers}, await system.set_session()
     for target in (*redirect, url):
         redirect.clear()
