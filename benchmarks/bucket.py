@@ -1,19 +1,14 @@
 """Whole epochs from a server that answers late, through a cache of a third of the store."""
 
-import json
 import os
 import shutil
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-import av
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 import epistore
@@ -23,19 +18,18 @@ from benchmarks.isolated import isolated
 from benchmarks.report import Section, Target
 from benchmarks.slow_server import LATENCY, served
 from epistore.format.record import read_record, write_record
-from epistore.format.video import VideoColumn
+from epistore.loading.decoders import Decoders
 
-_EPISODES, _STEPS, _VIDEOS, _FPS = 600, 32, 4, 30
-_HEIGHT, _WIDTH = 480, 640
+_EPISODES, _STEPS = 600, 32
 _BATCH, _BUFFER_BYTES, _RANKS = 16, 2 * 10**9, 4
-_CAMERA = "observation.images.top"
 
 
 def bucket(options):
     work = options.work / "bucket"
     shutil.rmtree(work, ignore_errors=True)
-    _write_lerobot(work / "source", options.footage, options.scaled(_EPISODES))
-    store = epistore.ingest(work / "source", work / "video.zarr", codec="keep")
+    source = footage.lerobot_source(options, "av1", _EPISODES, _STEPS)
+    store = epistore.ingest(source, work / "video.zarr", codec="keep", trust_video=True)
+    small = size_of(_small_episodes(work, options).path)
     size, parts = size_of(store.path), options.scaled(500)
     _write_many_parts(work, parts)
     warm(store.path)
@@ -52,15 +46,20 @@ def bucket(options):
             Target("four ranks / one: bytes fetched", four["bytes"] / one["bytes"], at_most=1.5),
             Target("four ranks / one: frames decoded", four["frames"] / one["frames"], at_most=1.5),
         ]
+        isolated(small_epoch, f"{server.url}/small.zarr", work / "cache-small", options.size)
+        fetched = server.take_counts()[1] / small
+        targets.append(Target("short raw episodes: bytes fetched / stored", fetched, at_most=1.2))
         for name, what in (("new", ""), ("released", ", as the first release wrote them")):
             seconds = isolated(opening, f"{server.url}/{name}.zarr", work / f"cache-{name}")
             targets.append(Target(f"opening {parts} parts{what}: s", seconds))
             targets.append(Target("its requests", server.take_counts()[0]))
     about = (
-        f"{len(store)} episodes of {_STEPS} steps, kept AV1 of {_WIDTH}x{_HEIGHT} "
+        f"{len(store)} episodes of {_STEPS} steps, kept AV1 of 640x480 "
         f"({size / 1e6:,.0f} MB), from a loopback server that waits {LATENCY * 1e3:.0f} ms before "
         f"each answer. Two frames a window, batch {_BATCH} per rank. The ranks share a cache of a "
-        "third of the store, which starts empty, and have 2 GB of shuffle buffer between them."
+        "third of the store, which starts empty, and have 2 GB of shuffle buffer between them. "
+        "The short raw episodes are 2,000 of 50 frames of 32x32, 4 a window in batches of 64, with "
+        "100 MB of cache and 20 MB of buffer."
     )
     shutil.rmtree(work)
     return Section("From a bucket", about, targets)
@@ -87,15 +86,14 @@ def _ranks(server, cache, cache_size, count):
 
 def epoch(address, cache, cache_size, rank, world_size):
     _import_what_fetches()
-    frames, read, lock = 0, VideoColumn.read_resized, threading.Lock()
+    frames, submit = 0, Decoders.submit
 
-    def counted(runs, resize):
+    def counted(decoders, values, reads):
         nonlocal frames
-        with lock:
-            frames += sum(run.length for run in runs)
-        read(runs, resize)
+        frames += sum(read.slots.rows.size for read in reads)
+        return submit(decoders, values, reads)
 
-    with mock.patch.object(VideoColumn, "read_resized", staticmethod(counted)):
+    with mock.patch.object(Decoders, "submit", counted):
         start, times = time.perf_counter(), []
         store = epistore.open(address, cache=cache, cache_size=cache_size)
         windows = store.windows({"frames/top": [-1, 0], "actions": 16})
@@ -122,49 +120,22 @@ def _import_what_fetches():
     import epistore.io.drivers.web  # noqa: F401
 
 
-def _write_lerobot(folder, source, episodes):
-    """A few videos with LeRobot's encoding stand for all episodes, since encoding is slow."""
-    (folder / "meta").mkdir(parents=True)
-    (videos := folder / "videos" / _CAMERA).mkdir(parents=True)
-    clip, random = footage.clip(source, _HEIGHT, _WIDTH), np.random.default_rng(0)
-    for number in range(episodes):
-        if number < _VIDEOS:
-            frames = clip[(number * _STEPS + np.arange(_STEPS)) % len(clip)]
-            _write_av1(videos / f"{number}.mp4", frames)
-        else:
-            shutil.copyfile(videos / f"{number % _VIDEOS}.mp4", videos / f"{number}.mp4")
-        columns = {
-            "action": list(random.standard_normal((_STEPS, 2), np.float32)),
-            "timestamp": np.arange(_STEPS, dtype=np.float32) / _FPS,
-            "episode_index": np.full(_STEPS, number),
-        }
-        pq.write_table(pa.table(columns), folder / f"{number}.parquet")
-    lines = ({"episode_index": n, "tasks": ["move"], "length": _STEPS} for n in range(episodes))
-    (folder / "meta/episodes.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
-    (folder / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": "move"}\n')
-    info = {
-        "codebase_version": "v2.1",
-        "fps": _FPS,
-        "total_episodes": episodes,
-        "chunks_size": episodes,
-        "data_path": "{episode_index}.parquet",
-        "video_path": "videos/{video_key}/{episode_index}.mp4",
-        "features": {
-            _CAMERA: {"dtype": "video", "shape": [_HEIGHT, _WIDTH, 3]},
-            "action": {"dtype": "float32", "shape": [2]},
-        },
-    }
-    (folder / "meta/info.json").write_text(json.dumps(info))
+def _small_episodes(work, options):
+    """Raw episodes so short that a lane's runs keep crossing from one into the next."""
+    random = np.random.default_rng(0)
+    frames = (
+        random.integers(256, size=(50, 32, 32, 3), dtype=np.uint8)
+        for _ in range(options.scaled(2000))
+    )
+    return epistore.ingest(
+        ({"frames/top": each} for each in frames), work / "small.zarr", codec="raw"
+    )
 
 
-def _write_av1(path, frames):
-    with mock.patch.dict(os.environ, SVT_LOG="1"), av.open(str(path), "w") as container:
-        options = {"g": "2", "crf": "30", "preset": "12"}
-        stream = container.add_stream("libsvtav1", _FPS, options=options)
-        stream.height, stream.width, stream.pix_fmt = _HEIGHT, _WIDTH, "yuv420p"
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode())
+def small_epoch(url, cache, size):
+    store = epistore.open(url, cache=cache, cache_size=round(size * 10**8))
+    for _ in epistore.Loader(store.windows(4), 64, shuffle_buffer=round(size * 2e7), numpy=True):
+        pass
 
 
 def _write_many_parts(folder: Path, parts):

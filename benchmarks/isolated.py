@@ -12,12 +12,13 @@ PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
-def isolated(function, *arguments, python=sys.executable):
+def isolated(function, *arguments, python=sys.executable, first_on_path=None):
     """Arguments and result travel as JSON."""
     call = json.dumps([function.__module__, function.__name__, arguments], default=str)
     paths = [str(ROOT), *([os.environ.get("PYTHONPATH", "")] if python == sys.executable else [])]
+    paths.insert(0, str(first_on_path or ""))
     environment = os.environ | _OFFLINE | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [python, "-m", "benchmarks.isolated", call]
+    command = [python, "-P", "-m", "benchmarks.isolated", call]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     results = [line for line in done.stdout.splitlines() if line.startswith("result ")]
     if not results:

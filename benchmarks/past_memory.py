@@ -15,6 +15,7 @@ import numpy as np
 
 import epistore
 from benchmarks import footage, lossy_peers, video
+from benchmarks.checking import checking_from_disk
 from benchmarks.data import evict, size_of
 from benchmarks.isolated import isolated, peak_memory
 from benchmarks.report import Section, Target
@@ -27,7 +28,7 @@ def epoch(path, frames, batch, shuffle_buffer, seconds=None, epochs=1):
     """Windows per second and bytes read from the disk, for some epochs or their first seconds."""
     import torch  # noqa: F401  (before the clock starts)
 
-    memory = peak_memory()
+    memory = peak_memory()  # the shared buffers count in this process too
     blocks, start = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
     windows = epistore.open(path).windows({"frames/*": frames, "actions": 16})
     count = 0
@@ -65,28 +66,32 @@ def decode_in_order(folder):
 
 
 def buffered_video(options):
-    if not options.lossy_peers:
-        return None
     targets = []
-    for label, peer, frames, of_decoding, of_lerobot in [
-        ("AV1, 2 frames", lossy_peers.LeRobotVideo, 2, 0.6, 3),
-        ("AV1, 8 frames", lossy_peers.LeRobotVideo, 8, None, 8),
-        ("a keyframe every 250, 2 frames", lossy_peers.LeRobotLongGroups, 2, 0.25, 10),
+    for label, encoding, frames, of_decoding, of_lerobot in [
+        ("AV1, 2 frames", "av1", 2, 0.75, 3.7),
+        ("AV1, 8 frames", "av1", 8, None, 10),
+        ("H.264 with a keyframe every 133, 2 frames", "h264", 2, 0.5, None),
     ]:
-        workload = video.video_workload(options, long_groups=peer is lossy_peers.LeRobotLongGroups)
-        workload, path = replace(workload, window=frames), workload.prepare(video.Kept)
-        ours = isolated(epoch, path, frames, workload.batch, BUFFER, None, 2)
-        in_order = isolated(decode_in_order, workload.prepare(peer))
-        lerobot = workload.run("LeRobot", peer, CORES).rate
+        source, path = (
+            footage.lerobot_source(options, encoding),
+            footage.kept_store(options, encoding),
+        )
+        if has_peer := options.lossy_peers and of_lerobot:  # then all read what LeRobot wrote
+            workload = replace(video.video_workload(options), window=frames)
+            source, path = workload.prepare(lossy_peers.LeRobotVideo), workload.prepare(video.Kept)
+        ours = isolated(epoch, path, frames, 16, BUFFER, None, 2)
+        in_order = isolated(decode_in_order, source)
         targets += [
             Target(f"{label}: windows/s", ours["rate"]),
             Target(f"{label}: / decoding in order", ours["rate"] / in_order, of_decoding),
-            Target(f"{label}: / LeRobot", ours["rate"] / lerobot, of_lerobot),
             Target(f"{label}: GB of memory gained", ours["gained"] / 1e9),
         ]
+        if has_peer:
+            lerobot = workload.run("LeRobot", lossy_peers.LeRobotVideo, CORES).rate
+            targets.append(Target(f"{label}: / LeRobot", ours["rate"] / lerobot, of_lerobot))
     about = (
-        f'The same kept video in a Loader with `shuffle_buffer="{BUFFER}"`, batch 16. Two whole '
-        "epochs, from opening the store and with the buffer empty."
+        f'About 6,000 frames of kept 640x480 video in a Loader with `shuffle_buffer="{BUFFER}"`, '
+        "batch 16. Two whole epochs, from opening the store and with the buffer empty."
     )
     return Section("Video through a shuffle buffer", about, targets)
 
@@ -105,6 +110,11 @@ def larger_than_memory(options):
         buffered = isolated(epoch, path, 8, 32, BUFFER)
         # After that epoch the page cache is as full of the store as it would ever get.
         shuffled = isolated(epoch, path, 8, 32, None, 10 * options.seconds)
+        checks = [
+            t
+            for size in (BUFFER, None)
+            for t in checking_from_disk(path, size, 8 * options.seconds)
+        ]
     finally:
         shutil.rmtree(path, ignore_errors=True)
     targets = [
@@ -112,6 +122,7 @@ def larger_than_memory(options):
         Target(f'windows/s, shuffle_buffer="{BUFFER}"', buffered["rate"]),
         Target("shuffle buffer / full shuffle", buffered["rate"] / shuffled["rate"], 3),
         Target("bytes read an epoch / bytes stored", buffered["read"] / size, at_most=1.5),
+        *checks,
     ]
     about = (
         f"{size / 1e9:.0f} GB of raw 224x224 frames on {memory / 1e9:.0f} GB of memory, 8 a "

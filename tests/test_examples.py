@@ -61,6 +61,11 @@ def test_the_mix_of_three_real_robots_learns(tmp_path, samples):
     assert_learns(tmp_path, "robot_mix", robots)
 
 
+def test_act_learns_from_the_kept_video_of_a_real_robot(tmp_path, samples):
+    epistore.ingest(samples / "lerobot/v21_agilex", tmp_path / "robot", codec="keep", workers=0)
+    assert_learns(tmp_path, "action_chunks", ["robot"])
+
+
 def test_goal_reaching_learns_in_a_real_maze(tmp_path, samples):
     options = {"ends": "none", "max_steps": 1000}
     epistore.ingest(samples / "d4rl/maze2d_umaze", tmp_path / "maze", options=options, workers=0)

@@ -120,6 +120,17 @@ def test_bench_names_the_best_setting(path):
     assert re.search(r"Best here: \w*Loader\(", printed)
 
 
+@pytest.mark.parametrize(("step_ms", "verdict"), [(0, "Nothing here keeps"), (30, "keeps a step")])
+def test_bench_says_what_keeps_a_trainer_fed(path, step_ms, verdict):
+    pytest.importorskip("torch")
+    make_store(path, [50])
+    printed = cli(
+        "bench", path, "--seconds", "0", "--step-ms", step_ms, "--field", "actions"
+    ).stdout
+    assert re.search(r"Loader\(workers=0\) +waits +\d+% of the time", printed)
+    assert re.search(rf"{verdict}.*: Loader\(workers=\d\)", printed)
+
+
 def test_a_picture_for_a_url_is_refused_without_its_login(path):
     make_store(path, [2])
     done = cli("show", path, "-o", "s3://key:secret@bucket/out.png")

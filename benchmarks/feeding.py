@@ -1,0 +1,135 @@
+"""What loading video costs a trainer: its interpreter's lock, and its process's time."""
+
+import os
+import statistics
+import time
+from itertools import islice
+
+import psutil
+
+import epistore
+from benchmarks import footage
+from benchmarks.data import warm
+from benchmarks.isolated import isolated
+from benchmarks.report import Section, Target
+
+_BUSY = 0.7
+_BUFFER = "500MB"
+
+
+def batches_of(kind, path, resize, batch, workers):
+    from torch.utils.data import DataLoader
+
+    store = epistore.open(path)
+    store = store.select(list(range(len(store))) * (1 if kind == "buffered" else 100))
+    windows = store.windows({"frames/top": [-1, 0], "actions": 16}, resize=resize)
+    if kind == "stock":
+        return iter(DataLoader(windows, batch, shuffle=True, num_workers=workers))
+    buffer = _BUFFER if kind == "buffered" else None
+    return epistore.Loader(windows, batch, workers=workers, shuffle_buffer=buffer).forever()
+
+
+def throughput(kind, path, resize, batch, workers, seconds):
+    """Batches a second, and this process's share of all the processor time."""
+    import torch
+
+    torch.set_num_threads(1)
+    batches = batches_of(kind, path, resize, batch, workers)
+    for duration in (seconds, 3 * seconds):  # the first round warms up
+        next(batches)
+        start, own, others, count = time.perf_counter(), time.process_time(), _workers_time(), 0
+        while time.perf_counter() - start < duration or count % 16:
+            next(batches)
+            count += 1
+    own, others = time.process_time() - own, _workers_time() - others
+    return count / (time.perf_counter() - start), own / (own + others)
+
+
+def _workers_time():
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+
+
+def time_lost(kind, path, resize, batch, step_seconds, seconds):
+    """The share of its time that a trainer loses, against the same steps without any loading.
+
+    Stretches with and without take turns, since a shared machine's speed drifts.
+    """
+    import torch
+
+    torch.set_num_threads(1)
+    tensor, batches = torch.zeros(8), batches_of(kind, path, resize, batch, 1)
+
+    def steps(source, calls):
+        start = time.perf_counter()
+        for _ in source:
+            for _ in range(calls):
+                tensor.add_(1)
+        return time.perf_counter() - start
+
+    calls = round(step_seconds / steps(range(1), 100_000) * 100_000)
+    count = 16 * max(1, round(seconds / step_seconds / 16))
+    steps(islice(batches, count), calls)
+    shares = []
+    for _ in range(5):
+        loading = steps(islice(batches, count), calls)
+        time.sleep(0.3)  # for the worker to finish what it was given
+        shares.append(1 - steps(range(count), calls) / loading)
+    return statistics.median(shares)
+
+
+def feeding(options):
+    large = footage.kept_store(options, "av1")
+    small = options.work / "small_h264.zarr"
+    if not small.exists():
+        episodes = footage.episodes(footage.clip(options.footage, 96, 96), options.scaled(400), 120)
+        epistore.ingest(episodes, small, codec="h264")
+    videos = {
+        "640x480 AV1 at 224x224": (large, (224, 224), 16),
+        "96x96 h264": (small, None, 64),
+    }
+    targets, seconds = [], options.seconds
+    for label, video in videos.items():
+        warm(video[0])
+        rounds = [
+            {
+                (kind, workers): isolated(throughput, kind, *video, workers, seconds / 2)
+                for kind in ("loader", "stock")
+                for workers in (1, 2)
+            }
+            for _ in range(options.rounds)
+        ]
+        rates = {key: statistics.median(each[key][0] for each in rounds) for key in rounds[0]}
+        step, is_large = 1 / rates["loader", 1] / _BUSY, video[0] == large
+        lost = {
+            kind: isolated(time_lost, kind, *video, step, seconds) for kind in ("loader", "stock")
+        }
+        own = {
+            "": statistics.median(each["loader", 2][1] for each in rounds),
+            ", with a buffer": isolated(throughput, "buffered", *video, 2, 2 * seconds)[1],
+        }
+        targets += [
+            Target(f"{label}: trainer's time lost, Loader", lost["loader"], at_most=0.05),
+            Target(f"{label}: trainer's time lost, DataLoader", lost["stock"]),
+            Target(f"{label}: windows/s, Loader with 2 workers", rates["loader", 2] * video[2]),
+            Target(f"{label}: windows/s, DataLoader with 2", rates["stock", 2] * video[2]),
+            Target(
+                f"{label}: 2 workers / 1, Loader",
+                rates["loader", 2] / rates["loader", 1],
+                None if is_large else 1.8,
+            ),
+            Target(f"{label}: 2 workers / 1, DataLoader", rates["stock", 2] / rates["stock", 1]),
+            *(
+                Target(
+                    f"{label}: trainer's share of all processor time{how}",
+                    share,
+                    at_most=0.04 if is_large else None,
+                )
+                for how, share in own.items()
+            ),
+        ]
+    about = (
+        "Two frames a window, fully shuffled, in batches of 16 and of 64. The trainer is a loop of "
+        f"tiny torch calls, whose step keeps one worker {_BUSY:.0%} busy. The buffer is {_BUFFER}. "
+        f"The machine has {os.cpu_count()} cores."
+    )
+    return Section("What video costs the trainer", about, targets)
