@@ -1,5 +1,6 @@
 """One table gives one store: in any container, row order and spelling, and with idle options."""
 
+import datetime
 import pickle
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from epistore.core.errors import SourceError, UsageError
 from tests.expected import Expected, assert_holds, assert_same, contents
 from tests.sources.hdf5_files import flags, noise
 from tests.sources.layouts import CONTAINERS
+from tests.sources.test_episode_npz import Trap
 
 SPELLINGS = {
     "observations": ("observations", "obs", "observation", "states", "STATE"),
@@ -217,3 +219,17 @@ def test_no_file_is_decoded_twice(container, files, tmp_path, path, monkeypatch)
         CONTAINERS[container][0](tmp_path / f"part_{number}", arrays)
     store = epistore.ingest(tmp_path, path, drop="extra", limit="100%", workers=1)
     assert (len(store), len(decoded)) == (2 * files, files)
+
+
+def test_what_only_code_could_unpickle_can_be_dropped(tmp_path, path):
+    trap = Trap(tmp_path / "ran")
+    episode = {"observations": noise(2, 3), "actions": noise(2, 2)}
+    odd = {"infos": [{"at": trap}] * 2, "day": datetime.date(2024, 1, 31)}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps([episode | odd]))
+    with pytest.raises(SourceError, match=r"(?s)not allowed.*--drop infos --drop day\."):
+        epistore.ingest(tmp_path / "a.pkl", path)
+    assert_holds(epistore.ingest(tmp_path / "a.pkl", path, drop=list(odd)), [Expected(episode)])
+    assert not (tmp_path / "ran").exists()
+    pd.DataFrame({"actions": [0.5]}).to_pickle(tmp_path / "a.pkl")
+    with pytest.raises(SourceError, match="pandas.*not allowed"):
+        epistore.ingest(tmp_path / "a.pkl", path, overwrite=True)

@@ -35,16 +35,25 @@ class Blank:
 
 
 class Unknown:
-    """A class or function that has no stand-in. It can only be what a `Record` was made from."""
+    """A class or function that has no stand-in. A `Record` can be made from it, but no call.
 
-    def __init__(self, path: str, place: object) -> None:
-        self._path, self._place = path, place
+    If it `defers`, it also stands for what a call would give, and fails only when that is used.
+    """
 
-    def __call__(self, *_arguments: object) -> NoReturn:
-        raise SourceError(
-            f"{self._place}: the pickle asks for {self._path[:200]!r}, which is not allowed "
-            "because loading it could run code. Save the data as plain lists, dicts and arrays."
+    def __init__(self, path: str, place: object, defers: bool) -> None:
+        self.defers = defers
+        self.message = (
+            f"{place}: the pickle asks for {path[:200]!r}, which is not allowed because loading it "
+            "could run code. Save the data as plain lists, dicts and arrays."
         )
+
+    def __call__(self, *_arguments: object) -> "Unknown":
+        if not self.defers:
+            raise SourceError(self.message)
+        return self
+
+    def __str__(self) -> NoReturn:
+        raise SourceError(self.message)
 
 
 class Record(dict[Any, Any]):

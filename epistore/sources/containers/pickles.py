@@ -14,10 +14,12 @@ import pickle
 import re
 import struct
 from collections.abc import Callable, Mapping
-from mmap import mmap
+from mmap import ACCESS_READ, mmap
 from typing import Any
 
 from epistore.core.errors import SourceError
+from epistore.core.rows import BLOCK_BYTES
+from epistore.io.file import File
 from epistore.io.limits import expansion_limit
 from epistore.sources.containers.pickled_values import (
     GLOBALS,
@@ -39,6 +41,22 @@ def unpickle(data: bytes, place: object, packed_bytes: int | None = None) -> Any
     return Unpickler(data, place, packed_bytes=packed_bytes).load()
 
 
+def unpickle_table(file: File) -> Any:
+    """What only code could make is left in the value as an `Unknown`, so that it can be dropped."""
+    value = Unpickler(content_of(file), file, defers=True).load()
+    if type(value) is Unknown:
+        raise SourceError(value.message)
+    return value
+
+
+def content_of(file: File) -> bytes | mmap:
+    """A large file is mapped, so that its arrays are not copied more often than they must be."""
+    if file.size <= BLOCK_BYTES:
+        return file.read()
+    with file.local() as path, path.open("rb") as stream:
+        return mmap(stream.fileno(), 0, access=ACCESS_READ)
+
+
 class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     """Reads pickles that lie one after another. A bad one raises `SourceError`.
 
@@ -54,8 +72,10 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         extra_globals: Mapping[str, object] | None = None,
         persistent_load: Callable[[Any], object] | None = None,
         packed_bytes: int | None = None,
+        defers: bool = False,
     ) -> None:
-        self._data, self._place = data, place
+        self._data, self._place, self._defers = data, place, defers
+        self._deferred: Unknown | None = None
         self._stream = io.BytesIO(data) if isinstance(data, bytes) else data
         super().__init__(self._stream, encoding="latin-1")
         self.read, self.readline = self._stream.read, self._stream.readline
@@ -93,6 +113,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
                 ) from None
             if isinstance(error, SourceError):
                 raise
+            if self._deferred:  # most likely the pickle is sound, and needed what that call gives
+                raise SourceError(self._deferred.message) from None
             cause = str(error)[:200] if isinstance(error, ValueError) else "an opcode is misplaced"
             raise SourceError(
                 f"{self._place}: not a valid pickle of arrays (before byte {self.position:,}, "
@@ -101,7 +123,11 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def find_class(self, module: str, name: str) -> object:
         path = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        return self._globals[path] if path in self._globals else Unknown(path, self._place)
+        return (
+            self._globals[path]
+            if path in self._globals
+            else Unknown(path, self._place, self._defers)
+        )
 
     def load_floats(self) -> None:
         """Trajectories saved as plain lists are little else, so a run is taken at once."""
@@ -124,13 +150,16 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def load_reduce(self) -> None:
         arguments = self._pop_arguments()
         self.stack[-1] = self.stack[-1](*arguments)
+        if type(self.stack[-1]) is Unknown:
+            self._deferred = self.stack[-1]
 
     def load_newobj(self) -> None:
         arguments = self.stack.pop()
         self.stack[-1] = instance_of(self.stack[-1], None, arguments)
 
     def load_build(self) -> None:
-        if type(self.stack[-2]) is dict:  # an OrderedDict's attributes, as on torch's state dicts
+        # A dict is given an OrderedDict's attributes, as on torch's state dicts.
+        if type(self.stack[-2]) in (dict, Unknown):
             self.stack.pop()
             return
         if type(self.stack[-2]) is Record:

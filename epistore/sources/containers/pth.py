@@ -17,10 +17,10 @@ import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.core.fields import dtype_named
-from epistore.core.rows import BLOCK_BYTES, Array
+from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.limits import expansion_limit
-from epistore.sources.containers.pickles import Unpickler
+from epistore.sources.containers.pickles import Unpickler, content_of
 
 _Content = bytes | mmap.mmap
 
@@ -35,7 +35,7 @@ _STORAGE_DTYPES = {
 
 def load_pth(file: File) -> Any:
     """The saved value. A large file is mapped, so only the rows that are used take memory."""
-    content = _content(file)
+    content = content_of(file)
     try:
         if content[:2] == b"PK":
             return _load_zip(file, content)
@@ -53,13 +53,6 @@ def load_tensor(file: File) -> Array:
     if not isinstance(value, np.ndarray):
         raise SourceError(f"{file}: it holds a {type(value).__name__}. Save one tensor in it.")
     return value
-
-
-def _content(file: File) -> _Content:
-    if file.size <= BLOCK_BYTES:
-        return file.read()
-    with file.local() as path, path.open("rb") as stream:
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _load_zip(file: File, content: _Content) -> Any:

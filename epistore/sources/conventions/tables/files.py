@@ -16,7 +16,7 @@ from epistore.sources.containers.hdf5 import HDF5_SUFFIXES
 from epistore.sources.containers.json_lines import is_json_lines, read_json
 from epistore.sources.containers.lines import lines_of, unpacked_suffix
 from epistore.sources.containers.npz import open_npy
-from epistore.sources.containers.pickles import unpickle
+from epistore.sources.containers.pickles import unpickle_table
 from epistore.sources.containers.pth import load_pth
 from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.tables.options import TableOptions
@@ -106,7 +106,7 @@ def _decoded(file: File, scratch: Scratch, is_dropped: IsDropped) -> Any:
         return table_arrays([file], str(file), scratch, is_dropped)
     if file.head(2) == b"PK" or _TORCH_MAGIC in file.head(32):
         return load_pth(file)
-    return unpickle(file.read(), file)
+    return unpickle_table(file)
 
 
 def _saved_array(file: File, scratch: Scratch) -> Any:

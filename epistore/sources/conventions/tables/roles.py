@@ -78,10 +78,12 @@ def is_known(key: str, options: TableOptions) -> bool:
 
 
 def without_actions(place: str, arrays: Arrays) -> str:
+    faults = [array.message for array in arrays.values() if isinstance(array, BadArray)]
     return (
         f"{place}: not in any known format, and no array is named like actions. It holds "
         f"{described(arrays)}. Say what they are with -o actions=NAME (or none) and "
         "-o observations=NAME, each with names, globs, or columns such as NAME[0:3]."
+        + "".join(f" {fault}" for fault in faults[:1])
     )
 
 

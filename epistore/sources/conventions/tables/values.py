@@ -9,6 +9,7 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Group
+from epistore.sources.containers.pickled_values import Unknown
 from epistore.sources.conventions.columns import columns_from
 
 
@@ -78,6 +79,8 @@ def _leaves(path: str, value: Any, place: str) -> Iterator[tuple[str, SourceArra
             yield from _leaves(f"{prefix}{key}", item, place)
     elif isinstance(value, list | tuple):
         yield from _rows(path, value, place) if value else [(path, np.empty(0))]
+    elif isinstance(value, Unknown):
+        yield path, BadArray(value.message)
     elif value is not None:
         is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
         yield path, value if is_array else np.asarray(value)
@@ -104,7 +107,11 @@ def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, So
         for position, parts in enumerate(zip(*cells, strict=True)):
             yield from _rows(str(position), parts, place)
     else:
-        yield path or "array", columns_from("", cells, place, False, bool)[""]
+        try:
+            column: SourceArray = columns_from("", cells, place, False, bool)[""]
+        except SourceError as error:
+            column = BadArray(str(error), (len(cells),))
+        yield path or "array", column
 
 
 def _filler(cells: Sequence[Any]) -> Any:
