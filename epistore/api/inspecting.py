@@ -1,14 +1,14 @@
 """The public function that describes and checks a store or a source."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from epistore.api.opening import StorePath, open
+from epistore.api.opening import open
 from epistore.core.errors import UsageError
 from epistore.core.progress import LISTENER
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.store_source import stores_in
+from epistore.ingesting.units import Source, classify
 from epistore.inspection.of_source import inspect_source
 from epistore.inspection.of_store import inspect_store
 from epistore.io.url import shown
@@ -16,7 +16,7 @@ from epistore.store import Store
 
 
 def info(
-    store_or_path: Store | StorePath | Sequence[StorePath],
+    store_or_path: Source,
     everything: bool = False,
     *,
     episodes: bool = False,
@@ -34,11 +34,9 @@ def info(
     """
     settings = Settings(format=format, options=options or {}, split=split)
     progress = LISTENER.get().progress
-    items: list[Any] = [store_or_path]
-    if not isinstance(store_or_path, Store | str | os.PathLike):
-        items = list(store_or_path)
+    items, given = classify(store_or_path)
     if not (stores := stores_in(items)):
-        return inspect_source(items, settings, everything, progress, episodes)
+        return inspect_source(given or items, settings, everything, progress, episodes)
     store = stores[0] if isinstance(stores[0], Store) else open(stores[0], partial=True)
     if len(items) > 1 or settings != Settings():
         raise UsageError(

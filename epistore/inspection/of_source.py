@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import check_same_fields
 from epistore.core.progress import Progress
 from epistore.core.rows import Array, EncodedImages, Rows, blocks_of, to_array
-from epistore.ingesting.plan import Plan, Span, make_plan
+from epistore.ingesting.plan import Plan, Source, Span, make_plan
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.task import EpisodeReader
 from epistore.inspection.checks.cohort import Cohort
@@ -33,14 +33,14 @@ BUDGET_BYTES = 2**31
 
 @np.errstate(all="ignore")
 def inspect_source(
-    locations: Sequence[str],
+    source: Source,
     settings: Settings,
     everything: bool,
     progress: Progress,
     with_list: bool = False,
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
-        plan = make_plan(locations, settings, Path(scratch), skip_bad=True)
+        plan = make_plan(source, settings, Path(scratch), skip_bad=True)
         reader, seen = EpisodeReader(plan, skip_bad=True), None
         is_whole = True
         with closing(_episodes(plan, reader)) as episodes:

@@ -11,6 +11,7 @@ _IDENTIFIER = re.compile(r"(^|[/_.])(ids?|uid|idx|index|time|timestamps?)$", re.
 _FLAG = re.compile(r"(^|[/_.])(is|has|terminate|done|success|valid|mask|flag)s?($|_)", re.I)
 _CLOCK = re.compile(r"(^|[/_.])(time|timestamps?)(_[mun]?s)?$", re.I)
 _STATE = re.compile(r"state|qpos|proprio|joint|pos(e|ition)?($|[/_.])|gripper|^obs$", re.I)
+_GRIPPER = re.compile(r"grip|finger|jaw|claw", re.I)
 # These leap at every contact or every new goal, and rightly so.
 _NOT_POSITION = re.compile(
     r"vel|accel|effort|torque|force|wrench|contact|current|tactile|goal|embedding", re.I
@@ -52,6 +53,11 @@ def is_observed(name: str) -> bool:
 
 def is_clock(name: str, field: Field) -> bool:
     return is_numbers(field) and field.shape in ((), (1,)) and _CLOCK.search(name) is not None
+
+
+def is_gripper(name: str, field: Field, dimension: int) -> bool:
+    own = field.names[dimension % len(field.names)] if field.names else ""
+    return _GRIPPER.search(f"{name} {own}") is not None
 
 
 def motion_fields(fields: Mapping[str, Field]) -> tuple[list[str], list[str]]:

@@ -16,7 +16,7 @@ from epistore.core.errors import counted
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.inspection.finding import Finding, severity
-from epistore.inspection.roles import is_camera, is_clock, motion_fields
+from epistore.inspection.roles import is_camera, is_clock, is_gripper, motion_fields
 from epistore.inspection.wording import dimension_names, of_dimensions
 
 MIN_PEERS = 5
@@ -29,6 +29,8 @@ _MAX_EPISODES, _MAX_EPISODES_WITH_CAMERAS = 2048, 256
 _VALUES_PER_ROW = 8
 # A task with fewer episodes is compared with the other rare tasks of its robot.
 _MIN_OF_A_TASK = 8
+# A dimension with less than this share of its field's range only trembles, as an unused arm does.
+_NOISE = 0.003
 
 
 class Setup(NamedTuple):
@@ -86,7 +88,7 @@ class Cohort:
     """An episode is named by its position here. `numbers` has the store's own.
 
     `values` has a row for each dimension of the actions and then of the state, which the checks
-    call a curve. Dimensions that never change are left out.
+    call a curve. Dimensions that hardly change are left out.
     """
 
     def __init__(
@@ -111,12 +113,19 @@ class Cohort:
         rows = slice(None) if known.all() else known
         values = np.ascontiguousarray(values[:, rows])
         low, high = values.min(axis=1, initial=np.inf), values.max(axis=1, initial=-np.inf)
-        changes = low < high
+        ranges = _usual_ranges(values)
+        names = np.array([name for name, _ in curves], str)
+        widest = np.array([ranges[names == name].max() for name in names])
+        grippers = np.array([is_gripper(name, self.fields[name], at) for name, at in curves], bool)
+        changes = high - low > np.where(grippers, 0, _NOISE * widest)
         self.values: Array = values if changes.all() else values[changes]
         self.low: Array = low[changes]
         self.high: Array = high[changes]
+        self.ranges: Array = ranges[changes]
+        """How far each curve ranges, apart from outliers."""
         self.curves = [curve for curve, kept in zip(curves, changes, strict=True) if kept]
         """The field and the dimension of each curve."""
+        self.is_gripper: Array = grippers[changes]
         self.is_action = np.array([name in layout.actions for name, _ in self.curves], bool)
         self.clocks = {n: signals[n].reshape(-1)[rows] for n in layout.clocks if n in signals}
         self.steps: Array = steps[rows]
@@ -139,13 +148,27 @@ class Cohort:
         return len(self) >= MIN_PEERS
 
     @cached_property
+    def usual_length(self) -> float:
+        return float(np.median(self.counts))
+
+    @cached_property
+    def moment(self) -> int:
+        """The fewest steps that a lasting fault has: a second, or less in short episodes."""
+        return max(3, min(self.second, int(self.usual_length) // 3))
+
+    @cached_property
     def turns(self) -> Array:
         """For each curve that is an angle and wraps round, a full turn. For any other, 0."""
         turns = np.zeros(len(self.values))
         for turn in (2 * np.pi, 360):
-            for curve in np.flatnonzero(np.abs(self.high - self.low - turn * 0.98) < turn * 0.021):
-                leaps = np.abs(np.diff(self.values[curve]))[self.follows[1:]] > 0.9 * turn
-                turns[curve] = turn * leaps.any()
+            may_wrap = (self.high - self.low > 0.9 * turn) & (self.ranges < 1.01 * turn)
+            for curve in np.flatnonzero(may_wrap):
+                before, after = self.values[curve, :-1], self.values[curve, 1:]
+                is_turn = np.abs(np.abs(after - before) / turn - 0.95) < 0.051
+                # It wraps from one end of 0..turn to the other, or of -turn/2..turn/2.
+                middles = (before + after)[is_turn & self.follows[1:]] / turn
+                if np.any(np.minimum(np.abs(middles), np.abs(middles - 1)) < 0.1):
+                    turns[curve] = turn
         return turns
 
     @cached_property
@@ -223,6 +246,15 @@ def spread(values: Array) -> tuple[float, float]:
     """The median, and a standard deviation that outliers do not inflate."""
     middle = np.median(values)
     return float(middle), 1.48 * float(np.median(np.abs(values - middle)))
+
+
+def _usual_ranges(values: Array) -> Array:
+    if not values.size:
+        return np.zeros(len(values))
+    some = np.sort(values[:, :: values.shape[1] // 500 + 1])
+    margin = some.shape[1] // 50
+    ranges: Array = some[:, -1 - margin] - some[:, margin]
+    return ranges
 
 
 def _curves(signals: Sequence[Array], masks: Array) -> tuple[Array, Array]:

@@ -21,7 +21,9 @@ class Comparison:
     @np.errstate(all="ignore")
     def __init__(self, cohort: Cohort) -> None:
         self._cohort = cohort
-        self._resting = at_rest(cohort)
+        actions_rest, state_rests = at_rest(cohort)
+        self._resting = actions_rest & state_rests
+        self._stalled = ~actions_rest & state_rests
 
     @np.errstate(all="ignore")
     def of_numbers(self) -> list[Finding]:
@@ -34,7 +36,7 @@ class Comparison:
             never_moving(cohort, resting),
             spikes_and_jumps(cohort),
             stuck_actions(cohort, resting),
-            not_following(cohort),
+            not_following(cohort, self._stalled),
             clock_faults(cohort),
         )
         return list(chain.from_iterable(checks))

@@ -16,6 +16,8 @@ from epistore.inspection.finding import Finding, spans
 _ROWS_PER_WEIGHT = 8
 _MAX_ROWS_TO_FIT = 4000
 _MIN_STEPS = 5
+# A curve follows the actions if knowing them leaves at most this share of its error.
+_MOST_UNEXPLAINED = 0.4
 
 
 def least_squares(inputs: Array, outputs: Array) -> Array:
@@ -55,51 +57,67 @@ class _Fit:
             each -= each[:, rows].mean(axis=1, keepdims=True)
         moves /= moves[:, rows].std(axis=1, keepdims=True) + np.float32(1e-30)
         inputs, outputs = np.concatenate([commands[:, rows], places[:, rows]]), moves[:, rows]
-        weights = least_squares(inputs, outputs)
-        # Faulty steps pull the fit towards them, so it is repeated without the worst.
-        for _ in range(2):
-            errors = (outputs - weights @ inputs) ** 2
-            scores = (errors / (np.median(errors, axis=1, keepdims=True) + 1e-6)).clip(0, 100)
-            sound = scores.mean(axis=0) <= np.quantile(scores.mean(axis=0), 0.85)
+        # Faulty steps pull the fit towards them, so it is repeated without the worst. Those are
+        # told by the curves that fit well: an object's moves are far off at every contact.
+        sound, own = np.ones(len(rows), bool), inputs[len(commands) :]
+        for _ in range(3):
             weights = least_squares(inputs[:, sound], outputs[:, sound])
-        inputs, outputs = inputs[:, sound], outputs[:, sound]
-        unexplained = np.mean((outputs - weights @ inputs) ** 2, axis=1)
-        drift = least_squares(inputs[len(commands) :], outputs) @ inputs[len(commands) :]
-        explained = unexplained < 0.25 * np.mean((outputs - drift) ** 2, axis=1)
+            errors = (outputs - weights @ inputs) ** 2
+            drift = (outputs - least_squares(own[:, sound], outputs[:, sound]) @ own) ** 2
+            usual, without_actions = (_trimmed_mean(each) for each in (errors, drift))
+            left = usual / (without_actions + 1e-9)
+            explained = left <= max(_MOST_UNEXPLAINED, 1.25 * left.min())
+            scores = (errors[explained] / (usual[explained, None] + 1e-6)).max(axis=0, initial=0)
+            sound = scores <= np.sort(scores)[int(len(scores) * 0.8)]
+        # What hardly moves in most steps, such as an object, is not driven by the actions.
+        explained &= (left <= _MOST_UNEXPLAINED) & (without_actions > 0.01)
         self.curves = np.flatnonzero(state)[explained]
         self.given = weights[explained, : len(commands)] @ commands
         self.wanted = moves[explained] - weights[explained, len(commands) :] @ places
 
 
-def not_following(cohort: Cohort) -> Iterator[Finding]:
-    usable = cohort.follows & np.roll(cohort.follows, -1)
-    if not cohort.has_peers or not len((fit := _Fit(cohort, usable)).curves):
+def _trimmed_mean(errors: Array) -> Array:
+    means: Array = np.sort(errors)[:, : int(errors.shape[1] * 0.8)].mean(axis=1)
+    return means
+
+
+def not_following(cohort: Cohort, stalled: Array) -> Iterator[Finding]:
+    """`stalled` are the rows in which the actions move and the state does not."""
+    if not cohort.has_peers:
         return
-    misses = (fit.wanted - fit.given) ** 2 * usable
-    means = cohort.sums(misses) / np.maximum(1, cohort.sums(usable))
-    typical = np.maximum(np.median(means, axis=1), 0.002).astype(np.float32)
-    # A miss counts if it is large for that curve, and also a good part of a usual move.
-    excess = misses / np.maximum(25 * typical, 0.25)[:, None]
-    off = excess.max(axis=0) > 1
+    usable = cohort.follows & np.roll(cohort.follows, -1)
+    fit, lagging = _Fit(cohort, usable), set()
+    excess = np.zeros((0, len(usable)))
+    if len(fit.curves):
+        misses = (fit.wanted - fit.given) ** 2 * usable
+        means = cohort.sums(misses) / np.maximum(1, cohort.sums(usable))
+        typical = np.maximum(np.median(means, axis=1), 0.002).astype(np.float32)
+        # A miss counts if it is large for that curve, and also a good part of a usual move.
+        excess = misses / np.maximum(25 * typical, 0.25)[:, None]
+        for episode in np.flatnonzero((means / typical[:, None]).mean(axis=0) > 2).tolist():
+            own = cohort.rows_of(episode)
+            lag, gain, error = _best_lag(cohort, fit, own, usable[own], typical)
+            if gain > 2 and error < 4:
+                lagging.add(episode)
+                how = f"{counted(abs(lag), 'step')} {'later' if lag > 0 else 'sooner'}"
+                message = f"follows the actions {how} than in its peers."
+                field = cohort.curves[fit.curves[0]][0]
+                yield cohort.finding("action_lag", own, gain / 2, message, field)
+    off = stalled | (excess.max(axis=0, initial=0) > 1)
     counts = cohort.sums(off)
-    most = max(_MIN_STEPS, 3 * float(cohort.usual(counts)))
-    errors = (means / typical[:, None]).mean(axis=0)
-    for episode in np.flatnonzero((errors > 2) | (counts >= most)).tolist():
+    most = max(min(_MIN_STEPS, cohort.moment), 3 * float(cohort.usual(counts)))
+    for episode in sorted(set(np.flatnonzero(counts >= most).tolist()) - lagging):
         own = cohort.rows_of(episode)
-        curves = fit.curves[np.argsort(-means[:, episode] / typical)]
-        lag, gain, error = _best_lag(cohort, fit, own, usable[own], typical)
-        if gain > 2 and error < 4:
-            how = "later" if lag > 0 else "sooner"
-            message = f"follows the actions {counted(abs(lag), 'step')} {how} than in its peers."
-            yield cohort.finding("action_lag", own, gain / 2, message, cohort.curves[curves[0]][0])
-            continue
-        for start, stop in spans(own.start + np.flatnonzero(off[own]), gap=cohort.second):
+        for start, stop in spans(own.start + np.flatnonzero(off[own]), gap=cohort.moment):
             if (count := np.count_nonzero(off[start:stop])) >= most:
+                # The curves that miss most often, or else the state as a whole.
                 shares = np.mean(excess[:, start:stop] > 1, axis=1)
-                worst = np.argsort(-shares)[: np.count_nonzero(shares >= shares.max() / 2)]
+                curves = fit.curves[shares > shares.max(initial=0) / 2].tolist()
                 message = f"does not follow the actions for {cohort.duration(stop - start)}."
-                rows, about = slice(start, stop), fit.curves[worst].tolist()
-                yield cohort.finding("not_following", rows, count / most, message, about)
+                about = curves or cohort.curves[-1][0]
+                yield cohort.finding(
+                    "not_following", slice(start, stop), count / most, message, about
+                )
 
 
 def _best_lag(

@@ -11,12 +11,13 @@ from epistore.core.rows import Array
 SAMPLE_FRAMES = 8
 
 # Only a grid of so many pixels each way is looked at, which costs far less than reading the frame.
-_GRID = 32
+GRID = 32
 # A covered lens gives noise up to about here. Depth, labels and grid worlds mean something by
 # such values, so they are black only at zero.
 _BLACK_LEVEL = 8
 # Encoding one picture twice changes it by up to about so many levels.
-_CODEC_NOISE = 4
+_CODEC_NOISE = 6
+_FULL_CHANGE = 48
 
 
 def steps_to_check(masks: Array, everything: bool) -> Array:
@@ -30,7 +31,7 @@ def steps_to_check(masks: Array, everything: bool) -> Array:
 
 def is_photo(field: Field) -> bool:
     *sides, channels = field.shape
-    return field.dtype == np.uint8 and channels >= 3 and min(sides) >= _GRID
+    return field.dtype == np.uint8 and channels >= 3 and min(sides) >= GRID
 
 
 class Footage:
@@ -69,13 +70,14 @@ class Footage:
             change = np.maximum(now, then)
             change -= np.minimum(now, then)
             is_same = change.max(axis=1) == 0
-            changed = change > _CODEC_NOISE
+            # Noise changes many pixels a little, and motion changes some by much.
+            change = change.clip(_CODEC_NOISE, _CODEC_NOISE + _FULL_CHANGE, out=change)
+            totals = np.add.reduce(change, axis=1, dtype=np.uint16) / len(self._grid)
+            self.motion[own] = (totals - _CODEC_NOISE) / _FULL_CHANGE
             self.contrast[own] = brightest - now.min(axis=1)
         else:
-            changed = now != then
-            is_same = ~changed.any(axis=1)
-        counts = np.add.reduce(changed.view(np.uint8), axis=1, dtype=np.uint16)
-        self.motion[own] = counts / len(self._grid)
+            self.motion[own] = np.mean(now != then, axis=1)
+            is_same = self.motion[own] == 0
         # The grid only says which frames to look at whole.
         level = _BLACK_LEVEL if self._is_photo else 0
         for at in np.flatnonzero(brightest <= level).tolist():
@@ -93,7 +95,7 @@ def _grid(shape: tuple[int, ...]) -> tuple[Array, Array]:
     """
     height, width, channels = shape
     rows, columns = (
-        (np.arange(count := min(side, _GRID)) * 2 + 1) * side // (2 * count)
+        (np.arange(count := min(side, GRID)) * 2 + 1) * side // (2 * count)
         for side in (height, width)
     )
     pixels = (rows[:, None] * width + columns).reshape(-1) * channels

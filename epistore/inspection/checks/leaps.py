@@ -30,7 +30,7 @@ def spikes_and_jumps(cohort: Cohort) -> Iterator[Finding]:
         usual = np.sort(greatest)[:, -3]
     else:
         return
-    limits = np.maximum(3 * usual, 0.1 * _usual_range(cohort))
+    limits = np.maximum(3 * usual, 0.1 * cohort.ranges)
     found: dict[int, list[tuple[float, int]]] = {}
     for curve in np.flatnonzero(leaps.max(axis=1) > limits).tolist():
         if not _is_switch(cohort, curve):
@@ -38,13 +38,6 @@ def spikes_and_jumps(cohort: Cohort) -> Iterator[Finding]:
                 if _stands_out(cohort, curve, row):
                     found.setdefault(row, []).append((leaps[curve, row] / limits[curve], curve))
     yield from _paired(cohort, found)
-
-
-def _usual_range(cohort: Cohort) -> Array:
-    some = np.sort(cohort.values[:, :: max(1, len(cohort.steps) // 500)])
-    margin = some.shape[1] // 100
-    ranges: Array = some[:, -1 - margin] - some[:, margin]
-    return ranges
 
 
 def _is_switch(cohort: Cohort, curve: int) -> bool:
@@ -88,14 +81,14 @@ def stuck_actions(cohort: Cohort, resting: Array) -> Iterator[Finding]:
     """An action that holds one value, as far out as any peer goes, while the robot is not idle."""
     if not cohort.has_peers:
         return
-    least = max(5, cohort.second // 2)
+    least = max(3, cohort.moment * 2 // 3)
     for curve in np.flatnonzero(cohort.is_action).tolist():
         held = (cohort.speeds[curve] == 0) & cohort.follows & ~resting
         if np.count_nonzero(held) < least or _is_switch(cohort, curve):
             continue
         values = cohort.values[curve]
         for limit, signed in (("upper", values), ("lower", -values)):
-            edge = cohort.usual(np.maximum.reduceat(signed, cohort.starts))
+            edge = np.quantile(np.maximum.reduceat(signed, cohort.starts), 0.9, method="lower")
             starts, stops = cohort.runs(held & (signed >= edge))
             sizes = stops - starts + 1
             longest = max(least, 3 * cohort.usual_greatest(starts, sizes))

@@ -12,31 +12,34 @@ from epistore.inspection.finding import Finding
 # Motion is measured across this many steps, over which it adds up and a sensor's noise does not.
 _WINDOW = 4
 # The robot is at rest below this share of its mean pace.
-_RESTING_PACE = 0.05
+_RESTING_PACE = 0.08
 
 
 def at_rest(cohort: Cohort) -> Array:
-    """Whether each row lies in a stretch in which neither the actions nor the state move."""
-    rows = len(cohort.steps)
-    resting = np.zeros(rows, bool)
-    if rows <= _WINDOW or not cohort.curves:
+    """For the actions and for the state, whether each row lies in a stretch without motion.
+
+    Of the two, one that the cohort lacks is taken to move when the other does.
+    """
+    count = len(cohort.steps) - _WINDOW
+    resting = np.zeros((2, len(cohort.steps)), bool)
+    if count <= 0 or not cohort.curves:
         return resting
-    count = rows - _WINDOW
     unbroken = np.logical_and.reduce([cohort.follows[n : n + count] for n in range(1, _WINDOW + 1)])
-    if not unbroken.any():
-        return resting
     reach = cohort.moves[:, 1 : 1 + count].copy()
     for n in range(2, _WINDOW + 1):
         reach += cohort.moves[:, n : n + count]
     np.abs(reach, out=reach)
-    means = reach @ unbroken.astype(np.float32) / np.count_nonzero(unbroken)
-    # A curve that gets no further in several steps than in one is only noise, as of an unused arm.
+    means = reach @ unbroken.astype(np.float32) / max(1, np.count_nonzero(unbroken))
+    # A curve that gets no further in several steps than in one is only noise, or else a velocity.
     travels = means > 1.3 * cohort.speeds.sum(axis=1) / np.count_nonzero(cohort.follows)
-    counts = travels if travels.any() else means > 0
-    weights = np.where(counts, 1 / means, 0) / max(1, np.count_nonzero(counts))
-    still = unbroken & (weights.astype(np.float32) @ reach < _RESTING_PACE)
-    for n in range(_WINDOW + 1):
-        resting[n : n + count] |= still
+    reach /= np.maximum(means, 1e-30)[:, None]
+    reach *= reach
+    for flags, role in zip(resting, (cohort.is_action, ~cohort.is_action), strict=True):
+        curves = next((c for c in (role & travels, role, travels) if c.any()), means >= 0)
+        weights = (curves / np.count_nonzero(curves)).astype(np.float32)
+        still = unbroken & (weights @ reach < _RESTING_PACE**2)
+        for n in range(_WINDOW + 1):
+            flags[n : n + count] |= still
     return resting
 
 
@@ -51,7 +54,7 @@ def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
         "at the end": is_end & ~is_start,
         "in mid-episode": ~is_start & ~is_end,
     }
-    least = max(cohort.second, min(float(np.median(cohort.counts)) / 10, 3 * cohort.second))
+    least = max(cohort.moment, min(cohort.usual_length / 8, 3 * cohort.second))
     for place, there in places.items():
         usual = cohort.usual_greatest(starts[there], sizes[there])
         limit = max(least, 2.5 * usual)
@@ -72,8 +75,10 @@ def never_moving(cohort: Cohort, resting: Array) -> Iterator[Finding]:
     typical = np.median(ranges, axis=1, keepdims=True)
     shares = np.mean(ranges > typical / 4, axis=1, keepdims=True)
     # An episode that is cut short or idle has that finding instead.
-    had_time = cohort.sums(~resting) >= np.median(cohort.counts) / 3
-    unmoved = (ranges < typical / 50) & (shares >= 0.8) & had_time
+    had_time = cohort.sums(~resting) >= cohort.usual_length / 3
+    # A part of the state may well stay where it began, but a live sensor is never quite still.
+    tolerance = typical / 50 * (cohort.is_action | cohort.is_gripper)[:, None]
+    unmoved = (ranges <= tolerance) & (shares >= 0.8) & had_time
     for episode in np.flatnonzero(unmoved.any(axis=0)).tolist():
         curves = np.flatnonzero(unmoved[:, episode]).tolist()
         message = f"never moves, though it does in {shares[curves[0], 0]:.0%} of the peers."

@@ -112,14 +112,23 @@ class Playback:
             frozen[rows] = count >= enough and not resting[rows].all()
         if not self._in_motion.any():
             return frozen
-        typical = float(np.sqrt(self.motion[self._in_motion]).mean())
-        starts, stops = cohort.runs(self._in_motion & (np.sqrt(self.motion) <= typical / 8))
-        if expected is None:  # only an exact repeat tells a frozen camera from a scene at rest
-            missed = (repeats & ~resting) * 0.5
-        else:
-            missed = np.minimum(expected / max(typical, 1e-6), 1) * ~resting
-        totals = np.r_[0, np.cumsum(missed)]
-        sizes = totals[stops] - totals[starts]
+        motion = np.sqrt(self.motion) * self._in_motion
+        typical = max(float(motion[self._in_motion].mean()), 1e-6)
+        still = self._in_motion & (motion <= typical / 8)
+        # In video, a keyframe changes even a frozen picture a little.
+        still |= (
+            np.roll(still, 1) & np.roll(still, -1) & self._in_motion & (motion < 0.75 * typical)
+        )
+        starts, stops = cohort.runs(still)
+        # A picture also comes to rest as the arm leaves it, but gradually, and not to the pixel.
+        # A frozen one catches up with a leap, or else it stopped dead.
+        resumes = np.r_[self._in_motion, False][stops]
+        edges = motion[np.where(resumes, stops, starts - 1)]
+        is_exact = _totals(~repeats, starts, stops) == 0
+        is_suspect = (edges > max(0.75 * typical, 0.05)) | (is_exact & cohort.has_peers)
+        starts, stops = starts[is_suspect], stops[is_suspect]
+        missed = np.maximum(repeats / 2, 0 if expected is None else (expected / typical).clip(0, 1))
+        sizes = _totals(missed * ~resting, starts, stops)
         limit = max(_MIN_FROZEN_FRAMES - 1, 3 * cohort.usual_greatest(starts, sizes))
         for start, stop in zip(starts[sizes > limit], stops[sizes > limit], strict=True):
             frozen[start:stop] = True
@@ -149,13 +158,19 @@ class Playback:
         # How far a correlation over so many steps strays by chance.
         chance = 1 / np.sqrt(np.maximum(counts, 1))
         excess = (fits.max(axis=1) - fits[:, usual]) / np.maximum(0.15, 2 * chance)
-        is_clear = fits.max(axis=1) > np.maximum(0.7 * usual_fit, 4 * chance)
+        is_clear = fits.max(axis=1) > np.maximum(0.6 * usual_fit, 4 * chance)
         for episode in long_enough[(is_clear & (excess > 1))[long_enough]].tolist():
             lag = int(best[episode]) - usual
             how = "behind" if lag > 0 else "ahead of"
             message = f"is {counted(abs(lag), 'step')} {how} the robot, compared with its peers."
             rows = cohort.rows_of(episode)
             yield cohort.finding("camera_lag", rows, excess[episode], message, self._name)
+
+
+def _totals(values: Array, starts: Array, stops: Array) -> Array:
+    running = np.r_[0, np.cumsum(values)]
+    totals: Array = running[stops] - running[starts]
+    return totals
 
 
 def _changes(cohort: Cohort, values: Array, usable: Array, reach: int) -> Array:

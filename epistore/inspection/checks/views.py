@@ -7,7 +7,7 @@ import numpy as np
 
 from epistore.core.rows import Array
 from epistore.inspection.checks.cohort import MIN_PEERS, Cohort, spread
-from epistore.inspection.checks.footage import SAMPLE_FRAMES, Footage
+from epistore.inspection.checks.footage import GRID, SAMPLE_FRAMES, Footage
 from epistore.inspection.checks.playback import Playback
 from epistore.inspection.finding import Finding
 
@@ -75,9 +75,13 @@ class View:
         lasting = np.logical_and.reduce([unusual[:, n : n + count] for n in range(_LASTING)])
         shares = lasting.mean(axis=2, dtype=np.float32)
         usual = np.quantile(shares.max(axis=1), 0.75, method="lower")
-        limit = max(0.02, 2.5 * float(usual))
+        limit = max(0.02, 3 * float(usual))
         for at in np.flatnonzero(shares.max(axis=1) > limit).tolist():
             share = float(shares[at].max())
+            # An arm that lingers changes one patch, and a moved camera the whole picture.
+            patches = lasting[at, shares[at].argmax()].reshape(4, GRID // 4, 4, GRID // 4)
+            if share < 0.15 and np.count_nonzero(patches.sum(axis=(1, 3)) > 1) < 7:
+                continue
             first, last = np.flatnonzero(shares[at] > max(share / 2, usual))[[0, -1]].tolist()
             rows = self._rows(self.episodes[at], first, last + _LASTING - 1)
             if self._playback.is_blind[rows].mean() < 0.5:

@@ -1,0 +1,179 @@
+"""The checks of `epistore info`: how many planted faults they find, and what they cost."""
+
+import os
+import time
+import tracemalloc
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import epistore
+from benchmarks import footage
+from benchmarks.data import warm
+from benchmarks.isolated import isolated
+from benchmarks.planting import FAULTS, Site
+from benchmarks.report import Section, Target
+
+
+class Sample(NamedTuple):
+    source: str
+    episodes: slice = slice(None)
+    is_tuned_on: bool = False
+    options: tuple = ()
+
+
+SAMPLES = {
+    "PushT, first half": Sample("dp_zarr/pusht_cchi_v7", slice(103), is_tuned_on=True),
+    "AgileX": Sample("lerobot/v21_agilex", is_tuned_on=True, options=(("resize", (72, 96)),)),
+    "PushT, second half": Sample("dp_zarr/pusht_cchi_v7", slice(103, None)),
+    "Adroit door": Sample("minari/door_human_v2"),
+    "Meta-World coffee": Sample("episode_npz/drqv2_metaworld_coffee-push"),
+    "Bridge": Sample("rlds/octo_bridge_debug", slice(25), options=(("drop", "frames/image_3"),)),
+}
+_STRENGTHS = ("slight", "medium", "gross")
+# So many of a dataset's episodes get a fault at once.
+_FAULTY_SHARE = 0.2
+
+
+def planted_faults(options):
+    if not (folder := os.environ.get("EPISTORE_SAMPLES")):
+        return None
+    targets, outcomes, flagged = [], defaultdict(list), defaultdict(list)
+    for name, sample in SAMPLES.items():
+        episodes = load(Path(folder), options.work, sample)
+        group = "tuned on" if sample.is_tuned_on else "held out"
+        results = list(trials(episodes, list(FAULTS)[: options.scaled(len(FAULTS))]))
+        hit = {found["episode"] for found in epistore.info(episodes, True)["findings"]}
+        outcomes[group] += results
+        flagged[group] += [number in hit for number in range(len(episodes))]
+        targets += [
+            Target(f"{name}: % found of {len(results)}", _percent(r[2] for r in results)),
+            Target(f"{name}: of {len(episodes)} untouched episodes, with a finding", len(hit)),
+        ]
+    for group, results in outcomes.items():
+        targets += [
+            Target(f"{group}: % found", _percent(r[2] for r in results), at_least=90),
+            *(
+                Target(f"{group}: % found, {word}", _percent(r[2] for r in results if r[1] == at))
+                for at, word in enumerate(_STRENGTHS)
+            ),
+            Target(f"{group}: % of untouched with a finding", _percent(flagged[group]), at_most=5),
+        ]
+    for name in dict.fromkeys(result[0] for result in outcomes["held out"]):
+        found = _percent(result[2] for result in outcomes["held out"] if result[0] == name)
+        targets.append(Target(f"held out: % found, {name.replace('_', ' ')}", found))
+    about = (
+        "Each fault is planted at three strengths, in up to a fifth of a dataset's episodes at "
+        "once. It counts as found only with the right kind and steps. AgileX is one recording, "
+        "cut into 20 episodes that overlap."
+    )
+    return Section("Planted faults", about, targets)
+
+
+def load(folder, work, sample):
+    """The episodes in memory, with a clock and a task text where the sample has none."""
+    path = work / f"sample-{Path(sample.source).name}.zarr"
+    store = epistore.ingest(folder / sample.source, path, codec="raw", **dict(sample.options))
+    names = [name for name in store.fields if name.startswith(("frames", "observations", "action"))]
+    cuts = [(number, slice(None)) for number in range(len(store))[sample.episodes]]
+    if len(store) == 1:
+        cuts = [(0, slice(start, start + 220)) for start in range(0, 100, 5)]
+    episodes = []
+    for number, steps in cuts:
+        fields, attrs = store.read(number, steps, names), store.attrs(number)
+        fields["timestamp"] = np.arange(len(fields.pop("masks"))) / attrs.get("fps", 10)
+        attrs = {"task": attrs.get("task", "do the one task"), "fps": attrs.get("fps", 10)}
+        episodes.append(epistore.Episode(fields, attrs))
+    return episodes
+
+
+def trials(episodes, names):
+    """For each planted fault: its name, its strength, whether it was found, and the findings."""
+    random = np.random.default_rng(0)
+    waiting = [(name, strength) for strength in range(3) for name in names]
+    while waiting:
+        changed, planted = list(episodes), {}
+        count = max(1, round(_FAULTY_SHARE * len(episodes)))
+        for number in random.choice(len(episodes), count, replace=False).tolist():
+            while waiting and number not in planted:
+                name, strength = waiting.pop()
+                plant, strengths, _ = FAULTS[name]
+                fields = {key: values.copy() for key, values in episodes[number].items()}
+                copy = epistore.Episode(fields, dict(episodes[number].attrs))
+                if steps := plant(Site(copy, episodes, random), strengths[strength]):
+                    changed[number], planted[number] = copy, (name, strength, steps)
+        findings = epistore.info(changed, everything=True)["findings"]
+        for number, (name, strength, steps) in planted.items():
+            own = [found for found in findings if found["episode"] == number]
+            yield name, strength, _is_found(own, FAULTS[name][2], *steps), (number, steps, own)
+
+
+def _is_found(findings, kinds, start, stop):
+    """Its steps and the findings' overlap by half, or one finding has both ends within 2 steps."""
+    spans = [(found["start"], found["stop"]) for found in findings if found["kind"] in kinds]
+    named, planted = {step for span in spans for step in range(*span)}, set(range(start, stop))
+    is_near = any(abs(first - start) <= 2 and abs(last - stop) <= 2 for first, last in spans)
+    return is_near or len(named & planted) >= len(named | planted) / 2
+
+
+def _percent(flags):
+    return 100 * float(np.mean(list(flags)))
+
+
+def checking(options):
+    frames, targets = footage.clip(options.footage, 224, 224), []
+    for codec, count in (("h264", 24), ("jpeg", 24), ("raw", 24), (None, 4000)):
+        path = options.work / f"checked-{codec}.zarr"
+        episodes = _arm_episodes(options.scaled(count), frames if codec else None)
+        if not path.exists():
+            epistore.ingest(episodes, path, codec=codec or "raw")
+        warm(path)
+        ratio = isolated(time_against_reading, path, options.rounds)
+        what = f"224x224 {codec} frames" if codec else "no cameras"
+        targets.append(Target(f"{what}: time of checking / of reading", ratio, at_most=1.5))
+    small, large = (options.work / name for name in ("checked-None.zarr", "checked-fivefold.zarr"))
+    if not large.exists():
+        epistore.ingest(_arm_episodes(5 * options.scaled(4000), None), large)
+    growth = isolated(memory_of_checking, large) - isolated(memory_of_checking, small)
+    each = growth / (4 * options.scaled(4000))
+    targets.append(Target("memory for each further episode: bytes", each, at_most=1000))
+    about = "`info(everything=True)` against `Store.read` of each episode, with 7 joints."
+    return Section("Checking", about, targets)
+
+
+def _arm_episodes(count, frames):
+    """Smooth motion, which the state follows."""
+    random = np.random.default_rng(0)
+    for number in range(count):
+        steps = np.arange(140 + number % 21)
+        rates, phases = random.uniform(0.03, 0.1, 7), random.uniform(0, 7, 7)
+        path = np.sin(np.r_[-1, steps][:, None] * rates + phases).astype(np.float32)
+        episode = {"actions": path[1:], "observations/state": path[:-1], "timestamp": steps / 10}
+        if frames is not None:
+            episode["frames/top"] = frames[(number * 37 + steps) % len(frames)]
+        yield episode
+
+
+def time_against_reading(path, rounds):
+    def read(store):
+        for number in range(len(store)):
+            store.read(number)
+
+    def seconds(work):
+        start = time.perf_counter()
+        work(epistore.open(path))
+        return time.perf_counter() - start
+
+    check = epistore.info
+    pairs = [(seconds(lambda store: check(store, True)), seconds(read)) for _ in range(rounds)]
+    return float(np.divide(*np.median(pairs, axis=0)))
+
+
+def memory_of_checking(path):
+    """The peak of what is allocated, which leaves out the store's mapped files."""
+    store, check = epistore.open(path), epistore.info
+    tracemalloc.start()
+    check(store, everything=True)
+    return tracemalloc.get_traced_memory()[1]
