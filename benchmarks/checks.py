@@ -35,6 +35,14 @@ SAMPLES = {
 _STRENGTHS = ("slight", "medium", "gross")
 # So many of a dataset's episodes get a fault at once.
 _FAULTY_SHARE = 0.2
+# The stores that are timed: the codec, the side of a frame, and the episodes.
+_CHECKED = (
+    ("h264", 224, 24),
+    ("jpeg", 224, 24),
+    ("raw", 224, 40),
+    ("raw", 96, 200),
+    ("raw", 0, 4000),
+)
 
 
 def planted_faults(options):
@@ -123,17 +131,17 @@ def _percent(flags):
 
 
 def checking(options):
-    frames, targets = footage.clip(options.footage, 224, 224), []
-    for codec, count in (("h264", 24), ("jpeg", 24), ("raw", 24), (None, 4000)):
-        path = options.work / f"checked-{codec}.zarr"
-        episodes = _arm_episodes(options.scaled(count), frames if codec else None)
+    targets = []
+    for codec, side, count in _CHECKED:
+        path = options.work / f"checked-{codec}-{side}.zarr"
         if not path.exists():
-            epistore.ingest(episodes, path, codec=codec or "raw")
+            frames = footage.clip(options.footage, side, side) if side else None
+            epistore.ingest(_arm_episodes(options.scaled(count), frames), path, codec=codec)
         warm(path)
         ratio = isolated(time_against_reading, path, options.rounds)
-        what = f"224x224 {codec} frames" if codec else "no cameras"
+        what = f"{side}x{side} {codec} frames" if side else "no cameras"
         targets.append(Target(f"{what}: time of checking / of reading", ratio, at_most=1.5))
-    small, large = (options.work / name for name in ("checked-None.zarr", "checked-fivefold.zarr"))
+    small, large = (options.work / name for name in ("checked-raw-0.zarr", "checked-fivefold.zarr"))
     if not large.exists():
         epistore.ingest(_arm_episodes(5 * options.scaled(4000), None), large)
     growth = isolated(memory_of_checking, large) - isolated(memory_of_checking, small)

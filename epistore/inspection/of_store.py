@@ -40,7 +40,7 @@ class StoreInspection:
         self._store, self._stored = store, episodes_of(store)
         self._everything, self._with_list = everything, with_list
         self._budget = math.inf if everything else budget.BUDGET_BYTES
-        self._tally = Tally(store.fields)
+        self._tally = Tally(store.fields, store.ids)
         self._unconfirmed = 0
         self._samples: dict[str, Array] = {}
         """By field, whether each episode is in its sample."""

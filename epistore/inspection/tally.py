@@ -18,6 +18,7 @@ from epistore.inspection.checks.tasks import task_faults
 from epistore.inspection.checks.values import ValueCheck
 from epistore.inspection.finding import Finding, severity, summed_up, warning, worst_first
 from epistore.inspection.roles import has_returns, is_floats, is_identifier, is_numbers, is_observed
+from epistore.reading.selection import REJECTED
 
 
 class Tally:
@@ -62,7 +63,7 @@ class Tally:
         splits, setup = frozenset(map(str, names)), Setup.of(attrs)
         if attrs.get("incomplete") is True:
             self._incomplete.append(len(self.lengths))
-        if attrs.get("rejected"):
+        if attrs.get(REJECTED):
             self._rejected.add(len(self.lengths))
         self.splits.append(self._shared.setdefault(splits, splits))
         self.setups.append(self._shared.setdefault(setup, setup))

@@ -69,7 +69,6 @@ class Footage:
         if self._is_photo:
             change = np.maximum(now, then)
             change -= np.minimum(now, then)
-            is_same = change.max(axis=1) == 0
             # Noise changes many pixels a little, and motion changes some by much.
             change = change.clip(_CODEC_NOISE, _CODEC_NOISE + _FULL_CHANGE, out=change)
             totals = np.add.reduce(change, axis=1, dtype=np.uint16) / len(self._grid)
@@ -77,12 +76,12 @@ class Footage:
             self.contrast[own] = brightest - now.min(axis=1)
         else:
             self.motion[own] = np.mean(now != then, axis=1)
-            is_same = self.motion[own] == 0
         # The grid only says which frames to look at whole.
         level = _BLACK_LEVEL if self._is_photo else 0
         for at in np.flatnonzero(brightest <= level).tolist():
             self.is_black[own.start + at] = frames[at].max() <= level and frames[at].min() >= 0
-        for at in np.flatnonzero(is_same).tolist():
+        quiet = np.flatnonzero(self.motion[own] == 0)
+        for at in quiet[(now[quiet] == then[quiet]).all(axis=1)].tolist():
             previous = frames[at - 1] if at else before
             self.is_repeat[own.start + at] = np.array_equal(frames[at], previous)
 

@@ -120,18 +120,22 @@ class Playback:
             np.roll(still, 1) & np.roll(still, -1) & self._in_motion & (motion < 0.75 * typical)
         )
         starts, stops = cohort.runs(still)
-        # A picture also comes to rest as the arm leaves it, but gradually, and not to the pixel.
+        # A picture also comes to rest as the arm leaves it, but gradually.
         # A frozen one catches up with a leap, or else it stopped dead.
         resumes = np.r_[self._in_motion, False][stops]
         edges = motion[np.where(resumes, stops, starts - 1)]
-        is_exact = _totals(~repeats, starts, stops) == 0
-        is_suspect = (edges > max(0.75 * typical, 0.05)) | (is_exact & cohort.has_peers)
-        starts, stops = starts[is_suspect], stops[is_suspect]
+        is_abrupt = edges > max(0.75 * typical, 0.05)
+        suspects = [(starts[is_abrupt], stops[is_abrupt])]
+        if cohort.has_peers:
+            suspects.append(cohort.runs(repeats & self._in_motion))
+        # Each step counts by how much the picture should have changed in it.
         missed = np.maximum(repeats / 2, 0 if expected is None else (expected / typical).clip(0, 1))
-        sizes = _totals(missed * ~resting, starts, stops)
-        limit = max(_MIN_FROZEN_FRAMES - 1, 3 * cohort.usual_greatest(starts, sizes))
-        for start, stop in zip(starts[sizes > limit], stops[sizes > limit], strict=True):
-            frozen[start:stop] = True
+        running = np.r_[0, np.cumsum(missed * ~resting)]
+        for starts, stops in suspects:
+            sizes = running[stops] - running[starts]
+            limit = max(_MIN_FROZEN_FRAMES - 1, 3 * cohort.usual_greatest(starts, sizes))
+            for start, stop in zip(starts[sizes > limit], stops[sizes > limit], strict=True):
+                frozen[start:stop] = True
         return frozen
 
     def _lags(self, expected: Array, usable: Array) -> Iterator[Finding]:
@@ -165,12 +169,6 @@ class Playback:
             message = f"is {counted(abs(lag), 'step')} {how} the robot, compared with its peers."
             rows = cohort.rows_of(episode)
             yield cohort.finding("camera_lag", rows, excess[episode], message, self._name)
-
-
-def _totals(values: Array, starts: Array, stops: Array) -> Array:
-    running = np.r_[0, np.cumsum(values)]
-    totals: Array = running[stops] - running[starts]
-    return totals
 
 
 def _changes(cohort: Cohort, values: Array, usable: Array, reach: int) -> Array:
