@@ -10,8 +10,11 @@ from typer import Option
 from epistore.api import opening, upkeep
 from epistore.cli.arguments import episodes_in, key_values
 from epistore.cli.output import reporting, say
+from epistore.cli.remedies import plan_remedies
 from epistore.cli.upkeep import StorePath, say_committed
 from epistore.core.errors import UsageError
+from epistore.core.fields import MASKS
+from epistore.reading.selection import REJECTED
 from epistore.store import Store
 
 _STEPS = "(-?[0-9]{1,18})?:(-?[0-9]{1,18})?"
@@ -27,6 +30,17 @@ def edit(
         list[str] | None,
         Option(metavar="3:FIELD:START:STOP=VALUE", help="Set these steps of a field or of masks."),
     ] = None,
+    mask: Annotated[
+        list[str] | None,
+        Option(metavar="KIND", help="Mask the steps of the findings of this kind, such as idle."),
+    ] = None,
+    reject: Annotated[
+        list[str] | None,
+        Option(metavar="KIND", help="Reject the episodes that have a finding of this kind."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only say what --mask and --reject would change.")
+    ] = False,
     trim: Annotated[
         list[str] | None, Option(metavar="3=START:STOP", help="Keep these steps of an episode.")
     ] = None,
@@ -45,16 +59,32 @@ def edit(
 
     Example: epistore edit demos.zarr --attr 3:success=true --trim 3=15: --rename state=observations
     """
-    if not (attr or label or trim or rename or drop_field or names) and fps is None:
+    has_others = bool(attr or label or trim or rename or drop_field or names) or fps is not None
+    if dry_run and (has_others or not (mask or reject)):
+        raise UsageError("--dry-run is for --mask and --reject alone.")
+    if not (has_others or mask or reject):
         raise UsageError("nothing to change was named. `epistore edit --help` lists the options.")
     store = opening.open(path)
     dimensions = key_values("--names", names)
+    attrs, labels = _attrs(attr or [], store), _labels(label or [], store)
+    trims = _trims(trim or [], store)
+    if mask or reject:
+        remedies = plan_remedies(store, mask or [], reject or [])
+        if dry_run or not (has_others or remedies.to_mask or remedies.to_reject):
+            say("Nothing was changed.")
+            return
+        # What was typed overrides what was found.
+        for episode, findings in remedies.to_mask.items():
+            ranges = [(found.start, found.stop, False) for found in findings]
+            labels[episode][MASKS] = ranges + labels[episode].get(MASKS, [])
+        for episode in remedies.to_reject:
+            attrs[episode].setdefault(REJECTED, True)
     with reporting("Editing") as notes:
         store = upkeep.edit(
             store,
-            attrs=_attrs(attr or [], store),
-            labels=_labels(label or [], store),
-            trim=_trims(trim or [], store),
+            attrs=attrs,
+            labels=labels,
+            trim=trims,
             rename=key_values("--rename", rename),
             drop_fields=drop_field or (),
             fps=fps,

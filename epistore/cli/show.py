@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from epistore.api import opening
 from epistore.api.ingesting import ingest
-from epistore.cli.arguments import Cache, CacheSize, episode_numbers, key_values
+from epistore.cli.arguments import Cache, CacheSize, episodes_in, key_values
 from epistore.cli.output import progress, say, say_notes
 from epistore.core.errors import UsageError, some_of
 from epistore.core.progress import LISTENER, Listener
@@ -32,7 +32,7 @@ def show(
         str | None,
         Option(
             metavar="0,3,10-12",
-            help="Default: the first, middle and last; of a source, the first three.",
+            help="Numbers or ids. Default: the first, middle and last; of a source, the first 3.",
         ),
     ] = None,
     output: Annotated[
@@ -41,7 +41,9 @@ def show(
     ] = None,
     field: Annotated[
         list[str] | None,
-        Option(metavar="GLOB", help="What to draw. Default: frames, actions and rewards."),
+        Option(
+            metavar="GLOB", help="What to draw. Default: frames, text, actions, rewards, labels."
+        ),
     ] = None,
     format: Annotated[str | None, Option(help="A source's format, if it is not detected.")] = None,
     option: Annotated[
@@ -100,8 +102,8 @@ def _draw(store: Store, episodes: str | None, field: list[str] | None, output: P
     if episodes is None:
         chosen = sorted({0, len(store) // 2, len(store) - 1})
     else:
-        chosen = episode_numbers("--episodes", episodes, len(store))
-    names, left_out = fields_to_show(store, field or ())
+        chosen = episodes_in("--episodes", episodes, store)
+    names, left_out = fields_to_show(store.select(chosen), field or ())
     output = Path(os.path.expanduser(output))
     with progress("Drawing") as report:
         write_picture(store, chosen, names, output, report)

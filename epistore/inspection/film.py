@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw
 
 from epistore.core.progress import Progress
-from epistore.inspection.pixels import Camera, captioned
+from epistore.inspection.pixels import Camera, captioned, step_captions
 from epistore.inspection.sheet import LEFT, TITLE_HEIGHT, Sheet
 from epistore.inspection.wording import printable
 from epistore.reading.view import View
@@ -101,7 +101,7 @@ class _Film:
             name: Camera(self._view, episode, name).pictures(steps, width, height)
             for name, (_, _, width, height) in self._boxes.items()
         }
-        for step in steps:
+        for step, number in zip(steps, step_captions(self._view, episode, steps), strict=True):
             image = background.crop((0, 0, *self.size))
             for name, (left, top, _, _) in self._boxes.items():
                 caption = printable(name.removeprefix("frames/"), 40)
@@ -111,4 +111,4 @@ class _Film:
                 ImageDraw.Draw(image).line(
                     (x, sheet.curves_top, x, sheet.curves_bottom), "black", 2
                 )
-            yield captioned(image, f"step {step:,}")
+            yield captioned(image, f"step {number}")

@@ -7,7 +7,7 @@ from PIL import Image
 
 from epistore.core.errors import UsageError
 from epistore.core.progress import Progress
-from epistore.inspection.pixels import Camera, captioned
+from epistore.inspection.pixels import Camera, captioned, step_captions
 from epistore.inspection.sheet import LEFT, TITLE_HEIGHT, Sheet, right_margin, wrapped
 from epistore.reading.view import View
 
@@ -58,9 +58,10 @@ def _draw_episode(
         for camera, top in zip(cameras, tops, strict=False)
     ]
     picture = sheet.draw(episode, (-overhang, length - 1 + overhang), steps, labels)
+    captions = step_captions(view, episode, steps)
     for camera, top in zip(cameras, tops, strict=False):
         width, height = sizes[camera.name]
         for number, tile in enumerate(camera.pictures(steps, width, height)):
             middle = LEFT + (number + 0.5) * _TILES * _TILE / count
-            picture.paste(captioned(tile, f"{steps[number]:,}"), (round(middle - width / 2), top))
+            picture.paste(captioned(tile, captions[number]), (round(middle - width / 2), top))
     return picture

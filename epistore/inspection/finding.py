@@ -48,6 +48,16 @@ KINDS = {
 }
 """A kind without a summary is summed up by its own check, which has more to say."""
 
+OF_CAMERAS = {
+    "camera_moved",
+    "cameras_swapped",
+    "camera_lag",
+    "black",
+    "frozen",
+    "covered",
+    "colours_swapped",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:

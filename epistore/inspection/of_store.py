@@ -1,7 +1,7 @@
 """Inspecting a store: a cohort at a time, and by default a sample of each large field."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ from epistore.inspection.checks.cohort import Cohort, Setup
 from epistore.inspection.checks.compare import Comparison
 from epistore.inspection.checks.footage import Footage, steps_to_check
 from epistore.inspection.description import describe
-from epistore.inspection.finding import Finding
+from epistore.inspection.finding import KINDS, OF_CAMERAS, Finding
+from epistore.inspection.roles import is_floats
 from epistore.inspection.suspects import Suspects
 from epistore.inspection.tally import Tally
 from epistore.reading.view import View, episodes_of
@@ -36,7 +37,11 @@ _SHARE_OF_COHORTS = 0.95
 class StoreInspection:
     """`run` gives the findings as they are made. Once it has ended, `report` sums them up."""
 
-    def __init__(self, store: View, everything: bool, with_list: bool = False) -> None:
+    def __init__(
+        self, store: View, everything: bool, with_list: bool = False, kinds: Collection[str] = KINDS
+    ) -> None:
+        """`kinds` are the findings that are wanted. Frames are read only if those need them."""
+        self._kinds = set(kinds)
         self._store, self._stored = store, episodes_of(store)
         self._everything, self._with_list = everything, with_list
         self._budget = math.inf if everything else budget.BUDGET_BYTES
@@ -64,7 +69,8 @@ class StoreInspection:
                     yield _SHARE_OF_COHORTS * (done + count) / total, findings
                 done += len(numbers)
         suspects, digests = Suspects(store, self._everything), {}
-        confirmed = suspects.worth_confirming(tally.splits, self._budget)
+        is_wanted = self._kinds & {"duplicate", "split_leak"}
+        confirmed = suspects.worth_confirming(tally.splits, self._budget) if is_wanted else []
         for count, episode in enumerate(confirmed):
             digests[episode] = suspects.digest(episode)
             yield _SHARE_OF_COHORTS + (1 - _SHARE_OF_COHORTS) * count / len(confirmed), []
@@ -96,7 +102,12 @@ class StoreInspection:
             is_listed = self._with_list and name == "rewards"  # the list has every return
             self._samples[name] = np.zeros(len(store), bool)
             count = affordable(costs[order], math.inf if is_listed else self._budget)
-            self._samples[name][order[:count]] = True
+            self._samples[name][order[:count]] = self._is_needed(name)
+
+    def _is_needed(self, name: str) -> bool:
+        if name not in self._tally.layout.cameras or self._kinds & OF_CAMERAS:
+            return True
+        return "non_finite" in self._kinds and is_floats(self._store.fields[name])
 
     def _in_all(self, names: Sequence[str]) -> Array:
         everyone = np.ones(len(self._store), bool)

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 
+from epistore.core.fields import MASKS
 from epistore.core.rows import Array
 from epistore.inspection.blocks import read_blocks
 from epistore.inspection.checks.footage import steps_to_check
@@ -83,6 +84,11 @@ def _coloured(frame: Array, low: float, high: float) -> Array:
         rgb = colormaps["viridis"](shares[..., 0], bytes=True)[..., :3]
     rgb[~np.isfinite(values).all(axis=2)] = _NOT_FINITE
     return rgb
+
+
+def step_captions(view: View, episode: int, steps: Sequence[int]) -> list[str]:
+    masks = view.read(episode, steps, fields=())[MASKS]
+    return [f"{step:,}{'' if ok else ' masked'}" for step, ok in zip(steps, masks, strict=True)]
 
 
 def captioned(image: Image.Image, text: str) -> Image.Image:

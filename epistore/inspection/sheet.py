@@ -1,4 +1,4 @@
-"""The picture of one episode: its title, then its cameras, then its curves."""
+"""The picture of one episode: its title, then its cameras, then its curves and bands."""
 
 import textwrap
 import warnings
@@ -12,15 +12,19 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from epistore.core.fields import TEXT
+from epistore.inspection.bands import draw_bands
 from epistore.inspection.curves import draw_curves, legend_width
 from epistore.inspection.roles import has_returns
 from epistore.inspection.wording import printable
+from epistore.reading.selection import REJECTED
 from epistore.reading.view import View
 
 # All sizes are in pixels.
 LEFT, _MIN_RIGHT = 170, 90
 TITLE_HEIGHT = 56
 _CURVE_HEIGHT, _SINGLE_CURVE_HEIGHT, _GAP, _AXIS_HEIGHT = 120, 64, 10, 26
+_BAND_HEIGHT = 24
 _DPI = 100
 _STYLE: dict[str, Any] = {"text.parse_math": False, "font.size": 8, "axes.edgecolor": "0.6"}
 
@@ -38,8 +42,9 @@ class Sheet:
         self.curves_top = top = TITLE_HEIGHT + frames_height
         self._rows: dict[str, tuple[int, int]] = {}
         for name in curves:
-            is_single = np.prod(view.fields[name].shape) == 1
-            self._rows[name] = top, _SINGLE_CURVE_HEIGHT if is_single else _CURVE_HEIGHT
+            field = view.fields.get(name, TEXT)
+            height = _SINGLE_CURVE_HEIGHT if np.prod(field.shape) == 1 else _CURVE_HEIGHT
+            self._rows[name] = top, _BAND_HEIGHT if field == TEXT else height
             top += self._rows[name][1] + _GAP
         self.curves_bottom = top - _GAP
         self.height = top + _AXIS_HEIGHT
@@ -65,7 +70,9 @@ class Sheet:
                 self._write(figure, x, y, text, ha="right")
             for name, (top, height) in self._rows.items():
                 axes = self._axes(figure, top, height)
-                draw_curves(axes, self._view, episode, name)
+                axes.set_xlim(limits)  # a band's text is cut to the room that this leaves it
+                draw = draw_bands if self._view.fields.get(name, TEXT) == TEXT else draw_curves
+                draw(axes, self._view, episode, name)
                 axes.set_xticks(ticks, [f"{step:,}" for step in ticks])
                 axes.set_xlim(limits)
                 axes.tick_params(length=2, labelbottom=top + height == self.curves_bottom)
@@ -83,6 +90,7 @@ class Sheet:
             facts.append(f"return {self._view.select([episode]).returns[0]:.6g}")
         if isinstance(attrs.get("splits"), list):
             facts += map(str, attrs["splits"])
+        facts += [f"id {self._view.ids[episode]}", *["rejected"] * bool(attrs.get(REJECTED))]
         room = self.width - LEFT
         return printable(title, room // 10), printable(", ".join(facts), room // 8)
 
@@ -95,7 +103,7 @@ class Sheet:
 
 
 def right_margin(view: View, curves: Sequence[str]) -> int:
-    return max([_MIN_RIGHT, *(legend_width(view.fields[name]) + _GAP for name in curves)])
+    return max([_MIN_RIGHT, *(legend_width(view.fields.get(name, TEXT)) + _GAP for name in curves)])
 
 
 def wrapped(name: str) -> str:

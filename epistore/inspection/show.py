@@ -8,31 +8,42 @@ from pathlib import Path
 import numpy as np
 
 from epistore.core.errors import UsageError, some_of
-from epistore.core.fields import in_group, is_frames
+from epistore.core.fields import TEXT, in_group, is_frames
 from epistore.core.indices import select_fields
 from epistore.core.progress import Progress
 from epistore.inspection.film import MAX_FRAMES, write_film
 from epistore.inspection.filmstrip import draw_filmstrips
 from epistore.inspection.roles import is_camera, is_floats, is_identifier, is_numbers
-from epistore.reading.view import View
+from epistore.reading.timeline import Timeline
+from epistore.reading.view import View, episodes_of
 
 _STILLS = (".png", ".jpg", ".jpeg")
-_MAX_DEFAULT_CAMERAS = 6
-_MAX_DEFAULT_CURVES = 6
+# Of cameras, of texts, of curves and of labels.
+_MAX_DEFAULT = 6
 _MAX_FIELDS = 64
 
 
 def fields_to_show(view: View, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
     """The fields that are shown, and those that would be if there were room."""
     fields = view.fields
+    texts = [name for name, field in fields.items() if field.kind == "text"]
+    # Earlier releases kept a task that changes in the attrs, and in no text field.
+    texts += [
+        key
+        for key in ("task", "subtask")
+        if key not in fields and Timeline(episodes_of(view), key).changes
+    ]
     if patterns:
-        names = [name for name in select_fields(patterns, fields) if is_numbers(fields[name])]
+        names = select_fields(patterns, dict.fromkeys([*fields, *texts]))
+        names = [name for name in names if name in texts or is_numbers(fields[name])]
         if not names:
-            raise UsageError(f"--field {some_of(patterns)} has no frames or numbers to draw.")
+            raise UsageError(f"--field {some_of(patterns)} has no frames, numbers or text to draw.")
         return names[:_MAX_FIELDS], names[_MAX_FIELDS:]
     names = [name for name, field in fields.items() if is_numbers(field)]
-    if not names:
-        raise UsageError(f"{view.path}: it has no frames or numbers to draw. See `epistore info`.")
+    labels = [name for name in names if fields[name].origin == "label"]
+    bands = [name for name in texts if not in_group(name, "infos")]
+    if not (names or bands):
+        raise UsageError(f"{view.path}: it has nothing to draw. See `epistore info`.")
     cameras = [name for name in names if is_frames(name)]
     groups = ("actions", "rewards") if cameras else ("observations", "actions", "rewards")
     curves = [name for group in groups for name in names if in_group(name, group)]
@@ -41,8 +52,9 @@ def fields_to_show(view: View, patterns: Sequence[str]) -> tuple[list[str], list
         others = [n for n in names if is_floats(fields[n]) and not is_identifier(n)]
         curves = list(dict.fromkeys(curves + others)) or names
     kept = sorted(curves, key=lambda name: (name != "rewards", not in_group(name, "actions")))
-    left_out = cameras[_MAX_DEFAULT_CAMERAS:] + kept[_MAX_DEFAULT_CURVES:]
-    return [name for name in cameras + curves if name not in left_out], left_out
+    left_out = [name for group in (cameras, bands, kept, labels) for name in group[_MAX_DEFAULT:]]
+    shown = dict.fromkeys(cameras + bands + curves + labels)
+    return [name for name in shown if name not in left_out], left_out
 
 
 @np.errstate(all="ignore")
@@ -55,7 +67,7 @@ def write_picture(
         raise UsageError(f"{path}: its suffix says what to write. Use .png, .jpg, .mp4 or .gif.")
     if Path(os.path.realpath(path)).is_relative_to(view.path):
         raise UsageError(f"{path}: that is inside the store. Name another place with --output.")
-    cameras = [name for name in names if is_camera(name, view.fields[name])]
+    cameras = [name for name in names if is_camera(name, view.fields.get(name, TEXT))]
     curves = [name for name in names if name not in cameras]
     try:
         with tempfile.TemporaryDirectory(prefix=".epistore-", dir=path.parent) as folder:

@@ -33,11 +33,13 @@ def test_bridge_has_each_episode_in_both_splits_and_a_black_camera(samples, path
     actions = [store.read(i, fields="actions")["actions"].tobytes() for i in range(50)]
     pairs = [[i, actions.index(actions[i], 25)] for i in range(25)]
     for report in (report_of(source), report_of(path)):
-        leak, black = report["warnings"][:2]
+        leak, black, jump = report["warnings"]
+        assert (jump["kind"], jump["field"]) == ("jump", "actions")
         assert (leak["kind"], leak["groups"]) == ("split_leak", pairs)
         assert (black["field"], black["episodes"]) == ("frames/image_3", list(range(50)))
         assert report["splits"] == {"train": 25, "val": 25}
-    assert [w["kind"] for w in report_of(source, "--split", "val")["warnings"]][0] == "black"
+    kinds = [w["kind"] for w in report_of(source, "--split", "val")["warnings"]]
+    assert kinds == ["black", "jump"]
     assert "warning: frames/image_3 is black in episodes 0-49." in info(path).stdout
 
 

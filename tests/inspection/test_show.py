@@ -221,3 +221,36 @@ def test_a_source_is_drawn_as_its_store_is(tmp_path, path, monkeypatch):
         show("runs.csv", "--episodes", "9", *options)
     with pytest.raises(epistore.EpistoreError, match="for sources"):
         show(path, *options)
+
+
+def test_a_text_field_is_a_band_over_its_steps(path):
+    write(path, [{"actions": np.arange(100.0)}])
+    epistore.edit(path, labels={0: {"subtask": [(20, 50, "reach"), (50, 100, "grasp")]}})
+    pixels = picture(path)
+    blue = where(pixels, BLUE, 30)
+    row = pixels[blue[0].min() - 36]  # the top of the band, above its letters
+    colours, counts = np.unique(row[(row.min(axis=1) < 240)], axis=0, return_counts=True)
+    bands = [np.flatnonzero((row == colour).all(axis=1)) for colour in colours[counts > 100]]
+    edges = sorted((band.min(), band.max()) for band in bands)
+    steps = (np.array(edges) - blue[1].min()) / np.ptp(blue[1]) * 99 + 0.5
+    np.testing.assert_allclose(steps, [(20, 50), (50, 100)], atol=0.5)
+
+
+def test_bands_name_their_texts_and_labels_are_drawn_by_default(path, monkeypatch):
+    write(path, [{"actions": np.arange(20.0), "phase": ["$x$"] * 10 + ["lift " * 99] * 10}])
+    plain = picture(path)
+    epistore.edit(path, labels={0: {"intervention": [(5, 9, True)]}})
+    assert len(picture(path)) > len(plain)
+    texts = []
+    monkeypatch.setattr(Axes, "text", lambda _, x, y, text, **look: texts.append(text.strip()))
+    picture(path, "--field", "phase", "--episodes", epistore.open(path).ids[0])
+    assert (texts[0], texts[1][:9], texts[1][-3:]) == ("$x$", "lift lift", "...")
+
+
+def test_a_masked_frame_says_so(path):
+    write(path, [{"frames/a": coloured(10, 200)}])
+    before = picture(path)
+    epistore.edit(path, labels={0: {"masks": [(3, 4, False)]}})
+    columns = np.flatnonzero((picture(path) != before).any(axis=(0, 2)))
+    tile = where(before, (9 * 3, 200, 40))[1]
+    assert tile.min() <= columns.min() < columns.max() <= tile.max()

@@ -104,6 +104,9 @@ def not_following(cohort: Cohort, stalled: Array) -> Iterator[Finding]:
                 field = cohort.curves[fit.curves[0]][0]
                 yield cohort.finding("action_lag", own, gain / 2, message, field)
     off = stalled | (excess.max(axis=0, initial=0) > 1)
+    # A miss or two in a row is a gripper that closes, or a contact.
+    lasting = off & np.roll(off, 1) & np.roll(off, -1)
+    off = lasting | np.roll(lasting, 1) | np.roll(lasting, -1)
     counts = cohort.sums(off)
     most = max(min(_MIN_STEPS, cohort.moment), 3 * float(cohort.usual(counts)))
     for episode in sorted(set(np.flatnonzero(counts >= most).tolist()) - lagging):

@@ -27,7 +27,8 @@ def spikes_and_jumps(cohort: Cohort) -> Iterator[Finding]:
         usual = cohort.usual(np.maximum.reduceat(leaps, cohort.starts, axis=1))
     elif (size := leaps.shape[1] // _STRETCHES) >= _MIN_STRETCH:
         greatest = leaps[:, : size * _STRETCHES].reshape(len(leaps), _STRETCHES, size).max(axis=2)
-        usual = np.sort(greatest)[:, -3]
+        # A gripper may close only once, and does so abruptly.
+        usual = np.where(cohort.is_gripper, np.inf, np.sort(greatest)[:, -3])
     else:
         return
     limits = np.maximum(3 * usual, 0.1 * cohort.ranges)
