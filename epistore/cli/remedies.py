@@ -60,10 +60,10 @@ def _say_totals(store: Store, remedies: Remedies, mask: list[str], reject: list[
     masked, emptied = 0, []
     for episode, findings in sorted(remedies.to_mask.items()):
         valid = store.read(episode, fields=())[MASKS].copy()
-        masked += np.count_nonzero(valid)
+        masked += int(valid.sum())
         for found in findings:
             valid[found.start : found.stop] = False
-        masked -= np.count_nonzero(valid)
+        masked -= int(valid.sum())
         if not valid.any():
             emptied.append(episode)
     if mask:

@@ -64,7 +64,9 @@ class Layout:
     def load(self, episodes: int, steps: int) -> float:
         """How many cohorts that many episodes and steps would fill."""
         most = _MAX_EPISODES_WITH_CAMERAS if self.cameras else _MAX_EPISODES
-        return max(episodes / most, steps * self._width / _MAX_VALUES)
+        size = steps * self._width / _MAX_VALUES
+        # Long episodes get up to four times the room, so that they still have peers.
+        return max(episodes / most, size / 4, min(size, episodes / (2 * MIN_PEERS)))
 
     def cohorts(
         self, episodes: Array, setups: Sequence[Setup], lengths: Array
@@ -213,7 +215,7 @@ class Cohort:
         return slice(int(self.starts[episode]), int(self.starts[episode] + self.counts[episode]))
 
     def duration(self, steps: int) -> str:
-        return counted(steps, "step") + (f" ({steps / self._fps:.2g} s)" if self._fps else "")
+        return counted(steps, "step") + (f" ({steps / self._fps:,.1f} s)" if self._fps else "")
 
     def finding(
         self,

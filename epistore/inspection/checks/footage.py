@@ -63,7 +63,7 @@ class Footage:
     def _measure(self, frames: Array, before: Array, own: slice) -> None:
         points = np.empty((len(frames) + 1, len(self._grid)), frames.dtype)
         points[0] = before[self._grid]
-        np.take(frames, self._grid, axis=1, out=points[1:], mode="clip")
+        np.take(frames, self._grid, axis=1, out=points[1:], mode="wrap")  # the mode without a copy
         now, then = points[1:], points[:-1]
         brightest = now.max(axis=1)
         if self._is_photo:

@@ -9,7 +9,7 @@ from epistore.core.rows import Array
 from epistore.inspection.checks.cohort import Cohort, spread
 from epistore.inspection.finding import Finding
 
-# Motion is measured across this many steps, over which it adds up and a sensor's noise does not.
+# Motion is measured across two pairs of steps, over which it adds up and a sensor's noise does not.
 _WINDOW = 4
 # The robot is at rest below this share of its mean pace.
 _RESTING_PACE = 0.08
@@ -25,13 +25,13 @@ def at_rest(cohort: Cohort) -> Array:
     if count <= 0 or not cohort.curves:
         return resting
     unbroken = np.logical_and.reduce([cohort.follows[n : n + count] for n in range(1, _WINDOW + 1)])
-    reach = cohort.moves[:, 1 : 1 + count].copy()
-    for n in range(2, _WINDOW + 1):
-        reach += cohort.moves[:, n : n + count]
-    np.abs(reach, out=reach)
+    pairs = cohort.moves[:, 1:-1] + cohort.moves[:, 2:]
+    reach = np.abs(pairs[:, :-2] + pairs[:, 2:])
     means = reach @ unbroken.astype(np.float32) / max(1, np.count_nonzero(unbroken))
     # A curve that gets no further in several steps than in one is only noise, or else a velocity.
     travels = means > 1.3 * cohort.speeds.sum(axis=1) / np.count_nonzero(cohort.follows)
+    # What swings to and fro may be back where it was, but not also half-way through.
+    np.maximum(reach, np.abs(pairs[:, :-2]), out=reach)
     reach /= np.maximum(means, 1e-30)[:, None]
     reach *= reach
     for flags, role in zip(resting, (cohort.is_action, ~cohort.is_action), strict=True):

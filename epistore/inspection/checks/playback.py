@@ -94,13 +94,14 @@ class Playback:
         cohort = self._cohort
         curves = cohort.is_action if cohort.is_action.all() else ~cohort.is_action
         rows = rows_to_fit(self._in_motion & (self.motion > 0))
-        if not curves.any() or len(rows) < max(_MIN_STEPS_FOR_LAG, 4 * np.count_nonzero(curves)):
+        if not curves.any() or len(rows) < max(_MIN_STEPS_FOR_LAG, 4 * int(curves.sum())):
             return None
         # Roots, as the share of pixels that change levels off with speed. The fit has no constant
         # term, so a robot at rest explains no motion.
         speeds = np.sqrt(cohort.speeds[curves])
-        expected: Array = least_squares(speeds[:, rows], np.sqrt(self.motion[None, rows])) @ speeds
-        return expected[0].clip(0)
+        (weights,) = least_squares(speeds[:, rows], np.sqrt(self.motion[None, rows]))
+        expected: Array = (weights @ speeds).clip(0)
+        return expected
 
     def _frozen_rows(self, expected: Array | None, resting: Array) -> Array:
         """Frames that repeat for half an episode, or for longer than usual as the robot moves."""
