@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     access,
     bucket,
+    checks,
     checked_video,
     codecs,
     gpu,
@@ -58,6 +59,8 @@ SECTIONS = {
         scale.scale,
         past_memory.million_episodes,
         many_parts.many_parts,
+        checks.planted_faults,
+        checks.checking,
         viewer.viewer,
     )
 }

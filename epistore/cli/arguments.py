@@ -26,23 +26,18 @@ def key_values(flag: str, pairs: list[str] | None) -> dict[str, str]:
     return values
 
 
-def episode_numbers(flag: str, text: str, count: int) -> list[int]:
-    episodes: list[int] = []
-    for item in text.split(","):
-        found = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", item)
-        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
-        if not first <= last < count:
-            raise UsageError(f"{flag} takes episodes below {count}, as in 3,10-12, not {item!r}.")
-        episodes += range(first, last + 1)
-    return episodes
-
-
 def episodes_in(flag: str, text: str, store: View) -> list[int]:
-    """As `episode_numbers`, and an item may be an id. No store has a number of 16 digits."""
+    """Numbers, ranges and ids, with commas between them. No store has a number of 16 digits."""
     episodes: list[int] = []
     for item in text.split(","):
         if re.fullmatch(ID_PATTERN, item.strip()):
             episodes += store.select(item.strip()).indices.tolist()
-        else:
-            episodes += episode_numbers(flag, item, len(store))
+            continue
+        found = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", item)
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+        if not first <= last < len(store):
+            raise UsageError(
+                f"{flag} takes episodes below {len(store)}, as in 3,10-12, not {item!r}."
+            )
+        episodes += range(first, last + 1)
     return episodes

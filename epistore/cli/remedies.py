@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
-
 from epistore.cli.output import counted, progress, say, say_table
 from epistore.core.errors import UsageError, some_of, suggest
 from epistore.core.fields import MASKS
