@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 _HEAVY = (
-    "boto3|botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|moto|ray|s3fs|tensorflow\\w*|torch"
+    "botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|ray|s3fs|tensorflow\\w*|torch"
 )
 # `--quick` leaves out these files, which start servers, trainers or many processes, or run long
 # searches. Of every other test it runs the first few cases.
