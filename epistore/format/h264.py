@@ -31,7 +31,9 @@ def fits_h264(field: Field) -> bool:
     return field.dtype == np.uint8 and field.shape[2:] == (3,) and max(field.shape) <= _MAX_SIDE
 
 
-def encode_h264(frames: Iterable[Array], crf: int = DEFAULT_CRF) -> Iterator[bytes]:
+def encode_h264(
+    frames: Iterable[Array], crf: int = DEFAULT_CRF, settings_number: int = 0
+) -> Iterator[bytes]:
     """The clips of RGB frames, which are taken one at a time and not held on to."""
     import av
 
@@ -40,7 +42,7 @@ def encode_h264(frames: Iterable[Array], crf: int = DEFAULT_CRF) -> Iterator[byt
     packets: list[Packet] = []
     size = 0
     try:
-        encoder = _open_encoder(first.shape[0], first.shape[1], crf)
+        encoder = _open_encoder(first.shape[0], first.shape[1], crf, settings_number)
         stream = Stream("h264", encoder.extradata or b"", BT601, LIMITED_RANGE, crf=crf)
         for packet in _packets(encoder, chain([first], frames)):
             if packet.is_key and size >= CLIP_BYTES:
@@ -53,7 +55,7 @@ def encode_h264(frames: Iterable[Array], crf: int = DEFAULT_CRF) -> Iterator[byt
     yield _clip(stream, packets)
 
 
-def _open_encoder(height: int, width: int, crf: int) -> "VideoCodecContext":
+def _open_encoder(height: int, width: int, crf: int, settings_number: int) -> "VideoCodecContext":
     import av
 
     encoder = av.CodecContext.create("libx264", "w")
@@ -63,7 +65,8 @@ def _open_encoder(height: int, width: int, crf: int) -> "VideoCodecContext":
     encoder.colorspace, encoder.color_range = BT601, LIMITED_RANGE
     encoder.time_base, encoder.framerate = 1 / _RATE, _RATE
     encoder.thread_count = 1  # so that the bytes do not depend on the number of cores
-    encoder.options = {**_OPTIONS, "crf": str(crf), "x264-params": _SETTINGS}
+    settings = f"{_SETTINGS}:sps-id={settings_number}"
+    encoder.options = {**_OPTIONS, "crf": str(crf), "x264-params": settings}
     encoder.open()
     return encoder
 

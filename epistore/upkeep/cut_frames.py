@@ -11,18 +11,18 @@ from itertools import chain
 import numpy as np
 from msgspec.structs import replace
 
-from epistore.core.clips import Clip, Packet, Stream
+from epistore.core.clips import Clip, ClipError, Packet, Stream
+from epistore.core.errors import StoreError
 from epistore.core.fields import Field
 from epistore.core.video import decode
 from epistore.format.codecs import VIDEO
-from epistore.format.disk import Bytes
 from epistore.format.h264 import encode_h264
-from epistore.format.part import EncodedEpisode, Part
+from epistore.format.part import EncodedEpisode, EncodedRows, Part
 from epistore.format.video import VideoColumn
 from epistore.sources.containers.bitstreams import has_unshown_frames
 
-# For video that epistore did not encode: little is lost, and few frames take the extra space.
-_CRF = 14
+CUT_GROUP_CRF = 14
+"""For video that epistore did not encode: little is lost, and few frames take the extra space."""
 _LOSSLESS_HEVC = {"x265-params": "lossless=1:keyint=2:bframes=0:log-level=none:pools=none"}
 
 
@@ -63,22 +63,26 @@ def holds_cut_frames(part: Part) -> bool:
 def without_cut_frames(episode: EncodedEpisode) -> EncodedEpisode:
     """The same steps, in which the cut groups of video are encoded again."""
     videos = {
-        name: rows._replace(pieces=_own_clips(rows.pieces, rows.field))
+        name: rows._replace(pieces=_erased(name, rows))
         for name, rows in episode.columns.items()
         if rows.codec is VIDEO
     }
     return EncodedEpisode(episode.length, episode.masked, episode.columns | videos)
 
 
-def _own_clips(pieces: Iterable[Bytes], field: Field) -> Iterator[bytes]:
-    for clip in (Clip(bytes(piece)) for piece in pieces):
-        own = own_steps(clip)
-        if not own:
-            yield from _encoded(clip, range(len(clip)), field)
-            continue
-        yield from _encoded(clip, range(own.start), field)
-        yield bytes(own_clip(clip, own).content)
-        yield from _encoded(clip, range(own.stop, len(clip)), field)
+def _erased(name: str, rows: EncodedRows) -> Iterator[bytes]:
+    try:
+        for clip in (Clip(bytes(piece)) for piece in rows.pieces):
+            own = own_steps(clip)
+            yield from _encoded(clip, range(own.start), rows.field)
+            if own:
+                yield bytes(own_clip(clip, own).content)
+            yield from _encoded(clip, range(own.stop, len(clip)), rows.field)
+    except ClipError as error:
+        raise StoreError(
+            f"{name}: some of its video is damaged ({error}), so nothing was erased. "
+            "`epistore verify --decode` names the episodes, which --drop can leave out."
+        ) from error
 
 
 def _encoded(clip: Clip, steps: range, field: Field) -> Iterable[bytes]:
@@ -87,7 +91,7 @@ def _encoded(clip: Clip, steps: range, field: Field) -> Iterable[bytes]:
     if field.dtype != np.uint8:
         return [_encoded_exactly(clip.between(steps.start, steps.stop), field)]
     frames = (pixels for _, pixels in decode(clip, steps, field))
-    return encode_h264(frames, clip.stream.crf or _CRF)
+    return encode_h264(frames, clip.stream.crf or CUT_GROUP_CRF)
 
 
 def _encoded_exactly(clip: Clip, field: Field) -> bytes:

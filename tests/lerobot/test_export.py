@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import av
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -15,7 +16,13 @@ from epistore.upkeep.export import episodes as export_episodes
 from tests.expected import Expected
 from tests.lerobot.folders import V3, Folder, assert_same_item, lines
 from tests.sources.builders import lerobot as builder
-from tests.sources.videos import decode_video, moving_frames, numbered_frames, write_video
+from tests.sources.videos import (
+    beside_a_table,
+    decode_video,
+    moving_frames,
+    numbered_frames,
+    write_video,
+)
 from tests.stores import episode, flip_bit, make_store, shard_of, write
 
 VERSIONS = pytest.mark.parametrize("version", ["3.0", "2.1"])
@@ -82,8 +89,9 @@ def test_kept_video_is_copied_wherever_the_cut_allows(encoding, version, tmp_pat
     epistore.export(store, out, version=version, workers=1)
     found = Folder(out).column(builder.CAMERA)
     same = [np.array_equal(a, b) for a, b in zip(found, frames, strict=True)]
-    # In AV1 only the cut group is encoded again. The others lose a whole episode to any cut.
-    copied = {"av1": [*range(5), *range(8, 25)], "h264": range(5), "h264-open": range(5)}
+    # In AV1 and closed H.264 only the cut groups are encoded again, and else the whole episode.
+    copied = {"av1": [*range(5), *range(8, 25)], "h264-open": [*range(5), 14]}
+    copied |= {"h264": [*range(5), *range(8, 15), *range(22, 25)]}
     copied |= {"hevc-open": []} | dict.fromkeys(["vp9", "mpeg4"], (*range(5), *range(14, 18)))
     assert np.flatnonzero(same).tolist() == list(copied[encoding])
     assert sum(len(decode_video(file)) for file in out.rglob("*.mp4")) == len(frames)
@@ -96,8 +104,13 @@ def test_kept_video_is_copied_wherever_the_cut_allows(encoding, version, tmp_pat
 
 
 @pytest.mark.parametrize("cut", [slice(1, 12), slice(3, 11), slice(4, 5), slice(0, 8)])
-def test_a_trimmed_episode_keeps_its_whole_groups_and_no_other_frames(cut, path, out):
-    frames = all_of(write(path, [{"frames/top": moving_frames(12)}], codec="h264"), "frames/top")
+@pytest.mark.parametrize("settings", [None, "bframes=0:cabac=0:8x8dct=0", "bframes=1:b-adapt=0"])
+def test_a_trimmed_episode_keeps_its_whole_groups_and_no_other_frames(cut, settings, path, out):
+    """Without settings, the video is epistore's own."""
+    options = {"x264-params": f"keyint=3:min-keyint=3:scenecut=0:{settings or ''}"}
+    beside_a_table(path.with_name("set"), moving_frames(12), **options)
+    store = epistore.ingest(path.with_name("set"), path, codec="keep" if settings else "h264")
+    frames = all_of(store, "frames/top")
     epistore.edit(path, trim={0: cut})
     [file] = epistore.export(path, out, fps=10).rglob("*.mp4")
     found = decode_video(file)
@@ -105,6 +118,12 @@ def test_a_trimmed_episode_keeps_its_whole_groups_and_no_other_frames(cut, path,
     assert errors.argmin(1).tolist() == list(range(12)[cut])
     for group in (slice(at, at + 3) for at in (0, 3, 6, 9) if cut.start <= at <= cut.stop - 3):
         assert not errors[group.start - cut.start : group.stop - cut.start, group].diagonal().any()
+    with av.open(str(file)) as container:  # LeRobot seeks to each frame, in any order
+        stream = container.streams.video[0]
+        for step in np.random.default_rng(0).permutation(len(found)).tolist():
+            container.seek(round(step / 10 / stream.time_base), stream=stream)
+            frame = next(each for each in container.decode(stream) if each.time > step / 10 - 1e-4)
+            np.testing.assert_array_equal(frame.to_ndarray(format="rgb24"), found[step])
 
 
 def test_an_episode_of_many_clips_is_copied(path, out, monkeypatch, caplog):

@@ -1,12 +1,15 @@
 """LeRobot's tables of tasks and of subtasks, and the number that each step has in them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import numpy as np
 
 from epistore.core.rows import Array
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.timeline import Timeline
+
+_BLOCK_STEPS = 2**16
 
 
 class TextTable:
@@ -53,11 +56,19 @@ class TextTable:
 
 def _runs(timeline: Timeline, bounds: Array) -> tuple[Array, list[str]]:
     """The `index` at which each run of one text begins, and the texts. No run spans episodes."""
+    blocks: Iterable[Array] = [bounds[:-1]]
     if timeline.changes:
-        firsts = enumerate(bounds[:-1].tolist())
-        runs = [(first + s.start, s.value) for at, first in firsts for s in timeline.spans(at)]
-        starts, values = np.array([start for start, _ in runs]), [value for _, value in runs]
-    else:
-        everyone = np.arange(len(bounds) - 1)
-        starts, values = bounds[:-1], list(timeline.at(everyone, np.zeros_like(everyone)))
-    return starts, [str(value or "") for value in values]
+        edges = pairwise([*range(0, bounds[-1], _BLOCK_STEPS), bounds[-1]])
+        blocks = (np.arange(*each) for each in edges)
+    starts: list[int] = []
+    texts: list[str] = []
+    for indices in blocks:
+        episodes = bounds.searchsorted(indices, side="right") - 1
+        steps = indices - bounds[episodes]
+        values = timeline.at(episodes, steps)
+        begins = (steps == 0) | np.append(True, values[1:] != values[:-1])
+        for index, step, value in zip(indices[begins], steps[begins], values[begins], strict=True):
+            if step == 0 or str(value or "") != texts[-1]:  # a run may go on from the last block
+                starts.append(index)
+                texts.append(str(value or ""))
+    return np.array(starts), texts

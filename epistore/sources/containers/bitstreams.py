@@ -131,6 +131,9 @@ def has_unshown_frames(codec: str, packets: Iterable[bytes]) -> bool:
     if codec != "av1":
         return False
     units = (unit for data in packets for unit in _av1_units(data))
-    firsts = [unit[0] for kind, unit in units if kind in _AV1_FRAMES]
+    try:
+        firsts = [unit[0] for kind, unit in units if kind in _AV1_FRAMES]
+    except IndexError:  # there is no telling what a malformed packet holds
+        return True
     # The first bit says that a hidden frame is shown now, and the fourth that a new one is.
     return sum(not first & 0x90 for first in firsts) > sum(first >> 7 for first in firsts)

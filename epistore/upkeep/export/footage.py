@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from epistore.core.clips import Clip, Packet, Stream
 from epistore.core.colours import BT601, LIMITED_RANGE, is_bt601_limited, yuv_frame
 from epistore.core.orientation import UPRIGHT
-from epistore.core.rows import Array, Rows, blocks_of, field_of
+from epistore.core.rows import Array, Encoded, Rows, blocks_of, field_of
 from epistore.core.video import EncodedVideo
-from epistore.format.h264 import DEFAULT_CRF, encode_h264
-from epistore.upkeep.cut_frames import own_clip, own_steps
+from epistore.format.h264 import encode_h264
+from epistore.sources.containers.bitstreams import READERS
+from epistore.upkeep.cut_frames import CUT_GROUP_CRF, own_clip, own_steps
 from epistore.upkeep.export.mp4 import Footage
+from epistore.upkeep.export.splicing import SETTINGS_NUMBER, joint_extradata, with_lengths
 
 if TYPE_CHECKING:
     from av import VideoCodecContext
@@ -46,28 +48,31 @@ def copied(video: EncodedVideo, fps: float) -> Footage | None:
     if main is None:
         return None
     anew = sum(len(each.steps) for each in stretches if each.stream != main)
-    if anew and not _can_continue(main, video):
+    stream = _joint_stream(main, video) if anew else main
+    if stream is None:
         return None
 
     def packets() -> Iterator[Packet]:
         for is_copied, run in groupby(stretches, lambda each: each.stream == main):
             steps = [each.steps for each in run]
             rows = cast(EncodedVideo, video.between(steps[0].start, steps[-1].stop))
+            found: Iterable[Packet]
             if is_copied:
                 found = _end_to_end(own_clip(c, range(len(c))) for c in rows.clips() or ())
             else:
-                found = iter(encoded(rows, fps, main.crf).packets)
+                found = _cut_group(rows, main, fps)
             yield from (each._replace(order=steps[0].start + each.order) for each in found)
 
-    delay = max(1 if main.crf else 0, *(each.delay for each in stretches if each.stream == main))
-    return Footage(main, packets(), delay, anew)
+    delay = max(each.delay for each in stretches if each.stream == main)
+    has_own_h264 = main.codec == "h264" and bool(anew or main.crf)  # whose delay is 1
+    return Footage(stream, packets(), max(delay, has_own_h264), anew)
 
 
 def _stretches(video: EncodedVideo) -> Iterator[_Stretch]:
     first = 0
     for clip in video.clips() or ():
         steps, own = range(first, first + len(clip)), own_steps(clip)
-        delay = _delay(own_clip(clip, own)) if own else None
+        delay = _delay(own_clip(clip, own), is_first=not first + own.start) if own else None
         # LeRobot's decoders differ in whether they apply a rotation tag.
         is_copied = delay is not None and clip.stream.orientation == UPRIGHT
         # Each keyframe of AV1 brings all of its settings, so these may change within a file.
@@ -81,16 +86,33 @@ def _stretches(video: EncodedVideo) -> Iterator[_Stretch]:
         first = steps.stop
 
 
-def _can_continue(stream: Stream, video: EncodedVideo) -> bool:
-    """Whether newly encoded groups can stand among this stream's, in one file.
-
-    Other H.264 and HEVC would need new settings midway, which not every player takes from MP4.
-    """
+def _joint_stream(stream: Stream, video: EncodedVideo) -> Stream | None:
+    """The settings of a file in which new groups stand among this stream's, if there are any."""
+    if not is_bt601_limited(stream.colorspace, stream.color_range):
+        return None
+    if stream.codec == "av1":
+        is_8_bit_420 = len(stream.extradata) > 2 and stream.extradata[2] & 0x7C == 0x0C
+        return stream if is_8_bit_420 and _fits_av1(video) else None
+    if stream.codec != "h264" or stream.parameters:
+        return None
+    new = next(_h264_clips(video.between(0, 1), stream)).stream
     if stream.crf is not None:
-        return Clip(next(encode_h264(video.between(0, 1).frames(), stream.crf))).stream == stream
-    is_8_bit_420 = len(stream.extradata) > 2 and stream.extradata[2] & 0x7C == 0x0C
-    has_usual_colours = is_bt601_limited(stream.colorspace, stream.color_range)
-    return stream.codec == "av1" and is_8_bit_420 and has_usual_colours and _fits_av1(video)
+        return stream if new == stream else None
+    extradata = joint_extradata(stream.extradata, new.extradata)
+    return None if extradata is None else replace(stream, extradata=extradata)
+
+
+def _cut_group(rows: EncodedVideo, among: Stream, fps: float) -> Iterable[Packet]:
+    if among.codec == "av1":
+        return encoded(rows, fps).packets
+    packets = _end_to_end(_h264_clips(rows, among))
+    return packets if among.crf else map(with_lengths, packets)
+
+
+def _h264_clips(rows: Encoded, among: Stream) -> Iterator[Clip]:
+    """With the stream's own settings, if epistore encoded that too."""
+    settings = (among.crf, 0) if among.crf else (CUT_GROUP_CRF, SETTINGS_NUMBER)
+    return map(Clip, encode_h264(rows.frames(), *settings))
 
 
 def keyframe_steps(video: EncodedVideo) -> Array:
@@ -99,12 +121,12 @@ def keyframe_steps(video: EncodedVideo) -> Array:
     return np.flatnonzero(list(flags))
 
 
-def encoded(rows: Rows, fps: float, crf: int | None = None) -> Footage:
-    """AV1, or H.264 if a `crf` is given and for the sizes that the AV1 encoder does not take."""
+def encoded(rows: Rows, fps: float) -> Footage:
+    """AV1, or H.264 for the small and odd sizes that its encoder does not take."""
     frames = chain.from_iterable(blocks_of(rows))
     height, width, _ = field_of(rows).shape
-    if crf or not _fits_av1(rows):
-        clips = map(Clip, encode_h264(frames, crf or DEFAULT_CRF))
+    if not _fits_av1(rows):
+        clips = map(Clip, encode_h264(frames))
         first = next(clips)
         return Footage(first.stream, _end_to_end(chain([first], clips)), 1, len(rows))
     os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every episode
@@ -132,12 +154,14 @@ def _av1_packets(encoder: "VideoCodecContext", frames: Iterable[Array]) -> Itera
             yield Packet(bytes(packet), packet.pts or 0, packet.is_keyframe, False)
 
 
-def _delay(clip: Clip) -> int | None:
+def _delay(clip: Clip, is_first: bool) -> int | None:
     """As in `Footage`. None unless LeRobot finds each step in these packets.
 
     It takes the steps to be consecutive frames. It also never finds a frame of an open group, which
     comes after a keyframe and is shown before it, since its decoder seeks to that keyframe.
     """
+    if not is_first and READERS[clip.stream.codec](clip.data(0), clip.stream.extradata).continues:
+        return None  # it would take the frames before it, which may be new, for its own
     orders = np.asarray(clip.orders).astype(np.int64)
     keyframes = [clip.keyframe_for(packet) for packet in range(len(orders))]
     is_consecutive = np.array_equal(orders[np.asarray(clip.shown)], np.arange(len(orders)))
