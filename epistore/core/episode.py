@@ -77,7 +77,7 @@ def validate(
     _check_names_once(tuple(rows))
     types = {name: _checked_field(name, values) for name, values in rows.items()}
     last = {
-        name: _checked_final(name, value, types) for name, value in flatten(final or {}).items()
+        name: checked_final(name, value, types) for name, value in flatten(final or {}).items()
     }
     for name, given in flatten(names).items() if names else ():
         types[name] = _named(name, given, types)
@@ -242,7 +242,7 @@ def _named(name: str, names: Sequence[str], fields: Mapping[str, Field]) -> Fiel
     return replace(field, names=tuple(map(str, names)))
 
 
-def _checked_final(name: str, value: Any, fields: Mapping[str, Field]) -> Rows:
+def checked_final(name: str, value: Any, fields: Mapping[str, Field]) -> Rows:
     if name not in fields:
         raise EpisodeError(f"final has {name!r}, which is not a field of the episode.")
     rows = as_final(name, value, fields[name])

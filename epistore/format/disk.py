@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from epistore.core.errors import StoreError
 from epistore.core.rows import Array
@@ -18,6 +18,8 @@ Bytes: TypeAlias = bytes | Array
 
 _BUFFER_BYTES = 2**18
 _WRITEBACK_BYTES = 2**23
+_MAX_HELD_FILES = 32
+_APPENDING = os.O_WRONLY | os.O_APPEND
 
 
 class NewFile:
@@ -25,10 +27,9 @@ class NewFile:
 
     def __init__(self, path: Path, resume: bool = False) -> None:
         self.path = path
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_NOFOLLOW if resume else os.O_EXCL)
+        self._raw = _RawFile(path, os.O_CREAT | (os.O_NOFOLLOW if resume else os.O_EXCL))
         with _reporting(path):
-            self._raw = _RawFile(path, os.open(path, flags, 0o666))
-            self.size = os.fstat(self._raw.fd).st_size if resume else 0
+            self.size = path.stat().st_size if resume else 0
         self._buffered = io.BufferedWriter(self._raw, _BUFFER_BYTES)
 
     def write(self, data: Bytes) -> None:
@@ -36,8 +37,8 @@ class NewFile:
 
     def truncate(self, size: int) -> None:
         self._buffered.flush()
-        with _reporting(self.path):
-            os.ftruncate(self._raw.fd, size)
+        with self._raw.descriptor() as fd:
+            os.ftruncate(fd, size)
         self.size = size
 
     def finish(self) -> None:
@@ -49,10 +50,33 @@ class NewFile:
 
 
 class _RawFile(io.RawIOBase):
-    """Not `io.FileIO`, whose writes the tests could not fail one by one."""
+    """Not `io.FileIO`, whose writes the tests could not fail one by one.
 
-    def __init__(self, path: Path, fd: int) -> None:
-        self.fd, self._path, self._pid, self._unsent = fd, path, os.getpid(), 0
+    A recording may write thousands of files at once. Only the first few stay open between writes.
+    """
+
+    _held: ClassVar[set[int]] = set()
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self._path, self._pid, self._unsent = path, os.getpid(), 0
+        self._fd: int | None = None
+        with _reporting(path):
+            fd = os.open(path, _APPENDING | flags, 0o666)
+            if len(self._held) < _MAX_HELD_FILES:
+                self._fd = fd
+                self._held.add(fd)
+            else:
+                os.close(fd)
+
+    @contextmanager
+    def descriptor(self) -> Iterator[int]:
+        with _reporting(self._path):
+            fd = os.open(self._path, _APPENDING | os.O_NOFOLLOW) if self._fd is None else self._fd
+            try:
+                yield fd
+            finally:
+                if self._fd is None:
+                    os.close(fd)
 
     def writable(self) -> bool:
         return True
@@ -60,21 +84,23 @@ class _RawFile(io.RawIOBase):
     def write(self, data: Any) -> int:
         if os.getpid() != self._pid:  # a forked child flushes its copy of the buffer as it exits
             return len(data)
-        with _reporting(self._path):
-            count = os.write(self.fd, data)
+        with self.descriptor() as fd:
+            count = os.write(fd, data)
             self._unsent += count
             if self._unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
                 # On pages this fresh, the advice only starts their writing. The disk then works
                 # while we decode, and not all at once in the final sync.
-                start = max(0, os.fstat(self.fd).st_size - self._unsent)
-                os.posix_fadvise(self.fd, start, 0, os.POSIX_FADV_DONTNEED)
+                start = max(0, os.fstat(fd).st_size - self._unsent)
+                os.posix_fadvise(fd, start, 0, os.POSIX_FADV_DONTNEED)
                 self._unsent = 0
         return count
 
     def close(self) -> None:
         if not self.closed:
             super().close()
-            os.close(self.fd)
+            if self._fd is not None:
+                self._held.discard(self._fd)
+                os.close(self._fd)
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -4,7 +4,7 @@ A column is either written or linked from another part. So a part can be made an
 changed, at no cost for the others, and several threads can each write a column.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
@@ -14,13 +14,14 @@ import numpy as np
 
 from epistore.core.episode import NamingField
 from epistore.core.errors import StoreError
-from epistore.core.fields import FINAL, MASKS, groups_of
-from epistore.core.rows import Array, as_bytes
+from epistore.core.fields import FINAL, MASKS, Field, groups_of
+from epistore.core.rows import Array, as_bytes, blank_rows
 from epistore.format import disk, nodes
 from epistore.format.array_file import crc32c
 from epistore.format.array_writer import write_array
-from epistore.format.codecs import RAW
-from epistore.format.kinds import start_column, version_needed
+from epistore.format.codecs import RAW, Codec
+from epistore.format.column import ColumnWriter
+from epistore.format.kinds import open_column, start_column, version_needed
 from epistore.format.part import (
     ATTRS,
     CHECKSUMS,
@@ -31,7 +32,7 @@ from epistore.format.part import (
     PartHeader,
     pack_lengths,
 )
-from epistore.format.record import PartEntry, new_part_path
+from epistore.format.record import PartEntry, new_name, new_part_path
 
 
 class Assembly:
@@ -56,26 +57,44 @@ class Assembly:
                 self._link(part, f"{FINAL}/{old}", f"{FINAL}/{new}")
                 self._has_final[f"{FINAL}/{new}"] = part.has_final[old]
 
-    def write(self, name: str, episodes: Iterable[EncodedRows], rows: Callable[[], int]) -> None:
-        """Write a column. `rows` is asked only at the end: a recording's length is not known."""
+    def write(self, name: str, episodes: Iterable[EncodedRows], rows: int) -> None:
         column, checksums = None, []
         try:
             for episode in episodes:
-                column = column or start_column(self._folder / name, episode.field, episode.codec)
+                column = column or self.start(name, episode.field, episode.codec)
                 crc = 0
                 with NamingField(name):
                     for piece in episode.pieces:
                         crc = column.write(piece, crc)
                 checksums.append(crc)
             assert column is not None
-            column.finish(rows())
+            self.complete(name, column, rows, checksums)
         finally:
             if column is not None:
                 column.abandon()
+
+    def start(self, name: str, field: Field, codec: Codec) -> ColumnWriter:
+        """For a column that the caller writes bit by bit, and then hands to `complete`."""
+        return start_column(self._folder / name, field, codec)
+
+    def complete(self, name: str, column: ColumnWriter, rows: int, checksums: list[int]) -> None:
+        column.finish(rows)
         self._formats.add(column.codec.format)
         self._checksums[name] = np.array(checksums, np.uint32)
         if name.startswith(f"{FINAL}/"):
             self._has_final[name] = np.ones(len(checksums), bool)
+
+    def take_back(self, name: str, column: ColumnWriter, rows: int) -> Iterator[Array]:
+        """The rows of a raw column that was started. Meanwhile it may be started anew."""
+        field, aside = column.field, self._folder / f".{new_name()}"
+        column.finish(rows)
+        disk.rename(self._folder / name, aside)
+        if not field.step_bytes:
+            yield blank_rows(field, rows)
+        else:
+            for _, piece in open_column(aside, field, rows).pieces([0, rows]):
+                yield np.frombuffer(piece, field.dtype).reshape(-1, *field.shape)
+        disk.remove(aside)
 
     def finish(self, lengths: Array, masked: int, is_addition: bool = False) -> PartEntry:
         """Complete the files and sync them. An addition to a part shares that part's lengths."""
@@ -114,7 +133,7 @@ class Assembly:
         column = part.column(old)
         episodes = groupby(column.pieces(part.episode_bounds(old).tolist()), itemgetter(0))
         rows = (EncodedRows(column.field, RAW, map(itemgetter(1), each)) for _, each in episodes)
-        self.write(new, rows, lambda: column.rows)
+        self.write(new, rows, column.rows)
         if not np.array_equal(self._checksums[new], part.checksums(old)):
             raise nodes.damaged(column.file.path, "it fails its checksums")
 

@@ -10,7 +10,16 @@ import numpy as np
 from epistore.core.episode import NamingField, ValidEpisode
 from epistore.core.errors import UsageError, suggest
 from epistore.core.fields import FINAL, FLAG, MASKS, TEXT, Field, is_frames, without_next
-from epistore.core.rows import Array, Encoded, Rows, as_bytes, blocks_of, field_of, to_array
+from epistore.core.rows import (
+    BLOCK_BYTES,
+    Array,
+    Encoded,
+    Rows,
+    as_bytes,
+    blocks_of,
+    field_of,
+    to_array,
+)
 from epistore.core.video import EncodedVideo
 from epistore.format.array_file import fits_jpeg, fits_video
 from epistore.format.cells import encode_cell
@@ -33,6 +42,8 @@ CODEC_CHOICES = ("auto", *CODECS, "keep", "h264")
 # For the codecs that take a number: what it is called, and its limits.
 _LEVELS = {"h264": ("a CRF, where lower is better,", 1, 51), "jpeg": ("a quality", 1, 100)}
 _SAMPLE_FRAMES = 8
+# Whole groups of pictures, and enough of them that starting an encoder for each clip costs little.
+_CLIP_FRAMES = 24
 # How much a codec must shrink frames for "auto" to choose it, since decoding is slower than
 # copying. zstd is slow on camera images, which it shrinks up to sixfold, and fast on rendered
 # ones, which shrink more.
@@ -117,7 +128,7 @@ class Encoder:
         if name not in self._chosen:
             with NamingField(name):
                 sample, blocks = _sample(rows, blocks)
-            self._chosen[name] = _worthwhile(field, sample)
+            self._chosen.setdefault(name, _worthwhile(field, sample))  # threads must agree
         codec = self._chosen[name]
         if codec is RAW:
             return EncodedRows(field, RAW, map(as_bytes, blocks))
@@ -128,6 +139,18 @@ class Encoder:
             quality = self._level or JPEG_QUALITY
             return EncodedRows(field, codec, (encode_jpeg(frame, quality) for frame in frames))
         return EncodedRows(field, codec, map(codec.encode, frames))
+
+    def keeps(self, rows: Rows) -> bool:
+        """Whether these frames are stored as they come."""
+        return is_kept(rows, self._choice) and rows.pieces() is not None
+
+    def fewest_steps(self, name: str, field: Field) -> int:
+        """How many steps of a recording should be given to `encode_rows` together."""
+        if not is_frames(without_next(name)):
+            return 1
+        if self._codec != "h264":
+            return _SAMPLE_FRAMES
+        return _CLIP_FRAMES * max(1, BLOCK_BYTES // max(1, _CLIP_FRAMES * field.step_bytes))
 
     def note_if_unused(self, names: Iterable[str]) -> None:
         has_frames = any(map(is_frames, map(without_next, names)))

@@ -1,26 +1,45 @@
 """Recording one episode, a step at a time."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from epistore.core.episode import ValidEpisode, as_final, flatten, validate
-from epistore.core.errors import EpisodeError, EpistoreError, UsageError, counted
-from epistore.core.fields import FLAG, MASKS, Field
+from epistore.core.errors import EpisodeError, UsageError, counted
+from epistore.core.fields import FLAG, MASKS, Field, is_frames, without_next
 from epistore.core.progress import log_note
-from epistore.core.rows import Encoded, Rows, to_array
+from epistore.core.rows import Array, Encoded, EncodedImages, Rows, field_of, object_rows, to_array
 from epistore.format.record import PartEntry
 from epistore.format.widening import check_joinable
 from epistore.writing.assembly import Assembly
-from epistore.writing.encoding import Encoder, is_kept
+from epistore.writing.background import Background, without_interruption
+from epistore.writing.encoding import Encoder
 from epistore.writing.step_stream import StepStream
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a Writer knows of the fields. All episodes that it has open share this."""
+
+    stored: Callable[[], dict[str, Field]]
+    """The fields of the episodes that have ended."""
+    names: Mapping[str, Sequence[str]]
+    ragged: set[str]
+
+    def is_ragged(self, name: str) -> bool:
+        return name in self.ragged or self.stored().get(name, FLAG).kind == "ragged"
+
+    def may_become_ragged(self, name: str, first: Field, found: Field) -> bool:
+        """Whether only the first axis differs, in a field whose shape nothing has fixed yet."""
+        is_fixed = name in self.stored() or is_frames(without_next(name)) or first.names
+        forms = {
+            (each.kind, each.dtype, len(each.shape), each.shape[1:]) for each in (first, found)
+        }
+        return not is_fixed and len(forms) == 1 and first.shape != found.shape
 
 
 class Recording:
@@ -34,25 +53,23 @@ class Recording:
         self,
         part: Assembly,
         encoder: Encoder,
-        codec: str,
-        fields: dict[str, Field],
-        names: Mapping[str, Sequence[str]],
+        background: Background,
+        schema: Schema,
         commit: Callable[[PartEntry, dict[str, Field]], None],
     ) -> None:
         self.attrs: dict[str, Any] = {}
         self.final: dict[str, Any] = {}
         """The observations after the last action."""
-        self._part, self._encoder, self._codec, self._commit = part, encoder, codec, commit
-        self._fields, self._names = fields, names
+        self._part, self._encoder, self._background = part, encoder, background
+        self._schema, self._commit = schema, commit
         self._pid = os.getpid()
         self._stream: StepStream | None = None
         self._first: dict[str, Rows] = {}
-        self._steps = 0
         self._has_waited = False
         self.has_ended = False
 
     def __len__(self) -> int:
-        return self._steps
+        return self._stream.steps if self._stream else 0
 
     def add(self, step: Mapping[str, Any]) -> None:
         """Add one step: a dict with one value per field, which is copied.
@@ -69,22 +86,18 @@ class Recording:
             valid = self._validated(step)
             rows = {name: self._copied(name, row) for name, row in valid.rows.items()}
         except EpisodeError as error:
-            raise EpisodeError(f"step {self._steps}: {error}") from error
+            raise EpisodeError(f"step {len(self)}: {error}") from error
         if self._stream is None:
             self._encoder.note_if_unused(valid.fields)
-            self._fields, self._first = valid.fields, rows
-            self._stream = StepStream(self._part, self._encoder, valid.fields)
+            self._first = rows
+            self._stream = StepStream(self._part, self._encoder, self._background, valid.fields)
         self._stream.put(rows | {MASKS: valid.masks}, self._say_waiting)
-        self._steps += 1
 
     def discard(self) -> None:
         """End the episode, and store nothing of it."""
         if not self.has_ended:
             self.has_ended = True
-            if self._stream is not None:
-                with suppress(EpistoreError):
-                    self._stream.end()
-            self._part.abandon()
+            self._abandon()
 
     def __enter__(self) -> Self:
         return self
@@ -96,27 +109,45 @@ class Recording:
         if error_type is not None:
             self.attrs = {**self.attrs, "incomplete": True}
         if self._stream is not None:
-            _without_interruption(self._store)
+            without_interruption(self._store)
         elif error_type is None:
             log_note("an episode ended without any step, so it was not stored")
 
     def _validated(self, step: Mapping[str, Any]) -> ValidEpisode:
-        # Any field of the kind "array" will do for a value whose field is not known yet.
-        rows = {
-            name: as_final(name, value, self._fields.get(name, FLAG))
-            for name, value in flatten(step).items()
-        }
-        valid = validate(rows, names=None if self._stream else self._names)
+        self._follow_schema()
+        known = self._stream.fields if self._stream else self._schema.stored()
+        rows: dict[str, Rows] = {}
+        for name, value in flatten(step).items():
+            if self._schema.is_ragged(name):
+                rows[name] = object_rows([as_cell(name, value, known.get(name, FLAG))])
+            else:  # any field of the kind "array" will do for one that is not known yet
+                rows[name] = as_final(name, value, known.get(name, FLAG))
+        valid = validate(rows, names=None if self._stream else self._schema.names)
         if valid.length != 1:
             raise EpisodeError(f"it holds {valid.length} steps. Add them one by one.")
-        if self._stream and valid.fields != self._fields:
-            raise EpisodeError(_difference(valid.fields, self._fields))
-        check_joinable(valid.fields, self._fields)
+        if self._stream is None:
+            check_joinable(valid.fields, known)
+        elif valid.fields != known:
+            changed = {n for n in {*known, *valid.fields} if valid.fields.get(n) != known.get(n)}
+            if known.keys() != valid.fields.keys() or not all(
+                self._schema.may_become_ragged(n, known[n], valid.fields[n]) for n in changed
+            ):
+                raise EpisodeError(difference(valid.fields, known))
+            log_note(f"stored as ragged, for changing in length: {', '.join(sorted(changed))}")
+            self._schema.ragged.update(changed)
+            return self._validated(step)
         return valid
+
+    def _follow_schema(self) -> None:
+        """Make ragged what has turned out so, in this episode or in another that is open."""
+        for name in self._schema.ragged.intersection(self._first):
+            if self._stream and self._stream.fields[name].kind == "array":
+                self._first[name] = object_rows(list(to_array(self._first[name])))
+                self._stream.fields[name] = field_of(self._first[name])
 
     def _copied(self, name: str, row: Rows) -> Rows:
         """JPEG files stay as they are if the episode starts with one, and all else is pixels."""
-        is_file = is_kept(row, self._codec) and row.pieces() is not None
+        is_file = isinstance(row, EncodedImages) and self._encoder.keeps(row)
         if isinstance(self._first.get(name, row if is_file else None), Encoded):
             if not is_file:
                 raise EpisodeError(
@@ -124,36 +155,41 @@ class Recording:
                     "the start, or choose a codec that encodes them anew."
                 )
             return row
-        array = to_array(row)
-        return deepcopy(array) if array.dtype == object else array.copy()
+        return copied(to_array(row))
 
     def _say_waiting(self) -> None:
         if not self._has_waited:
             self._has_waited = True
             log_note(
-                f"step {self._steps}: the encoder or the disk has fallen behind, so add() waits. "
+                f"step {len(self)}: the encoder or the disk has fallen behind, so add() waits. "
                 "No step is dropped. Smaller frames or another codec would help."
             )
 
     def _store(self) -> None:
         assert self._stream is not None
         try:
+            self._follow_schema()
             self._stream.end()
             if not (steps := self._stream.steps):
                 return
             ending, faults = self._ending()
             for name, column in self._encoder.encode(ending).columns.items():
                 if name != MASKS:
-                    self._part.write(name, [column], lambda: 1)
+                    self._part.write(name, [column], 1)
             entry = self._part.finish(np.array([steps]), self._stream.masked)
         except BaseException:
-            self._part.abandon()
+            self._abandon()
             raise
-        self._commit(entry, self._fields)
+        self._commit(entry, self._stream.fields)
         if self.attrs.get("incomplete"):
             log_note(f"an episode was kept with its {counted(steps, 'step')}, marked incomplete")
         if faults:
             raise EpisodeError(f"the episode was stored, but without {' '.join(faults)}")
+
+    def _abandon(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._part.abandon()
 
     def _ending(self) -> tuple[ValidEpisode, list[str]]:
         """The attrs and final observations. A bad one must not cost the whole episode."""
@@ -169,36 +205,22 @@ class Recording:
         return replace(validate(self._first, **good), rows={}), faults
 
 
-def _difference(found: Mapping[str, Field], first: Mapping[str, Field]) -> str:
+def as_cell(name: str, value: Any, field: Field) -> Any:
+    """One step of a ragged field as a NumPy array."""
+    return to_array(as_final(name, value, Field(field.dtype)))[0]
+
+
+def copied(array: Array) -> Array:
+    return deepcopy(array) if array.dtype == object else array.copy()
+
+
+def difference(found: Mapping[str, Field], first: Mapping[str, Field]) -> str:
     differences = [
         f"{name!r} is {found.get(name, 'missing')} here and {first.get(name, 'missing')} in step 0"
         for name in {**first, **found}
         if found.get(name) != first.get(name)
     ]
-    return f"{'; '.join(differences)}. Give every step the same fields, shapes and dtypes."
-
-
-def _without_interruption(work: Callable[[], None]) -> None:
-    """Signals reach only the main thread. So this works in another, and raises them afterwards."""
-    done: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    thread = threading.Thread(target=run)
-    try:
-        thread.start()
-        done.exception()
-    except (KeyboardInterrupt, SystemExit):
-        log_note("the episode is being committed first")
-        while thread in threading.enumerate() and not done.done():  # else it never started
-            with suppress(KeyboardInterrupt):
-                done.exception()
-        raise
-    finally:
-        if done.done():
-            done.result()
+    return (
+        f"{'; '.join(differences)}. Give every step the same fields, shapes and dtypes. If a "
+        "length varies, start the store with Writer(ragged=[NAME])."
+    )

@@ -1,135 +1,159 @@
 """Encoding and writing the steps of one episode in the background, as they come."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import chain
-from queue import Full, Queue
-from threading import Thread
+from collections.abc import Callable
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from epistore.core.fields import MASKS, Field, is_frames, without_next
-from epistore.core.rows import Array, LazyRows, Rows
+from epistore.core.episode import NamingField
+from epistore.core.fields import FLAG, MASKS, Field, is_frames, without_next
+from epistore.core.rows import EncodedImages, LazyRows, Rows, field_of, object_rows
+from epistore.format.column import ColumnWriter
 from epistore.writing.assembly import Assembly
+from epistore.writing.background import Background, Work
 from epistore.writing.encoding import Encoder
 
 # Two cameras of 640x480 at 30 Hz fill this in two and a half seconds.
 _BACKLOG_BYTES = 2**27
-_BACKLOG_STEPS = 4096
 # Small rows go to their thread many at a time, since waking it costs more than writing them.
 _BLOCK_BYTES = 2**16
 _BLOCK_STEPS = 256
-_WAITING_BLOCKS = 4
 
 Step = dict[str, Rows]
 """One row of each field, and of "masks"."""
 
 
-class StepStream:
-    """Each field has a thread, since a camera's encoder runs from the first step to the last.
+@dataclass
+class _Column:
+    thread: int
+    fewest_steps: int
+    """That are encoded together."""
+    waiting_steps: int = 0
+    waiting_bytes: int = 0
+    written: int = 0
+    writer: ColumnWriter | None = None
+    checksum: int = 0
 
-    A step is taken whole, through one queue, so Ctrl-C cannot leave fields of different lengths.
+
+class StepStream:
+    """Each column is written by one of the Writer's threads, a block of steps at a time.
+
+    A step is taken whole, by one assignment, so Ctrl-C cannot leave fields of different lengths.
     """
 
-    def __init__(self, part: Assembly, encoder: Encoder, fields: dict[str, Field]) -> None:
+    def __init__(
+        self, part: Assembly, encoder: Encoder, background: Background, fields: dict[str, Field]
+    ) -> None:
+        self.fields = fields
+        """An array among them may become ragged on the way."""
         self.steps = 0
         self.masked = 0
-        """Both are final once `end` has returned."""
-        self._part = part
-        self._encoder = encoder
+        """It is final once `end` has returned."""
+        self._part, self._encoder, self._background = part, encoder, background
+        self._unwritten: dict[int, Step] = {}
         self._errors: list[BaseException] = []
-        size = sum(field.step_bytes for field in fields.values() if field.kind == "array")
-        room = min(_BACKLOG_STEPS, max(2, _BACKLOG_BYTES // max(1, size)))
-        self._backlog: Queue[Step | None] = Queue(room)
-        self._blocks: dict[str, Queue[Rows | None]] = {
-            name: Queue(_WAITING_BLOCKS) for name in (MASKS, *fields)
+        self._columns = {
+            name: _Column(
+                background.next_thread(is_frames(without_next(name))),
+                encoder.fewest_steps(name, field),
+            )
+            for name, field in ({MASKS: FLAG} | fields).items()
         }
-        # Daemons, so that an episode which is never ended does not keep the program alive.
-        self._dealer = Thread(target=self._deal, name="epistore steps", daemon=True)
-        self._dealer.start()
+        blocks = sum(self._columns[name].fewest_steps * f.step_bytes for name, f in fields.items())
+        self._room = max(_BACKLOG_BYTES, 2 * blocks)  # or large frames would wait for each block
 
-    def put(self, step: Step, before_waiting: Callable[[], None]) -> None:
+    def put(self, step: Step, before_waiting: Work) -> None:
         if self._errors:
             raise self._errors[0]
-        try:
-            self._backlog.put_nowait(step)
-        except Full:
-            before_waiting()
-            self._backlog.put(step)
+        self._background.wait_for_room(self._room, before_waiting)
+        self._unwritten[self.steps] = dict(step)
+        self.steps += 1
+        for name, column in self._columns.items():
+            column.waiting_steps += 1
+            column.waiting_bytes += _size(step[name])
+            is_full = column.waiting_bytes >= _BLOCK_BYTES or column.waiting_steps >= _BLOCK_STEPS
+            if is_full and column.waiting_steps >= column.fewest_steps:
+                write = partial(self._write, name, self.steps)
+                self._background.submit(column.thread, write, column.waiting_bytes)
+                column.waiting_steps = column.waiting_bytes = 0
 
     def end(self) -> None:
         """Wait until every column is written."""
-        self._backlog.put(None)
-        self._dealer.join()
+        self._on_each_thread(lambda name: self._write(name, self.steps))
         if self._errors:
             raise self._errors[0]
+        for name, column in self._columns.items():
+            if column.writer is not None:
+                self._part.complete(name, column.writer, self.steps, [column.checksum])
 
-    def _deal(self) -> None:
-        if hasattr(os, "SCHED_BATCH"):
-            # Waking this thread, or those that it starts, must not push the caller off its core.
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        threads = [Thread(target=self._write, args=[name], daemon=True) for name in self._blocks]
-        for thread in threads:
-            thread.start()
-        gathered: dict[str, list[Array]] = {name: [] for name in self._blocks}
-        while (step := self._backlog.get()) is not None:
-            self.steps += 1
-            self.masked += not np.all(np.asarray(step[MASKS]))
-            for name, row in step.items():
-                if not isinstance(row, np.ndarray) or _size(row) >= _BLOCK_BYTES:
-                    self._pass_on(name, gathered[name])
-                    self._blocks[name].put(row)
-                    continue
-                gathered[name].append(row)
-                if len(gathered[name]) >= min(_BLOCK_STEPS, _BLOCK_BYTES / max(1, _size(row))):
-                    self._pass_on(name, gathered[name])
-        for name, rows in gathered.items():
-            self._pass_on(name, rows)
-            self._blocks[name].put(None)
-        for thread in threads:
-            thread.join()
+    def close(self) -> None:
+        """Write no more, and let go of the files."""
+        self._errors.append(InterruptedError())
+        self._on_each_thread(lambda name: None)
+        for column in self._columns.values():
+            if column.writer is not None:
+                column.writer.abandon()
 
-    def _pass_on(self, name: str, rows: list[Array]) -> None:
-        if rows:
-            self._blocks[name].put(np.concatenate(rows))
-            rows.clear()
+    def _on_each_thread(self, work: Callable[[str], None]) -> None:
+        columns = self._columns.items()
+        wait([self._background.submit(each.thread, partial(work, name)) for name, each in columns])
 
-    def _write(self, name: str) -> None:
-        blocks = _until_none(self._blocks[name])
+    def _write(self, name: str, stop: int) -> None:
+        """Write what a column lacks of the steps before `stop`."""
+        column = self._columns[name]
         try:
-            if (first := next(blocks, None)) is None:
+            rows = [self._take(number, name) for number in range(column.written, stop)]
+            if self._errors:
                 return
-            if isinstance(first, np.ndarray) and is_frames(without_next(name)):
-                column = self._encoder.encode_rows(name, _ArrivingFrames(first, blocks))
-            else:  # these are stored block by block, as they come
-                column = self._encoder.encode_rows(name, first)
-                later = (p for rows in blocks for p in self._encoder.encode_rows(name, rows).pieces)
-                column = column._replace(pieces=chain(column.pieces, later))
-            self._part.write(name, [column], lambda: self.steps)
+            if self.fields.get(name, FLAG).kind == "ragged":
+                self._make_ragged(name, column)
+                rows = [row if _is_cell(row) else object_rows([*np.asarray(row)]) for row in rows]
+            if rows:
+                self._append(name, column, block := _joined(name, rows))
+                if name == MASKS:
+                    self.masked += int(np.sum(~np.asarray(block)))
         except BaseException as error:
             self._errors.append(error)
-            for _ in blocks:  # or the caller would wait for ever on a full queue
-                pass
+        finally:
+            column.written = stop
+
+    def _take(self, number: int, name: str) -> Rows:
+        step = self._unwritten[number]
+        row = step.pop(name)
+        if not step:
+            self._unwritten.pop(number, None)
+        return row
+
+    def _append(self, name: str, column: _Column, rows: Rows) -> None:
+        field, codec, pieces = self._encoder.encode_rows(name, rows)
+        column.writer = column.writer or self._part.start(name, field, codec)
+        with NamingField(name):
+            for piece in pieces:
+                column.checksum = column.writer.write(piece, column.checksum)
+
+    def _make_ragged(self, name: str, column: _Column) -> None:
+        """Write again, as cells, the steps from before the field first changed its length."""
+        if (fixed := column.writer) is not None and fixed.field.kind == "array":
+            column.writer, column.checksum = None, 0
+            for block in self._part.take_back(name, fixed, column.written):
+                self._append(name, column, object_rows(list(block)))
 
 
-class _ArrivingFrames(LazyRows):
-    """Frames that can be read once, and whose number is not known before."""
-
-    def __init__(self, first: Array, later: Iterator[Rows]) -> None:
-        blocks = chain([first], map(np.asarray, later))
-        super().__init__(0, Field(first.dtype, first.shape[1:]), lambda: blocks)
-
-    def blocks(self) -> Iterator[Array]:
-        return iter(self._read())
+def _joined(name: str, rows: list[Any]) -> Rows:
+    if isinstance(rows[0], EncodedImages):
+        return EncodedImages([row.files[0] for row in rows])
+    if is_frames(without_next(name)) and not _is_cell(rows[0]):  # too large to copy again
+        return LazyRows(len(rows), field_of(rows[0]), lambda: rows)
+    return np.concatenate(rows)
 
 
-def _until_none(queue: Queue[Rows | None]) -> Iterator[Rows]:
-    while (rows := queue.get()) is not None:
-        yield rows
+def _is_cell(row: Rows) -> bool:
+    return isinstance(row, np.ndarray) and row.dtype == object
 
 
-def _size(row: Array) -> int:
-    cell = row[0] if row.dtype == object else row
+def _size(row: Any) -> int:
+    cell = row.files[0] if isinstance(row, EncodedImages) else row[0] if _is_cell(row) else row
     return len(cell) if isinstance(cell, str | bytes) else int(cell.nbytes)

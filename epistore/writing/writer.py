@@ -2,26 +2,30 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from epistore.core.episode import Episode, checked_fps, validate
+from epistore.core.episode import Episode, ValidEpisode, checked_fps, validate
 from epistore.core.errors import EpisodeError, StoreError, UsageError, counted
 from epistore.core.fields import Field, notes_on_names
 from epistore.core.progress import log_note
 from epistore.format.record import PartEntry, to_fields
 from epistore.format.widening import check_joinable, joined, labels_beyond, with_blanks
 from epistore.writing.assembly import Assembly
+from epistore.writing.autoreset import ResetSteps
+from epistore.writing.background import Background
 from epistore.writing.encoding import Encoder
 from epistore.writing.joining import Joiner
 from epistore.writing.pipeline import Pipeline
-from epistore.writing.recording import Recording
+from epistore.writing.recording import Recording, Schema
 from epistore.writing.transaction import Transaction
+from epistore.writing.vector import VectorRecording
 
 
 class Writer:
@@ -31,6 +35,7 @@ class Writer:
     and nothing else. Threads may share a Writer: their calls take turns. `fps` goes into the attrs
     of each episode that has none, and `names` says what a field's dimensions are called. The
     small parts that `episode` commits are joined on the way, and with `join` those of `commit` too.
+    `ragged` names the recorded fields whose shape varies from step to step.
     """
 
     def __init__(
@@ -42,10 +47,11 @@ class Writer:
         fps: float | None = None,
         names: Mapping[str, Sequence[str]] | None = None,
         join: bool = False,
+        ragged: Iterable[str] = (),
     ) -> None:
         self._turn = threading.RLock()
         self._note = cache(log_note)  # each once
-        self._codec, self._encoder = codec, Encoder(codec, self._note)
+        self._encoder = Encoder(codec, self._note)
         self._attrs = {} if fps is None else {"fps": checked_fps(fps)}
         self._names = dict(names or {})
         self._joins_added = join
@@ -67,7 +73,10 @@ class Writer:
         self._pipeline = Pipeline(root, owner, codec, fields, self._note)
         self._joiner = Joiner(self._transaction)
         self._uncommitted = 0
-        self._recordings: list[Recording] = []
+        self._recordings: list[Recording | VectorRecording] = []
+        self._background = Background()
+        varying = {ragged} if isinstance(ragged, str) else set(ragged)
+        self._schema = Schema(lambda: self._pipeline.fields, self._names, varying)
 
     def add(
         self,
@@ -90,10 +99,10 @@ class Writer:
         with self._in_turn():
             self._check_open()
             try:
-                self._pipeline.add(validate(episode, attrs, final, names))
+                valid = validate(episode, attrs, final, names)
             except EpisodeError as error:
                 raise self._about_the_next_episode(error) from error
-            self._uncommitted += 1
+            self._add(valid)
 
     def episode(self, attrs: Mapping[str, Any] | None = None) -> Recording:
         """Record an episode step by step, in a `with` block whose end commits it.
@@ -103,10 +112,42 @@ class Writer:
         """
         with self._in_turn():
             part = Assembly(self._transaction.root, self._transaction.owner)
-            fields, commit = self._pipeline.fields, self._commit_recorded
-            recording = Recording(part, self._encoder, self._codec, fields, self._names, commit)
+            commit = self._commit_recorded
+            recording = Recording(part, self._encoder, self._background, self._schema, commit)
             recording.attrs = {**self._attrs, **(attrs or {})}
-            self._recordings = [*(r for r in self._recordings if not r.has_ended), recording]
+            self._remember(recording)
+        return recording
+
+    def vector(
+        self,
+        environments: int,
+        attrs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        autoreset: object = None,
+    ) -> VectorRecording:
+        """Record environments that step together. `attrs` is for all, or a list with each one's.
+
+        with writer.vector(4096) as environments:
+            environments.add(step, done=terminated | truncated, final={"observations": seen})
+
+        `autoreset` is "same_step" if the call after an end is a step of the next episode, and
+        "next_step" if it only resets, or else Gymnasium's `AutoresetMode`. Without it, the steps
+        and their final observations tell.
+        """
+        if not isinstance(environments, Integral) or environments < 1:
+            raise UsageError(f"vector takes the number of environments, not {environments!r}.")
+        each = [attrs or {}] * environments if not isinstance(attrs, Sequence) else attrs
+        if len(each) != environments:
+            raise UsageError(f"attrs has {len(each)} dicts for {environments} environments.")
+        recording = VectorRecording(
+            [{**self._attrs, **own} for own in each],
+            ResetSteps(environments, autoreset),
+            self._schema,
+            self._add,
+            partial(self._commit, joins=True),
+        )
+        with self._in_turn():
+            self._remember(recording)
         return recording
 
     def commit(self) -> None:
@@ -134,13 +175,27 @@ class Writer:
             finally:
                 self._release()
 
-    def _commit(self, recorded: tuple[PartEntry, ...] = (), is_last: bool = False) -> None:
+    def _add(self, episode: ValidEpisode) -> None:
+        with self._in_turn():
+            self._check_open()
+            try:
+                self._pipeline.add(episode)
+            except EpisodeError as error:
+                raise self._about_the_next_episode(error) from error
+            self._uncommitted += 1
+
+    def _remember(self, recording: Recording | VectorRecording) -> None:
+        self._recordings = [*(r for r in self._recordings if not r.has_ended), recording]
+
+    def _commit(
+        self, recorded: tuple[PartEntry, ...] = (), is_last: bool = False, joins: bool = False
+    ) -> None:
         with self._in_turn():
             self._check_open()
             try:
                 record = self._transaction.record
                 added = self._pipeline.parts.finish()
-                parts = self._joiner.marked(added) if self._joins_added else added
+                parts = self._joiner.marked(added) if joins or self._joins_added else added
                 parts += self._joiner.marked(recorded)
                 if parts or not record.complete:
                     record = joined(record, self._pipeline.fields, parts)
@@ -177,6 +232,7 @@ class Writer:
             with self._turn:
                 self._pipeline.parts.abandon()
                 self._transaction.close()
+            self._background.stop()
             if self._uncommitted:
                 log_note(
                     f"{self._transaction.root}: the Writer ended with an error, and lost "

@@ -5,8 +5,10 @@ import os
 import signal
 import threading
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
+import psutil
 import pytest
 
 import epistore
@@ -256,3 +258,58 @@ def test_a_kill_loses_the_running_episode_only(path):
     assert_holds(epistore.open(path), [Expected({"x": np.array([1])})])
     epistore.clean(path)
     assert len(list(path.glob("parts/*-*"))) == 1
+
+
+@pytest.mark.parametrize("codec", ["raw", "h264"])
+def test_threads_and_open_files_do_not_grow_with_the_open_episodes(path, codec):
+    threads, files = threading.active_count(), psutil.Process().num_fds()
+    frames = episode(0, 30, size=240)["frames/top"]
+    with Writer(path, codec) as writer:
+        episodes = [writer.episode() for _ in range(12)]
+        for t in range(30):
+            for number, steps in enumerate(episodes):
+                wide = {name: np.full(2**14, number + t, "f4") for name in "abcdef"}
+                steps.add(wide | {"frames/top": frames[t]})
+        assert threading.active_count() <= threads + 8
+        assert psutil.Process().num_fds() <= files + 50
+    store = epistore.open(path)
+    for number in (0, 11):
+        assert store.read(number)["f"][:, -1].tolist() == list(range(number, number + 30))
+    found = store.read(11)["frames/top"].astype(int)
+    assert [abs(found - frame).mean(axis=(1, 2, 3)).argmin() for frame in frames[22:26]] == [
+        22,
+        23,
+        24,
+        25,
+    ]
+    epistore.verify(path)
+
+
+@pytest.mark.parametrize("counts", [(4, 6, 5), (3,) * 600 + (0, 7), (0,) * 300 + (2,)])
+def test_a_field_whose_first_axis_varies_becomes_ragged(path, counts):
+    clouds = [np.full((count, 3), t, "f4") for t, count in enumerate(counts)]
+    with Writer(path) as writer, writer.episode() as steady:
+        steady.add({"points": clouds[0]})
+        with writer.episode() as steps:
+            for cloud in clouds:
+                steps.add({"points": cloud})
+            steps.final = {"points": clouds[1]}
+            with pytest.raises(EpistoreError, match="float64"):
+                steps.add({"points": np.ones((2, 3))})
+    expected = [
+        Expected({"points": clouds}, {"points": clouds[1]}),
+        Expected({"points": clouds[:1]}),
+    ]
+    assert_holds(epistore.open(path), expected)
+    epistore.verify(path)
+
+
+@pytest.mark.parametrize("ragged", [(), ["force"]])
+def test_once_an_episode_is_stored_only_a_declared_field_may_vary(path, ragged):
+    with Writer(path, ragged=ragged) as writer:
+        record(writer, Expected({"force": np.ones((2, 33))}))
+        with writer.episode() as steps:
+            steps.add({"force": np.ones(33)})
+            with nullcontext() if ragged else pytest.raises(EpistoreError, match="ragged="):
+                steps.add({"force": [1.0] * 34})
+    assert list(map(len, epistore.open(path).read(1)["force"])) == [33, 34][: 1 + len(ragged)]
