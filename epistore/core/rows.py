@@ -89,8 +89,11 @@ class EncodedImages(Encoded):
 
     obstacle = "some JPEG files are irregular"
 
-    def __init__(self, files: Sequence[bytes], channels: int | None = None) -> None:
-        self.files = files
+    def __init__(
+        self, files: Sequence[bytes], channels: int | None = None, places: Sequence[object] = ()
+    ) -> None:
+        """`places` says where each file came from, for a message about a damaged one."""
+        self.files, self._places = files, places
         self.channels = channels
         self._field: Field | None = None
 
@@ -112,7 +115,8 @@ class EncodedImages(Encoded):
         try:
             return decode_image(self.files[step], self.channels)
         except EpisodeError as error:
-            raise EpisodeError(f"step {step}: {error}.") from error
+            place = f", {self._places[step]}" if self._places else ""
+            raise EpisodeError(f"step {step}{place}: {error}.") from error
 
     @property
     def codec(self) -> str | None:
@@ -126,7 +130,7 @@ class EncodedImages(Encoded):
         return map(self.decode, range(len(self)))
 
     def between(self, start: int, stop: int) -> Encoded:
-        return EncodedImages(self.files[start:stop], self.channels)
+        return EncodedImages(self.files[start:stop], self.channels, self._places[start:stop])
 
 
 Rows: TypeAlias = Array | LazyRows | Encoded

@@ -108,17 +108,24 @@ def _header(file: File, rows: list[list[str]]) -> tuple[list[str] | None, int]:
     usual = mode(sum(map(bool, row)) for row in reversed(rows))
     for at, row in enumerate(rows):
         # pandas leaves the name of its index empty, and a spreadsheet fills a title's row up.
-        if sum(map(bool, row)) >= max(min(2, usual), usual - 1):
-            if _are_names(file, row, rows[at + 1 :]):
-                return row, at + 1
+        filled = sum(map(bool, row)) if len(row) >= usual else 0
+        if filled >= max(min(2, usual), usual - 1) and _are_names(file, row, rows[at + 1 :]):
+            return row, at + 1
+        if filled >= usual:
             break
-    return None, next((at for at, row in enumerate(rows) if any(map(_VALUE.fullmatch, row))), 0)
+    first = next((at for at, row in enumerate(rows) if not _has_only_words(row)), 0)
+    is_below_names = first and sum(map(bool, rows[first - 1])) > 1
+    return rows[first - 1] if is_below_names else None, first
+
+
+def _has_only_words(row: list[str]) -> bool:
+    return not (any(map(_VALUE.fullmatch, row)) or all(cell in EMPTY for cell in row))
 
 
 def _are_names(file: File, row: list[str], below: list[list[str]]) -> bool:
+    if _has_only_words(row):
+        return True
     values = [cell for cell in row if _VALUE.fullmatch(cell)]
-    if not values:
-        return not all(cell in EMPTY for cell in row)
     if not all(map(str.isdecimal, values)):
         return False
     columns = list(zip(*(each for each in below if len(each) >= len(row)), strict=False))

@@ -52,7 +52,7 @@ def _whole_rows(file: File, layout: Layout) -> Iterator[tuple[int, bytes]]:
         text = _tidied(text + block, layout)
         end = found.end() if b'"' in text and (found := sound.match(text)) else len(text)
         if end == len(text):
-            if not text.isspace():
+            if text and not text.isspace():
                 yield number, text
             number, text = number + text.count(b"\n"), b""
         elif len(text) > _MAX_QUOTED_BYTES or not re.fullmatch(_OPEN_QUOTE, text[end:]):

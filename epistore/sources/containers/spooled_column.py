@@ -74,7 +74,7 @@ class SpooledColumn:
         if dtype is None or (gaps and dtype.kind != "f" and self._kinds != {"text"}):
             return BadArray(
                 f"{self.place}, {self.name}: some values are null, in {gaps} of {total} rows. Fill "
-                "them in, or --drop the field.",
+                "them in.",
                 (total,),
             )
         shape = () if dtype.hasobject else next(iter(self._shapes), ())

@@ -45,7 +45,7 @@ def printed_vectors(column: Any, place: str) -> Any:
     if pc.any(pc.match_substring(cells, "...")).as_py():
         raise SourceError(
             f"{place}: its vectors were printed with '...' in place of most values. Save them "
-            "whole, as with .tolist(), or --drop the field."
+            "whole, as with .tolist()."
         )
     try:
         words = pa.array([cell and _nested_words(cell) for cell in cells.to_pylist()])
@@ -55,7 +55,7 @@ def printed_vectors(column: Any, place: str) -> Any:
     except (ValueError, IndexError, pa.ArrowException) as error:
         odd = column.filter(pc.invert(are_numbers))[:1].to_pylist() or [str(error)]
         raise SourceError(
-            f"{place}: not all of its cells are vectors ({odd[0]!r:.60}). Mend that, or --drop it."
+            f"{place}: not all of its cells are vectors ({odd[0]!r:.60}). Mend that."
         ) from error
 
 

@@ -33,6 +33,7 @@ Cameras = Mapping[str, Sequence[Camera]]
 
 def cameras_of(
     image_names: Mapping[Whole, Mapping[str, Collection[str]]],
+    unreadable: Collection[Whole],
     footage: Sequence[File],
     options: TableOptions,
     request: Request,
@@ -46,6 +47,8 @@ def cameras_of(
     # A column decides about its images, also about those between them that it does not name.
     taken = {series_of(file) for each in named.values() for camera in each for file in camera.files}
     owned, strays = assign(find_cameras(f for f in footage if series_of(f) not in taken), wholes)
+    for whole in unreadable:  # a column of it might have named them, so they set no example
+        owned[whole] = []
     columns = {camera.column for each in named.values() for camera in each if camera.files}
     for whole, cameras in named.items():
         owned[whole] += [camera for camera in cameras if camera.column in columns]
@@ -133,7 +136,7 @@ class CameraReader:
             )
         shown = np.maximum.accumulate(np.where(is_named, np.arange(len(cells)), is_named.argmax()))
         self._request.note(f"{camera.field} is the images that {camera.column} names")
-        return EncodedImages([files[cells[row]].read() for row in shown]), is_named
+        return _images([files[cells[row]] for row in shown]), is_named
 
     def _matched_frames(
         self, camera: Camera, episode: SourceEpisode, table: Table, number: int
@@ -157,7 +160,7 @@ class CameraReader:
         positions = matches.positions[own].tolist()
         if video is not None:
             return video.rows(positions), matches.is_fresh[own]
-        return EncodedImages([camera.files[at].read() for at in positions]), matches.is_fresh[own]
+        return _images([camera.files[at] for at in positions]), matches.is_fresh[own]
 
     def _camera(
         self,
@@ -210,3 +213,7 @@ class CameraReader:
                 "those numbers, count them from 0, or use -o cameras=none."
             )
         return int(digits[-1])
+
+
+def _images(files: Sequence[File]) -> EncodedImages:
+    return EncodedImages([file.read() for file in files], places=files)

@@ -70,7 +70,8 @@ class TableFormat(Producer):
         if not request.skip_bad:
             agreed.refuse_faults()
         named = {each.unit.whole: each.image_names for each in surveys}
-        beside = cameras_of(named, footage, self, request) if takes_cameras else {}
+        unreadable = [each.unit.whole for each in surveys if each.error]
+        beside = cameras_of(named, unreadable, footage, self, request) if takes_cameras else {}
         frame_bytes: dict[str, int] = {}
         units: list[Unit] = []
         for survey in surveys:

@@ -1,0 +1,54 @@
+"""Unitree's teleoperation recorder: a folder for each episode, with `data.json` and its images."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from epistore.io.file import File
+from epistore.io.listing import Listing
+from epistore.sources.containers.json_lines import read_json
+from epistore.sources.containers.scratch import Scratch
+from epistore.sources.conventions.step_table import Note
+from epistore.sources.conventions.tables.files import IsDropped
+from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.values import Values
+
+_FIRST_STEP = re.compile(rb'"data"\s*:\s*\[\s*\{\s*"idx"\s*:\s*[0-9]+\s*,\s*"colors"')
+
+
+@dataclass(frozen=True)
+class Unitree(TableFormat):
+    name: ClassVar[str] = "unitree"
+    has_file_per_episode = True
+
+    actions: tuple[str, ...] = ("actions/*/qpos",)
+    observations: tuple[str, ...] = ("states/*/qpos",)
+
+    @classmethod
+    def detect(cls, listing: Listing) -> list[File]:
+        """One that was cut off before its first step is known by those in the folders beside it."""
+        files = cls.assume(listing)
+        tasks = {file.path.parent.parent for file in files if _FIRST_STEP.search(file.head(2**16))}
+        return [file for file in files if file.path.parent.parent in tasks]
+
+    @classmethod
+    def assume(cls, listing: Listing) -> list[File]:
+        return [file for file in listing if file.name == "data.json"]
+
+    def load(
+        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
+    ) -> Values:
+        attrs = read_json(files[0])
+        steps = [_without_blanks(step) for step in attrs.pop("data")]
+        for step in steps:
+            step |= step.pop("colors", {}) | step.pop("depths", {})
+        task = attrs.get("text", {}).get("goal")
+        fps = attrs.get("info", {}).get("image", {}).get("fps")
+        return Values(str(files[0]), steps, attrs | _without_blanks({"task": task, "fps": fps}))
+
+
+def _without_blanks(group: dict[str, Any]) -> dict[str, Any]:
+    """The recorder writes null or an empty list for whatever this robot lacks."""
+    members = {k: _without_blanks(v) if isinstance(v, dict) else v for k, v in group.items()}
+    return {key: value for key, value in members.items() if value not in (None, [], {})}
