@@ -41,13 +41,21 @@ def unreadable(path: ReadablePath, error: OSError) -> StoreError:
 
 
 def read_document(folder: ReadablePath) -> Any:
-    path = folder / METADATA
+    return decode(folder, read_encoded(folder))
+
+
+def read_encoded(folder: ReadablePath) -> bytes:
     try:
-        return json.loads(path.read_bytes())
+        return (folder / METADATA).read_bytes()
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise unreadable(folder / METADATA, error) from error
+
+
+def decode(folder: ReadablePath, encoded: bytes) -> Any:
+    try:
+        return json.loads(encoded)
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"not valid JSON ({error})") from error
+        raise damaged(folder / METADATA, f"not valid JSON ({error})") from error
 
 
 def attributes_of(document: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -91,7 +92,7 @@ def to_fields(entries: tuple[FieldEntry, ...]) -> dict[str, Field]:
     return {entry.name: entry.field for entry in entries}
 
 
-class Amendment(Struct, frozen=True, omit_defaults=True):
+class Amendment(Struct, frozen=True, omit_defaults=True, gc=False):
     """A change to one column of one episode, which the part's files do not have yet."""
 
     serial: Count
@@ -210,12 +211,17 @@ def read_record(root: Path) -> Record:
     if not is_store(root):
         raise StoreError(f"{root}: not an epistore store. `epistore ingest` makes one from it.")
     try:
-        document = nodes.read_document(root)
+        return _decoded(root, nodes.read_encoded(root))
     except StoreError as error:
         if not str(error).endswith(nodes.DAMAGE_REMEDY):
             raise
         raise _with_remedy(error) from error
-    return parse_record(root, nodes.attributes_of(document))
+
+
+@lru_cache(maxsize=1)
+def _decoded(root: Path, encoded: bytes) -> Record:
+    """A transaction reads the record several times, to see that no one else has changed it."""
+    return parse_record(root, nodes.attributes_of(nodes.decode(root, encoded)))
 
 
 def _damaged(root: ReadablePath, cause: str) -> DamagedRecordError:

@@ -31,7 +31,7 @@ Changes = Mapping[str, Mapping[int, Spans]]
 """By column, and then by the episode's number in the store."""
 
 # Every commit and every opening handles all amendments, and a span takes about this many bytes.
-_MAX_RECORD_BYTES = 2**19
+_MAX_RECORD_BYTES = 2**18
 _SPAN_BYTES = 100
 # Only epistore applies amendments. So the first few edits of a small store go into its arrays,
 # where any Zarr reader sees them. Each of those leaves the old arrays behind, until `clean`.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import epistore
+from epistore import EpistoreError
 from epistore.core.progress import LISTENER, Listener
 from tests.expected import Expected, assert_holds, contents
 from tests.stores import episode, make_store, shard_of, write
@@ -115,3 +116,36 @@ def test_saved_values_are_not_used_for_episodes_that_changed(path):
     before = contents(epistore.compact(path, drop=[1]))
     found = epistore.add_field(path, "x", lambda e: e["actions"])
     assert_holds(found, with_field(before, "x", lambda e: e["actions"]))
+
+
+@pytest.mark.parametrize("group", ["labels", ""])
+def test_several_fields_and_nothing_for_some_episodes(path, group):
+    rows = [Expected(episode(n, 2), {"rewards": 9.0}) for n in range(4)]
+    write(path, rows, per_part=1)
+
+    def compute(episode):
+        rewards = episode["rewards"]
+        if episode.attrs.get("seen"):
+            return {
+                "double": rewards * 2,
+                "left": rewards.sum() - rewards,
+                "text": rewards.astype(str),
+            }
+        return None
+
+    epistore.edit(path, attrs={1: {"seen": True}, 3: {"seen": True}})
+    store = epistore.add_field(path, group, compute)
+    double, left, text = (f"{group}/{name}".lstrip("/") for name in ("double", "left", "text"))
+    for number in range(4):
+        found = [store.read(number)[name].tolist() for name in (double, left, text)]
+        given = [[2, 4], [2, 1], ["1.0", "2.0"]]
+        assert found == (given if number % 2 else [[0, 0], [0, 0], ["", ""]])
+    assert store.final(1) == {"rewards": 9, double: 18, text: "9.0"}
+    assert store.final(0) == {"rewards": 9}
+    epistore.verify(path)
+    with pytest.raises(EpistoreError, match="already has the field"):
+        epistore.add_field(path, group, compute)
+    with pytest.raises(EpistoreError, match="None for every episode"):
+        epistore.add_field(path, "other", lambda episode: None)
+    store = epistore.add_field(path, "", lambda e: {"a": e["actions"], "b": e["actions"] + 1})
+    assert_holds(epistore.merge([store], path.with_name("merged")), contents(store))

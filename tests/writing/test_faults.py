@@ -15,6 +15,7 @@ from tests.writing.faulty_disk import FaultyDisk, full_at
 
 @dataclass
 class Change:
+    name: str
     run: callable
     old: list | None
     new: list
@@ -54,9 +55,10 @@ def finished_parts(path):
 
 
 INGESTS = ["ingest", "append", "overwrite"]
+UPKEEP = ["compact", "merge", "add_field", "edit"]
 
 
-@pytest.fixture(params=[*INGESTS, "compact", "merge", "add_field", "writer", "recording", "edit"])
+@pytest.fixture(params=[*INGESTS, *UPKEEP, "writer", "recording"])
 def change(request, tmp_path, small_tasks, monkeypatch):
     monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
     monkeypatch.setattr("epistore.ingesting.ingest._WORK_PER_COMMIT", 0)
@@ -84,30 +86,33 @@ def change(request, tmp_path, small_tasks, monkeypatch):
         "recording": recording,
         "edit": lambda path: epistore.edit(path, trim={0: slice(2)}, drop_fields="observations"),
     }[request.param]
-    change = Change(
-        run, None if request.param in ("ingest", "merge") else state(template), [], template
-    )
+    old = None if request.param in ("ingest", "merge") else state(template)
+    change = Change(request.param, run, old, [], template)
     change.reset(tmp_path / "clean")
     run(tmp_path / "clean")
     change.new = state(tmp_path / "clean")
     return change
 
 
-def test_a_full_disk_at_any_step(change, path, monkeypatch):
+def test_a_full_disk_at_any_step(change, path, monkeypatch, caplog):
     step = 0
     while True:
         step += 1
         change.reset(path)
         disk = full_at(step, lasting=step % 2)
+        caplog.clear()
         with monkeypatch.context() as patch:
             patch.setattr("epistore.format.disk.os", disk)
             try:
                 change.run(path)
             except EpistoreError as error:
                 assert "No space left" in str(error)  # noqa: PT017
+                assert change.name not in UPKEEP or state(path) == change.old
             else:
-                assert disk.steps < step, "a failed step went unnoticed"
-                break
+                if disk.steps < step:
+                    break
+                assert "the change is made" in caplog.text, "a failed step went unnoticed"
+                assert state(path) == change.new
         change.check_and_finish(path)
     assert step > 40
 
