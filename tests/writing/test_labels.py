@@ -266,3 +266,9 @@ def test_a_full_disk_fails_an_edit_only_if_it_was_not_made(path, monkeypatch, in
             outcomes.append(step)
         assert epistore.open(path).attrs(0).get("step") == (outcomes or [None])[-1]
     assert 1 < outcomes[0] < 13
+
+
+def test_masks_and_labels_of_a_store_that_is_mapped(path, monkeypatch, in_the_record):
+    monkeypatch.setattr("epistore.reading.mapped_files.MIN_MAPPED_BYTES", 0)
+    expected = with_labels(path)
+    assert_serves(epistore.open(path), expected)
