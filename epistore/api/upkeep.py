@@ -1,7 +1,7 @@
 """The public functions that check or change a store."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from epistore.core.errors import FaultsError, escaped
 from epistore.core.progress import LISTENER
 from epistore.ingesting.plan import Source
 from epistore.ingesting.settings import Transform
+from epistore.reading.selection import numbers_and_ids
 from epistore.reading.view import episodes_of
 from epistore.store import Store
 from epistore.upkeep.added_field import FieldAdder
@@ -72,8 +73,9 @@ def compact(
     `drop_rejected` also leaves out those whose attr "rejected" is set. `erase` removes the frames
     that video holds beyond its steps, as after a trim, by encoding those groups again.
     """
-    with _revision(path, names_episodes=not isinstance(drop, Sized) or len(drop) > 0) as revision:
-        return Store(compact_store(revision, drop, drop_rejected, erase, LISTENER.get().progress))
+    gone = numbers_and_ids(drop)
+    with _revision(path, names_episodes=bool(gone)) as revision:
+        return Store(compact_store(revision, gone, drop_rejected, erase, LISTENER.get().progress))
 
 
 def add_field(

@@ -109,6 +109,12 @@ def ids_of(snapshot: Snapshot) -> Ids:
     return _KNOWN[snapshot]
 
 
+def hand_on_ids(snapshot: Snapshot, later: Snapshot) -> None:
+    """`later` has the same episodes, so it need not open every part to work them out again."""
+    if snapshot in _KNOWN:
+        _KNOWN[later] = _KNOWN[snapshot]
+
+
 def unknown_id(text: str) -> OutOfRangeError:
     return OutOfRangeError(f"no episode here has the id {str(text)!r}. `store.ids` lists them.")
 

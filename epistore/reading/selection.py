@@ -27,17 +27,17 @@ def chosen_by(episodes: StoredEpisodes, which: Any) -> Array:
         if flags.shape != (len(episodes),):
             raise UsageError(f"select needs one bool for each of {len(episodes)} episodes.")
         return np.flatnonzero(flags)
-    return named(episodes, which)
+    return named(episodes, numbers_and_ids(which))
 
 
-def named(episodes: StoredEpisodes, which: Any) -> Array:
-    """`which` is a number or an id, or any mixture of them."""
-    if isinstance(which, np.ndarray) and which.dtype.kind in "OUT":
-        which = which.tolist()
-    which = [which] if isinstance(which, str) else which
-    if hasattr(which, "dtype") or not isinstance(which, Iterable):
-        return as_positions(which, len(episodes), "episode").reshape(-1)
-    items = list(which)
+def numbers_and_ids(which: Any) -> list[Any]:
+    """One or several, also in an array or a tensor, as a list."""
+    items = which.tolist() if hasattr(which, "tolist") else which
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def named(episodes: StoredEpisodes, items: list[Any]) -> Array:
+    """Each item is an episode's number or its id."""
     if ids := [item for item in items if isinstance(item, str)]:
         position_of = np.full(len(episodes.snapshot.lengths), -1)
         position_of[episodes.indices] = np.arange(len(episodes))
@@ -83,7 +83,7 @@ def with_value(episodes: StoredEpisodes, key: str, wanted: Any) -> Array:
 
 
 def _options(wanted: Any) -> list[Any]:
-    wanted = wanted.tolist() if isinstance(wanted, np.ndarray | np.generic) else wanted
+    wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
     return list(wanted) if isinstance(wanted, list | tuple | range | Set) else [wanted]
 
 

@@ -1,6 +1,6 @@
 """Joining small parts and leaving out episodes, by copying encoded bytes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from numbers import Integral
 from typing import Any
@@ -26,7 +26,11 @@ SMALL_PART_BYTES = PART_BYTES // 4
 
 
 def compact_store(
-    revision: Revision, drop: Any, drop_rejected: bool, erase: bool, progress: Progress = unreported
+    revision: Revision,
+    drop: list[Any],
+    drop_rejected: bool,
+    erase: bool,
+    progress: Progress = unreported,
 ) -> Snapshot:
     before = revision.before
     is_kept = _is_kept(StoredEpisodes(before), drop, drop_rejected)
@@ -50,9 +54,8 @@ def compact_store(
     return revision.finish(record, np.flatnonzero(is_kept))
 
 
-def _is_kept(episodes: StoredEpisodes, drop: Any, drop_rejected: bool) -> Array:
+def _is_kept(episodes: StoredEpisodes, drop: list[Any], drop_rejected: bool) -> Array:
     root, total = episodes.snapshot.root, len(episodes)
-    drop = [drop] if isinstance(drop, str) or not isinstance(drop, Iterable) else list(drop)
     for episode in drop:  # deleting is no place to count from the end
         if isinstance(episode, Integral) and not 0 <= int(episode) < total:
             raise OutOfRangeError(f"{root}: there is no episode {episode}: there are {total}.")

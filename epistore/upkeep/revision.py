@@ -12,7 +12,7 @@ from epistore.core.rows import Array
 from epistore.format.backup import record_if_intact
 from epistore.format.part import KEPT_ID
 from epistore.format.record import Record, last_serial, new_name
-from epistore.reading.ids import Ids, id_columns, ids_of
+from epistore.reading.ids import Ids, hand_on_ids, id_columns, ids_of
 from epistore.reading.snapshot import Snapshot
 from epistore.upkeep.amending import amended, attr_changes, is_worth_writing_out, written_out
 from epistore.writing.transaction import Transaction, folders_of
@@ -48,7 +48,11 @@ class Revision(Transaction):
             record = self._with_earlier_ids(record, kept)
         if not self._only_amends(record) or is_worth_writing_out(self, record):
             record = replace(written_out(self, record), lineage=new_name())
-        return self.snapshot(commit_for_good(self, record))
+            return self.snapshot(commit_for_good(self, record))
+        before = self.before
+        after = self.snapshot(commit_for_good(self, record))
+        hand_on_ids(before, after)
+        return after
 
     def _only_amends(self, record: Record) -> bool:
         has_same_fields = record.fields[: len(self.record.fields)] == self.record.fields

@@ -97,11 +97,12 @@ def test_every_state_is_served_also_to_a_reader_that_began_before_the_next(path,
 
 def test_a_reader_by_url_sees_each_edit_through_a_warm_cache(path, tmp_path, web, in_the_record):
     expected, rng = with_labels(path, edits=0), random.Random(2)
+    ids = epistore.open(path).ids
     for _ in range(3):
         local = labelled(path, rng, expected)
         store = epistore.open(web.upload(path), cache=tmp_path / "cache")
         assert_serves(pickle.loads(pickle.dumps(store)), expected)
-        assert (store.ids, store.fingerprint) == (local.ids, local.fingerprint)
+        assert (store.ids, store.fingerprint) == (ids, local.fingerprint)
 
 
 def repaired(path, _):
