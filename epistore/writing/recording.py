@@ -1,7 +1,7 @@
 """Recording one episode, a step at a time."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,9 +10,10 @@ import numpy as np
 
 from epistore.core.episode import ValidEpisode, as_final, flatten, validate
 from epistore.core.errors import EpisodeError, UsageError, counted
-from epistore.core.fields import FLAG, MASKS, Field, is_frames, without_next
+from epistore.core.fields import FLAG, MASKS, Field, in_group, is_frames, without_next
 from epistore.core.progress import log_note
 from epistore.core.rows import Array, Encoded, EncodedImages, Rows, field_of, object_rows, to_array
+from epistore.format.codecs import encode_jpeg
 from epistore.format.record import PartEntry
 from epistore.format.widening import check_joinable
 from epistore.writing.assembly import Assembly
@@ -65,6 +66,7 @@ class Recording:
         self._pid = os.getpid()
         self._stream: StepStream | None = None
         self._first: dict[str, Rows] = {}
+        self._ended_agents: set[str] = set()
         self._has_waited = False
         self.has_ended = False
 
@@ -92,6 +94,9 @@ class Recording:
             self._first = rows
             self._stream = StepStream(self._part, self._encoder, self._background, valid.fields)
         self._stream.put(rows | {MASKS: valid.masks}, self._say_waiting)
+        for name, flag in rows.items():
+            if name.startswith(("terminated/", "truncated/")) and np.all(np.asarray(flag)):
+                self._ended_agents.add(name.partition("/")[2])
 
     def discard(self) -> None:
         """End the episode, and store nothing of it."""
@@ -117,7 +122,7 @@ class Recording:
         self._follow_schema()
         known = self._stream.fields if self._stream else self._schema.stored()
         rows: dict[str, Rows] = {}
-        for name, value in flatten(step).items():
+        for name, value in self._with_ended_agents(flatten(step), known).items():
             if self._schema.is_ragged(name):
                 rows[name] = object_rows([as_cell(name, value, known.get(name, FLAG))])
             else:  # any field of the kind "array" will do for one that is not known yet
@@ -137,6 +142,15 @@ class Recording:
             self._schema.ragged.update(changed)
             return self._validated(step)
         return valid
+
+    def _with_ended_agents(self, values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        """PettingZoo leaves an agent out of every dict once it has ended. Zeros stand for it."""
+        for name in names if self._ended_agents else ():
+            member = name.partition("/")[2]
+            if name not in values and any(in_group(member, each) for each in self._ended_agents):
+                blank = field_of(first := self._first[name]).padding
+                values[name] = encode_jpeg(blank) if isinstance(first, Encoded) else blank
+        return values
 
     def _follow_schema(self) -> None:
         """Make ragged what has turned out so, in this episode or in another that is open."""
@@ -202,6 +216,11 @@ class Recording:
                     good[kind][key] = value
                 except EpisodeError as error:
                     faults.append(f"{kind}[{key!r}]: {error}")
+        final = flatten(good["final"])
+        groups = {name.partition("/")[0] for name in final}
+        good["final"] = self._with_ended_agents(
+            final, (name for name in self._first if name.partition("/")[0] in groups)
+        )
         return replace(validate(self._first, **good), rows={}), faults
 
 

@@ -313,3 +313,28 @@ def test_once_an_episode_is_stored_only_a_declared_field_may_vary(path, ragged):
             with nullcontext() if ragged else pytest.raises(EpistoreError, match="ragged="):
                 steps.add({"force": [1.0] * 34})
     assert list(map(len, epistore.open(path).read(1)["force"])) == [33, 34][: 1 + len(ragged)]
+
+
+def test_an_agent_that_has_ended_may_be_left_out(path):
+    file = encoded(episode(0, 1, size=16)["frames/top"][0])
+
+    def step(*agents, ending=None):
+        values = {"frames": file, "observations": {"x": np.ones(2, "f4")}, "words": "go"}
+        flags = {"terminated": {agent: agent == ending for agent in agents}}
+        return {group: dict.fromkeys(agents, value) for group, value in values.items()} | flags
+
+    with Writer(path) as writer, writer.episode() as steps:
+        steps.add(step("red", "blue", ending="red"))
+        with pytest.raises(EpistoreError, match="blue.* is missing"):
+            steps.add(step("red"))
+        steps.add(step("blue"))
+        steps.final = {"observations": step("blue")["observations"]}
+    store = epistore.open(path)
+    found, final = store.read(0), store.final(0)
+    assert found["observations/red/x"].tolist() == [[1, 1], [0, 0]]
+    assert found["frames/red"].any(axis=(1, 2, 3)).tolist() == [True, False]
+    assert list(found["words/red"]) == ["go", ""]
+    assert {name: value.sum() for name, value in final.items()} == {
+        "observations/blue/x": 2,
+        "observations/red/x": 0,
+    }
