@@ -124,6 +124,8 @@ def test_a_trimmed_episode_keeps_its_whole_groups_and_no_other_frames(cut, setti
             container.seek(round(step / 10 / stream.time_base), stream=stream)
             frame = next(each for each in container.decode(stream) if each.time > step / 10 - 1e-4)
             np.testing.assert_array_equal(frame.to_ndarray(format="rgb24"), found[step])
+    again = epistore.ingest(out, out.with_suffix(".zarr"), codec="keep")
+    np.testing.assert_array_equal(all_of(again, "frames/top"), found)
 
 
 def test_an_episode_of_many_clips_is_copied(path, out, monkeypatch, caplog):
