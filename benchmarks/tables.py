@@ -28,34 +28,54 @@ def tables(options):
     for name, (suffix, write, _, episodes) in CONTAINERS.items():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        whole, quarter = (folder / f"{size}{suffix}" for size in ("whole", "quarter"))
+        whole, tenth = (folder / f"{size}{suffix}" for size in ("whole", "tenth"))
         count = options.scaled(episodes)
         write(whole, steps := _steps(count))
-        write(quarter, _steps(max(1, count // 4)))
-
-        def run(file):
-            shutil.rmtree(folder / "store", ignore_errors=True)
-            return isolated(ingest, file, folder / "store", 1)
-
-        runs = [(*run(whole), isolated(read, name, whole)[0]) for _ in range(options.rounds)]
+        write(tenth, _steps(max(1, count // 10)))
+        runs = [(*_run(whole), isolated(read, name, whole)[0]) for _ in range(options.rounds)]
         writing = statistics.median(write_and_sync(folder / "raw", steps) for _ in runs)
         own, memory, plain = map(statistics.median, zip(*runs, strict=True))
+        goal = 0.7 if name in ("HDF5", "pickle", "Parquet") else None
         targets += [
             Target(f"{name}: thousand steps/s", count * EPISODE_STEPS / own / 1e3),
-            Target(f"{name}: speed / that of the plain read", plain / own, 0.5),
-            Target(f"{name}: speed / that of read, write and sync", (plain + writing) / own),
+            Target(f"{name}: speed / that of the plain read", plain / own),
+            Target(f"{name}: speed / that of read, write and sync", (plain + writing) / own, goal),
         ]
         if name != "pickle":  # which can only be loaded whole
-            growth = memory / run(quarter)[1]
-            targets.append(Target(f"{name}: peak memory / that at a quarter", growth, at_most=1.5))
+            growth = memory / _run(tenth)[1]
+            targets.append(Target(f"{name}: peak memory / that at a tenth", growth, at_most=1.5))
+        if name == "Parquet":
+            for file, size in ((whole, count), (tenth, max(1, count // 10))):
+                write(file, _interleaved(_steps(size)))
+            seconds, memory = _run(whole)
+            name += ", interleaved ids"
+            targets += [
+                Target(f"{name}: thousand steps/s", count * EPISODE_STEPS / seconds / 1e3),
+                Target(
+                    f"{name}: peak memory / that at a tenth", memory / _run(tenth)[1], at_most=1.5
+                ),
+            ]
     shutil.rmtree(folder)
     about = (
         "Steps of 17 observed numbers and 6 actions, from the page cache. Both sides have one "
         "process and one decoding thread. Ingest includes its checks, its writing and the sync. "
         "The plain read of HDF5 or a pickle is a bare copy, so a second ratio adds to the read a "
-        "plain write and sync of the same arrays."
+        "plain write and sync of the same arrays. With interleaved ids, the rows of 64 episodes "
+        "take turns."
     )
     return Section("Ingest of tables", about, targets)
+
+
+def _run(file):
+    shutil.rmtree(file.with_name("store"), ignore_errors=True)
+    return isolated(ingest, file, file.with_name("store"), 1)
+
+
+def _interleaved(steps):
+    """As 64 environments log them side by side."""
+    episode, step = np.divmod(np.arange(len(steps["dones"])), EPISODE_STEPS)
+    order = np.lexsort((episode, step, episode // 64))
+    return {key: rows[order] for key, rows in (steps | {"episode_id": episode, "t": step}).items()}
 
 
 def read(name, file):
@@ -135,7 +155,7 @@ CONTAINERS = {
         ".npz",
         lambda file, steps: np.savez_compressed(file, **steps),
         lambda file: dict(np.load(file)),
-        1000,
+        500,
     ),
     "HDF5": (".h5", _write_hdf5, _read_hdf5, 2000),
     "pickle": (
@@ -154,13 +174,13 @@ CONTAINERS = {
         ".csv",
         lambda file, steps: pyarrow.csv.write_csv(_columns(steps), file),
         lambda file: pyarrow.csv.read_csv(file, pyarrow.csv.ReadOptions(use_threads=False)),
-        600,
+        300,
     ),
     "JSON Lines": (
         ".jsonl",
         _write_json_lines,
         lambda file: pyarrow.json.read_json(file, pyarrow.json.ReadOptions(use_threads=False)),
-        200,
+        100,
     ),
-    "RLlib, one step a line": (".json", _write_rllib, _read_rllib, 100),
+    "RLlib, one step a line": (".json", _write_rllib, _read_rllib, 50),
 }

@@ -286,3 +286,11 @@ def test_columns_in_another_order_are_not_mixed_up(tmp_path, path):
         epistore.ingest(tmp_path, path)
     store = epistore.ingest(tmp_path, path, options={"actions": "act_x,act_y"})
     assert column(store, "actions").tolist() == [[1, 2], [1, 2]]
+
+
+def test_a_field_that_few_episodes_have_is_not_lost_unasked(tmp_path, path):
+    arrays = {f"ep{n}/{key}": rows for n in range(3) for key, rows in STEPS.items()}
+    source = write(tmp_path / "a.h5", arrays | {"ep1/touch": noise(19, 500)})
+    with pytest.raises(SourceError, match="ep1: touch is in few other episodes.*--drop touch"):
+        epistore.ingest(source, path)
+    assert len(epistore.ingest(source, path, drop="touch")) == 3

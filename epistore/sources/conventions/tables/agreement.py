@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import SourceError, some_of
-from epistore.core.fields import is_frames
 from epistore.sources.containers.arrays import BadArray, converted
 from epistore.sources.conventions.columns import is_core
 from epistore.sources.conventions.series import Series, wanted
@@ -33,13 +32,14 @@ class Agreement:
 
     def add(self, table: Table, request: Request) -> None:
         place = table.steps.place
-        self.places.setdefault(table.steps.late is not None, place)
-        if len(self.places) > 1:
+        has_final_row = table.steps.late is not None
+        if other := self.places.get(not has_final_row):
+            first, second = (place, other) if has_final_row else (other, place)
             raise AmbiguousError(
-                f"{self.places[True]} looks as if it had a row for the reset or for the final "
-                f"observation, and {self.places[False]} does not. Say which holds for all with "
-                "-o reset_row=true or false."
+                f"{first} looks as if it had a row for the reset or for the final observation, and "
+                f"{second} does not. Say which holds for all with -o reset_row=true or false."
             )
+        self.places.setdefault(has_final_row, place)
         for each in wanted(table.fields.series, request).values():
             if each.names and (usual := self.names.setdefault(each.name, each.names)) != each.names:
                 raise AmbiguousError(
@@ -88,36 +88,41 @@ class UsualFields:
     """Among the tables of one file, such as its groups. An odd one is a bad episode."""
 
     def __init__(self) -> None:
-        self.tables = 0
+        self._tables = 0
+        self._arrays: Counter[str] = Counter()
         self._shapes: dict[str, Counter[tuple[int, ...]]] = defaultdict(Counter)
         self._keys: dict[str, str] = {}
 
     def add(self, table: Table, request: Request) -> None:
-        self.tables += bool(table.length)
-        for key, each in wanted(table.fields.series, request).items() if table.length else ():
-            self._shapes[each.name][each.shape[1:]] += 1
-            self._keys[each.name] = key
+        if table.length:
+            self._tables += 1
+            self._arrays.update(table.steps.arrays.keys())
+            for key, each in wanted(table.fields.series, request).items():
+                self._shapes[each.name][each.shape[1:]] += 1
+                self._keys[each.name] = key
 
     def not_per_step(self) -> set[str]:
-        """Those that are fields in too few tables: a goal of 3 numbers may meet 3 steps."""
-        return {self._keys[name] for name in self._shapes if not self._is_usual(name)}
+        """The arrays that only now and then have a row per step, as a goal of 3 numbers may."""
+        return {
+            key
+            for name, key in self._keys.items()
+            if 2 * self._shapes[name].total() <= self._arrays[key] and not is_core(name)
+        }
 
-    def check(self, table: Table, request: Request) -> None:
+    def check(self, table: Table) -> None:
         series = {each.name: each for each in table.fields.series.values()}
-        for name in filter(self._is_usual, self._shapes) if table.length else ():
-            shape = self._shapes[name].most_common(1)[0][0]
-            if (found := series.get(name)) is None:
+        for name, shapes in self._shapes.items() if table.length else ():
+            found, shape = series.get(name), shapes.most_common(1)[0][0]
+            if 2 * shapes.total() <= self._tables and not is_core(name):
+                cause = found and "is in few other episodes"
+            elif found is None:
                 cause = "is missing, though other episodes have it"
             elif found.shape[1:] != shape and not isinstance(found.array, BadArray):
-                cause = (
-                    f"is {found.dtype}{list(found.shape[1:])}, but {list(shape)} in most episodes"
-                )
+                cause = f"is {found.dtype}{list(found.shape[1:])}, but elsewhere {list(shape)}"
             else:
                 continue
-            raise SourceError(
-                f"{table.steps.place}: {name} {cause}. Mend it, or go on without it with "
-                f"--skip-bad. Or leave the field out with --drop {name}."
-            )
-
-    def _is_usual(self, name: str) -> bool:
-        return is_core(name) or is_frames(name) or 2 * self._shapes[name].total() > self.tables
+            if cause:
+                raise SourceError(
+                    f"{table.steps.place}: {name} {cause}. Mend it, or go on without it with "
+                    f"--skip-bad. Or leave the field out with --drop {name}."
+                )

@@ -55,6 +55,8 @@ class BoundsFinder:
         self._ids, environments = id_keys(steps, length)
         # No episode goes on from one environment's rows into the next one's.
         self._streams = bounds_from_starts(changes(steps, environments, length))
+        if len(self._streams) > 2:
+            self._note(f"each {environments[0]} has episodes of its own. If not, use -o ids=none")
         self._counter = counter_key(steps, length)
         self._starts_within = False
 

@@ -36,10 +36,10 @@ def id_keys(steps: Steps, length: int) -> tuple[list[str], list[str]]:
         raise steps.unsure(f"{key} has no id for each of its {length} steps. Name another")
     episodes, environment = [marks.get("ids", "")], marks.get("environment", "")
     episodes = [key for key in told if key != environment] or episodes
-    return (
-        [key for key in episodes if steps.is_column(key, length)],
-        [environment] * steps.is_column(environment, length),
+    has_environment = steps.is_column(environment, length) and (
+        environment in told or steps.arrays[environment].dtype.kind != "f"  # no sensor's reading
     )
+    return [k for k in episodes if steps.is_column(k, length)], [environment] * has_environment
 
 
 def counter_key(steps: Steps, length: int) -> str | None:

@@ -107,7 +107,7 @@ class TablesUnit(Unit):
         table = Table.of(steps, not_per_step, scratch, request)
         table.fields.series.pop(self.producer.valid_steps or "", None)
         if self.usual:
-            self.usual.check(table, request)
+            self.usual.check(table)
         return table
 
     def _episode(
