@@ -16,6 +16,7 @@ _MODULES = {
     "Goals": "epistore.sampling.goals",
     "Loader": "epistore.loading.loader",
     "Normalizer": "epistore.sampling.normalizer",
+    "Preprocessing": "epistore.robot.preprocessing",
     "Relative": "epistore.sampling.relative",
     "Store": "epistore.store",
     "Windows": "epistore.loading.datasets",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from epistore.loading.pixels import float_frames as float_frames
     from epistore.loading.ray_data.dataset import ray_dataset as ray_dataset
     from epistore.loading.tf_data import tf_dataset as tf_dataset
+    from epistore.robot.preprocessing import Preprocessing as Preprocessing
     from epistore.sampling.goals import Goals as Goals
     from epistore.sampling.normalizer import Normalizer as Normalizer
     from epistore.sampling.relative import Relative as Relative

@@ -13,7 +13,7 @@ from epistore.io.storage import ReadablePath
 
 class Receipt(Struct, frozen=True):
     settings: dict[str, Any]
-    """The format and every option that changes what is stored."""
+    """The format and every option that changes what is stored. Of an iterable, its resize alone."""
     files: dict[str, tuple[int, int]]
     """The size and stamp of each source file."""
     units: dict[str, tuple[int, int | None]]

@@ -63,9 +63,8 @@ def run_ingest(
         Transaction(root, create=True) as transaction,
     ):
         root, record = transaction.root, transaction.record
-        earlier = (
-            [read_receipt(root, name) for name in record.ingests] if mode != "overwrite" else []
-        )
+        receipts = (read_receipt(root, name) for name in record.ingests if mode != "overwrite")
+        earlier = [receipt for receipt in receipts if receipt.settings.get("format")]
         taken = taken_files(earlier if mode == "append" else [])
         plan = make_plan(source, settings, Path(scratch), skip_bad, taken)
         check_target([span.unit for span in plan.spans], root, mode == "overwrite")
@@ -241,9 +240,13 @@ class _Ingest:
             "append": self._base,
             "overwrite": Record(),
         }[self._mode]
-        ingests = start.ingests
+        ingests, settings = start.ingests, self._plan.settings
+        if self._receipt is None and settings.resize is not None:
+            # An iterable cannot be recognised again, but a robot must repeat its resize.
+            self._receipt = Receipt({"resize": settings.resize, "fit": settings.fit}, {}, {}, ())
         if self._receipt is not None:
-            if failed := {name for result in results for name in result.failed_units}:
+            failed = {name for result in results for name in result.failed_units}
+            if failed and self._plan.is_repeatable:
                 self._receipt = with_failed(self._receipt, self._plan, failed)
                 self._has_receipt = False
             self._save_receipt(self._receipt)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import is_frames
+from epistore.core.fields import Field, is_frames
 from epistore.core.hashing import key_of
 from epistore.core.rows import Array
 from epistore.sampling.keys import field_of, goal_names, without_mask
@@ -50,7 +50,7 @@ class Augment:
         """
         import torch
 
-        if not isinstance(batch, Mapping) or not (cameras := cameras_among(batch)):
+        if not isinstance(batch, Mapping) or not (cameras := _cameras_among(batch)):
             raise UsageError(
                 "Augment takes a batch with keys named frames/<camera>, and found none."
             )
@@ -75,7 +75,7 @@ class Augment:
 
     def _changed(self, key: str, frames: "Tensor", draws: Array) -> "Tensor":
         """`draws` has five numbers from 0 to 1 a sample: two for the crop, and three for colour."""
-        size = crop_size(self, key, frames.shape)
+        size = _size(self._crop, key, frames.shape)
         room = np.subtract(frames.shape[-3:-1], size) + 1
         result = _cropped(frames, (draws[:, :2] * room).astype(np.int64), size)
         is_rgb = str(frames.dtype) == "torch.uint8" and frames.shape[-1] == 3
@@ -84,9 +84,17 @@ class Augment:
         return result
 
 
-def crop_size(augment: Augment, key: str, shape: tuple[int, ...]) -> tuple[int, int]:
-    """The height and width that frames of this shape have afterwards."""
-    crop = augment._crop or (shape[-3], shape[-2])  # noqa: SLF001
+def crop_sizes(augment: Augment, layout: Mapping[str, Field]) -> dict[str, tuple[int, int]]:
+    """For each key whose frames it makes smaller, their height and width afterwards."""
+    if not isinstance(augment, Augment):
+        raise UsageError(f"augment takes the epistore.Augment that training used, not {augment!r}.")
+    shapes = {key: layout[key].shape for key in _cameras_among(layout)}
+    sizes = {key: _size(augment._crop, key, shape) for key, shape in shapes.items()}  # noqa: SLF001
+    return {key: size for key, size in sizes.items() if size != shapes[key][-3:-1]}
+
+
+def _size(crop: tuple[int, int] | None, key: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    crop = crop or (shape[-3], shape[-2])
     if crop[0] > shape[-3] or crop[1] > shape[-2]:
         raise UsageError(
             f"{key!r} has frames of {shape[-3]}x{shape[-2]}, which hold no crop of {crop[0]}x"
@@ -140,7 +148,7 @@ def _recolour(frames: "Tensor", factors: Array) -> None:
         some.copy_(integers[: len(some)].copy_(after.add_(offset).clamp_(0, 255)))
 
 
-def cameras_among(keys: Collection[str]) -> dict[str, str]:
+def _cameras_among(keys: Collection[str]) -> dict[str, str]:
     """The keys that hold frames, each with its camera: also next frames and goals."""
     goals = goal_names(keys)
     fields = {key: field_of(key, goals) for key in keys if key == without_mask(key)}

@@ -3,19 +3,25 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, MappingProxyType
 from typing import Any, Literal, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from epistore.core.errors import UsageError
+from epistore.core.fields import Field
 from epistore.core.indices import as_positions
+from epistore.core.progress import log_note
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
+from epistore.loading.augment import Augment, crop_sizes
 from epistore.loading.buffers import BufferPool
+from epistore.loading.epochs import Epochs
 from epistore.loading.items import Item, WholeBatch, to_items
 from epistore.reading.view import View, episodes_of
+from epistore.robot.description import preprocessing_of
+from epistore.robot.preprocessing import Preprocessing
 from epistore.sampling.computed import computed_fields
 from epistore.sampling.goals import Goals, GoalSampler
 from epistore.sampling.mapped import BatchFunction, MappedSampler
@@ -32,11 +38,18 @@ _DRAWN: ContextVar[tuple[int, int] | None] = ContextVar("drawn", default=None)
 
 
 class Dataset:
-    _indexed_epoch = 0
-
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._buffers = BufferPool(spares=2)
+        self._epochs = Epochs() if sampler.varies_by_epoch() else None
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """Each key of a sample, with its `dtype` and `shape`. A batch has one more axis, in front.
+
+        Where they are known, `names` are those of the last axis and `offsets` those of the steps.
+        """
+        return MappingProxyType(self._sampler.layout)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -73,11 +86,28 @@ class Dataset:
         """
         return sample_statistics(self._plain_sampler("stats"), field, per_offset)
 
+    def preprocessing(
+        self, source: str | None = None, *, augment: Augment | None = None, fps: float | None = None
+    ) -> Preprocessing:
+        """What prepares a robot's steps as these samples are prepared, and turns its actions back.
+
+        A mix needs the name of the `source`. With the `augment` that training used, the robot gets
+        the centre of each frame. With a `rate`, `fps` says how often the robot takes a step, if
+        that is not the store's frame rate.
+        """
+        sampler = self._plain_sampler("preprocessing")
+        crops = {} if augment is None else crop_sizes(augment, sampler.layout)
+        return preprocessing_of(sampler, source, crops, fps)
+
     def set_epoch(self, epoch: int) -> None:
-        """Make indexing, and so a DataLoader, draw this epoch's goals. A Loader needs no call."""
+        """Make indexing and DataLoaders draw this epoch's goals, until it is called again.
+
+        Without any call, each pass of a DataLoader is the next epoch. A Loader has its own.
+        """
         if not isinstance(epoch, int | np.integer) or epoch < 0:
             raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
-        self._indexed_epoch = int(epoch)
+        if self._epochs is not None:
+            self._epochs.choose(int(epoch))
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
@@ -108,7 +138,7 @@ class Dataset:
         return cast("Self", dataset)
 
     def _draw(self, indices: Array) -> Draw:
-        return Draw(indices, *(_DRAWN.get() or (self._indexed_epoch, 0)))
+        return Draw(indices, *(_DRAWN.get() or (self._epochs.current() if self._epochs else 0, 0)))
 
     def _items(self, indices: Sequence[int]) -> list[Any]:
         batch = self._batch_for_collate(indices)
@@ -176,7 +206,8 @@ def mix(
     repeat. Without weights each window comes once. `"source"` is the index of a window's source.
     Absent cameras and the rest of shorter windows are zeros with a false mask. Narrower vectors
     are padded with zeros, to the widest or to `pad_to`, and `"masks/dims/<field>"` then tells which
-    dimensions are real. With `exact`, every batch of a Loader has the proportions of the weights.
+    dimensions are real. Dimensions of one name line up, in the order of the widest source. With
+    `exact`, every batch of a Loader has the proportions of the weights.
     """
     if not isinstance(sources, Mapping) or not sources:
         raise UsageError('mix takes a dict of windows, such as {"a": store.windows(16)}.')
@@ -184,7 +215,14 @@ def mix(
         if not isinstance(source, Windows | Transitions) or has_own_getitem(source):
             raise UsageError(f"the source {name!r} is not plain windows or transitions.")
     samplers = {name: sampler_of(source) for name, source in sources.items()}
-    return Mix(MixSampler(samplers, weights, pad_to, bool(exact)))
+    sampler = MixSampler(samplers, weights, pad_to, bool(exact))
+    for name, placed in sampler.placed.items():
+        if placed.moved:
+            log_note(
+                f"the mix moves dimensions of {', '.join(placed.moved)} in the source {name!r}, to "
+                f"line them up by name. On that robot, preprocessing({name!r}).act moves them back"
+            )
+    return Mix(sampler)
 
 
 def sampler_of(dataset: Dataset) -> Sampler:

@@ -35,7 +35,7 @@ class StoredEpisodes:
         self.indices = np.arange(len(snapshot.lengths)) if indices is None else indices
         self.lengths: Array = snapshot.lengths[self.indices]
         self.has_masked_steps = snapshot.has_masked_steps
-        self._resize = resize
+        self.resize = resize
         self._resized = {
             name: resize.field(field)
             for name, field in snapshot.fields.items()
@@ -50,10 +50,10 @@ class StoredEpisodes:
     def __reduce__(self) -> tuple[Any, ...]:
         """Small: consecutive indices cost next to nothing, and a sorted subset bits per index."""
         planes = np.diff(self.indices, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
-        return _restore, (self.snapshot, zlib.compress(planes.tobytes()), self._resize)
+        return _restore, (self.snapshot, zlib.compress(planes.tobytes()), self.resize)
 
     def only(self, positions: Array) -> "StoredEpisodes":
-        return StoredEpisodes(self.snapshot, self.indices[positions], self._resize)
+        return StoredEpisodes(self.snapshot, self.indices[positions], self.resize)
 
     @property
     def is_whole_store(self) -> bool:
@@ -66,7 +66,7 @@ class StoredEpisodes:
                 "episodes belong to it. Select again from the reopened store, for a new loader."
             )
         now = self.snapshot.refreshed()
-        return self if now is self.snapshot else StoredEpisodes(now, None, self._resize)
+        return self if now is self.snapshot else StoredEpisodes(now, None, self.resize)
 
     def resized(self, resize: Resize | None) -> "StoredEpisodes":
         if resize is None:
@@ -77,7 +77,7 @@ class StoredEpisodes:
 
     def values(self, name: str) -> FieldReader:
         is_resized = name.removeprefix(f"{FINAL}/") in self._resized
-        return self.snapshot.reader(name, self._resize if is_resized else None)
+        return self.snapshot.reader(name, self.resize if is_resized else None)
 
     def locations(self, positions: Array | slice) -> tuple[Array, Array]:
         indices = self.indices[positions]

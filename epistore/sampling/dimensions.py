@@ -1,15 +1,24 @@
-"""Which dimensions of a field go with which of its reference, by number or by name."""
+"""Which step of its reference a field is relative to, and which dimensions go with which."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from epistore.core.errors import UsageError, suggest
+from epistore.core.errors import UsageError, some_of, suggest
 from epistore.core.fields import Field
 
 Dims = tuple[int | str, ...] | None
 """None stands for all."""
+Names = tuple[str, ...]
+
+
+class Step(NamedTuple):
+    """One of a window's steps."""
+
+    number: int
+    among: int
 
 
 class Pair(NamedTuple):
@@ -19,6 +28,8 @@ class Pair(NamedTuple):
     dims: Dims
     reference_dims: Dims
     """None stands for the same as `dims`."""
+    step: Step | None = None
+    """Of the reference. None stands for the last, of however many."""
 
     @property
     def has_names(self) -> bool:
@@ -27,16 +38,34 @@ class Pair(NamedTuple):
     def numbered(self, name: str, fields: Mapping[str, Field]) -> "Pair":
         """With numbers for names. A name that both fields have may lie elsewhere in each."""
         own, other = fields[name].names or (), fields[self.reference].names or ()
-        dims, reference_dims = _numbers(self.dims, name, own), self.reference_dims
-        if self.dims is None and reference_dims is None:
-            if own != other and sorted(own) == sorted(other):
-                raise UsageError(
-                    f"{name!r} and {self.reference!r} name the same dimensions in another order. "
-                    f"Give dims={list(own)}, which pairs them by name."
-                )
-        elif reference_dims is None and set(other).intersection(self.dims or ()):
-            reference_dims = self.dims
-        return Pair(self.reference, dims, _numbers(reference_dims, self.reference, other))
+        dims = _numbers(self.dims, name, own)
+        if self.reference_dims is not None or not (own and other):
+            reference_dims = _numbers(self.reference_dims, self.reference, other)
+            return self._replace(dims=dims, reference_dims=reference_dims)
+        if dims is None and own != other and sorted(own) == sorted(other):
+            raise UsageError(
+                f"{name!r} and {self.reference!r} name the same dimensions in another order. "
+                f"Give dims={list(own)}, which pairs them by name."
+            )
+        # Numbers count the field's own dimensions, so they may lie beyond a narrower reference.
+        width = len(other if dims is None else own)
+        chosen, _ = self._replace(dims=dims).indices(name, len(own), width)
+        namesakes = tuple(self._namesake(name, own, other, dim) for dim in chosen)
+        return self._replace(
+            dims=dims, reference_dims=None if namesakes == tuple(chosen) else namesakes
+        )
+
+    def _namesake(self, name: str, own: Names, other: Names, dim: int) -> int:
+        """The dimension of the reference that has the name of this one."""
+        if other[dim : dim + 1] == (own[dim],):
+            return dim
+        if own.count(own[dim]) == other.count(own[dim]) == 1:
+            return other.index(own[dim])
+        raise UsageError(
+            f"dimension {dim} of {name!r} has the name {own[dim]!r}, and that does not pick one of "
+            f"{self.reference!r}, whose names are {some_of(other, 20)}. Say which go together, "
+            "with dims= and reference_dims=."
+        )
 
     def indices(self, name: str, width: int, reference_width: int) -> tuple[list[int], list[int]]:
         """For arrays of these widths. The pair must have no names."""
@@ -51,6 +80,32 @@ class Pair(NamedTuple):
             if max(map(int, dims), default=0) >= size:
                 raise UsageError(f"{field!r} has {size} dimensions, so none is {max(dims)}.")
         return list(map(int, own)), list(map(int, other))
+
+
+def anchor_step(name: str, field: Field) -> Step | None:
+    """Of a reference as it is served: its step at the anchor, or else the last one before that."""
+    count = math.prod(field.shape[:-1])
+    if field.offsets is None and count == 1:
+        return None
+    if field.offsets is None:
+        raise UsageError(
+            f"{name!r} is {field}, and it is not known which of its {count} rows is the anchor's. "
+            "Give the reference one vector a step, and offsets that end at 0. Map the Relative "
+            "before a mix, and before a function that picks steps."
+        )
+    if len(field.offsets) != count:
+        raise UsageError(
+            f"{name!r} is {field} for {len(field.offsets)} steps, and the steps of a reference "
+            "must be vectors. Reshape it with `map`."
+        )
+    earlier = [(offset, number) for number, offset in enumerate(field.offsets) if offset <= 0]
+    if not earlier:
+        raise UsageError(
+            f"every step of {name!r} in these windows comes after the anchor, so a robot could "
+            "not know it. Give the reference the offset 0."
+        )
+    _, number = max(earlier)
+    return None if number == len(field.offsets) - 1 else Step(number, count)
 
 
 def as_dims(values: Iterable[Any] | None) -> Dims:
@@ -70,7 +125,7 @@ def as_dims(values: Iterable[Any] | None) -> Dims:
     return tuple(str(dim) if isinstance(dim, str) else int(dim) for dim in dims)
 
 
-def _numbers(dims: Dims, field: str, names: tuple[str, ...]) -> Dims:
+def _numbers(dims: Dims, field: str, names: Names) -> Dims:
     for dim in dims or ():
         if isinstance(dim, str) and names.count(dim) != 1:
             remedy = suggest(dim, names) if names and dim not in names else "Give numbers instead."

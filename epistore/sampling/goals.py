@@ -95,6 +95,15 @@ class GoalSampler(Wrapper):
             writes.append(Entry(f"{name}/reached", is_anchor))
         return Plan(size, self.layout, reads, writes)
 
+    def implied_keys(self) -> set[str]:
+        fields = self.source.episodes.fields
+        varied = [field for field in self._observed if fields[field].kind != "array"]
+        keys = {f"{name}/{field}" for name in self._goals for field in varied}
+        return self.source.implied_keys() | keys | {f"{MASKS}/{key}" for key in keys}
+
+    def varies_by_epoch(self) -> bool:
+        return True
+
     def around(self, source: Sampler) -> Sampler:
         assert isinstance(source, WindowSampler | TransitionSampler)
         return GoalSampler(source, self._goals)

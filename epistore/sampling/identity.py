@@ -2,7 +2,8 @@
 
 They are a stored format: a change to any of them voids every saved checkpoint. So they are spelt
 out here from plain strings and numbers, and not taken from how the samplers happen to be built. A
-new option adds to them only when it is used.
+new option adds to them only when it is used. Text and ragged fields count only if they were asked
+for by name, since there are saved states of default samples that did not hold them.
 """
 
 import hashlib

@@ -2,25 +2,16 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.fields import FLAG, MASKS, Field, is_bfloat16
 from epistore.core.indices import select_fields
-from epistore.core.rows import Array
 from epistore.sampling.keys import DIMS, camera_keys, field_of, goal_names, without_mask
+from epistore.sampling.placed import Placement
 from epistore.sampling.sampler import Sampler
-
-Index = tuple[Any, ...]
-
-
-class Placement(NamedTuple):
-    """Of a source's key that is smaller than the mix's. Each index leaves out the samples' axis."""
-
-    own: Index
-    padding: list[Index]
 
 
 class JointLayout:
@@ -29,35 +20,21 @@ class JointLayout:
         keys = dict.fromkeys(key for source in sources.values() for key in source.layout)
         self._cameras = camera_keys(keys)
         self._widths = _widths(pad_to, list(keys))
+        self._dims = {key: _lined_up(self._having(key)) for key in keys if self._has_width(key)}
         # A field is checked before its mask, so that a message names the field.
         joint = {key: self._joint(key) for key in sorted(keys, key=lambda k: k != without_mask(k))}
         self.fields = {key: joint[key] for key in keys}
-        self.widened = [key for key in keys if self._is_widened(key)]
-        """The keys that get a mask of their dimensions."""
-        for key in self.widened:
+        for key in filter(self._is_widened, keys):
             self.fields[f"{DIMS}/{key}"] = Field(FLAG.dtype, self.fields[key].shape[-1:])
 
-    def placements(self, source: Sampler) -> dict[str, Placement]:
-        """Steps are padded on either side, so that the anchors of all sources line up."""
+    def placements(self, name: str) -> dict[str, Placement]:
+        """Of a source. Steps are padded on either side, so that the anchors of all line up."""
         placements = {}
-        for key, field in source.layout.items():
-            if field.shape == (shape := self.fields[key].shape):
-                continue
-            own, padding = [], list[Index]()
-            for axis, (size, full) in enumerate(zip(field.shape, shape, strict=True)):
-                is_padded_steps = axis < self._step_axes(key) and size < full
-                start = self._first_steps(key)[source] if is_padded_steps else 0
-                own.append(slice(start, start + size))
-                sides = (slice(0, start), slice(start + size, full))
-                padding += [(*[slice(None)] * axis, s) for s in sides if s.start < s.stop]
-            placements[key] = Placement(tuple(own), padding)
+        for key, field in self._sources[name].layout.items():
+            dims = self._dims.get(key, {}).get(name)
+            if dims is not None or field.shape != self.fields[key].shape:
+                placements[key] = Placement(self._first_steps(key)[name], dims)
         return placements
-
-    def dims_masks(self, source: Sampler) -> dict[str, Array]:
-        return {
-            f"{DIMS}/{key}": np.arange(self.fields[key].shape[-1]) < source.layout[key].shape[-1]
-            for key in self.widened
-        }
 
     def _having(self, key: str) -> dict[str, Field]:
         return {name: s.layout[key] for name, s in self._sources.items() if key in s.layout}
@@ -67,13 +44,15 @@ class JointLayout:
         masks = self._having(f"{MASKS}/{without_mask(key)}").values()
         return max((len(mask.shape) for mask in masks), default=0)
 
-    def _first_steps(self, key: str) -> dict[Sampler, int]:
+    def _first_steps(self, key: str) -> dict[str, int]:
         """Where each source's steps start. Without an anchor, the latest step stands for it."""
-        key = without_mask(key)
-        counts = {self._sources[name]: f.shape[0] for name, f in self._having(key).items()}
-        anchors = {source: min(source.steps_before(key), n - 1) for source, n in counts.items()}
-        starts = {source: max(anchors.values()) - at for source, at in anchors.items()}
-        if any(starts[source] + n > max(counts.values()) for source, n in counts.items()):
+        having = self._having(key := without_mask(key))
+        if not self._step_axes(key) or len({field.shape[0] for field in having.values()}) == 1:
+            return dict.fromkeys(having, 0)
+        counts = {name: field.shape[0] for name, field in having.items()}
+        anchors = {n: min(self._sources[n].steps_before(key), c - 1) for n, c in counts.items()}
+        starts = {name: max(anchors.values()) - at for name, at in anchors.items()}
+        if any(starts[name] + count > max(counts.values()) for name, count in counts.items()):
             raise UsageError(
                 f"the anchors of {key!r} cannot line up: one source has the most steps before its "
                 "anchor, and another the most after it. Give the sources the same offsets."
@@ -111,8 +90,27 @@ class JointLayout:
                 )
             shape = (*shape[:-1], width)
         assert dtype is not None
-        names = {field.names for field in fields}
-        return Field(dtype, shape, names=names.pop() if len(names) == 1 else None)
+        return Field(dtype, shape, names=self._names(key, shape), offsets=self._offsets(key))
+
+    def _names(self, key: str, shape: tuple[int, ...]) -> tuple[str, ...] | None:
+        """If every dimension has one name, in all the sources that fill it."""
+        found: set[tuple[int, str]] = set()
+        for source, field in self._having(key).items():
+            if not field.names:
+                return None
+            own = self._dims.get(key, {}).get(source, range(len(field.names)))
+            found.update(zip(own, field.names, strict=True))
+        dims, names = zip(*sorted(found), strict=True)
+        return names if dims == tuple(range(shape[-1] if shape else 1)) else None
+
+    def _offsets(self, key: str) -> tuple[int, ...] | None:
+        """If every step has one offset, in all the sources that fill it."""
+        offsets = {name: field.offsets or () for name, field in self._having(key).items()}
+        if not all(offsets.values()):
+            return None
+        longest, starts = max(offsets.values(), key=len), self._first_steps(key)
+        agree = all(longest[starts[name] :][: len(own)] == own for name, own in offsets.items())
+        return longest if agree else None
 
     def _remedy(self, key: str, fields: list[Field], dtype: np.dtype[Any] | None) -> str | None:
         """What to do about a difference that padding and promotion cannot bridge."""
@@ -128,6 +126,29 @@ class JointLayout:
         if is_camera:
             return "Give the frames one size, with resize= on the windows or --resize at ingest"
         return "Only the number of steps and the last axis may differ. Reshape it with `map`"
+
+
+def _lined_up(fields: Mapping[str, Field]) -> dict[str, list[int]]:
+    """For each source whose dimensions must move to meet those of the same names, where they go.
+
+    The widest source, or the first of them, keeps its order. Another source's dimension of a new
+    name keeps its number, unless one that moves needs that, and then takes the first that is free.
+    """
+    places: dict[str, int] = {}
+    moved = {}
+    for source, field in sorted(fields.items(), key=lambda item: -item[1].shape[-1]):
+        names = field.names or ()
+        distinct = {own: name for own, name in enumerate(names) if names.count(name) == 1}
+        owners = {places[name]: own for own, name in distinct.items() if name in places}
+        rest = [own for own in range(len(names)) if own not in owners.values()]
+        for own in sorted(rest, key=owners.__contains__):
+            free = (place for place in (own, *range(len(names))) if place not in owners)
+            owners[next(free)] = own
+        dims = sorted(owners, key=owners.__getitem__)
+        places = {name: dims[own] for own, name in distinct.items()} | places
+        if dims != list(range(len(names))):
+            moved[source] = dims
+    return moved
 
 
 def _widths(pad_to: Mapping[str, int], keys: list[str]) -> dict[str, int]:

@@ -1,17 +1,15 @@
 """The keys of a batch. One field may come under several: as next/<field>, as a goal, as a mask."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from epistore.core.fields import MASKS, Field, in_group, is_frames
+from epistore.core.fields import MASKS, in_group, is_frames
 
 DIMS = f"{MASKS}/dims"
 GOAL_KEYS = ("episode", "step", "reached")
 
 
-def observations_among(fields: Mapping[str, Field]) -> list[str]:
-    """The observations and frames that are arrays."""
-    names = [name for name, field in fields.items() if field.kind == "array"]
-    return [name for name in names if is_frames(name) or in_group(name, "observations")]
+def is_observation(name: str) -> bool:
+    return is_frames(name) or in_group(name, "observations")
 
 
 def goal_names(keys: Collection[str]) -> list[str]:

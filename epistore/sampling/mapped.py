@@ -1,6 +1,5 @@
 """Samples as a user's function changes them, a batch at a time."""
 
-import dataclasses
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -28,49 +27,54 @@ class MappedSampler(Wrapper):
     """The function is first tried on a few samples, to learn the keys and shapes that it gives."""
 
     def __init__(
-        self, source: Sampler, function: BatchFunction, fields: str | Iterable[str] | None
+        self,
+        source: Sampler,
+        function: BatchFunction,
+        fields: str | Iterable[str] | None,
+        made: dict[str, Field] | None = None,
     ) -> None:
+        """`made` is what the function returns, if that is known from an earlier trial."""
         if not callable(function):
             raise UsageError(f"map takes a function of a batch, not a {type(function).__name__}.")
         self.source, self.function = source, function
         self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
-        self._given = _given_keys(source.layout, self._fields)
-        self._passed = [key for key in source.layout if key not in self._given]
+        self.given = _given_keys(source.layout, self._fields)
+        self._passed = [key for key in source.layout if key not in self.given]
         if isinstance(function, Relative):
             _refuse_after_normalizer(function, source)
-            self.function = function.for_fields({key: source.layout[key] for key in self._given})
-        self._made = self._try_function()
-        self._types = {key: (field.dtype, field.shape) for key, field in self._made.items()}
+            self.function = function.for_fields({key: source.layout[key] for key in self.given})
+        self.made = self._try_function() if made is None else made
+        self._types = {key: (field.dtype, field.shape) for key, field in self.made.items()}
         is_own = isinstance(function, Relative | Normalizer)
-        follows_map = isinstance(source, MappedSampler) and source._made.keys() == set(self._given)  # noqa: SLF001
+        follows_map = isinstance(source, MappedSampler) and source.made.keys() == set(self.given)
         self._is_chained = is_own and follows_map
         """Whether it is given the result of the map before it as that is, without a copy. Our own
         functions never change their input."""
-        both = source.layout | self._made
-        self.layout = {k: f for k, f in both.items() if k in self._made or k in self._passed}
+        both = source.layout | self.made
+        self.layout = {k: f for k, f in both.items() if k in self.made or k in self._passed}
 
     def plan(self, draw: Draw) -> Plan:
         whole = self.source.plan(draw)
-        given = whole.only(self._given)
+        given = whole.only(self.given)
         if self._is_chained:
             before: Call = given.writes[0].source.call
             call = Call(lambda batch: self._make(before.function(batch)), before.plan)
         else:
             call = Call(self._make, given)
         size, _, reads, writes = whole.only(self._passed)
-        writes += [Entry(key, Result(call, key)) for key in self._made]
+        writes += [Entry(key, Result(call, key)) for key in self.made]
         return Plan(size, self.layout, reads, writes)
 
     def _make(self, given: Batch) -> Batch:
-        if not len(given[self._given[0]]):
-            return {key: np.empty((0, *f.shape), f.dtype) for key, f in self._made.items()}
-        made = self._call(given)
+        if not len(given[self.given[0]]):
+            return {key: np.empty((0, *f.shape), f.dtype) for key, f in self.made.items()}
+        made = self.call(given)
         found = {key: (values.dtype, values.shape[1:]) for key, values in made.items()}
         if found != self._types:
             key = next(k for k in found | self._types if found.get(k) != self._types.get(k))
             now = Field(*found[key]) if key in found else None
             raise UsageError(
-                f"the function of map gave {key!r} as {now}, after {self._made.get(key)} at "
+                f"the function of map gave {key!r} as {now}, after {self.made.get(key)} at "
                 "first. Keys, dtypes and shapes must not vary by batch."
             )
         return made
@@ -79,7 +83,7 @@ class MappedSampler(Wrapper):
         return MappedSampler(source, self.function, self._fields)
 
     def identity(self) -> bytes:
-        return self.source.identity() + identity.of_keys(self.layout)
+        return self.source.identity() + identity.of_keys(self.layout.keys() - self.implied_keys())
 
     def __getstate__(self) -> dict[str, Any]:
         """By cloudpickle, so that a lambda reaches workers that are not forked."""
@@ -90,25 +94,36 @@ class MappedSampler(Wrapper):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, function=pickle.loads(state["function"]))
 
+    def trial_batch(self, count: int) -> Batch:
+        """What the function is given, for samples from all over the source."""
+        indices = np.arange(count if len(self.source) else 0) * len(self.source) // count
+        return self.source.gather_only(Draw(indices), self.given)
+
     def _try_function(self) -> dict[str, Field]:
-        count = _TRIAL_SAMPLES if len(self.source) else 0
-        draw = Draw(np.arange(count) * len(self.source) // _TRIAL_SAMPLES)
-        given = self.source.gather_only(draw, self._given)
+        given = self.trial_batch(_TRIAL_SAMPLES)
         keeps_order, made = isinstance(self.function, Relative | Normalizer), {}
-        for key, values in self._call(dict(given)).items():
+        for key, values in self.call(dict(given)).items():
             if key in self._passed:
                 raise UsageError(
                     f"the function of map returned {key!r}, which it was not given. "
                     "Name it in `fields`, or return it under another key."
                 )
-            made[key] = Field(values.dtype, values.shape[1:])
             # Any other function may have moved dimensions, and their names would then mislead.
-            if key in given and (keeps_order or values is given[key]):
-                made[key] = dataclasses.replace(made[key], names=self.source.layout[key].names)
+            keeps_names = key in given and (keeps_order or values is given[key])
+            names = self.source.layout[key].names if keeps_names else None
+            shape = values.shape[1:]
+            made[key] = Field(values.dtype, shape, names=names, offsets=self._offsets(key, shape))
         return made
 
-    def _call(self, given: Batch) -> Batch:
-        count, result = len(given[self._given[0]]), self.function(given)
+    def _offsets(self, key: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """A result has the steps that its key had. A new key has those of any key with as many."""
+        is_new = key not in self.given
+        fields = (self.source.layout[name] for name in (self.given if is_new else [key]))
+        offsets = {f.offsets for f in fields if f.offsets and f.shape[:1] == shape[:1]}
+        return offsets.pop() if len(offsets) == 1 and (len(shape) > 1 or not is_new) else None
+
+    def call(self, given: Batch) -> Batch:
+        count, result = len(given[self.given[0]]), self.function(given)
         if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
             raise UsageError(
                 f"the function of map must return a dict of arrays, not a {type(result).__name__}."

@@ -13,6 +13,7 @@ from epistore.core.rows import Array
 from epistore.sampling import identity
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.joint_layout import JointLayout
+from epistore.sampling.placed import PlacedSampler
 from epistore.sampling.plan import Entry, Plan
 from epistore.sampling.sampler import Draw, Sampler
 
@@ -32,28 +33,18 @@ class MixSampler(Sampler):
         self.sources = list(sources.values())
         counts = {name: len(source) for name, source in sources.items()}
         self._quotas = _quotas(counts, weights, is_exact)
-        self._names, self._weights = list(sources), None if weights is None else dict(weights)
+        self._weights = None if weights is None else dict(weights)
         self._ends = np.cumsum(self._quotas)
+        if any("source" in source.layout for source in self.sources):
+            raise UsageError('a mix has its own "source". Return another key from `map`.')
         joint = JointLayout(sources, {} if pad_to is None else pad_to)
         self._pad_to, self._is_exact = dict(pad_to or {}), is_exact
-        self._places: list[dict[str, tuple[slice, ...]]] = []
-        """For each source, where its values lie in the keys that it does not fill."""
-        self._constants: list[list[Entry]] = []
-        """For each source, what is the same in all of its samples."""
-        for number, source in enumerate(self.sources):
-            if "source" in source.layout:
-                raise UsageError('a mix has its own "source". Return another key from `map`.')
-            placements = joint.placements(source)
-            self._places.append({key: placement.own for key, placement in placements.items()})
-            absent = {key: 0 for key in joint.fields if key not in source.layout}
-            whole = {**absent, **joint.dims_masks(source), "source": number}
-            padding = [
-                Entry(key, "" if joint.fields[key].dtype.hasobject else 0, within=index)
-                for key, placement in placements.items()
-                for index in placement.padding
-            ]
-            self._constants.append([*(Entry(*constant) for constant in whole.items()), *padding])
         self.layout = joint.fields | {"source": COUNT}
+        self.placed = {
+            name: PlacedSampler(source, self.layout, joint.placements(name), number)
+            for number, (name, source) in enumerate(sources.items())
+        }
+        """By its name, each source in the mix's layout."""
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -66,18 +57,12 @@ class MixSampler(Sampler):
                 yield number, chosen, self._within_source(number, draw.only(chosen))
 
     def plan(self, draw: Draw) -> Plan:
-        plan = Plan(len(draw.indices), self.layout, [], [])
+        plan, placed = Plan(len(draw.indices), self.layout, [], []), list(self.placed.values())
         for number, chosen, own_draw in self.by_source(draw):
-            own, places = self.sources[number].plan(own_draw), self._places[number]
-            writes = own.writes + self._constants[number]
-            for entries, joint in ((own.reads, plan.reads), (writes, plan.writes)):
+            own = placed[number].plan(own_draw)
+            for entries, joint in ((own.reads, plan.reads), (own.writes, plan.writes)):
                 joint += [
-                    Entry(
-                        key,
-                        source,
-                        chosen if at is None else chosen[at],
-                        within or places.get(key, ()),
-                    )
+                    Entry(key, source, chosen if at is None else chosen[at], within)
                     for key, source, at, within in entries
                 ]
         return plan
@@ -107,6 +92,13 @@ class MixSampler(Sampler):
                 ends += [end - quota + whole, end - extras + spread]
         return np.concatenate(ends) if ends else np.zeros(0, np.int64)
 
+    def implied_keys(self) -> set[str]:
+        return set[str]().union(*(source.implied_keys() for source in self.sources))
+
+    def varies_by_epoch(self) -> bool:
+        sources = zip(self.sources, self._quotas, strict=True)
+        return any(s.varies_by_epoch() or (quota and quota % len(s)) for s, quota in sources)
+
     def quotas(self) -> list[int] | None:
         return self._quotas if self._is_exact else None
 
@@ -114,7 +106,7 @@ class MixSampler(Sampler):
         return [episodes for source in self.sources for episodes in source.stores()]
 
     def over(self, stores: Sequence[Episodes]) -> Sampler:
-        sources = zip(self._names, self.sources, stores, strict=True)  # each reads one store
+        sources = zip(self.placed, self.sources, stores, strict=True)  # each reads one store
         changed = {name: source.over([episodes]) for name, source, episodes in sources}
         return MixSampler(changed, self._weights, self._pad_to, self._is_exact)
 

@@ -1,29 +1,29 @@
 """Actions relative to the robot's state, in training and on the robot."""
 
 import copy
-import json
-import os
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.fields import MASKS, Field
-from epistore.core.rows import Array
+from epistore.core.rows import Array, to_numpy
 from epistore.sampling import rotations
-from epistore.sampling.dimensions import Pair, as_dims
+from epistore.sampling.dimensions import Pair, Step, anchor_step, as_dims
 from epistore.sampling.keys import DIMS
+from epistore.sampling.saving import Saved
 
 _ABSOLUTE = "absolute"
 # Logged quaternions are rounded, but one that is further than this from length 1 is something else.
 _UNIT_TOLERANCE = 0.05
 
 
-class Relative:
-    """Takes every step of a field relative to the last step of its reference in the same window.
+class Relative(Saved):
+    """Takes every step of a field relative to its reference at the window's anchor.
 
+    A reference without the offset 0 gives its last step before the anchor, and never a later one.
     `fields` maps each field to its reference. `dims` are numbers or names, by default all, and
     `reference_dims` are the reference's if they lie elsewhere. They are subtracted, unless `pose`
     names the form of a rotation: then they are one or more poses, each a position and a rotation,
@@ -46,44 +46,33 @@ class Relative:
         chosen = as_dims(dims), as_dims(reference_dims)
         self._pairs = {name: Pair(reference, *chosen) for name, reference in fields.items()}
         self._pose = pose
-        self._numberings: list[dict[str, Pair]] = []
-        """What the names of dimensions have stood for, in the windows that it was mapped over."""
+        self._settled: list[dict[str, Pair]] = []
+        """What its dimensions and steps have been, in the windows that it was mapped over."""
         self._is_for_windows = False
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            saved = json.loads(Path(path).read_bytes())
-            pairs = {
-                name: Pair(
-                    pair["reference"], as_dims(pair["dims"]), as_dims(pair["reference_dims"])
-                )
-                for name, pair in saved["fields"].items()
-            }
-            loaded = cls({name: pair.reference for name, pair in pairs.items()}, pose=saved["pose"])
-            loaded._pairs, loaded._is_for_windows = pairs, saved["windows"]
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path}: not a saved Relative ({error}).") from error
-        return loaded
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        fields = {name: pair._asdict() for name, pair in self._numbered_pairs().items()}
-        saved = {"fields": fields, "pose": self._pose, "windows": self._is_for_windows}
-        Path(path).write_text(json.dumps(saved, indent=1))
-
     def for_fields(self, fields: Mapping[str, Field]) -> Self:
-        """A copy for one robot's `store.fields`, in which names of dimensions are numbers."""
+        """A copy for one robot's `windows.fields`, in which names of dimensions are numbers.
+
+        `store.fields` will do, unless the windows renamed them.
+        """
         for name in self:
             if name not in fields:
-                raise UnknownFieldError(f"there is no field {name!r}. {suggest(name, fields)}")
-        masks = (fields.get(f"{MASKS}/{pair.reference}") for pair in self._pairs.values())
-        numbered = copy.copy(self)
-        numbered._is_for_windows = any(mask is not None and mask.shape != () for mask in masks)  # noqa: SLF001
-        self._is_for_windows |= numbered._is_for_windows  # noqa: SLF001
-        numbered._pairs = {name: pair.numbered(name, fields) for name, pair in self._pairs.items()}  # noqa: SLF001
-        if numbered._pairs not in self._numberings:  # noqa: SLF001
-            self._numberings.append(numbered._pairs)  # noqa: SLF001
-        return numbered
+                raise UnknownFieldError(
+                    f"there is no field {name!r}. {suggest(name, fields)} "
+                    "After `rename`, the fields to give are the `fields` of the renamed windows."
+                )
+        pairs = {
+            name: pair.numbered(name, fields)._replace(step=self._step_in(fields, name))
+            for name, pair in self._pairs.items()
+        }
+        masks = (fields.get(f"{MASKS}/{pair.reference}") for pair in pairs.values())
+        is_for_windows = any(mask is not None and mask.shape != () for mask in masks)
+        self._is_for_windows |= is_for_windows
+        if pairs not in self._settled:
+            self._settled.append(pairs)
+        settled = copy.copy(self)
+        vars(settled).update(_pairs=pairs, _settled=[], _is_for_windows=is_for_windows)
+        return settled
 
     def __iter__(self) -> Iterator[str]:
         """The names of its fields and their references."""
@@ -92,18 +81,18 @@ class Relative:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A new dict. Where a reference step is not real, the field's mask becomes false.
 
-        A reference that is itself made relative leaves its last step in "absolute/<reference>".
+        A reference that is itself made relative leaves that step in "absolute/<reference>".
         """
         pairs, changed = self._pairs_in(batch), dict(batch)
         for name, pair in pairs.items():
             axes = self._sample_axes(batch, name, pair.reference)
-            origin = _last_step(_as_array(batch[pair.reference]), axes)
+            origin = _reference_step(to_numpy(batch[pair.reference]), axes, pair)
             is_real = np.ones(origin.shape[:-1], bool)
             if (mask := batch.get(f"{MASKS}/{pair.reference}")) is not None:
-                is_real = _last_step(_as_array(mask)[..., None], axes)[..., 0]
+                is_real = _reference_step(to_numpy(mask)[..., None], axes, pair)[..., 0]
                 if (own := batch.get(f"{MASKS}/{name}")) is not None:
                     spread = is_real.reshape(is_real.shape + (1,) * (np.ndim(own) - axes))
-                    changed[f"{MASKS}/{name}"] = _like(own, _as_array(own) & spread)
+                    changed[f"{MASKS}/{name}"] = _like(own, to_numpy(own) & spread)
             changed[name] = self._move(batch, name, pair, origin, is_real)
             if pair.reference in pairs:
                 changed[f"{_ABSOLUTE}/{pair.reference}"] = _like(batch[pair.reference], origin)
@@ -115,31 +104,63 @@ class Relative:
         references = {pair.reference for pair in pairs.values()}
         for name, pair in pairs.items():
             if (key := f"{_ABSOLUTE}/{pair.reference}") in batch:
-                origin = _as_array(batch[key])
+                origin = to_numpy(batch[key])
                 changed.pop(key, None)
             else:
                 axes = self._sample_axes(batch, name, pair.reference)
-                origin = _last_step(_as_array(batch[pair.reference]), axes)
+                origin = _reference_step(to_numpy(batch[pair.reference]), axes, pair)
             if name not in references or f"{_ABSOLUTE}/{name}" in batch:
                 changed[name] = self._move(batch, name, pair, origin, None)
         return changed
 
-    def _numbered_pairs(self) -> dict[str, Pair]:
-        if not any(pair.has_names for pair in self._pairs.values()):
-            return self._pairs
-        if len(self._numberings) != 1:
-            cause = "lie elsewhere in each source" if self._numberings else "are not known yet"
-            raise UsageError(
-                f"the dimensions that this Relative names {cause}. "
-                "Use relative.for_fields(store.fields), with the store of the robot in question."
+    @classmethod
+    def _from_json(cls, saved: Mapping[str, Any]) -> Self:
+        pairs = {
+            name: Pair(
+                pair["reference"],
+                as_dims(pair["dims"]),
+                as_dims(pair["reference_dims"]),
+                Step(*pair["step"]) if pair.get("step") else None,
             )
-        return self._numberings[0]
+            for name, pair in saved["fields"].items()
+        }
+        loaded = cls({name: pair.reference for name, pair in pairs.items()}, pose=saved["pose"])
+        loaded._pairs, loaded._is_for_windows = pairs, saved["windows"]
+        return loaded
+
+    def _to_json(self) -> dict[str, Any]:
+        fields = {name: pair._asdict() for name, pair in self._settled_pairs().items()}
+        return {"fields": fields, "pose": self._pose, "windows": self._is_for_windows}
+
+    def _step_in(self, fields: Mapping[str, Field], name: str) -> Step | None:
+        reference = self._pairs[name].reference
+        if "step" in fields:
+            return anchor_step(reference, fields[reference])
+        # These are a store's fields, which have no offsets. It keeps those of its windows.
+        steps = {pairs[name].step for pairs in self._settled or [self._pairs]}
+        if len(steps) > 1:
+            raise UsageError(
+                f"the anchor is another step of {reference!r} in each source. "
+                "Give for_fields the `fields` of the windows in question."
+            )
+        return steps.pop()
+
+    def _settled_pairs(self) -> dict[str, Pair]:
+        if len(self._settled) == 1:
+            return self._settled[0]
+        if not self._settled and not any(pair.has_names for pair in self._pairs.values()):
+            return self._pairs
+        cause = "lie elsewhere in each source" if self._settled else "are not known yet"
+        raise UsageError(
+            f"the dimensions or the step that this Relative takes {cause}. "
+            "Use relative.for_fields(windows.fields), with the windows of the robot in question."
+        )
 
     def _pairs_in(self, batch: Mapping[str, Any]) -> dict[str, Pair]:
         """Those that the batch has. The next action is relative to the next observation."""
         if not isinstance(batch, Mapping):
             raise UsageError('a Relative takes a dict, such as {"actions": ..., "state": ...}.')
-        own = self._numbered_pairs()
+        own = self._settled_pairs()
         following = {
             f"next/{name}": pair._replace(reference=f"next/{pair.reference}")
             for name, pair in own.items()
@@ -171,7 +192,7 @@ class Relative:
         self, batch: Mapping[str, Any], name: str, pair: Pair, origin: Array, is_real: Array | None
     ) -> Any:
         """From absolute to relative, given which origins are real, and otherwise back."""
-        values, samples = _as_array(batch[name]), origin.shape[:-1]
+        values, samples = to_numpy(batch[name]), origin.shape[:-1]
         has_no_width = np.shape(batch.get(f"{MASKS}/{name}", True)) == values.shape
         if has_no_width or values.shape[:-1][: len(samples)] != samples:
             raise UsageError(
@@ -203,7 +224,7 @@ class Relative:
         """Where a mix has padded only one of two joints, or a part of a pose."""
         masks = [(batch.get(f"{DIMS}/{name}"), own), (batch.get(f"{DIMS}/{reference}"), other)]
         if any(mask is not None for mask, _ in masks):
-            a, b = (True if mask is None else _as_array(mask)[..., dims] for mask, dims in masks)
+            a, b = (True if mask is None else to_numpy(mask)[..., dims] for mask, dims in masks)
             if not np.all(a == b if self._pose is None else a & b):
                 raise UsageError(
                     f"some of these dimensions of {name!r} or {reference!r} are a mix's padding. "
@@ -211,9 +232,18 @@ class Relative:
                 )
 
 
-def _last_step(values: Array, sample_axes: int) -> Array:
-    last: Array = values[(slice(None),) * sample_axes + (-1,) * (values.ndim - sample_axes - 1)]
-    return last
+def _reference_step(values: Array, sample_axes: int, pair: Pair) -> Array:
+    """Of a whole window's steps. A reference that comes as a single step is that step."""
+    count = math.prod(values.shape[sample_axes:-1])
+    if pair.step is not None and count not in (1, pair.step.among):
+        raise UsageError(
+            f"{pair.reference!r} has {count} steps. Give the {pair.step.among} of a window, or "
+            "only the one at its anchor."
+        )
+    steps = values.reshape(*values.shape[:sample_axes], count, *values.shape[sample_axes:][-1:])
+    number = -1 if pair.step is None or count == 1 else pair.step.number
+    step: Array = steps[..., number, :]
+    return step
 
 
 def _as_poses(name: str, values: Array, form: rotations.Form) -> Array:
@@ -246,13 +276,6 @@ def _moved_poses(poses: Array, origins: Array, form: rotations.Form, is_back: bo
         # A log may flip a quaternion's sign at any step, which a policy should not learn.
         rotation = rotations.shorter_way(rotations.multiply(turn, rotation))
     return np.concatenate([position, form.from_quaternion(rotation)], axis=-1)
-
-
-def _as_array(values: Any) -> Array:
-    if hasattr(values, "new_tensor"):
-        values = values.detach().cpu()
-        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
-    return np.asarray(values)
 
 
 def _like(original: Any, values: Array) -> Any:

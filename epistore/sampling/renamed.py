@@ -13,29 +13,32 @@ from epistore.sampling.sampler import Draw, Sampler, Wrapper
 class RenamedSampler(Wrapper):
     def __init__(self, source: Sampler, names: Mapping[str, str]) -> None:
         _check(names, source)
-        self.source, self._names = source, dict(names)
-        self._old_keys: dict[str, str] = {}
+        self.source, self.names = source, dict(names)
+        self.old_keys: dict[str, str] = {}
         goals = goal_names(source.layout)
         for old in source.layout:
             new = _renamed(old, names, goals)
-            if self._old_keys.setdefault(new, old) != old:
-                raise UsageError(f"{self._old_keys[new]!r} and {old!r} would both be {new!r}.")
-        self.layout = {new: source.layout[old] for new, old in self._old_keys.items()}
-        self._new_keys = {old: new for new, old in self._old_keys.items()}
+            if self.old_keys.setdefault(new, old) != old:
+                raise UsageError(f"{self.old_keys[new]!r} and {old!r} would both be {new!r}.")
+        self.layout = {new: source.layout[old] for new, old in self.old_keys.items()}
+        self.new_keys = {old: new for new, old in self.old_keys.items()}
 
     def plan(self, draw: Draw) -> Plan:
         size, _, *entries = self.source.plan(draw)
-        reads, writes = ([Entry(self._new_keys[e[0]], *e[1:]) for e in some] for some in entries)
+        reads, writes = ([Entry(self.new_keys[e[0]], *e[1:]) for e in some] for some in entries)
         return Plan(size, self.layout, reads, writes)
 
     def around(self, source: Sampler) -> Sampler:
-        return RenamedSampler(source, self._names)
+        return RenamedSampler(source, self.names)
 
     def steps_before(self, key: str) -> int:
-        return self.source.steps_before(self._old_keys[key])
+        return self.source.steps_before(self.old_keys[key])
+
+    def implied_keys(self) -> set[str]:
+        return {self.new_keys[key] for key in self.source.implied_keys() & self.new_keys.keys()}
 
     def identity(self) -> bytes:
-        return self.source.identity() + identity.of_keys(self.layout)
+        return self.source.identity() + identity.of_keys(self.layout.keys() - self.implied_keys())
 
 
 def _check(names: Mapping[str, str], source: Sampler) -> None:

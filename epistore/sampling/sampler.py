@@ -29,9 +29,10 @@ class Draw(NamedTuple):
 NO_SAMPLES = Draw(np.zeros(0, np.int64))
 
 
-def served(field: Field, steps: tuple[int, ...] = ()) -> Field:
+def served(field: Field, steps: tuple[int, ...] = (), offsets: Array | None = None) -> Field:
     """A stored field as a key of a sample, with these axes of steps."""
-    return Field(field.array_dtype, steps + field.array_shape, names=field.names)
+    flat = None if offsets is None else tuple(offsets.reshape(-1).tolist())
+    return Field(field.array_dtype, steps + field.array_shape, names=field.names, offsets=flat)
 
 
 class Sampler(ABC):
@@ -56,6 +57,14 @@ class Sampler(ABC):
     def steps_before(self, key: str) -> int:
         """How many of a key's steps come before the anchor. All, if they are aligned right."""
         return 0
+
+    def implied_keys(self) -> set[str]:
+        """Those of text and ragged fields that nobody named, which `identity` leaves out."""
+        return set()
+
+    def varies_by_epoch(self) -> bool:
+        """Whether one index gives other samples in other epochs."""
+        return False
 
     def quotas(self) -> list[int] | None:
         """The sizes of the consecutive ranges of indices that each batch holds in proportion."""
@@ -119,6 +128,12 @@ class Wrapper(Sampler):
 
     def steps_before(self, key: str) -> int:
         return self.source.steps_before(key) if key in self.source.layout else 0
+
+    def implied_keys(self) -> set[str]:
+        return self.source.implied_keys()
+
+    def varies_by_epoch(self) -> bool:
+        return self.source.varies_by_epoch()
 
     def quotas(self) -> list[int] | None:
         return self.source.quotas()

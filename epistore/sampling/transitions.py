@@ -15,7 +15,7 @@ from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, Places
 from epistore.sampling.computed import summed_rewards
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.keys import observations_among
+from epistore.sampling.keys import field_of, is_observation
 from epistore.sampling.plan import Entry, Plan, StoredRows
 from epistore.sampling.sampler import Draw, Sampler, served
 from epistore.sampling.transition_rows import TransitionRows
@@ -36,7 +36,9 @@ class TransitionSampler(Sampler):
         self.n_step = int(n_step)
         self._gamma = float(gamma)
         stored = episodes.fields
-        observed = observations_among(stored) if fields is None else select_fields(fields, stored)
+        default = list(filter(is_observation, stored))
+        observed = default if fields is None else select_fields(fields, stored)
+        self._implied = {n for n in default if fields is None and stored[n].kind != "array"}
         self.actions = [name for name in stored if in_group(name, "actions")]
         self.observed = [n for n in observed if n not in (*self.actions, "rewards", "discount")]
         self.with_next = self.observed + (self.actions if next_actions else [])
@@ -111,6 +113,9 @@ class TransitionSampler(Sampler):
     def episode_ends(self) -> Array:
         return self.anchors.ends
 
+    def implied_keys(self) -> set[str]:
+        return {key for key in self.layout if field_of(key, ()) in self._implied}
+
     def stores(self) -> list[Episodes]:
         return [self.episodes]
 
@@ -120,8 +125,9 @@ class TransitionSampler(Sampler):
         return other
 
     def identity(self) -> bytes:
-        data = identity.of_data(self.episodes, self.anchors, self.layout)
-        return identity.of_transitions(self.layout, self.n_step, self._gamma) + data
+        keys = [key for key in self.layout if key not in self.implied_keys()]
+        data = identity.of_data(self.episodes, self.anchors, keys)
+        return identity.of_transitions(keys, self.n_step, self._gamma) + data
 
     @cached_property
     def anchors(self) -> Anchors:

@@ -2,15 +2,16 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, Field, is_bfloat16
+from epistore.core.fields import COUNT, Field, in_group, is_bfloat16, without_next
 from epistore.core.indices import as_integers, select_fields
 from epistore.core.rows import Array
+from epistore.sampling.keys import is_observation
 
 Offsets = int | Iterable[Any]
 Pad = str | float
@@ -24,6 +25,8 @@ class FieldWindow:
     edge: bool
     fill: Any
     """The value of padding, or None for zeros and for edge padding."""
+    is_implied: bool = False
+    """Whether it is text or ragged, and served without having been named."""
 
 
 def resolve(
@@ -34,12 +37,16 @@ def resolve(
     pad: Pad | Mapping[str, Pad] | None,
 ) -> dict[str, FieldWindow]:
     known = {**stored, **computed}
+    implied: list[str] = []
     if isinstance(offsets, Mapping):
         if fields is not None:
             raise UsageError("a dict of offsets already names the fields. Leave `fields` out.")
         wanted = _by_field(offsets, stored, computed)
     elif fields is None:
-        wanted = {name: offsets for name, field in stored.items() if field.kind == "array"}
+        implied = [n for n, field in stored.items() if field.kind != "array" and _is_essential(n)]
+        wanted = {
+            n: offsets for n, field in stored.items() if field.kind == "array" or n in implied
+        }
     else:
         patterns = [fields] if isinstance(fields, str) else fields
         wanted = _by_field(dict.fromkeys(patterns, offsets), stored, computed)
@@ -49,11 +56,16 @@ def resolve(
         if any(value is None for value in pad.values()):
             raise UsageError("pad=None chooses which windows exist, so it cannot be per field.")
         pads = _by_field(pad, stored, computed)
-        return {
-            name: _field_window(name, _widened(known[name], pads.get(name)), o, pads.get(name))
-            for name, o in wanted.items()
-        }
-    return {name: _field_window(name, known[name], o, pad) for name, o in wanted.items()}
+        known = {name: _widened(known[name], pads.get(name)) for name in wanted}
+    else:  # a number is for the fields that can hold one
+        pads = {name: pad for name in wanted if name not in implied or isinstance(pad, str)}
+    windows = {n: _field_window(n, known[n], o, pads.get(n)) for n, o in wanted.items()}
+    return windows | {name: replace(windows[name], is_implied=True) for name in implied}
+
+
+def _is_essential(name: str) -> bool:
+    """Whether a default window needs this field, of whatever kind it is."""
+    return is_observation(without_next(name)) or in_group(name, "actions")
 
 
 def _by_field(

@@ -15,7 +15,7 @@ from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, Places, flagged_steps
 from epistore.sampling.computed import attr_array, attr_values, computed_values
 from epistore.sampling.episodes import Episodes, Timeline
-from epistore.sampling.keys import observations_among
+from epistore.sampling.keys import is_observation, without_mask
 from epistore.sampling.plan import Entry, Plan, StoredRows
 from epistore.sampling.rate import FPS, Rate
 from epistore.sampling.sampler import Draw, Sampler, served
@@ -41,16 +41,17 @@ class WindowSampler(Sampler):
         self.episodes = episodes
         self.windows = windows
         self._chosen = anchors if isinstance(anchors, slice) else flagged_steps(episodes, anchors)
-        self._ticks_per_second = rate
-        self._is_padded = is_padded
-        self._align = align
+        self.ticks_per_second = rate
+        self.is_padded = is_padded
+        self.align = align
         self._attr_keys = tuple(dict.fromkeys(attrs))
         self._lay_out()
 
     def _lay_out(self) -> None:
         self.layout = {}
         for name, window in self.windows.items():
-            self.layout[name] = served(window.field, window.offsets.shape)
+            offsets = window.offsets if self._stays_in_place(window.offsets) else None
+            self.layout[name] = served(window.field, window.offsets.shape, offsets)
             self.layout[f"{MASKS}/{name}"] = served(FLAG, window.offsets.shape)
         self.layout |= {"episode": COUNT, "step": COUNT}
         for key in self._attr_keys:
@@ -59,16 +60,20 @@ class WindowSampler(Sampler):
             self.layout[key] = Field(self._attrs[key].dtype if key in self._attrs else TEXT.dtype)
         self._count = self.anchors.count
 
+    def _stays_in_place(self, offsets: Array) -> bool:
+        """Aligning right moves steps, unless all padding comes before them anyway."""
+        is_history = offsets.max() <= 0 and (np.diff(offsets.reshape(-1)) >= 0).all()
+        return bool(self.align == "left" or not self.is_padded or is_history)
+
     def __len__(self) -> int:
         return self._count
 
     @property
     def observed(self) -> list[str]:
         """What a goal is made of: the window's observations and frames, or else the store's."""
-        stored = self.episodes.fields
-        return observations_among(
-            {n: w.field for n, w in self.windows.items()}
-        ) or observations_among(stored)
+        own = list(filter(is_observation, self.windows))
+        has_numbers = any(self.windows[name].field.kind == "array" for name in own)
+        return own if has_numbers else list(filter(is_observation, self.episodes.fields))
 
     def plan(self, draw: Draw) -> Plan:
         return self.plan_at(self.anchors.locate(draw.indices))
@@ -104,7 +109,11 @@ class WindowSampler(Sampler):
     def steps_before(self, key: str) -> int:
         if (window := self.windows.get(key)) is None:
             return 0
-        return window.offsets.size if self._align == "right" else int((window.offsets < 0).sum())
+        return window.offsets.size if self.align == "right" else int((window.offsets < 0).sum())
+
+    def implied_keys(self) -> set[str]:
+        implied = {name for name, window in self.windows.items() if window.is_implied}
+        return {key for key in self.layout if without_mask(key) in implied}
 
     def stores(self) -> list[Episodes]:
         return [self.episodes]
@@ -114,7 +123,7 @@ class WindowSampler(Sampler):
         (other.episodes,) = (episodes,) = stores
         known = ((k, v) for k, v in self._attr_values.items() if k not in other._timelines)  # noqa: SLF001
         other._attr_values = {k: attr_values(episodes, k, v) for k, v in known}  # noqa: SLF001
-        if self._ticks_per_second is not None:
+        if self.ticks_per_second is not None:
             other._fps = attr_values(episodes, FPS, self._fps)  # noqa: SLF001
         if isinstance(self._chosen, FlaggedSteps):
             other._chosen = self._chosen.over(episodes)  # noqa: SLF001
@@ -125,17 +134,18 @@ class WindowSampler(Sampler):
         return other
 
     def identity(self) -> bytes:
-        data = identity.of_data(self.episodes, self.anchors, self.windows)
+        windows = {name: window for name, window in self.windows.items() if not window.is_implied}
+        data = identity.of_data(self.episodes, self.anchors, windows)
         if isinstance(self._chosen, FlaggedSteps):
             data += identity.of_flagged_steps(self._chosen)
         if self._rate is not None:
             data += identity.of_rate(self._rate)
-        return identity.of_windows(self.windows, self._align) + data
+        return identity.of_windows(windows, self.align) + data
 
     @cached_property
     def anchors(self) -> Anchors:
         offsets = np.concatenate([window.offsets.reshape(-1) for window in self.windows.values()])
-        reach = np.array([0, 0] if self._is_padded else [offsets.min(), offsets.max()])
+        reach = np.array([0, 0] if self.is_padded else [offsets.min(), offsets.max()])
         low, high = reach if self._rate is None else self._rate.steps(reach)[self._rate.number_of].T
         if isinstance(self._chosen, FlaggedSteps):
             return FlaggedAnchors(self.episodes, self._chosen, -low, high)
@@ -156,7 +166,7 @@ class WindowSampler(Sampler):
         return list(groups.values())
 
     def _pattern(self, offsets: Array) -> Pattern:
-        is_right = self._align == "right"
+        is_right = self.align == "right"
         if self._rate is None or not len(steps := self._rate.steps(offsets)):
             return Pattern(offsets, is_right)
         if (steps == steps[0]).all():
@@ -165,7 +175,7 @@ class WindowSampler(Sampler):
 
     @cached_property
     def _rate(self) -> Rate | None:
-        return None if self._ticks_per_second is None else Rate(self._ticks_per_second, self._fps)
+        return None if self.ticks_per_second is None else Rate(self.ticks_per_second, self._fps)
 
     @cached_property
     def _fps(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """Goals against OGBench's rule, written out as a plain loop."""
 
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -95,6 +96,42 @@ def test_a_goal_depends_on_the_seed_the_epoch_the_window_and_its_name_alone(path
     other = store.windows(2, "observations", goals=dict.fromkeys("ab", Goals(random=1)))
     with pytest.raises(epistore.EpistoreError, match="other data"):
         epistore.Loader(other, 7).load_state_dict(loader.state_dict())
+
+
+class Wrapped:
+    def __init__(self, windows):
+        self.windows = windows
+
+    def __len__(self):
+        return len(self.windows)
+
+    def __getitem__(self, index):
+        return self.windows[index]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (Wrapped, {}),
+        (None, {"num_workers": 2}),
+        (None, {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}),
+    ],
+    ids=["wrapped", "forked", "spawned and persistent"],
+)
+def test_each_pass_of_a_dataloader_is_the_next_epoch_until_one_is_set(path, wrap, options):
+    def goals_of(batches):
+        return [step for batch in batches for step in batch["goal/step"].tolist()]
+
+    windows = make_store(path, [40])[0].windows(1, goals={"goal": Goals(random=1)}).rename({})
+    own = epistore.Loader(windows, 8, shuffle=False)
+    epochs = [goals_of(own) for _ in range(3)]
+    assert epochs[0] != epochs[1] != epochs[2]
+    loader = DataLoader(wrap(windows) if wrap else windows, 8, **options)
+    assert [goals_of(loader) for _ in range(3)] == epochs
+    assert goals_of([windows[:]]) == epochs[0]
+    windows.set_epoch(1)
+    assert goals_of(loader) == goals_of(loader) == epochs[1]
+    assert goals_of([pickle.loads(pickle.dumps(windows))[:]]) == epochs[1]
 
 
 def test_what_cannot_be_a_goal_is_refused(path, tmp_path):

@@ -164,3 +164,67 @@ def test_only_an_exact_mix_asks_its_order_for_proportions(unlike):
     exact = epistore.mix(sources, weights, exact=True).map(dict).rename({"actions": "moves"})
     assert sampler_of(exact).quotas() == [30, 30]
     assert sampler_of(epistore.mix(sources, weights)).quotas() is None
+
+
+def named(path, names):
+    """Each dimension holds 10 times the number of its letter, plus the step."""
+    values = np.array([[10.0 * ord(name) + step for name in names] for step in range(3)])
+    fields = {"observations": values, "actions": -values}
+    return epistore.ingest(
+        [epistore.Episode(fields, names=dict.fromkeys(fields, tuple(names)))], path
+    )
+
+
+@pytest.mark.parametrize(
+    ("robots", "expected"),
+    [
+        (["xg", "gx"], ["xg", "xg"]),
+        (["gx", "xyzg"], ["x..g", "xyzg"]),
+        (["abcg", "xyg", "yx"], ["abcg", "xy.g", "xy.."]),
+        (["abg", "gxa"], ["abg", "axg"]),
+        (["ab", "xxa"], [".ba", "xxa"]),
+    ],
+)
+@pytest.mark.parametrize("kind", ["windows", "transitions"])
+def test_dimensions_of_one_name_line_up(tmp_path, robots, expected, kind):
+    stores = {names: named(tmp_path / names, names) for names in robots}
+    sources = {
+        names: store.windows(1 + len(names) % 2) if kind == "windows" else store.transitions()
+        for names, store in stores.items()
+    }
+    mixed = epistore.mix(sources)
+    order = np.arange(len(mixed))[::-1]
+    kept = next(iter(epistore.Loader(mixed, len(mixed), shuffle=False, resident=True)))
+    batch = {key: values[order] for key, values in mixed[order].items()}
+    np.testing.assert_equal({key: values.numpy() for key, values in kept.items()}, batch)
+    for number, (own, letters) in enumerate(zip(robots, expected, strict=True)):
+        first = {key: values[3 * number] for key, values in batch.items()}
+        is_real = np.array([letter != "." for letter in letters])
+        values = np.array([10.0 * ord(letter) for letter in letters]) * is_real
+        assert_same(np.atleast_2d(first["observations"])[0], values)
+        assert_same(np.atleast_2d(first["actions"])[0], 0 - values)
+        assert (first.get("masks/dims/actions", True) == is_real).all()
+        if kind == "transitions":
+            assert_same(first["next/observations"], values + is_real)
+        robot = mixed.preprocessing(own)
+        robot.observe({"observations": stores[own].read(0)["observations"][0]})
+        assert_same(robot.act({"actions": first["actions"]})["actions"], sources[own][0]["actions"])
+    assert mixed.fields["actions"].names == {"xg": ("x", "g"), "gx": tuple("xyzg")}.get(robots[0])
+
+
+def test_a_normalizer_leaves_the_padding_of_its_own_source_alone(tmp_path):
+    small, large = (named(tmp_path / names, names).windows(2) for names in ("ab", "abc"))
+    normalize = epistore.Normalizer.fit(small, {"actions": "zscore"})
+    mixed = epistore.mix({"small": small.map(normalize), "large": large}, pad_to={"actions": 5})
+    restored = normalize.invert(mixed[:3])["actions"]
+    np.testing.assert_allclose(restored[..., :2], small[:]["actions"], atol=1e-9)
+    assert not restored[..., 2:].any()
+    for batch in (mixed[:], {"actions": mixed[:3]["actions"]}):
+        with pytest.raises(epistore.EpistoreError, match=r"preprocessing\(source\).act"):
+            normalize.invert(batch)
+
+
+def test_a_dataloader_gives_other_extra_windows_in_each_epoch(tmp_path):
+    sources = {name: make_store(tmp_path / name, [4])[0].windows(1) for name in "ab"}
+    loader = DataLoader(epistore.mix(sources, {"a": 5, "b": 4}), 9)
+    assert [next(iter(loader))["step"][4].item() for _ in range(4)] == [0, 1, 2, 3]

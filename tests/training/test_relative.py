@@ -27,7 +27,8 @@ def robot(path, actions="abc", state="abc"):
 @pytest.mark.parametrize(
     ("options", "pairs"),
     [
-        ({"dims": range(2)}, {0: 0, 1: 1}),
+        ({"dims": range(2)}, {0: 3, 1: 1}),
+        ({"dims": range(2), "reference_dims": range(2)}, {0: 0, 1: 1}),
         ({"dims": ["c", "a"]}, {2: 0, 0: 3}),
         ({"reference_dims": [1, "x", 0]}, {0: 1, 1: 2, 2: 0}),
     ],
@@ -57,6 +58,70 @@ def test_joints_are_less_the_last_step_of_their_reference(path, tmp_path, option
         np.testing.assert_allclose(found, wanted, atol=1e-6)
     with pytest.raises(epistore.EpistoreError, match="may be samples or steps"):
         loaded.invert({"actions": chunk[7, :2], "state": state[7]})
+
+
+@pytest.mark.parametrize(
+    ("offsets", "taken"), [(4, 0), ([0, -1], 0), ([-3, -1, 2], -1), ([[-1, 0], [1, 2]], 0)]
+)
+def test_the_reference_is_the_anchor_or_the_last_step_before_it(path, tmp_path, offsets, taken):
+    states = np.arange(10.0)[:, None] ** 2
+    store, relative = write(path, [{"state": states, "actions": states + 1}]), Relative(PAIR)
+    plain = store.windows({"state": offsets, "actions": 3}, pad="edge")
+    batch, absolute = plain.map(relative)[:], plain[:]
+    for t in range(10):
+        expected = absolute["actions"][t] - states[max(0, t + taken)]
+        np.testing.assert_equal(batch["actions"][t], expected)
+        is_real = absolute["masks/actions"][t] & (t + taken >= 0)
+        np.testing.assert_equal(batch["masks/actions"][t], is_real)
+    relative.for_fields(store.fields).save(tmp_path / "relative.json")
+    loaded = Relative.load(tmp_path / "relative.json")
+    np.testing.assert_equal(loaded.invert(batch)["actions"], absolute["actions"])
+    one = {"actions": batch["actions"][5], "state": states[5 + taken]}
+    np.testing.assert_equal(loaded.invert(one)["actions"], absolute["actions"][5])
+
+
+def test_the_anchor_is_found_after_a_map_a_rename_and_a_mix(path):
+    def joined(batch):
+        return batch | {"both": np.concatenate([batch["arm"], -batch["arm"]], axis=-1)}
+
+    arm = np.arange(6.0)[:, None]
+    store = write(path, [{"arm": arm, "actions": np.hstack([arm + 1, 2 - arm])}])
+    windows = store.windows({"arm": [-1, 0, 1], "actions": 1}).map(joined).rename({"both": "state"})
+    assert windows.fields["state"].offsets == (-1, 0, 1)
+    for served in (windows, epistore.mix({"a": windows, "b": windows})):
+        assert (served.map(Relative(PAIR))[:]["actions"] == [1, 2]).all()
+
+
+def test_a_reference_without_a_known_step_up_to_the_anchor_is_refused(path):
+    store = robot(path)
+    picked = store.windows(4).map(lambda batch: batch | {"state": batch["state"][:, 2:]})
+    for windows, message in [
+        (store.windows({"state": [1, 2], "actions": 2}), "comes after the anchor"),
+        (store.windows(4, align="right"), "not known which of its 4 rows"),
+        (picked, "not known which of its 2 rows"),
+    ]:
+        with pytest.raises(epistore.EpistoreError, match=message):
+            windows.map(Relative(PAIR))
+    store.windows(range(-3, 1), align="right").map(Relative(PAIR))
+
+
+@pytest.mark.parametrize("dims", [None, [0, 1], ["a", "b"]])
+def test_dimensions_of_other_names_are_paired_only_on_request(path, dims):
+    windows = robot(path, state="axy").windows(1)
+    with pytest.raises(epistore.EpistoreError, match=r"has the name 'b'.*reference_dims="):
+        windows.map(Relative(PAIR, dims))
+    count = len(dims or "abc")
+    moved = windows.map(Relative(PAIR, dims, reference_dims=range(count)))[0]["actions"]
+    expected = windows[0]["actions"] - windows[0]["state"]
+    np.testing.assert_allclose(moved[:, :count], expected[:, :count], atol=1e-6)
+
+
+def test_renamed_windows_give_the_fields_for_their_robot(path):
+    store, relative = robot(path, "cab", "cab"), Relative({"actions": "joints"}, ["a"])
+    with pytest.raises(epistore.EpistoreError, match="`fields` of the renamed windows"):
+        relative.for_fields(store.fields)
+    own = relative.for_fields(store.windows(2).rename({"state": "joints"}).fields)
+    assert own({"actions": np.ones(3), "joints": np.ones(3)})["actions"].tolist() == [1, 0, 1]
 
 
 def test_names_are_looked_up_for_each_source(tmp_path):

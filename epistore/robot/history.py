@@ -1,0 +1,93 @@
+"""The robot's latest steps, which stand in for a store."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from epistore.core.fields import FLAG, MASKS, Field
+from epistore.core.rows import Array
+from epistore.core.slots import Read
+from epistore.robot.inputs import Input
+from epistore.sampling.anchors import Places
+from epistore.sampling.episodes import Episodes
+from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.sampler import Draw
+from epistore.sampling.windows import WindowSampler
+
+
+class RecentValues:
+    """As many of a field's latest steps as its offsets reach back. Row 0 is the latest."""
+
+    def __init__(self, field: Field, reach: int) -> None:
+        self.field = field
+        self.steps: deque[Any] = deque(maxlen=reach + 1)
+        self._padding = field.padding
+
+    def gather(self, *reads: Read) -> None:
+        """Of one sample. A field that the robot does not give is all padding."""
+        for slots, out, _ in reads:
+            for slot, row in enumerate(slots.rows[0].tolist()):
+                is_real = self.steps and (slots.real is None or slots.real[0, slot])
+                out[0, slot] = self.steps[row - 1] if is_real else self._padding
+
+
+class History:
+    """As much of `Episodes` as windows need. They are told where the episode lies by `places`."""
+
+    lengths = np.zeros(0, np.int64)
+
+    def __init__(self, inputs: Mapping[str, Input]) -> None:
+        self.fields = {name: each.window.field for name, each in inputs.items()}
+        reaches = {name: max(0, -int(each.window.offsets.min())) for name, each in inputs.items()}
+        self._values = {name: RecentValues(self.fields[name], n) for name, n in reaches.items()}
+        self._values[MASKS] = RecentValues(FLAG, max(reaches.values()))
+        self.clear()
+
+    def clear(self) -> None:
+        self.count = 0
+        self.has_masked_steps = False
+        for values in self._values.values():
+            values.steps.clear()
+
+    def add(self, step: Mapping[str, Any], is_valid: bool) -> None:
+        for name, value in {**step, MASKS: is_valid}.items():
+            self._values[name].steps.append(value)
+        self.count += 1
+        self.has_masked_steps |= not is_valid
+
+    def correct_latest(self, step: Mapping[str, Any]) -> None:
+        for name, value in step.items():
+            self._values[name].steps[-1] = value
+
+    def places(self) -> Places:
+        """The episode ends at the latest step, so whatever comes after that is padding."""
+        latest = self.count - 1
+        return Places(*np.array([[0], [latest], [self.count], [0], [-latest]]))
+
+    def values(self, name: str) -> RecentValues:
+        return self._values[name]
+
+    def locations(self, positions: Array | slice) -> tuple[Array, Array]:
+        return self.lengths, self.lengths
+
+
+class LatestWindow(WindowSampler):
+    """Whatever is drawn, this gives the window at the history's latest step.
+
+    A transition, a goal and an attr are each a window of one step, without an axis for it.
+    """
+
+    def __init__(self, history: History, inputs: Mapping[str, Input], align: str) -> None:
+        windows = {name: each.window for name, each in inputs.items()}
+        super().__init__(cast("Episodes", history), windows, slice(None), True, align, ())
+        self._history = history
+        for name in (name for name, each in inputs.items() if not each.has_mask):
+            del self.layout[f"{MASKS}/{name}"]
+
+    def plan(self, draw: Draw) -> Plan:
+        plan = self.plan_at(self._history.places())
+        absent = (name for name in self.windows if not self._history.values(name).steps)
+        plan.writes.extend(Entry(f"{MASKS}/{name}", False) for name in absent)
+        return plan.only(self.layout)

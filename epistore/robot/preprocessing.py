@@ -1,0 +1,189 @@
+"""One saved object that prepares a robot's steps as training did, and turns its actions back."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from epistore.core.errors import UnknownFieldError, UsageError, some_of, suggest
+from epistore.core.fields import MASKS, Field
+from epistore.core.resize import centred
+from epistore.core.rows import Array, to_numpy
+from epistore.robot.history import History, LatestWindow
+from epistore.robot.inputs import Input
+from epistore.robot.stages import Stage, stage_of
+from epistore.sampling.keys import camera_keys, without_mask
+from epistore.sampling.mapped import BatchFunction
+from epistore.sampling.plan import Batch
+from epistore.sampling.sampler import Draw, Sampler
+from epistore.sampling.saving import reading_json, write_json
+
+FORMAT = 1
+"""Of the document. Every later release reads every earlier one."""
+_ONE_SAMPLE = Draw(np.zeros(1, np.int64))
+
+
+class Preprocessing:
+    """`observe` turns the robot's steps into what training served, and `act` turns actions back.
+
+    `windows.preprocessing()` makes one. It holds one episode's history, so take one for each robot.
+    """
+
+    def __init__(self, document: Mapping[str, Any], functions: Mapping[str, BatchFunction]) -> None:
+        self._document = document
+        self._inputs = {name: Input(name, entry) for name, entry in document["fields"].items()}
+        self._counter: str | None = document["counter"]
+        self._ignored = {MASKS, *document["ignored"]}
+        self._history = History(self._inputs)
+        self._sampler: Sampler = LatestWindow(self._history, self._inputs, document["align"])
+        self._stages: list[Stage] = []
+        for entry in document["stages"]:
+            self._stages.append(stage_of(entry, self._sampler, functions))
+            self._sampler = self._stages[-1].sampler
+        layout = self._sampler.layout
+        self._crops = {
+            key: (..., *centred(size, layout[key].shape[-3:-1]), slice(None))
+            for key, size in document["crops"].items()
+        }
+        cameras = camera_keys(layout)
+        self._outputs = [key for key in layout if key == without_mask(key) and key not in cameras]
+        self._given: set[str] = set()
+        """The fields of this episode's steps."""
+        self._served: list[str] = []
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], functions: Mapping[str, BatchFunction] | None = None
+    ) -> Self:
+        """`functions` has, by name, each function of your own that the windows were mapped with."""
+        functions = functions or {}
+        with reading_json(path, cls.__name__) as document:
+            is_newer = document["format"] > FORMAT
+            stages = () if is_newer else document["stages"]
+            names = [stage["map"] for stage in stages if "map" in stage and "settings" not in stage]
+            lacking = [name for name in names if not callable(functions.get(name))]
+            if not (is_newer or lacking):
+                return cls(document, functions)
+        if is_newer:
+            raise UsageError(f"{path}: a newer epistore wrote it. Upgrade epistore to read it.")
+        raise UsageError(
+            f"{path}: training mapped its windows with {some_of(map(repr, lacking))}, and a file "
+            f"holds no code. Give that again, as in load(path, functions={{{lacking[0]!r}: ...}})."
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_json(path, self._document)
+
+    def reset(self) -> None:
+        """Forget the steps so far. Call it at the start of each episode."""
+        self._history.clear()
+
+    def observe(
+        self, step: Mapping[str, Any], previous: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The window at this step, which is the next of the episode, for the fields that it holds.
+
+        `step` has one value for each field, under the store's names. `previous` replaces values of
+        the step before, such as its action and reward, which were not known then.
+        """
+        values, corrected = self._prepared(step), self._prepared(previous or {})
+        history = self._history
+        if self._counter is not None and self._counter not in values:
+            values[self._counter] = history.count
+        if not history.count:
+            self._start(set(values))
+        for name in sorted(
+            self._given.symmetric_difference(values) | corrected.keys() - self._given
+        ):
+            raise UsageError(
+                f"{name!r} is in some steps of this episode and not in others. Give every step "
+                f"the fields of the first ({some_of(sorted(self._given), 20)}), or call reset."
+            )
+        if history.count:
+            history.correct_latest(corrected)
+        history.add(values, bool(step.get(MASKS, True)))
+        batch = self._sampler.gather_only(_ONE_SAMPLE, self._served)
+        return {key: values[0, *self._crops.get(key, ())] for key, values in batch.items()}
+
+    def act(self, outputs: Mapping[str, Any]) -> dict[str, Array]:
+        """A chunk as training served it, or a batch of them, in the store's names, units and width.
+
+        Relative actions count from the step that was observed last. Tensors may be on any device.
+        """
+        if not self._history.count:
+            raise UsageError("act needs the step that the policy saw. Call observe first.")
+        if not isinstance(outputs, Mapping) or not outputs:
+            raise UsageError('act takes a dict, such as {"actions": chunk}.')
+        commands: Batch = {}
+        batch_shapes = set()
+        for key, given in outputs.items():
+            field, values = self._output_field(key), to_numpy(given)
+            leading = values.shape[: max(0, values.ndim - len(field.shape))]
+            is_of_its_kind = field.dtype.hasobject or values.dtype.kind in "biufV"
+            if leading + field.shape != values.shape or not is_of_its_kind:
+                raise UsageError(
+                    f"{key!r} is {Field(values.dtype, values.shape)}, and training had {field}. "
+                    "Give a whole chunk of that shape, or a batch of them."
+                )
+            commands[key] = values.reshape(-1, *field.shape).copy()
+            batch_shapes.add(leading)
+        if len(batch_shapes) > 1:
+            raise UsageError(f"these are batches of different sizes: {sorted(batch_shapes)}.")
+        for stage in reversed(self._stages):
+            commands = stage.undo(commands)
+        return {
+            name: self._as_stored(name, values).reshape(leading + values.shape[1:])
+            for name, values in commands.items()
+        }
+
+    def __repr__(self) -> str:
+        return f"<Preprocessing of steps with {{{self._expected()}}}>"
+
+    def _expected(self) -> str:
+        required = {name: each for name, each in self._inputs.items() if each.is_required}
+        return ", ".join(f"{name}: {each}" for name, each in (required or self._inputs).items())
+
+    def _prepared(self, step: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(step, Mapping):
+            raise UsageError(f"observe takes a dict of one step, with {self._expected()}.")
+        for name in step.keys() - self._inputs.keys() - self._ignored:
+            raise UnknownFieldError(
+                f"the store had no field {name!r}. {suggest(str(name), self._inputs)} "
+                "observe takes the names from before any `rename`."
+            )
+        return {
+            name: each.prepare(step[name]) for name, each in self._inputs.items() if name in step
+        }
+
+    def _start(self, given: set[str]) -> None:
+        """Work out which keys of a window follow from these fields. Only those are served."""
+        lacking = [
+            name for name, each in self._inputs.items() if each.is_required and name not in given
+        ]
+        if lacking or not given:
+            what = some_of(map(repr, lacking)) or "every field"
+            raise UnknownFieldError(f"the step lacks {what}. It needs {self._expected()}.")
+        known = {"step", *given, *(f"{MASKS}/{name}" for name in given)}
+        for stage in self._stages:
+            known = stage.start(known)
+        self._given, self._served = given, [key for key in self._sampler.layout if key in known]
+
+    def _output_field(self, key: str) -> Field:
+        if key not in self._outputs:
+            raise UnknownFieldError(
+                f"act cannot take {key!r}. {suggest(str(key), self._outputs)} "
+                "It takes the names that training served."
+            )
+        return self._sampler.layout[key]
+
+    def _as_stored(self, name: str, values: Array) -> Array:
+        """Whole numbers are rounded, since scaling and undoing it leaves them a little off."""
+        dtype = self._inputs[name].stored.array_dtype if name in self._inputs else values.dtype
+        if dtype.kind in "biu" and values.dtype != dtype:
+            whole = np.rint(values) if values.dtype.kind == "f" else values
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if np.isnan(whole).any():
+                raise UsageError(f"{name!r} holds NaN, which is no {dtype}. Check the policy.")
+            values = whole.clip(low, high)
+        return values.astype(dtype, copy=False)
