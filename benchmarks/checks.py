@@ -41,7 +41,7 @@ _CHECKED = (
     ("jpeg", 224, 24),
     ("raw", 224, 40),
     ("raw", 96, 200),
-    ("raw", 0, 4000),
+    ("raw", 0, 4800),
 )
 
 
@@ -143,9 +143,9 @@ def checking(options):
         targets.append(Target(f"{what}: time of checking / of reading", ratio, at_most=1.5))
     small, large = (options.work / name for name in ("checked-raw-0.zarr", "checked-fivefold.zarr"))
     if not large.exists():
-        epistore.ingest(_arm_episodes(5 * options.scaled(4000), None), large)
+        epistore.ingest(_arm_episodes(5 * options.scaled(4800), None), large)
     growth = isolated(memory_of_checking, large) - isolated(memory_of_checking, small)
-    each = growth / (4 * options.scaled(4000))
+    each = growth / (4 * options.scaled(4800))
     targets.append(Target("memory for each further episode: bytes", each, at_most=1000))
     about = "`info(everything=True)` against `Store.read` of each episode, with 7 joints."
     return Section("Checking", about, targets)

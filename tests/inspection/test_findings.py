@@ -231,3 +231,10 @@ def test_remedies_that_are_refused(path, arguments, message):
 def test_the_manual_has_every_kind_and_key(spoilt):
     page = (Path(__file__).parents[2] / "docs" / "inspect.md").read_text()
     assert [word for word in (*KINDS, *spoilt[3][0]) if f"`{word}`" not in page] == []
+
+
+def test_few_real_demonstrations_get_a_finding(samples, path):
+    store = epistore.ingest(samples / "dp_zarr" / "pusht_cchi_v7", path, drop="frames", workers=1)
+    found = kinds_of(store)
+    assert {kind for _, kind in found} == {"jump", "short"}  # flicks of the mouse, and 49 steps
+    assert len(found) <= 0.05 * len(store)

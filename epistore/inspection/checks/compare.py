@@ -9,7 +9,7 @@ from epistore.inspection.checks.cohort import Cohort
 from epistore.inspection.checks.following import not_following
 from epistore.inspection.checks.footage import Footage, is_photo
 from epistore.inspection.checks.leaps import clock_faults, spikes_and_jumps, stuck_actions
-from epistore.inspection.checks.pace import at_rest, idle, never_moving, odd_lengths
+from epistore.inspection.checks.pace import idle, never_moving, odd_lengths, rests_and_stalls
 from epistore.inspection.checks.playback import Playback
 from epistore.inspection.checks.views import View, odd_views
 from epistore.inspection.finding import Finding
@@ -21,9 +21,7 @@ class Comparison:
     @np.errstate(all="ignore")
     def __init__(self, cohort: Cohort) -> None:
         self._cohort = cohort
-        actions_rest, state_rests = at_rest(cohort)
-        self._resting = actions_rest & state_rests
-        self._stalled = ~actions_rest & state_rests
+        self._resting, self._stalled = rests_and_stalls(cohort)
 
     @np.errstate(all="ignore")
     def of_numbers(self) -> list[Finding]:

@@ -15,15 +15,12 @@ _WINDOW = 4
 _RESTING_PACE = 0.08
 
 
-def at_rest(cohort: Cohort) -> Array:
-    """For the actions and for the state, whether each row lies in a stretch without motion.
-
-    Of the two, one that the cohort lacks is taken to move when the other does.
-    """
+def rests_and_stalls(cohort: Cohort) -> Array:
+    """Two flags for each row: whether nothing moves, and whether only the actions do."""
     count = len(cohort.steps) - _WINDOW
-    resting = np.zeros((2, len(cohort.steps)), bool)
+    flags = np.zeros((2, len(cohort.steps)), bool)
     if count <= 0 or not cohort.curves:
-        return resting
+        return flags
     unbroken = np.logical_and.reduce([cohort.follows[n : n + count] for n in range(1, _WINDOW + 1)])
     pairs = cohort.moves[:, 1:-1] + cohort.moves[:, 2:]
     reach = np.abs(pairs[:, :-2] + pairs[:, 2:])
@@ -34,13 +31,22 @@ def at_rest(cohort: Cohort) -> Array:
     np.maximum(reach, np.abs(pairs[:, :-2]), out=reach)
     reach /= np.maximum(means, 1e-30)[:, None]
     reach *= reach
-    for flags, role in zip(resting, (cohort.is_action, ~cohort.is_action), strict=True):
+
+    def pace(role: Array) -> Array:
+        """A cohort that lacks actions or a state has the other's pace for both."""
         curves = next((c for c in (role & travels, role, travels) if c.any()), means >= 0)
-        weights = (curves / np.count_nonzero(curves)).astype(np.float32)
-        still = unbroken & (weights @ reach < _RESTING_PACE**2)
-        for n in range(_WINDOW + 1):
-            flags[n : n + count] |= still
-    return resting
+        paces: Array = np.sqrt((curves / np.count_nonzero(curves)).astype(np.float32) @ reach)
+        return paces
+
+    actions, state = pace(cohort.is_action), pace(~cohort.is_action)
+    rests = np.maximum(actions, state) < _RESTING_PACE
+    stalls = ~rests & (state < np.minimum(actions / 10, _RESTING_PACE))
+    # A state always sets off a few steps after its actions, so a stall must outlast a window.
+    lasts = np.convolve(stalls, np.ones(_WINDOW), "full") == _WINDOW
+    stalls = np.convolve(lasts, np.ones(_WINDOW), "valid") > 0
+    for n in range(_WINDOW + 1):
+        flags[:, n : n + count] |= np.stack([rests, stalls]) & unbroken
+    return flags
 
 
 def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
