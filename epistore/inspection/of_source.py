@@ -146,7 +146,7 @@ class _Pass:
                 elif name in tally.numbers or name in self._identifying:
                     self._add_values(name, number, rows, fingerprint, kept)
         for name, rows in episode.final.items():
-            if name in tally.finals:
+            if name in tally.finals and episode.masks[-1]:
                 last = np.array([episode.length - 1])
                 tally.finals[name].add(np.array([number]), last, to_array(rows))
         if self._identifying and episode.length >= min_length(self._identifying):

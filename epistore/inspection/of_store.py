@@ -143,12 +143,14 @@ class StoreInspection:
         """Check a field of some episodes, and give its values and masks in blocks."""
         stored, lengths, done = self._stored, self._store.seq_lengths, 0
         starts = np.cumsum(lengths[sample]) - lengths[sample]
+        ends_valid = np.zeros(len(sample), bool)
         for positions, values, valid in stored.only(sample).scan(name):
             steps = np.arange(done, done := done + len(values)) - starts[positions]
             self._tally.add_steps(name, sample[positions], steps, values, valid)
+            ends_valid[positions[valid & (steps == lengths[sample][positions] - 1)]] = True
             yield values, valid
         if name in self._tally.finals:
-            ended = sample[stored.only(sample).has_final(name)]
+            ended = sample[stored.only(sample).has_final(name) & ends_valid]
             for some in in_blocks(ended, stored.fields[name].step_bytes):
                 finals = stored.take(f"{FINAL}/{name}", stored.final_slots(some))
                 self._tally.finals[name].add(some, lengths[some] - 1, finals[:, 0])

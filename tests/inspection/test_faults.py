@@ -214,3 +214,10 @@ def test_an_episode_of_many_blocks(inspect):
     report = inspect([long, {"actions": values[:2], "rewards": values[:2]}, long])
     assert found(report, "episodes") == [("duplicate", [0, 2]), ("non_finite", [0, 2])]
     assert report["returns"]["median"] == pytest.approx(values.sum())
+
+
+def test_masking_the_last_step_masks_the_final_observation(inspect):
+    final = {"observations/state": np.full((2, 3), np.nan)}
+    masks = np.ones(12, bool), np.arange(12) < 11
+    report = inspect([Expected(sound(n) | {"masks": masks[n]}, final=final) for n in range(2)])
+    assert [(f["episode"], f["start"], f["stop"]) for f in report["findings"]] == [(0, 11, 12)]

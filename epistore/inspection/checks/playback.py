@@ -28,19 +28,12 @@ class Playback:
         for episode, number in enumerate(cohort.numbers.tolist()):
             if (shot := footage.get(number)) is not None:
                 own = cohort.rows_of(episode)
-                rows: Array | slice = own
-                frames: Array | slice = slice(None)
-                if (
-                    len(shot.steps) != cohort.lengths[episode]
-                    or len(shot.steps) != own.stop - own.start
-                ):
-                    _, at, frames = np.intersect1d(cohort.steps[own], shot.steps, True, True)
-                    rows = own.start + at
-                self.seen[rows], self.motion[rows] = True, shot.motion[frames]
-                self._black[rows], self._repeat[rows] = (
-                    shot.is_black[frames],
-                    shot.is_repeat[frames],
-                )
+                _, rows, frames = np.intersect1d(cohort.steps[own], shot.steps, True, True)
+                rows += own.start
+                self.seen[rows] = True
+                self.motion[rows] = shot.motion[frames]
+                self._black[rows] = shot.is_black[frames]
+                self._repeat[rows] = shot.is_repeat[frames]
                 self._contrast[rows] = shot.contrast[frames]
         self._frames = cohort.sums(self.seen)
         self._covered = np.zeros(count, bool)
@@ -96,7 +89,7 @@ class Playback:
         rows = rows_to_fit(self._in_motion & (self.motion > 0))
         if not curves.any() or len(rows) < max(_MIN_STEPS_FOR_LAG, 4 * int(curves.sum())):
             return None
-        # Roots, as the share of pixels that change levels off with speed. The fit has no constant
+        # Roots, as the change of a picture levels off with speed. The fit has no constant
         # term, so a robot at rest explains no motion.
         speeds = np.sqrt(cohort.speeds[curves])
         (weights,) = least_squares(speeds[:, rows], np.sqrt(self.motion[None, rows]))
@@ -117,9 +110,8 @@ class Playback:
         typical = max(float(motion[self._in_motion].mean()), 1e-6)
         still = self._in_motion & (motion <= typical / 8)
         # In video, a keyframe changes even a frozen picture a little.
-        still |= (
-            np.roll(still, 1) & np.roll(still, -1) & self._in_motion & (motion < 0.75 * typical)
-        )
+        is_slight = self._in_motion & (motion < 0.75 * typical)
+        still |= is_slight & np.roll(still, 1) & np.roll(still, -1)
         starts, stops = cohort.runs(still)
         # A picture also comes to rest as the arm leaves it, but gradually.
         # A frozen one catches up with a leap, or else it stopped dead.
@@ -174,7 +166,7 @@ class Playback:
 
 def _changes(cohort: Cohort, values: Array, usable: Array, reach: int) -> Array:
     """The values less their running mean, which any delay would match, at unit norm by episode."""
-    window = np.ones(min(reach | 1, len(values) - 1 | 1), np.float32)
+    window = np.ones(reach // 2 * 2 + 1, np.float32)
     means = np.convolve(values * usable, window, "same") / np.convolve(usable, window, "same")
     changes = np.where(usable, values - means, 0)
     norms = np.sqrt(cohort.sums(changes**2)) + 1e-9
