@@ -90,11 +90,6 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda found: (-found.severity, found.episode, found.start))
 
 
-def episode_severities(findings: Iterable[Finding]) -> dict[int, float]:
-    """By episode, the severity of its worst finding."""
-    return {found.episode: found.severity for found in reversed(worst_first(findings))}
-
-
 def spans(steps: Array, gap: int = 0) -> list[tuple[int, int]]:
     """Ascending steps as (start, stop), with gaps of up to `gap` steps closed.
 
