@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import EpisodeError, UsageError
-from epistore.core.fields import Field, check_names, dtype_named, is_frames, is_storable
+from epistore.core.fields import Field, Kind, check_names, dtype_named, is_frames, is_storable
 from epistore.core.rows import (
     Array,
     Encoded,
@@ -76,9 +76,7 @@ def validate(
         raise EpisodeError("the episode has no fields.")
     _check_names_once(tuple(rows))
     types = {name: _checked_field(name, values) for name, values in rows.items()}
-    last = {
-        name: checked_final(name, value, types) for name, value in flatten(final or {}).items()
-    }
+    last = {name: checked_final(name, value, types) for name, value in flatten(final or {}).items()}
     for name, given in flatten(names).items() if names else ():
         types[name] = _named(name, given, types)
     return ValidEpisode(length, types, rows, masks, last, attrs_as_json(attrs or {}))
@@ -98,10 +96,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}"
-        leaves = flatten(value, name + "/") if isinstance(value, Mapping) else {name: value}
-        for twin in flat.keys() & leaves.keys():
-            raise EpisodeError(f"the field {twin!r} is given twice.")
-        flat.update(leaves)
+        is_group = type(value) is not np.ndarray and isinstance(value, Mapping)
+        for path, leaf in flatten(value, name + "/").items() if is_group else [(name, value)]:
+            if path in flat:
+                raise EpisodeError(f"the field {path!r} is given twice.")
+            flat[path] = leaf
     return flat
 
 
@@ -211,20 +210,25 @@ def as_masks(rows: Rows) -> Array:
 def _checked_field(name: str, rows: Rows) -> Field:
     with NamingField(name):
         field = field_of(rows)
-        if field.kind in ("array", "ragged") and not is_storable(field.dtype):
-            raise EpisodeError(f"the dtype {field.dtype} cannot be stored. Convert it to numbers.")
-        size = math.prod(filter(None, field.shape)) * field.dtype.itemsize
-        if len(field.shape) > MAX_AXES or size > MAX_STEP_BYTES:
-            raise EpisodeError(
-                f"a step is {field}, and may have {MAX_AXES} axes and 2 GiB at most. "
-                "Reshape or drop it."
-            )
-        if is_frames(name):
-            if field.kind != "array" or len(field.shape) != 3 or 0 in field.shape:
-                raise EpisodeError(f"a frame is (height, width, channels), not {field}.")
-            if field.shape[0] in (1, 3, 4) and min(field.shape[1:]) >= 32:
-                raise EpisodeError(f"{field} is channels first. Move the channels last.")
+        _check_form(name, field.dtype, field.shape, field.kind)
         return field
+
+
+@lru_cache(maxsize=1024)  # every episode of a source has the same fields
+def _check_form(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], kind: Kind) -> None:
+    field = Field(dtype, shape, kind)
+    if kind in ("array", "ragged") and not is_storable(dtype):
+        raise EpisodeError(f"the dtype {dtype} cannot be stored. Convert it to numbers.")
+    if len(shape) > MAX_AXES or math.prod(filter(None, shape)) * dtype.itemsize > MAX_STEP_BYTES:
+        raise EpisodeError(
+            f"a step is {field}, and may have {MAX_AXES} axes and 2 GiB at most. "
+            "Reshape or drop it."
+        )
+    if is_frames(name):
+        if kind != "array" or len(shape) != 3 or 0 in shape:
+            raise EpisodeError(f"a frame is (height, width, channels), not {field}.")
+        if shape[0] in (1, 3, 4) and min(shape[1:]) >= 32:
+            raise EpisodeError(f"{field} is channels first. Move the channels last.")
 
 
 def _named(name: str, names: Sequence[str], fields: Mapping[str, Field]) -> Field:
@@ -232,7 +236,7 @@ def _named(name: str, names: Sequence[str], fields: Mapping[str, Field]) -> Fiel
         raise EpisodeError(f"names has {name!r}, which is not a field of the episode.")
     field = fields[name]
     is_list = isinstance(names, list | tuple | np.ndarray)
-    if not (is_list and all(isinstance(each, str) for each in names)):
+    if not (is_list and all(issubclass(kind, str) for kind in set(map(type, names)))):
         raise EpisodeError(f"the names of {name!r} must be a list of strings, not {names!r}.")
     if not field.takes_names(len(names)):
         raise EpisodeError(
@@ -253,14 +257,18 @@ def checked_final(name: str, value: Any, fields: Mapping[str, Field]) -> Rows:
 
 
 def attrs_as_json(attrs: Mapping[str, Any]) -> str:
-    def plain(value: object) -> object:
-        if isinstance(value, PurePath):
-            return str(value)
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        raise TypeError(f"a {type(value).__name__} has no JSON form")
-
     try:
-        return json.dumps(dict(attrs), default=plain, separators=(",", ":"))
+        return _ENCODER.encode(dict(attrs))
     except (TypeError, ValueError, RecursionError) as error:
         raise EpisodeError(f"attrs must be a dict of JSON values: {error}.") from error
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+_ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -173,8 +174,12 @@ def field_of(rows: Rows) -> Field:
     if not isinstance(rows, np.ndarray):
         return rows.field
     if rows.dtype != object:
-        return Field(rows.dtype, rows.shape[1:])
+        return _array_field(rows.dtype, rows.shape[1:])
     return field_of_cell(rows[0])
+
+
+# Each episode asks several times for each field, and fields that are one object compare at once.
+_array_field = lru_cache(maxsize=1024)(Field)
 
 
 def field_of_cell(cell: object) -> Field:

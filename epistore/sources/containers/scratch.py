@@ -1,9 +1,15 @@
 """A file on the local disk for values that are decoded once and read later, by any process."""
 
+import os
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
+from uuid import uuid4
 
 from epistore.io.transfer import TransferError
 
@@ -14,6 +20,16 @@ class Scratch:
 
     path: Path
 
+    @classmethod
+    @contextmanager
+    def temporary(cls) -> Iterator["Scratch"]:
+        """Its file is made by the first `put`, so it costs nothing if none comes."""
+        path = Path(gettempdir(), f"epistore-{uuid4().hex}")
+        try:
+            yield cls(path)
+        finally:
+            path.unlink(missing_ok=True)
+
     @property
     def size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
@@ -21,7 +37,7 @@ class Scratch:
     def put(self, value: object) -> int:
         """Appends a value, and returns the offset at which `get` finds it."""
         try:
-            with self.path.open("ab") as stream:
+            with open(self.path, "ab", opener=partial(os.open, mode=0o600)) as stream:
                 offset = stream.tell()
                 pickle.dump(value, stream, protocol=5)
         except OSError as error:

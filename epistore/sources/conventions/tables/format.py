@@ -75,7 +75,8 @@ class TableFormat(Producer):
         frame_bytes: dict[str, int] = {}
         units: list[Unit] = []
         for survey in surveys:
-            if survey.error and survey.is_open:
+            # A cut npz file fails when its turn comes, after the episodes before it are stored.
+            if survey.error and (survey.is_open or survey.unit.whole[0].suffix != ".npz"):
                 units.append(
                     Unreadable.of(f"{survey.unit.name}, unreadable", survey.error, request)
                 )

@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -67,9 +65,7 @@ class TablesUnit(Unit):
     @contextmanager
     def opened(self, request: Request) -> Iterator[tuple[AnyGroup, Scratch]]:
         """Its arrays, and scratch space for as long as they are read."""
-        with ExitStack() as stack:
-            folder = stack.enter_context(TemporaryDirectory(prefix="epistore-"))
-            scratch = Scratch(Path(folder, "rows"))
+        with Scratch.temporary() as scratch, ExitStack() as stack:
             if is_streamed(self.whole):
                 yield self.producer.open(self.whole, stack, request.note), scratch
             else:
