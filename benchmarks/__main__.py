@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks import (
     access,
     bucket,
-    checks,
     checked_video,
+    checks,
     codecs,
     gpu,
     ingesting,

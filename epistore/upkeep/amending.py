@@ -36,6 +36,7 @@ _SPAN_BYTES = 100
 # Only epistore applies amendments. So the first few edits of a small store go into its arrays,
 # where any Zarr reader sees them. Each of those leaves the old arrays behind, until `clean`.
 _FEW_PARTS = 16
+_FEW_EPISODES = 2000
 _FEW_BYTES = 2**20
 _FEW_RETIRED = 3
 
@@ -69,7 +70,8 @@ def is_worth_writing_out(transaction: Transaction, record: Record) -> bool:
     if sum(_SPAN_BYTES + len(value) for value in values) > _MAX_RECORD_BYTES:
         return True
     retired = list(transaction.root.glob(f"{RETIRED}/*/{nodes.METADATA}"))
-    if len(entries) > _FEW_PARTS or len(retired) >= _FEW_RETIRED:
+    episodes = sum(entry.episodes for entry in entries)
+    if len(entries) > _FEW_PARTS or episodes > _FEW_EPISODES or len(retired) >= _FEW_RETIRED:
         return False
     parts = [Part(transaction.root, entry, to_fields(record.fields)) for entry in entries]
     return sum(_size(part, name) for part in parts for name in part.amended_names) <= _FEW_BYTES
