@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Collection, Mapping
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,12 +32,10 @@ class Augment:
     """
 
     def __init__(self, crop: tuple[int, int] | None = None, color: float = 0.0) -> None:
-        is_pair = isinstance(crop, tuple | list) and len(crop) == 2
-        if crop is not None and not (
-            is_pair and all(isinstance(n, Integral) and n > 0 for n in crop)
-        ):
+        sides = crop if isinstance(crop, tuple | list) and len(crop) == 2 else [0]
+        if crop is not None and not all(isinstance(n, int | np.integer) and n > 0 for n in sides):
             raise UsageError(f"crop takes a height and a width, such as (216, 216), not {crop!r}.")
-        if not isinstance(color, Real) or not 0 <= color <= 1:
+        if not isinstance(color, int | float | np.floating) or not 0 <= color <= 1:
             raise UsageError(f"color is a strength from 0 to 1, such as 0.3, not {color!r}.")
         self._crop = None if crop is None else (int(crop[0]), int(crop[1]))
         self._color = float(color)
@@ -139,9 +136,8 @@ def _recolour(frames: "Tensor", factors: Array) -> None:
     count = max(1, _CPU_VALUES // pictures[0].numel()) if frames.is_cpu else len(frames)
     floats = matrices.new_empty(2, *pictures[:count].shape)
     integers = torch.empty_like(floats[0], dtype=torch.int16)
-    for some, matrix, offset in zip(
-        *(t.split(count) for t in (pictures, matrices, offsets)), strict=True
-    ):
+    chunks = (torch.split(tensor, count) for tensor in (pictures, matrices, offsets))
+    for some, matrix, offset in zip(*chunks, strict=True):
         (before, after), rows = floats[:, : len(some)], (len(some), -1, columns)
         torch.bmm(before.copy_(some).view(rows), matrix, out=after.view(rows))
         # By way of int16, since torch converts floats to uint8 one at a time.

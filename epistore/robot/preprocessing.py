@@ -43,7 +43,7 @@ class Preprocessing:
             self._sampler = self._stages[-1].sampler
         layout = self._sampler.layout
         self._crops = {
-            key: (..., *centred(size, layout[key].shape[-3:-1]), slice(None))
+            key: (..., *centred(size, (layout[key].shape[-3], layout[key].shape[-2])), slice(None))
             for key, size in document["crops"].items()
         }
         cameras = camera_keys(layout)
