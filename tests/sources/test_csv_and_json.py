@@ -89,7 +89,7 @@ def test_a_column_arrives_as_written(ingest, blocks, name, write, cells, expecte
     [
         ("(1.0, 2.5)", [1, 2.5]),
         ("(1.5,)", [1.5]),
-        (str([np.float64(0.1), np.float32(2)]), [0.1, 2]),
+        (str([np.float64(0.1), np.float32(2)] * 6), [0.1, 2] * 6),
         (str(np.array([1e-9, NAN, -INF])), [1e-9, NAN, -INF]),
         (repr(np.array([[1, 2], [3, 4]], np.float32)), [[1.0, 2], [3, 4]]),
         (str(np.arange(60.0)), np.arange(60.0)),
@@ -159,13 +159,14 @@ def test_the_first_row_is_a_header_only_if_it_differs_from_the_values(ingest, te
         ('obs,action,x\n1,2,"slipped\n1,2,b\n1,2,"again\n', "line 2: the quote"),
         ("obs,action\n" + ROWS + "1,2,3\n", "line 5: .*Expected 2 columns"),
         ("obs,action\n1,0.5,0.25\n2,0.5,0.25\n", "names 2 columns, but its rows have 3"),
+        ("\n", "it has no rows"),
         ("0,1\n0.5,0.25\n", "may be values or the columns' numbers"),
         ("obs\taction\n1,234\t1\n", "1,234 may be the decimal mark"),
         ("obs,action,x,x\n1,2,3,4\n", "two columns have this name"),
         (as_csv(steps_with([np.arange(2000.0)])), r"printed with '\.\.\.'"),
         (as_csv(steps_with([1, None])), "x: some values are null"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_in_doubt_names_the_cause(ingest, blocks, text, cause):
     with pytest.raises(SourceError, match=cause):
@@ -182,10 +183,11 @@ def test_a_column_without_a_name_is_kept_unless_it_is_the_first(ingest):
     assert sorted(store.read(0)) == ["actions", "masks", "observations", "unnamed 2"]
 
 
-def test_a_null_in_a_vector_and_a_missing_key(ingest, blocks):
+@pytest.mark.parametrize("write", [as_json_lines, json.dumps])
+def test_a_null_in_a_vector_and_a_missing_key(ingest, blocks, write):
     rows = steps_with([[1.5, None], [None, None]])
     rows[1] |= {"late": {"force": 0.5, "note": "hi"}}
-    episode = ingest(as_json_lines(rows), "a.jsonl").read(0)
+    episode = ingest(write(rows), "a.json").read(0)
     assert_same(episode["x"], np.array([[1.5, NAN], [NAN, NAN]]))
     assert_same(episode["late/force"], np.array([NAN, 0.5]))
     assert_same(episode["late/note"], ["", "hi"])

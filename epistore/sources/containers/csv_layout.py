@@ -13,7 +13,7 @@ from epistore.sources.containers.lines import Line, lines_of
 
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 # pyarrow's own list also has "NaN" and "None", which are a number and a word.
-EMPTY = ("", "NA", "N/A", "#N/A", "NULL", "null")
+EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 
 _SAMPLE_BYTES = 2**17
 _SNIFFED_LINES = 40
@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[-+]?(?:[0-9]*([.,]?)[0-9]+|[0-9]+\.)(?:e[-+]?[0-9]+)?", 
 _VALUE = re.compile(
     rf"{_NUMBER.pattern}|[-+]?(?:nan|inf(?:inity)?)|true|false|[\[(].*[\])]", re.I | re.S
 )
-_QUOTES_OR_BRACKETS = re.compile(r'(?<!\w)"[^"]*+(?:"|\Z)|[\[(][^\n;\t|\]\)]*+[\])]')
+_QUOTES_OR_BRACKETS = re.compile(r'(?<!\w)"[^"]*+(?:"|\Z)|[\[(][^\n;\t|\[\]()]*+[\])]')
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES - 1))  # it is 128 KiB otherwise
 
@@ -81,7 +81,7 @@ def layout_of(file: File) -> Layout:
 def _sample(file: File) -> list[Line]:
     lines: list[Line] = []
     for line in lines_of(file):
-        if b"\0" in line.data:
+        if not lines and (b"\0" in line.data or line.data.startswith(b"\xff\xfe")):
             raise SourceError(f"{file}: it is UTF-16 or not text at all. Save it as CSV in UTF-8.")
         lines.append(line)
         if line.offset > _SAMPLE_BYTES and len(lines) > 3:
@@ -94,7 +94,9 @@ def _delimiter(lines: list[str]) -> str:
     import clevercsv  # it takes 0.2 s
 
     # What is in quotes or brackets is one cell, and numbers that are all alike are sniffed faster.
-    sample = _QUOTES_OR_BRACKETS.sub("x", "".join(lines))
+    sample = "".join(lines)
+    for _ in range(4):  # brackets within brackets
+        sample = _QUOTES_OR_BRACKETS.sub("x", sample)
     sample = re.sub("[0-9]+", "1", "\n".join(sample.splitlines()[:_SNIFFED_LINES]))
     dialect = clevercsv.Sniffer().sniff(sample, ",;\t|")
     return (dialect and dialect.delimiter) or " "

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from epistore.core.errors import SourceError
@@ -25,8 +25,12 @@ def csv_blocks(file: File, is_text: Choice) -> Iterator[Block]:
     """Each block has its own types. pyarrow's own stream would fix them by the first."""
     layout = layout_of(file)
     names = (layout.names + [""] * layout.width)[: layout.width]
+    are_text = [bool(name) and is_text(name) for name in names]
     for number, text in _whole_rows(file, layout):
-        columns = _columns(file, number, text, layout, [bool(n) and is_text(n) for n in names])
+        columns = _columns(file, number, text, layout, are_text)
+        may_have_empty_row = all(each.null_count or each.type == pa.string() for each in columns)
+        if may_have_empty_row and (tidy := _tidied(text, layout)) != text:
+            columns = _columns(file, number, tidy + b"\n", layout, are_text)
         block = []
         for at, (name, column) in enumerate(zip(names, columns, strict=True)):
             is_blank = not name and pa.types.is_null(column.type)
@@ -49,7 +53,7 @@ def _whole_rows(file: File, layout: Layout) -> Iterator[tuple[int, bytes]]:
     sound = re.compile(rb'(?:[^"]++|(?<=[^%b])"|%b" *?(?![^%b]))*+' % (ends, _OPEN_QUOTE, ends))
     number, text, end = layout.start.number, b"", 0
     for block in line_blocks(file, layout.start.offset, BLOCK_BYTES):
-        text = _tidied(text + block, layout)
+        text = _tidied(text + block, layout) if layout.is_padded else text + block
         end = found.end() if b'"' in text and (found := sound.match(text)) else len(text)
         if end == len(text):
             if text and not text.isspace():
@@ -68,9 +72,6 @@ def _whole_rows(file: File, layout: Layout) -> Iterator[tuple[int, bytes]]:
 def _tidied(text: bytes, layout: Layout) -> bytes:
     """Without padding, and without the rows of bare delimiters that a spreadsheet leaves."""
     delimiter = layout.delimiter.encode()
-    starts = (delimiter, b'""')
-    if not (layout.is_padded or text.startswith(starts) or any(b"\n" + s in text for s in starts)):
-        return text
     empty_row = rb'(?<![^\r\n])(?:"")?(?:[%b](?:""| +)?)++(?![^\r\n])' % delimiter
     cell_start = rb"(?<![^%b\r\n])" % delimiter
     padding = rb" *+" if layout.is_padded else b""
@@ -91,7 +92,9 @@ def _columns(file: File, number: int, text: bytes, layout: Layout, are_text: lis
                 use_threads=False, block_size=min(len(text) + 1, 2**31 - 1), column_names=keys
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_bad_row
+                delimiter=layout.delimiter,
+                newlines_in_values=b'"' in text,
+                invalid_row_handler=on_bad_row,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
@@ -124,5 +127,7 @@ def _columns(file: File, number: int, text: bytes, layout: Layout, are_text: lis
 def _may_be_altered(column: Any) -> bool:
     """pyarrow parses dates, and makes floats of whole numbers that do not fit int64."""
     if pa.types.is_floating(column.type):
-        return bool(pc.max(pc.abs(column)).as_py() >= 2**63)
+        return any(
+            (np.abs(each.to_numpy(zero_copy_only=False)) >= 2**63).any() for each in column.chunks
+        )
     return bool(pa.types.is_temporal(column.type))

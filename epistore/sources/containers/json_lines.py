@@ -3,6 +3,8 @@
 import codecs
 import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -13,8 +15,9 @@ from epistore.core.errors import SourceError
 from epistore.core.rows import decode_text
 from epistore.io.file import File
 from epistore.io.limits import MAX_NESTING
-from epistore.sources.containers.lines import Line, lines_of, read_text
+from epistore.sources.containers.lines import Line, line_blocks, lines_in, lines_of, read_text
 
+MEND = "Mend it, or remove it."
 _FETCH = "Mend it, or fetch it again."
 _SKIP = "Mend it, or go on without it with --skip-bad."
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -40,6 +43,20 @@ def is_cut_in_first_line(head: bytes) -> bool:
     """Whether the start of a file is all that is left of a line that holds an object."""
     text = head.removeprefix(codecs.BOM_UTF8).strip()
     return text.startswith(b"{") and b"\n" not in text and text.count(b"{") > text.count(b"}")
+
+
+def objects_of(file: File, size: int) -> Iterator[list[dict[str, Any]]]:
+    """The object on each line, for about `size` bytes of lines at a time."""
+    offset, number = 0, 1
+    for block in line_blocks(file, 0, size):
+        lines, rows = block.splitlines(), []
+        with suppress(ValueError):
+            rows = list(map(jiter.from_json, lines))
+        if set(map(type, rows)) != {dict} or _is_too_deep(block):
+            # Line by line takes three times as long, but knows blank lines and names a bad one.
+            rows = [parse_line(file, each, MEND) for each in lines_in(block, offset, number)]
+        yield rows
+        offset, number = offset + len(block), number + len(lines)
 
 
 def parse_line(file: File, line: Line, remedy: str = _SKIP) -> dict[str, Any]:

@@ -44,11 +44,17 @@ def read_text(file: File) -> bytes:
 def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
     """They may start from the offset and number of one seen before."""
     for block in line_blocks(file, offset, 2**16):
-        for line in block.splitlines(keepends=True):
-            data = line if offset else line.removeprefix(_BYTE_ORDER_MARK)
-            if data and not data.isspace():
-                yield Line(number, offset + len(line) - len(data), data)
-            number, offset = number + 1, offset + len(line)
+        yield from lines_in(block, offset, number)
+        offset, number = offset + len(block), number + len(block.splitlines())
+
+
+def lines_in(block: bytes, offset: int, number: int) -> Iterator[Line]:
+    """Of a block that starts at this offset and line of its file."""
+    for line in block.splitlines(keepends=True):
+        data = line if offset else line.removeprefix(_BYTE_ORDER_MARK)
+        if data and not data.isspace():
+            yield Line(number, offset + len(line) - len(data), data)
+        number, offset = number + 1, offset + len(line)
 
 
 def line_blocks(file: File, offset: int, size: int) -> Iterator[bytes]:

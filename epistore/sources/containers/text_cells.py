@@ -6,6 +6,7 @@ This module imports pyarrow.
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -14,10 +15,11 @@ import pyarrow.compute as pc
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.containers.arrow import INFOS, Block, Choice
-from epistore.sources.containers.json_lines import json_text, parse_line
-from epistore.sources.containers.lines import Line, lines_of, read_text
+from epistore.sources.containers.json_lines import MEND, json_text, objects_of, parse_line
+from epistore.sources.containers.lines import Line, read_text
 
 _BLOCK_BYTES = 2**20  # of JSON text, whose Python objects are several times as large
+_BLOCK_FILES = 1000
 # What Python, NumPy and torch print, in the order in which it is taken off.
 _WRAPPERS = (
     (r",\s*(dtype|device|grad_fn|requires_grad|shape)=(\([^)]*\)|[^,)]*)", ""),
@@ -78,7 +80,7 @@ def json_blocks(files: Sequence[File], is_text: Choice, is_dropped: Choice) -> I
     """A row for each line, or for each of several JSON documents. Nested keys are joined by "/"."""
 
     def columns(prefix: str, rows: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-        for key in {key: None for row in rows for key in row}:
+        for key in dict.fromkeys(chain.from_iterable(rows)):
             name, cells = prefix + key, [row.get(key) for row in rows]
             if is_dropped(name):
                 yield name, None
@@ -89,15 +91,13 @@ def json_blocks(files: Sequence[File], is_text: Choice, is_dropped: Choice) -> I
             else:
                 yield name, _column(cells)
 
-    rows, size = [], 0
-    for file in files:
-        is_document = bool(files[1:]) and file.suffix == ".json"
-        for line in [Line(1, 0, read_text(file))] if is_document else lines_of(file):
-            rows.append(parse_line(file, line, "Mend it, or remove it."))
-            if (size := size + len(line.data)) >= _BLOCK_BYTES:
-                yield Block(len(rows), list(columns("", rows)))
-                rows, size = [], 0
-    yield Block(len(rows), list(columns("", rows)))
+    blocks: Iterator[list[dict[str, Any]]]
+    if files[1:] and files[0].suffix == ".json":
+        runs = (files[at : at + _BLOCK_FILES] for at in range(0, len(files), _BLOCK_FILES))
+        blocks = ([parse_line(f, Line(1, 0, read_text(f)), MEND) for f in run] for run in runs)
+    else:
+        blocks = (rows for file in files for rows in objects_of(file, _BLOCK_BYTES))
+    return (Block(len(rows), list(columns("", rows))) for rows in blocks)
 
 
 def _column(cells: list[Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import SourceError
+from epistore.core.rows import Array
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Group
 from epistore.sources.containers.pickled_values import Unknown
@@ -111,6 +112,8 @@ def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, So
             column: SourceArray = columns_from("", cells, place, False, bool)[""]
         except SourceError as error:
             column = BadArray(str(error), (len(cells),))
+        if column.dtype.hasobject and not is_info and (vectors := _with_nan(cells)) is not None:
+            column = vectors
         yield path or "array", column
 
 
@@ -122,6 +125,15 @@ def _filler(cells: Sequence[Any]) -> Any:
     with suppress(ValueError):  # lists of several lengths
         if (numbers := np.asarray(sample)).dtype.kind == "f":
             return np.full_like(numbers, np.nan)[()]
+    return None
+
+
+def _with_nan(cells: Sequence[Any]) -> Array | None:
+    """The vectors, if all that is odd about them is the null that pandas writes for NaN."""
+    with suppress(ValueError):  # arrays of several shapes
+        items = np.array(cells if isinstance(cells[0], list) else [], object)
+        if {type(None), float} <= set(map(type, items.flat)) <= {type(None), float, int}:
+            return items.astype(np.float64)
     return None
 
 
