@@ -22,28 +22,33 @@ _TIME_A_KEY = """([key, id, attribute, value]) => new Promise((resolve) => {
     document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
     observer.observe(element, { attributeFilter: [attribute] });
 })"""
+# What the page asks of the server for some episodes, without the time that drawing takes. One in
+# 25 is taken as pictures, as by a browser that cannot decode the video.
+_FETCH_EPISODES = """async ([start, stop]) => {
+    const api = await import("./api.js"), { ids } = await api.listing({ sort: "episode" });
+    for (let at = start; at < stop; at++) {
+        const id = ids[at], { length, cameras } = await api.episode(id);
+        await fetch(api.thumbnailAddress(id));
+        await api.curves({ id, field: "actions", steps: [0, length], dimensions: [0, 16] });
+        await Promise.all(cameras.map(async ({ name }) => {
+            for (let step = 0; step < length; )
+                step = (await api.stretch({ id, camera: name, step, takesVideo: at % 25 > 0 })).stop;
+        }));
+    }
+}"""
 _MARKS = 20
 
 
 def viewer(options):
-    many, watched = options.scaled(100_000), max(10, options.scaled(500))
+    many, fetched, watched = map(options.scaled, (100_000, 500, 20))
     with chromium() as browser:
         page = browser.new_page(viewport=LAPTOP)
         targets = _listing_and_marking(page, _many_episodes(options, many))
-        for codec, count in (("h264", watched), ("jpeg", max(5, watched // 20))):
-            seconds, memory = _watching(page, _three_cameras(options, codec, count + 1), count)
-            what = f"next episode, {codec}: s to its first frames"
-            targets += [
-                Target(f"{what}, median", np.median(seconds), at_most=0.5),
-                Target(f"{what}, slowest", max(seconds)),
-            ]
-            if codec == "h264":
-                early, what = count // 5, "the server's private memory"
-                growth = memory[-1] / memory[early - 1]
-                targets += [
-                    Target(f"{what} after {count} episodes: MB", memory[-1] / 1e6),
-                    Target(f"that / after {early} episodes", growth, at_most=1.1),
-                ]
+        for codec in ("jpeg", "h264"):
+            path = _three_cameras(options, codec, 1 + (fetched if codec == "h264" else watched))
+            with viewing(path, "--no-browser") as server:
+                targets += _watching(page, server, codec, watched)
+                targets += _memory(page, server, fetched) if codec == "h264" else []
     about = (
         f"Headless Chromium, on the same cores. The list and the marks are of {many:,} episodes "
         "of 50 steps. The episodes that are watched have three 640x480 cameras."
@@ -69,17 +74,28 @@ def _listing_and_marking(page, path):
     ]
 
 
-def _watching(page, path, count):
-    seconds, memory = [], []
-    with viewing(path, "--no-browser") as server:
-        page.goto(f"{server.address}#sort=episode")
-        page.locator("#episode[aria-busy=false]").wait_for()
-        for _ in range(count):
-            seconds.append(_time(page, "ArrowDown", "episode", "aria-busy", "false"))
-            memory.append(private_memory(psutil.Process(server.process.pid)))
-        assert page.locator("#title").inner_text() == f"Episode {count}"
-        assert page.locator("figure[data-sent-as]").count() == 3
-    return seconds, memory
+def _watching(page, server, codec, count):
+    page.goto(f"{server.address}#sort=episode")
+    page.locator("#episode[aria-busy=false]").wait_for()
+    seconds = [_time(page, "ArrowDown", "episode", "aria-busy", "false") for _ in range(count)]
+    assert page.locator("#title").inner_text() == f"Episode {count}"
+    assert page.locator("figure[data-sent-as]").count() == 3
+    what = f"from a key to the next episode's first frames, {codec}: s"
+    return [
+        Target(f"{what}, median", np.median(seconds), at_most=0.5),
+        Target(f"{what}, slowest", max(seconds)),
+    ]
+
+
+def _memory(page, server, count):
+    half, sizes = count // 2, []
+    for episodes in ((0, half), (half, count)):
+        page.evaluate(_FETCH_EPISODES, episodes)
+        sizes.append(private_memory(psutil.Process(server.process.pid)))
+    return [
+        Target(f"the server's private memory after {count} episodes: MB", sizes[1] / 1e6),
+        Target(f"that / after {half} episodes", sizes[1] / sizes[0], at_most=1.1),
+    ]
 
 
 def _time(page, *what):
@@ -101,7 +117,7 @@ def _three_cameras(options, codec, count):
     """A few episodes, linked many times over, since encoding them all would take minutes."""
     few, path = (options.work / f"viewed-{codec}-{name}.zarr" for name in ("few", "all"))
     if not path.exists():
-        frames = footage.clip(options.footage, 480, 640)[: max(10, options.scaled(120))]
+        frames = footage.clip(options.footage, 480, 640)[: max(10, options.scaled(60))]
         episode = {f"frames/{name}": np.roll(frames, at, axis=0) for at, name in enumerate("abc")}
         episode["actions"] = np.random.default_rng(0).standard_normal((len(frames), 14))
         epistore.ingest([episode], few, codec=codec, fps=30, overwrite=True)

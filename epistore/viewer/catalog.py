@@ -18,7 +18,7 @@ from epistore.store import Store
 MARKS = ("rejected", "success", "task")
 """The attrs that the page changes."""
 
-_MAX_ATTR_LETTERS = 200
+_MAX_SHORT_LETTERS, _MAX_ATTR_LETTERS = 24, 200
 _SAMPLED_EPISODES = 200
 
 
@@ -31,7 +31,7 @@ class Catalog:
     ids: list[str]
     attrs: list[dict[str, Any]]
     attr_names: list[str]
-    """First those that tell episodes apart, since a row has room for only a few."""
+    """First the short ones that tell episodes apart, since a row has room for only a few."""
     _numbers: dict[str, int]
 
     @classmethod
@@ -119,9 +119,9 @@ def as_text(value: Any) -> str:
 def _attr_names(all_attrs: list[dict[str, Any]]) -> list[str]:
     sample = all_attrs[:: max(1, len(all_attrs) // _SAMPLED_EPISODES)]
 
-    def rank(name: str) -> tuple[bool, int]:
+    def rank(name: str) -> tuple[bool, bool, int]:
         values = {as_text(attrs.get(name)) for attrs in sample}
-        return len(values) == 1, len(values)
+        return max(map(len, values)) > _MAX_SHORT_LETTERS, len(values) == 1, len(values)
 
     return sorted(dict.fromkeys(chain.from_iterable(all_attrs)), key=rank)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from epistore.core.errors import EpistoreError
 from epistore.inspection.finding import Finding, worst_first
@@ -20,6 +20,7 @@ from epistore.viewer.catalog import Catalog
 
 _SECONDS_BETWEEN_NEWS = 0.5
 _SHARE_OF_THE_SAMPLE = 0.2
+_LOWEST_PRIORITY = 19
 
 
 class Checked(NamedTuple):
@@ -55,6 +56,7 @@ class Checking:
         arguments = catalog.store, self._everything, sender
         self._process = context.Process(target=_check, args=arguments, daemon=True)
         self._process.start()
+        os.setpriority(os.PRIO_PROCESS, cast(int, self._process.pid), _LOWEST_PRIORITY)
         sender.close()
         threading.Thread(target=self._listen, args=(catalog, receiver), daemon=True).start()
 
@@ -87,7 +89,6 @@ def _by_id(catalog: Catalog, findings: list[Finding]) -> dict[str, list[Finding]
 
 def _check(store: Store, everything: bool, sender: Connection) -> None:
     """Sends the share done with all findings (None if as before), and at last an error or None."""
-    os.nice(19)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(BrokenPipeError):  # the server was killed
         try:

@@ -22,7 +22,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
 }
 
 
@@ -39,6 +38,7 @@ def guard(token: str) -> Middleware:
             raise web.HTTPForbidden(text="Open the whole address that `epistore view` printed.")
         reply = await handler(request)
         reply.headers.update(_HEADERS)
+        reply.headers.setdefault("Cache-Control", "no-store")
         return reply
 
     return guarded

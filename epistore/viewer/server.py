@@ -59,7 +59,7 @@ def _application(review: Review, token: str) -> web.Application:
 
     def file(path: Path) -> Handler:
         async def handle(_: web.Request) -> web.FileResponse:
-            return web.FileResponse(path)
+            return web.FileResponse(path, headers={"Cache-Control": "private, max-age=3600"})
 
         return handle
 

@@ -33,7 +33,8 @@ export class Chart {
   #field;
   #firstDimension = 0;
   #steps = [0, 1];
-  #step = 0;
+  /** Until the cameras show a step, nothing is fetched: their first frames go first. */
+  #step = -1;
   #isInSight = false;
   #isStale = true;
   #loading = new AbortController();
@@ -79,6 +80,7 @@ export class Chart {
   /** @param {number} step */
   showStep(step) {
     this.#step = step;
+    this.#load();
     const curves = this.#curves;
     this.#values.forEach((element, line) => {
       const value = curves?.lines[line][step - curves.steps[0]];
@@ -119,7 +121,7 @@ export class Chart {
   }
 
   async #load() {
-    if (!this.#isInSight || !this.#isStale) return;
+    if (!this.#isInSight || !this.#isStale || this.#step < 0) return;
     this.#isStale = false;
     const { signal } = this.#loading;
     const dimensions = [this.#firstDimension, this.#firstDimension + COLOURS.length];

@@ -43,6 +43,7 @@ export class Decoding {
     this.#decoder.configure({
       codec: video.codec,
       colorSpace: video.colorSpace,
+      optimizeForLatency: true,
       ...(video.description && { description: new Uint8Array(video.description) }),
       // Hardware is slow to start, and browsers have no software for HEVC.
       hardwareAcceleration: video.codec.startsWith("h") ? "no-preference" : "prefer-software",

@@ -49,6 +49,8 @@ export class EpisodeView extends EventTarget {
     if (request !== this.#request) return;
     if (typeof episode === "string") return this.showNone(episode);
     const player = new Player(episode, () => this.#showStep());
+    if (step === null && this.#plays) player.play();
+    else player.seek(step ?? 0);
     const timeline = new Timeline(episode, player.seek.bind(player), () => this.#renderRange());
     this.#loaded = { episode, player, timeline };
     byId("cameras").replaceChildren(...player.cameras.map((camera) => camera.element));
@@ -56,8 +58,6 @@ export class EpisodeView extends EventTarget {
     byId("no-episode").hidden = true;
     this.changeSpeed(0);
     this.#render();
-    if (step === null && this.#plays) player.play();
-    else player.seek(step ?? 0);
   }
 
   /** @param {string} reason */

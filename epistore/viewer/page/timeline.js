@@ -242,10 +242,12 @@ export class Timeline {
   }
 }
 
-/** @param {string} text The same text has the same colour in every episode. */
+/**
+ * The same for the same text in every episode. From green to violet, as findings are red or amber.
+ * @param {string} text
+ */
 function hueOf(text) {
-  let hue = 0;
-  for (const letter of text.slice(0, 100))
-    hue = (hue * 31 + (letter.codePointAt(0) ?? 0) * 47) % 360;
-  return hue;
+  let hash = 0;
+  for (const letter of text.slice(0, 100)) hash = (hash * 31 + letter.charCodeAt(0)) % 9973;
+  return 125 + (hash % 210);
 }
