@@ -30,9 +30,10 @@ _FETCH_EPISODES = """async ([start, stop]) => {
         const id = ids[at], { length, cameras } = await api.episode(id);
         await fetch(api.thumbnailAddress(id));
         await api.curves({ id, field: "actions", steps: [0, length], dimensions: [0, 16] });
+        const takesVideo = at % 25 > 0;
         await Promise.all(cameras.map(async ({ name }) => {
             for (let step = 0; step < length; )
-                step = (await api.stretch({ id, camera: name, step, takesVideo: at % 25 > 0 })).stop;
+                step = (await api.stretch({ id, camera: name, step, takesVideo })).stop;
         }));
     }
 }"""

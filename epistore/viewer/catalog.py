@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -10,12 +11,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from epistore.core.errors import UsageError
+from epistore.core.errors import StoreError, UsageError
 from epistore.inspection.roles import has_returns
+from epistore.reading.selection import REJECTED
 from epistore.reading.view import episodes_of
 from epistore.store import Store
 
-MARKS = ("rejected", "success", "task")
+MARKS = (REJECTED, "success", "task")
 """The attrs that the page changes."""
 
 _MAX_SHORT_LETTERS, _MAX_ATTR_LETTERS = 24, 200
@@ -83,7 +85,10 @@ class Catalog:
 
     def rows(self, numbers: list[int]) -> list[dict[str, Any]]:
         chosen = self.store.select(np.array(numbers, np.int64))
-        returns = chosen.returns.tolist() if has_returns(chosen.fields) else [None] * len(numbers)
+        returns = [None] * len(numbers)
+        if has_returns(chosen.fields):
+            with suppress(StoreError):  # the episode's chart names the damage
+                returns = chosen.returns.tolist()
         return [self._row(*each) for each in zip(numbers, returns, strict=True)]
 
     def _row(self, number: int, total: float | None) -> dict[str, Any]:
@@ -101,7 +106,7 @@ class Catalog:
 
 
 def verdict_of(attrs: dict[str, Any]) -> str:
-    rejected = attrs.get("rejected")
+    rejected = attrs.get(REJECTED)
     return "unreviewed" if rejected is None else "rejected" if rejected else "kept"
 
 

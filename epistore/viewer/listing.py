@@ -43,8 +43,8 @@ def listed(catalog: Catalog, findings: Findings, filter: Filter) -> list[int]:
     for test in _tests(catalog, findings, filter):
         numbers = [number for number in numbers if test(number)]
     if not filter.sort:
-        badness = {id: [each.severity for each in found] for id, found in findings.items()}
-        numbers.sort(key=lambda number: badness.get(catalog.ids[number], []), reverse=True)
+        severities = {id: found[0].severity for id, found in findings.items()}
+        numbers.sort(key=lambda number: -severities.get(catalog.ids[number], 0))
         return numbers[::-1] if filter.reverse else numbers
     values = _column(catalog, filter.sort)
     known = [number for number in numbers if not _is_missing(values[number])]

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from epistore.api import opening
 from epistore.core.errors import EpistoreError
+from epistore.reading.selection import REJECTED
 from epistore.reading.view import episodes_of
 from epistore.store import Store
 from epistore.viewer import frames, tracks
@@ -85,7 +86,7 @@ class Review:
         return {
             "version": catalog.version,
             "ids": [catalog.ids[number] for number in numbers],
-            "rejected": [mark_of(catalog.attrs[number], "rejected") for number in numbers],
+            "rejected": [mark_of(catalog.attrs[number], REJECTED) for number in numbers],
         }
 
     def rows(self, request: OfEpisodes) -> list[dict[str, Any]]:

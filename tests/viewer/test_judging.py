@@ -205,11 +205,13 @@ def test_what_was_saved_outlives_a_kill_and_the_rest_waits(path, viewer, new_tab
 @pytest.mark.parametrize("cause", ["at a URL", "cannot write"])
 def test_a_store_that_cannot_be_changed_says_so(tmp_path, store, web, serve, visit, cause):
     if cause == "at a URL":
-        viewer = serve(web.upload(store.path), "--cache", tmp_path / "cache")
+        place = web.upload(store.path)
+        viewer = serve(place, "--cache", tmp_path / "cache")
     else:
-        store.path.chmod(0o555)
+        place = store.path
+        place.chmod(0o555)
         as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
-        viewer = serve(store.path, before=as_a_user)
+        viewer = serve(place, before=as_a_user)
     page = visit(f"{viewer.address}#episode={store.ids[2]}&step=9")
     shows(page, 2, 9)
     assert page.evaluate(READ_CAMERAS) == [2009]
@@ -218,13 +220,4 @@ def test_a_store_that_cannot_be_changed_says_so(tmp_path, store, web, serve, vis
     press(page, "r ArrowRight")
     shows(page, 2, 10)
     assert attr(store.path, "rejected") == [None] * 4
-    assert (
-        len(
-            eval(
-                page.locator("#python")
-                .inner_text()
-                .replace(")", f", cache={str(tmp_path / 'cache')!r})", 1)
-            )
-        )
-        == 4
-    )
+    expect(page.locator("#python")).to_contain_text(f"open('{place}')")

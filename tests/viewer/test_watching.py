@@ -176,6 +176,33 @@ def test_a_reload_comes_back_to_the_filter_the_episode_and_the_step(path, serve,
     expect(page.locator("#search-error")).to_contain_text("Did you mean 'operator'?")
 
 
+def test_a_long_list_is_scrolled_through_and_played_at_its_rate(path, serve, visit):
+    store = epistore.ingest(({"x": np.full(90, number)} for number in range(2000)), path, fps=10)
+    page = visit(f"{serve(path).address}#sort=episode&episode={store.ids[1234]}&step=5")
+    shows(page, 1234, 5)
+    expect(page.locator(".row[aria-selected=true] b")).to_have_text("1234")
+    expect(page.locator(".row[aria-selected=true]")).to_be_in_viewport()
+    page.locator("#list").evaluate("list => list.scrollTo(0, list.scrollHeight)")
+    expect(page.locator(".row b").last).to_have_text("1999")
+    assert page.locator(".row").count() < 30
+
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    press(page, "+ Space")
+    page.clock.run_for(2050)
+    shows(page, 1234, 5 + 2 * 10 * 2)
+
+
+def test_an_empty_store_says_so_and_shows_what_is_then_recorded(path, serve, visit):
+    epistore.Writer(path).close()
+    page = visit(serve(path).address)
+    expect(page.get_by_text("The store is empty.")).to_be_visible()
+    with epistore.Writer(path, append=True) as writer:
+        writer.add({"frames/top": numbered([7])})
+    shows(page, 0, 0)
+    assert page.evaluate(READ_CAMERAS) == [7]
+
+
 def test_text_from_a_dataset_stays_text(path, serve, visit):
     text = '<img src=x onerror="document.title=1"><b>"\'&amp; \udc80'
     episode = {"actions": np.zeros((5, 1)), "notes": [text[:-1]] * 5}

@@ -106,7 +106,7 @@ export class List {
     this.#isFetching = true;
     for (const [, entry] of stale) entry.isStale = false;
     const entries = new Map(stale);
-    // The page's heading says when the server is gone, and the rows are refreshed when it is back.
+    // A notice says when the server is gone, and the rows are refreshed when it is back.
     for (const row of await api.rows([...entries.keys()]).catch(() => [])) {
       Object.assign(entries.get(row.id) ?? {}, { row });
     }
