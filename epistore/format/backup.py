@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from epistore.core.errors import StoreError
-from epistore.format import disk
-from epistore.format.record import Record, read_record, write_record
+from epistore.format import disk, nodes
+from epistore.format.record import EncodedRecord, Record, read_record
 
 BACKUP = "backup"
 
 
-def back_up_record(root: Path, record: Record) -> None:
+def back_up_record(root: Path, encoded: EncodedRecord) -> None:
     if not (root / BACKUP).is_dir():
         disk.make_folder(root / BACKUP)
         disk.sync(root)
-    write_record(root / BACKUP, record, over_damage=True)
+    disk.replace_file(root / BACKUP / nodes.METADATA, encoded.document)
 
 
 def record_if_intact(folder: Path) -> Record | None:

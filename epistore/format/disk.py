@@ -12,12 +12,14 @@ from typing import Any, ClassVar, TypeAlias
 
 from epistore.core.errors import StoreError
 from epistore.core.rows import Array
+from epistore.io.threads import in_parallel
 
 Bytes: TypeAlias = bytes | Array
 """Bytes, or a one-dimensional uint8 array that stands for them without a copy."""
 
 _BUFFER_BYTES = 2**18
 _WRITEBACK_BYTES = 2**23
+_SYNCS_AT_ONCE = 16
 _MAX_HELD_FILES = 32
 _APPENDING = os.O_WRONLY | os.O_APPEND
 
@@ -180,8 +182,18 @@ def size(folder: Path) -> int:
 
 def sync_tree(folder: Path) -> None:
     """Make a new folder, all that is in it and its own name survive a power cut."""
-    for path in (*folder.rglob("*"), folder, folder.parent):
-        sync(path)
+    errors = []
+
+    def attempt(path: Path) -> None:
+        try:
+            sync(path)
+        except StoreError as error:  # raised once all have ended, since the folder is then removed
+            errors.append(error)
+
+    # A part has some 50 files and folders. Syncs that wait together share the disk's flushes.
+    in_parallel(attempt, [*folder.rglob("*"), folder, folder.parent], _SYNCS_AT_ONCE)
+    if errors:
+        raise errors[0]
 
 
 def sync(path: Path, barrier: bool = False) -> None:

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import google_crc32c
 import msgspec
@@ -128,7 +128,7 @@ class PartEntry(Struct, frozen=True, omit_defaults=True):
 
     @property
     def folders(self) -> list[str]:
-        return [self.path, *dict.fromkeys(self.added.values())]
+        return [self.path, *sorted(set(self.added.values()))] if self.added else [self.path]
 
     @property
     def is_amended(self) -> bool:
@@ -264,25 +264,47 @@ def read_whole_record(root: Path) -> Record:
     return record
 
 
-def write_record(root: Path, record: Record, over_damage: bool = False) -> Record:
-    """The commit. Whatever the record names must be synced before. Returns it as it is stored."""
+class EncodedRecord(NamedTuple):
+    record: Record
+    """As it is stored."""
+    document: bytes
+    """The `zarr.json` of a group that has no other attributes."""
+
+
+def encode_record(root: Path, record: Record) -> EncodedRecord:
+    """Refuses a record that would not be read again."""
     values = msgspec.to_builtins(record) | {"format": _version_needed(record)}
-    values[_CHECKSUM] = _checksum(values)
     try:
-        stored = _checked(values)
+        stored = _converted(values)
     except ValueError as error:
         raise StoreError(
             f"{root}: a store cannot hold this ({str(error).rstrip('.')}), so nothing was "
             "committed. Drop or reshape the field."
         ) from error
+    # Making the text is most of the work of a commit, so the one that is summed is also stored.
+    text = _canonical(values)
+    summed = f'{text[:-1]},"{_CHECKSUM}":{_checksum(text)}}}'.encode()
+    return EncodedRecord(stored, nodes.group_with({"epistore": None}).replace(b"null", summed))
+
+
+def write_record(root: Path, record: Record, over_damage: bool = False) -> Record:
+    """The commit. Whatever the record names must be synced before. Returns it as it is stored."""
+    encoded = encode_record(root, record)
+    write_encoded(root, encoded, over_damage)
+    return encoded.record
+
+
+def write_encoded(root: Path, encoded: EncodedRecord, over_damage: bool = False) -> None:
     try:  # the root group's other attributes are the user's
         attributes = dict(nodes.read_document(root)["attributes"])
     except (StoreError, LookupError, TypeError, ValueError):
         if (root / nodes.METADATA).exists() and not over_damage:
             raise
         attributes = {}
-    disk.replace_file(root / nodes.METADATA, nodes.group_with(attributes | {"epistore": values}))
-    return stored
+    document = encoded.document
+    if attributes.keys() - {"epistore"}:
+        document = nodes.group_with(attributes | json.loads(document)["attributes"])
+    disk.replace_file(root / nodes.METADATA, document)
 
 
 def retire_record(root: Path, record: Record) -> None:
@@ -301,10 +323,13 @@ def _version_needed(record: Record) -> int:
     return max((3 if part.is_amended else part.format for part in parts), default=1)
 
 
-def _checksum(values: dict[str, Any]) -> int:
-    """Of the values and not of the file, which zarr reformats when a user sets an attribute."""
+def _canonical(values: dict[str, Any]) -> str:
+    """What the checksum is of. Not the file, which zarr reformats when a user sets an attribute."""
     others = {key: value for key, value in values.items() if key != _CHECKSUM}
-    text = json.dumps(others, sort_keys=True, separators=(",", ":"))
+    return json.dumps(others, sort_keys=True, separators=(",", ":"), check_circular=False)
+
+
+def _checksum(text: str) -> int:
     return int(google_crc32c.value(text.encode()))
 
 
@@ -312,13 +337,19 @@ def _checked(values: dict[str, Any]) -> Record:
     """Raises ValueError for a record that cannot be trusted."""
     if missing := _REQUIRED_KEYS - values.keys():
         raise ValueError(f"the record lacks {', '.join(sorted(missing))}")
-    record = msgspec.convert(values, Record)
+    record = _converted(values)
     if _CHECKSUM not in values:
         # Only the first release writes no checksum, and it has no key that is unknown here.
         for key in _unknown_keys(values, record):
             raise ValueError(f"the record has the unknown key {key!r}")
-    elif values[_CHECKSUM] != _checksum(values):
+    elif values[_CHECKSUM] != _checksum(_canonical(values)):
         raise ValueError("the record fails its checksum")
+    return record
+
+
+def _converted(values: dict[str, Any]) -> Record:
+    """Raises ValueError for a record that no store can have."""
+    record = msgspec.convert(values, Record)
     fields = to_fields(record.fields)
     check_names(fields)
     if len(fields) != len(record.fields) or (record.parts and not fields):

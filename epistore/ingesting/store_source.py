@@ -22,10 +22,11 @@ from epistore.core.resize import Resize
 from epistore.core.rows import Array, Rows, to_array
 from epistore.format.part import ATTRS, KEPT_ID
 from epistore.format.receipt import resizes_of
-from epistore.format.record import is_store
+from epistore.format.record import DamagedRecordError, is_store
 from epistore.io.drivers import remote_path
 from epistore.io.file import File
 from epistore.io.remote import local_path
+from epistore.io.transfer import UnreachableError
 from epistore.io.url import is_url, shown
 from epistore.reading.cached.snapshot import open_cached
 from epistore.reading.episodes import StoredEpisodes
@@ -86,6 +87,10 @@ def is_store_at(location: str | os.PathLike[str]) -> bool:
         return False
     try:
         fetch_record(url, partial=True)
+    except UnreachableError:
+        raise
+    except DamagedRecordError:  # opening it will say so
+        return True
     except EpistoreError:  # reading it as files will tell what is wrong, if anything is
         return False
     return True

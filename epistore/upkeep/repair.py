@@ -15,6 +15,7 @@ from epistore.format.part import Part
 from epistore.format.record import (
     DamagedRecordError,
     PartEntry,
+    encode_record,
     new_name,
     read_record,
     store_path,
@@ -75,7 +76,7 @@ def _restore_record(root: Path, note: Callable[[str], None]) -> bool:
             disk.write_file(kept, (root / nodes.METADATA).read_bytes())
             disk.sync_tree(kept.parent)
             note(f"the damaged commit record is kept as {kept}")
-        back_up_record(root, record)
+        back_up_record(root, encode_record(root, record))
         write_record(root, record, over_damage=True)
     finally:
         lock.release()

@@ -13,7 +13,9 @@ from epistore.format.record import (
     INGESTS,
     PARTS,
     RETIRED,
+    EncodedRecord,
     Record,
+    encode_record,
     is_generated,
     is_store,
     new_name,
@@ -21,7 +23,7 @@ from epistore.format.record import (
     read_whole_record,
     retire_record,
     store_path,
-    write_record,
+    write_encoded,
 )
 from epistore.writing.lock import LOCK_FILE, WriterLock
 
@@ -33,6 +35,7 @@ class Transaction:
         self.root = root = store_path(root)
         self.owner = new_name()
         """What the names of this transaction's parts start with."""
+        self._committed: EncodedRecord | None = None
         vacant = create and _is_vacant(root)
         if not vacant:
             _check_is_store(root, create)
@@ -93,8 +96,14 @@ class Transaction:
             )
         if self.record.parts and record.lineage != self.record.lineage:
             retire_record(self.root, self.record)
-        self._back_up(record)  # first, so that the backup never lacks a commit
-        self.record = self._stored = write_record(self.root, record)
+        encoded = encode_record(self.root, record)
+        self._back_up(encoded)  # first, so that the backup never lacks a commit
+        if self._is_as_committed():  # so it has no attributes of the user's to keep
+            disk.replace_file(self.root / nodes.METADATA, encoded.document)
+        else:
+            write_encoded(self.root, encoded)
+        self._committed = encoded
+        self.record = self._stored = encoded.record
 
     def has_folders(self, folders: Iterable[str]) -> bool:
         """Whether these folders of parts are whole: each one's metadata is written last."""
@@ -117,7 +126,7 @@ class Transaction:
         for folder in sorted(unnamed):
             disk.remove(self.root / folder)
         if is_ahead:
-            self._back_up(stored)
+            self._back_up(encode_record(self.root, stored))
 
     def delete_store(self) -> None:
         """The record goes last, so that what a crash leaves is still known to be a store."""
@@ -140,17 +149,26 @@ class Transaction:
             with suppress(OSError):
                 folder.rmdir()  # fails, as it should, unless the folder is empty
 
-    def _back_up(self, record: Record) -> None:
-        if _is_blank(record):
+    def _back_up(self, encoded: EncodedRecord) -> None:
+        if _is_blank(encoded.record):
             disk.remove(self.root / BACKUP)
         else:
-            back_up_record(self.root, record)
+            back_up_record(self.root, encoded)
 
     def _retired_records(self) -> list[Record]:
         documents = self.root.glob(f"{RETIRED}/*/{nodes.METADATA}")
         return [read_record(document.parent) for document in documents]
 
+    def _is_as_committed(self) -> bool:
+        """Whether the record's file has the bytes of the last commit, and need not be parsed."""
+        with suppress(OSError):
+            document = (self.root / nodes.METADATA).read_bytes()
+            return self._committed is not None and document == self._committed.document
+        return False
+
     def _read_stored(self) -> Record | None:
+        if self._committed and self._is_as_committed():
+            return self._committed.record
         return read_record(self.root) if (self.root / nodes.METADATA).exists() else None
 
 

@@ -208,7 +208,9 @@ def test_a_gzipped_object_in_s3_is_named_unless_its_name_says_so(s3, source, tmp
 
 
 @pytest.mark.parametrize("name", ["web", "s3", "gcs", "hub"])
-def test_a_refused_connection_is_reported_at_once(request, monkeypatch, tmp_path, pauses, name):
+def test_a_refused_connection_is_reported_after_one_pause(
+    request, monkeypatch, tmp_path, pauses, name
+):
     request.getfixturevalue(name)
     with Web() as gone:
         pass
@@ -222,7 +224,7 @@ def test_a_refused_connection_is_reported_at_once(request, monkeypatch, tmp_path
         pauses.clear()
         with pytest.raises(TransferError, match="cannot be reached .Connection refused"):
             call(f"{site}/x.zarr", tmp_path / "store")
-        assert len(pauses) <= 2
+        assert len(pauses) == 1
 
 
 def test_a_server_that_has_answered_is_given_time_to_come_back(web, pauses):
@@ -254,3 +256,11 @@ def test_a_store_of_any_name_is_ingested_without_listing_its_parts(web, source, 
     store = epistore.ingest(web.upload(source), path)
     assert store.read(1)["actions"].tolist() == stored.read(1)["actions"].tolist()
     assert not [r for r in web.requests if re.search(r"parts/.+/$", r.path)]
+
+
+def test_a_store_with_a_damaged_record_is_not_walked(web, source):
+    make_store(source, [3], "raw")
+    record = source / "zarr.json"
+    record.write_text(record.read_text().replace('"steps":3', '"steps":4'))
+    assert "fails its checksum" in cli("info", web.upload(source)).stderr
+    assert {request.path.rpartition("/")[2] for request in web.requests} == {"zarr.json"}

@@ -53,6 +53,17 @@ def test_the_users_attributes_survive_every_commit(path):
     assert json.loads((path / "zarr.json").read_text())["attributes"]["robot"] == "arm 2"
 
 
+def test_an_attribute_that_is_set_between_a_writers_commits_survives(path):
+    with epistore.Writer(path) as writer:
+        for number in range(3):
+            writer.add(MASKED | {"größe": np.arange(3)})
+            writer.commit()
+            if number == 0:
+                zarr.open_group(path).attrs["robot"] = "arm 2"
+    assert zarr.open_group(path).attrs["robot"] == "arm 2"
+    assert len(epistore.open(path)) == 3
+
+
 @pytest.mark.parametrize("is_noticed_early", [True, False])
 def test_a_record_that_would_not_open_is_not_committed(path, is_noticed_early, monkeypatch):
     write(path, [MASKED])
