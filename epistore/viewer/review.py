@@ -47,9 +47,9 @@ class OfFrames(OfEpisode, rename="camel"):
 
 class Review:
     def __init__(self, store: Store) -> None:
-        origin = episodes_of(store).snapshot.origin
-        self._root = origin if isinstance(origin, Path) else None
-        self.read_only = _why_read_only(self._root)
+        snapshot = episodes_of(store).snapshot
+        self._root = snapshot.origin if isinstance(snapshot.origin, Path) else None
+        self.read_only = _why_read_only(self._root, snapshot.record.complete)
         self._catalog = Catalog.read(store)
         # Checking all of a store at a URL would download all of it.
         self._checking = Checking(everything=self._root is not None)
@@ -149,7 +149,9 @@ class Review:
         return self._catalog
 
 
-def _why_read_only(root: Path | None) -> str | None:
+def _why_read_only(root: Path | None, is_complete: bool) -> str | None:
+    if not is_complete:
+        return "its ingest is unfinished. To judge it, start `epistore view` again afterwards."
     if root is None:
         return "it is at a URL. To judge it, make a local copy with `epistore stage`."
     if not os.access(root, os.W_OK):

@@ -5,7 +5,7 @@ import * as api from "./api.js";
 import { make } from "./dom.js";
 import { errorText, numeral } from "./wording.js";
 
-// In pixels. episode.css leaves the same room for the axis, so that all tracks line up.
+// In pixels. timeline.css leaves the same room for the axis, so that all tracks line up.
 const AXIS_WIDTH = 52;
 const LEGEND_LINE = 15;
 const MIN_HEIGHT = 108;
