@@ -110,7 +110,8 @@ def read_only(source, scratch):
 
 def _import_formats():
     """No contender's imports are timed."""
-    importlib.import_module("pyarrow.parquet")
+    for name in ("h5py", "epistore.api.ingesting", "epistore.sources.containers.arrow_tables"):
+        importlib.import_module(name)
     importlib.import_module("pandas")  # pyarrow does so on first use, where it is installed
     formats()
 

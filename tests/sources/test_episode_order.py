@@ -34,6 +34,9 @@ def episodes(tmp_path, path):
         ({"step": [2, 0, 3, 1]}, [[1, 3, 0, 2]]),
         ({"step": [5, 6, 0, 1]}, [[0, 1], [2, 3]]),
         ({"step": [0, 1, 2, 0, 0, 1]}, [[0, 1, 2], [3], [4, 5]]),
+        ({"episode": [0, 1, 0, 0], "timestamp": [9.5, 9.1, 9.2, 9.7]}, [[2, 0, 3], [1]]),
+        ({"episode": [0, 0, 1, 1], "step": [7, 8, 3, 4]}, [[0, 1], [2, 3]]),
+        ({"env_id": [0.0, 1] * 2, "step": [1.0, 0, 0, 1]}, [[2, 0], [1, 3]]),
         # A time limit that only the step shows, and a step that counts on through the flags.
         ({"step": [0, 1, 0, 1, 0, 1], "done": [0, 0, 0, 1, 0, 0]}, [[0, 1], [2, 3], [4, 5]]),
         ({"step": [0, 1, 2, 3], "done": [0, 1, 0, 1]}, [[0, 1], [2, 3]]),
@@ -76,6 +79,13 @@ def test_interleaved_rows_without_a_known_id_need_its_name(episodes):
     assert episodes(marks, starts="none") == [list(range(8))]
 
 
+def test_a_row_for_each_agent_is_not_taken_for_a_step(episodes):
+    marks = {"episode": [0] * 8 + [1] * 2, "agent": [0, 1] * 5, "step": np.arange(10) // 2 % 4}
+    with pytest.raises(SourceError, match="interleaved.*-o ids=KEY,KEY"):
+        episodes(marks)
+    assert episodes(marks, ids="episode,agent") == [[0, 2, 4, 6], [1, 3, 5, 7], [8], [9]]
+
+
 def test_marks_can_be_ignored(episodes):
     assert episodes({"episode": [0, 1, 0, 1]}, ids="none") == [[0, 1, 2, 3]]
     assert episodes({"episode": [0, 0, 1], "t": [1, 0, 0]}, starts="none") == [[0, 1], [2]]
@@ -96,14 +106,15 @@ def test_an_episode_ends_when_all_agents_have(tmp_path, path, as_group, first_ag
             for n, rows in zip("ab", each, strict=True)
         }
     steps = {"obs": noise(8, 2, 3), "actions": noise(8, 2)}
-    store = epistore.ingest(write(tmp_path / "a.h5", steps | arrays), path)
+    options = {"layout": "steps"} if len(first_agent) == 2 and not as_group else {}
+    store = epistore.ingest(write(tmp_path / "a.h5", steps | arrays), path, options=options)
     assert store.seq_lengths.tolist() == [5, 3]
     for name, rows in arrays.items():
         assert_same(store.read(0)[name], rows[:5])
 
 
 def test_environments_side_by_side_are_not_taken_for_agents(episodes):
-    with pytest.raises(SourceError, match="ends a second time.*layout=steps_first"):
+    with pytest.raises(SourceError, match="go on after.*layout=steps_first"):
         episodes({"dones": np.column_stack([flags(6, 1, 3), flags(6, 5)])})
 
 

@@ -52,12 +52,14 @@ def as_flags(values: Array, place: str) -> Array:
 
 def bounds_from_starts(starts: Array) -> Array:
     """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows before the first flag are an episode."""
-    return np.union1d(np.flatnonzero(starts), [0, len(starts)])
+    return bounds_from_ends(np.roll(starts, -1))
 
 
 def bounds_from_ends(ends: Array) -> Array:
     """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows after the last flag are an episode."""
-    return np.union1d(np.flatnonzero(ends) + 1, [0, len(ends)])
+    is_bound = np.ones(len(ends) + 1, bool)
+    is_bound[1:-1] = ends[:-1]
+    return np.flatnonzero(is_bound)
 
 
 def end_flags(

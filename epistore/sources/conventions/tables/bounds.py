@@ -21,6 +21,7 @@ from epistore.sources.conventions.tables.order import (
     changes,
     counter_key,
     id_keys,
+    is_whole,
 )
 from epistore.sources.conventions.tables.steps import Steps
 from epistore.sources.source import Request
@@ -133,12 +134,11 @@ class BoundsFinder:
         column = self._arrays[key]
         tests = np.less, np.equal, lambda now, _: now > 1
         falls, repeats, is_later = (against_previous(column, test) for test in tests)
-        falls[self._streams[:-1]] = repeats[self._streams[:-1]] = False
+        known = reduce(np.union1d, self._by_ids().values(), self._streams)[:-1]
+        falls[known] = repeats[known] = False
         is_irregular, repeated = (falls & is_later).any(), (repeats & is_later).sum()
-        is_steps = (
-            column.dtype.kind != "f" and key.lower().removeprefix("time").strip("_") == "step"
-        )
-        if is_steps and not self._ids and (is_irregular or 3 * repeated > is_later.sum()):
+        is_steps = is_whole(column) and key.lower().removeprefix("time").strip("_") == "step"
+        if is_steps and not self._options.ids and (is_irregular or 3 * repeated > is_later.sum()):
             raise self._steps.unsure(
                 f"{key} neither counts up nor starts anew from row to row, as if several episodes "
                 "were interleaved. Name the columns that tell them apart with -o ids=KEY,KEY, or "
@@ -146,7 +146,7 @@ class BoundsFinder:
             )
         if is_irregular or not falls.any():
             return np.array([0, self._length])
-        if column.dtype.kind != "f" and repeats.any() and not repeated:
+        if is_whole(column) and repeats.any() and not repeated:
             # Only the first number repeats, as it does after an episode of one step.
             row = int(falls.argmax())
             first = column[row : row + 1].item()
@@ -173,9 +173,11 @@ class BoundsFinder:
         # `imitation` leaves out the last end. Others give an episode's last row, not the next.
         if kind == "ends" and key != "indices" and rows[-1:].tolist() == [length - 1]:
             rows = rows + 1
-        is_whole = rows[:1].tolist() == [0] if kind == "starts" else rows[-1:].tolist() == [length]
+        is_covered = (
+            rows[:1].tolist() == [0] if kind == "starts" else rows[-1:].tolist() == [length]
+        )
         is_ordered = (np.diff(rows, prepend=0, append=length) >= 0).all()
-        if not (is_ordered and (is_whole or key == "indices") and (values % 1 == 0).all()):
+        if not (is_ordered and (is_covered or key == "indices") and (values % 1 == 0).all()):
             raise self._steps.unsure(
                 f"{key} does not divide {length} rows into episodes, as their {kind} would. "
                 f"Mend it, or use {_OPTIONS}"

@@ -97,7 +97,10 @@ class EndFlags:
                 agents[agent].append(flags)
         if not agents:
             return shared
-        return self._all_ended(np.hstack([_any(each) for each in agents.values()]), shared)
+        are_agents = "" not in agents or self._steps.options.layout is not None
+        return self._all_ended(
+            np.hstack([_any(each) for each in agents.values()]), shared, are_agents
+        )
 
     def endings(self, edges: Array, note: Note) -> dict[str, Array]:
         """The fields `terminated` and `truncated` for every row, as far as the table has them."""
@@ -116,15 +119,16 @@ class EndFlags:
             for kind, flags in kinds.items()
         }
 
-    def _all_ended(self, agents: Array, shared: Array) -> Array:
-        """An agent may be flagged once, or from then on. The last one to end ends the episode."""
+    def _all_ended(self, agents: Array, shared: Array, are_agents: bool) -> Array:
+        """The last agent to end ends the episode. One that is flagged only once, and not from
+        then on, looks like an environment that was reset, unless these are known to be agents."""
         is_end, out = shared.copy(), np.zeros(agents.shape[1], bool)
         for row in np.flatnonzero(agents.any(axis=1) | shared).tolist():
-            if (out & agents[row] & ~agents[row - 1]).any() and not agents[row].all():
+            if not are_agents and (out & ~(agents[row] & agents[row - 1])).any():
                 raise self._steps.unsure(
-                    f"in row {row} an agent ends a second time before all others have. If they are "
-                    "environments that ran side by side, use -o layout=steps_first; if the flags "
-                    "end no episode, -o ends=none"
+                    "some columns of its end flags go on after they have ended. If they are "
+                    "environments that ran side by side, use -o layout=steps_first; if they are "
+                    "agents, -o layout=steps"
                 )
             out |= agents[row]
             if shared[row] or out.all():

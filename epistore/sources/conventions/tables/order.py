@@ -24,6 +24,7 @@ from epistore.sources.conventions.tables.steps import Steps
 from epistore.sources.source import Request
 
 _BLOCK_ROWS = 2**16
+_CLOCKS = ("timestamp", "time")
 
 
 def id_keys(steps: Steps, length: int) -> tuple[list[str], list[str]]:
@@ -37,7 +38,7 @@ def id_keys(steps: Steps, length: int) -> tuple[list[str], list[str]]:
     episodes, environment = [marks.get("ids", "")], marks.get("environment", "")
     episodes = [key for key in told if key != environment] or episodes
     has_environment = steps.is_column(environment, length) and (
-        environment in told or steps.arrays[environment].dtype.kind != "f"  # no sensor's reading
+        environment in told or is_whole(steps.arrays[environment])  # and no sensor's reading
     )
     return [k for k in episodes if steps.is_column(k, length)], [environment] * has_environment
 
@@ -47,6 +48,11 @@ def counter_key(steps: Steps, length: int) -> str | None:
     key = find_marks(steps.arrays).get("counter", "")
     is_usable = steps.is_column(key, length) and steps.arrays[key].dtype.kind in "iuf"
     return key if is_usable and steps.options.starts != "none" else None
+
+
+def is_whole(column: SourceArray) -> bool:
+    """Whether it has no fractions, going by its start. Some files hold nothing but floats."""
+    return column.dtype.kind != "f" or not (column[:_BLOCK_ROWS] % 1).any()
 
 
 def against_previous(column: SourceArray, test: Callable[[Array, Array], Array]) -> Array:
@@ -81,8 +87,14 @@ def in_order(steps: Steps, length: int, scratch: Scratch, request: Request) -> S
         steps = replace(steps, is_gathered=True)
     else:
         edges = bounds_from_starts(starts)
-    if counter and steps.arrays[counter].dtype.kind != "f":
-        column = steps.arrays[counter]
+    if steps.is_gathered and options.starts != "none":  # its rows may be in any order
+        counter = counter or next((k for k in _CLOCKS if steps.is_column(k, length)), None)
+    column = steps.arrays.get(counter or "")
+    if (
+        column is not None
+        and column.dtype.kind in "iuf"
+        and (steps.is_gathered or is_whole(column))
+    ):
         column = column if places is None else _moved(column, places, scratch)
         is_known = steps.is_episode or (bool(episodes) and len(edges) > 2)
         if (sorted_places := _sort(column, edges, is_known)) is not None:

@@ -148,11 +148,12 @@ def name_fields(steps: Steps, arrays: Arrays, note: Note) -> Transitions:
         if not keys and role == "observations":
             note("no array is named like observations. Say which are with -o observations=NAME")
     taken = tuple({each.name.partition("/")[0] for each in series.values()} - {"observations"})
+    tasks = [] if "task" in rest else [key for key in rest if key.lower() == "task"][:1]
     for key, array in rest.items():
         if not key.lower().startswith("next") and _is_camera(key, array):
             series[key] = Series.observed(key.removeprefix("frames/"), array, note)
         else:
-            own_series = Series.own(key, array, note, taken)
+            own_series = Series.own("task" if key in tasks else key, array, note, taken)
             series[key] = replace(own_series, is_scalar=key == "discount")
     return Transitions(series, nexts)
 
