@@ -63,15 +63,10 @@ def layout_of(file: File) -> Layout:
         header = next(csv.reader(last, delimiter=delimiter, skipinitialspace=True), [])
         header = header if len(header) in (filled, width) else list(map(str, range(filled)))
     names = [name.strip() for name in (header[0].removeprefix("#"), *header[1:])]
-    # Text may start with a space, but a number or a name does not.
-    padding = re.compile(f'(?:^|[{delimiter}]) +(?:{_NUMBER.pattern}\\s*(?:[{delimiter}]|$)|")')
-    unquoted = _QUOTES_OR_BRACKETS.sub('"', "".join(texts[:_SNIFFED_LINES]))
-    is_padded = delimiter == " " or any(map(padding.search, unquoted.splitlines()))
-    is_padded |= any(f"{delimiter} {name}" in unquoted for name in names[1:] if name.isidentifier())
     return Layout(
         delimiter,
         _decimal_mark(file, values, delimiter),
-        is_padded,
+        delimiter == " " or _is_padded(texts[:_SNIFFED_LINES], delimiter, names),
         names,
         width if len(names) == width + 1 and not names[-1] else max(width, len(names)),
         starts[first] if rows[first:] else None,
@@ -100,6 +95,15 @@ def _delimiter(lines: list[str]) -> str:
     sample = re.sub("[0-9]+", "1", "\n".join(sample.splitlines()[:_SNIFFED_LINES]))
     dialect = clevercsv.Sniffer().sniff(sample, ",;\t|")
     return (dialect and dialect.delimiter) or " "
+
+
+def _is_padded(lines: list[str], delimiter: str, names: list[str]) -> bool:
+    """Text may start with a space, but a number, a quote or a column's name does not."""
+    text = _QUOTES_OR_BRACKETS.sub('"', "".join(lines))
+    number = f"{_NUMBER.pattern}\\s*(?:[{delimiter}]|$)"
+    if re.search(f'(?:^|[{delimiter}]) +(?:{number}|")', text, re.M):
+        return True
+    return any(f"{delimiter} {name}" in text for name in names[1:] if name.isidentifier())
 
 
 def _header(file: File, rows: list[list[str]]) -> tuple[list[str] | None, int]:
