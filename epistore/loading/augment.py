@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # How much red, green and blue add to a pixel's grey, by BT.601.
 _GREY = np.array([0.299, 0.587, 0.114])
 _MID_GREY = 127.5
-# A CPU works on so many values at a time, so that their floats stay in its cache.
+# Each core of a CPU works on so many values at a time, so that their floats stay in its cache.
 _CPU_VALUES = 2**18
 
 
@@ -133,7 +133,8 @@ def _recolour(frames: "Tensor", factors: Array) -> None:
     )
     # Padding and a mix's absent cameras stay black, as they are on the robot. The half rounds.
     offsets = offsets * (pictures.amax(dim=2, keepdim=True) > 0) + 0.5
-    count = max(1, _CPU_VALUES // pictures[0].numel()) if frames.is_cpu else len(frames)
+    per_core = max(1, _CPU_VALUES // pictures[0].numel())
+    count = per_core * torch.get_num_threads() if frames.is_cpu else len(frames)
     floats = matrices.new_empty(2, *pictures[:count].shape)
     integers = torch.empty_like(floats[0], dtype=torch.int16)
     chunks = (torch.split(tensor, count) for tensor in (pictures, matrices, offsets))
