@@ -8,7 +8,8 @@ import pytest
 import epistore
 from epistore import EpistoreError
 from tests.expected import assert_same
-from tests.stores import decoded, encoded, episode, npz_source, shard_of
+from tests.sources.hdf5_files import write
+from tests.stores import decoded, encoded, episode, shard_of
 
 FILES = [encoded(frame) for frame in episode(0, 4, size=32)["frames/top"]]
 
@@ -93,8 +94,11 @@ def test_a_dropped_field_of_an_iterable_may_hold_anything(path, bad):
 def test_a_dropped_field_may_be_in_some_files_only(
     path, tmp_path, small_tasks, monkeypatch, caplog
 ):
-    npz_source(folder := tmp_path / "source", range(3))
-    np.savez(folder / "1.npz", **dict(np.load(folder / "1.npz")), debug=np.ones(3))
+    # ALOHA's files, since planning looks into every table and would meet the field there.
+    (folder := tmp_path / "source").mkdir()
+    steps = {"observations/qpos": np.ones((3, 2)), "action": np.ones((3, 2))}
+    for number, more in enumerate([{}, {"debug": np.ones(3)}, {}]):
+        write(folder / f"episode_{number}.hdf5", steps | more)
     assert len(epistore.ingest(folder, path, drop="debug", workers=1)) == 3
     monkeypatch.setattr("epistore.ingesting.plan._EPISODES_TO_FIND_DROPPED", 1)
     assert len(epistore.ingest(folder, tmp_path / "late", drop="debug", workers=1)) == 3
