@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def ask(viewer, name, body=None, headers=None):
     method, body = ("GET", None) if body is None else ("POST", json.dumps(body))
     connection.request(method, path, body, headers or {})
     with connection.getresponse() as reply:
-        text = reply.read().decode()
+        text = reply.read().decode(errors="replace")
     connection.close()
     return reply.status, json.loads(text) if "json" in reply.getheader("Content-Type") else text
 
@@ -133,6 +134,25 @@ def test_only_the_page_and_the_store_are_served(shared):
         ("save", marking(store.ids[0], "operator", "ana", "ben")),
     ]:
         assert ask(viewer, f"api/{name}", body)[0] == 400
+
+
+@pytest.mark.parametrize("name", ["format1.zarr", "format2.zarr"])
+def test_every_kind_of_field_of_a_released_store_is_shown(path, serve, name):
+    shutil.copytree(Path(__file__).parents[1] / "format" / name, path)
+    store, viewer = epistore.open(path), serve(path)
+    about = {"id": store.ids[0]}
+    _, episode = ask(viewer, "api/episode", about)
+    assert episode["cameras"]
+    for camera in episode["cameras"]:
+        for takes_video in (True, False):
+            frames = about | {"camera": camera["name"], "step": 0, "takesVideo": takes_video}
+            assert ask(viewer, "api/frames", frames)[0] == 200
+    for field in episode["curves"]:
+        request = about | {"field": field["name"], "steps": [0, 99], "dimensions": [0, 1]}
+        stored = store.read(0, slice(99))[field["name"]].astype(float)
+        first = stored.reshape(len(stored), -1)[:, 0].tolist()
+        _, curves = ask(viewer, "api/curves", request)
+        assert curves["lines"] == [[value if np.isfinite(value) else None for value in first]]
 
 
 def test_a_port_in_use_is_named(shared):

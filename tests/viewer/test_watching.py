@@ -83,6 +83,20 @@ def test_every_camera_shows_the_frame_of_the_step_shown(tmp_path, path, serve, v
         assert how in (None, page.locator("figure").nth(camera).get_attribute("data-sent-as"))
 
 
+def test_video_in_many_clips_is_found_at_any_step(path, serve, visit, monkeypatch):
+    monkeypatch.setattr("epistore.format.h264.CLIP_BYTES", 5000)
+    with epistore.Writer(path, codec="h264") as writer:
+        writer.add({"frames/top": numbered(range(9))})
+        writer.add({"frames/top": numbered(range(1500))})
+    page = visit(f"{serve(path).address}#episode={epistore.open(path).ids[1]}&step=1000")
+    shows(page, 1, 1000)
+    for step in range(1010, 1200, 10):
+        press(page, "Shift+ArrowRight")
+        shows(page, 1, step)
+        assert page.evaluate(READ_CAMERAS) == [step]
+    expect(page.locator("figure")).to_have_attribute("data-sent-as", "video")
+
+
 def test_video_with_a_rotation_tag_is_drawn_as_the_store_reads_it(tmp_path, path, serve, visit):
     def write(folder):
         for camera, (degrees, is_mirrored) in enumerate([(90, False), (180, False), (270, True)]):

@@ -167,7 +167,10 @@ export class Chart {
           values: (_, ticks) => ticks.map((tick) => precise(tick, 5)),
         },
       ],
-      series: [{}, ...curves.names.map((_, line) => ({ stroke: COLOURS[line], width: 1.25 }))],
+      series: [
+        {},
+        ...curves.names.map((_, line) => ({ stroke: COLOURS[line], width: 1.25, pxAlign: 0 })),
+      ],
     };
     this.#plot = new uPlot(options, [curves.steps, ...curves.lines], this.#area);
     this.#curves = curves;
