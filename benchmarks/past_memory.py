@@ -15,7 +15,7 @@ import numpy as np
 
 import epistore
 from benchmarks import footage, lossy_peers, video
-from benchmarks.checking import checking_from_disk
+from benchmarks.checksums import checking_from_disk
 from benchmarks.data import evict, size_of
 from benchmarks.isolated import isolated, peak_memory
 from benchmarks.report import Section, Target

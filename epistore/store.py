@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 
 from epistore.core.resize import Resize
 from epistore.inspection.description import as_html, as_text
-from epistore.loading.datasets import Transitions, Windows
+from epistore.loading.datasets import Sequences, Transitions, Windows
 from epistore.reading.view import View
 from epistore.sampling.goals import Goals, GoalSampler
+from epistore.sampling.sequences import SequenceSampler
 from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.window_spec import Offsets, Pad
 
@@ -36,6 +37,7 @@ class Store(View):
         fit: str = "stretch",
         rate: float | None = None,
         goals: Mapping[str, Goals] | None = None,
+        latest: Mapping[str, int] | None = None,
     ) -> Windows:
         """One window per anchor step t, as a dataset for a DataLoader or a Loader.
 
@@ -46,9 +48,11 @@ class Store(View):
         end. `attrs` adds values such as "task". `resize` is the (height, width) at which frames
         are served, and `fit` is "stretch", "pad" or "crop". With `rate`, offsets count ticks of so
         many Hz. Each entry of `goals` adds the observations of another step, as "<name>/<field>".
+        `latest` serves each step of a fast sensor's field as so many of its latest samples.
 
         A window holds each field, "masks/<field>" (true where the step is real), "episode" and
-        "step". The fields "timesteps" and "returns_to_go" are computed when named.
+        "step". The fields "next/<field>", "timesteps", "returns_to_go" and "agents_present" are
+        worked out when named.
         """
         return Windows(
             self,
@@ -62,6 +66,24 @@ class Store(View):
             fit=fit,
             rate=rate,
             goals=goals,
+            latest=latest,
+        )
+
+    def sequences(
+        self,
+        length: int,
+        fields: str | Iterable[str] | None = None,
+        *,
+        resize: str | tuple[int, int] | None = None,
+        fit: str = "stretch",
+    ) -> Sequences:
+        """`length` steps from every step on, running on into the next episode, as Dreamer needs.
+
+        The last episode runs on into the first, so nothing is padded. "is_first" and "is_last"
+        mark each slot that begins or ends an episode. The rest is as for `windows`.
+        """
+        return Sequences(
+            SequenceSampler(self._stored.resized(Resize.parse(resize, fit)), length, fields)
         )
 
     def transitions(
@@ -81,7 +103,8 @@ class Store(View):
         termination, and else gamma to the power of the steps taken. Past an episode's end the
         next observation is the final one, or zeros with "masks/next/<field>" false. `fields`
         names the observations, by default all frames and observations. `next_actions` adds
-        "next/actions". `resize`, `fit` and `goals` are as for `windows`.
+        "next/actions". With rewards or end flags per agent, each has its own discount.
+        `resize`, `fit` and `goals` are as for `windows`.
         """
         episodes = self._stored.resized(Resize.parse(resize, fit))
         sampler = TransitionSampler(episodes, n_step, gamma, fields, next_actions)

@@ -1,38 +1,48 @@
-"""A world model on clips from a mix of two stores, with DINO-WM's frame skip and grouped actions.
+"""A recurrent world model, on sequences that it records from 16 of Gymnasium's pendulums.
 
-The stores need a camera of the same name and size. Their actions may differ in width.
-Usage: python examples/world_model.py STORE STORE [STEPS]
+As in Dreamer, a sequence runs on across resets, and the model forgets its state at each.
+Usage: python examples/world_model.py NEW_STORE [STEPS]
 """
 
 import sys
 from itertools import islice
 
-import numpy as np
+import gymnasium
 import torch
 from torch import nn
 
 import epistore
 
-stores = {"first": epistore.open(sys.argv[1]), "second": epistore.open(sys.argv[2])}
-steps = int(sys.argv[3]) if len(sys.argv) > 3 else 500
-camera = next(name for name in stores["first"].fields if name.startswith("frames/"))
-groups = np.arange(4 * 3).reshape(4, 3)  # 4 frames, 3 steps apart, each with its 3 actions
-clips = {
-    name: store.windows({camera: groups[:, 0], "actions": groups}, pad=None)
-    for name, store in stores.items()
-}
-mixed = epistore.mix(clips, weights={"first": 0.7, "second": 0.3})
+path, steps = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 500
+
+envs = gymnasium.make_vec("Pendulum-v1", 16, "sync", max_episode_steps=50)
+envs.action_space.seed(0)
+seen, _ = envs.reset(seed=0)
+with epistore.Writer(path) as writer, writer.vector(16, autoreset="next_step") as environments:
+    for _ in range(400):
+        step = {"observations": seen, "actions": envs.action_space.sample()}
+        seen, rewards, terminated, truncated, _ = envs.step(step["actions"])
+        step |= {"rewards": rewards, "terminated": terminated, "truncated": truncated}
+        environments.add(step, done=terminated | truncated, final={"observations": seen})
+
+store = epistore.open(path)
+normalize = epistore.Normalizer.fit(store, {"observations": "zscore", "rewards": "zscore"})
+sequences = store.sequences(32, ["observations", "actions", "rewards", "next/observations"])
 
 torch.manual_seed(0)
-act = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(16), nn.Unflatten(1, (16, 1, 1)))
-encode, decode = nn.Conv2d(3, 16, 4, 4), nn.ConvTranspose2d(16, 3, 4, 4)
-optimizer = torch.optim.Adam(nn.ModuleList([act, encode, decode]).parameters(), 5e-3)
+cell, predict = nn.GRUCell(3 + 1, 64), nn.Linear(64, 3 + 1)
+optimizer = torch.optim.Adam([*cell.parameters(), *predict.parameters()], 5e-3)
 
-for step, batch in enumerate(islice(epistore.Loader(mixed, 16).forever(), steps)):
-    frames = epistore.float_frames(batch[camera])
-    now, then = frames[:, :-1].flatten(0, 1), frames[:, 1:].flatten(0, 1)
-    actions = batch["actions"][:, :-1].flatten(2).flatten(0, 1).float()
-    loss = nn.functional.mse_loss(decode(torch.relu(encode(now) + act(actions))), then)
+for step, batch in enumerate(
+    islice(epistore.Loader(sequences.map(normalize), 16).forever(), steps)
+):
+    inputs = torch.cat([batch["observations"], batch["actions"]], -1).float()
+    targets = torch.cat([batch["next/observations"], batch["rewards"][..., None]], -1).float()
+    state, states = torch.zeros(len(inputs), 64), []
+    for each, is_first in zip(inputs.unbind(1), batch["is_first"].unbind(1), strict=True):
+        states.append(state := cell(each, state * ~is_first[:, None]))
+    errors = (predict(torch.stack(states, 1)) - targets).square()
+    loss = errors[batch["masks/next/observations"]].mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -18,9 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-_HEAVY = (
-    "botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|ray|s3fs|tensorflow\\w*|torch"
-)
+_HEAVY = "botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|ray|s3fs|tensorflow\\w*|torch"
 # `--quick` leaves out these files, which start servers, trainers or many processes, or run long
 # searches. Of every other test it runs the first few cases.
 _SLOW = (
@@ -38,7 +36,9 @@ _SLOW = (
     "test_staging.py",
     "test_wheel.py",
     "training/test_dataloader.py",
+    "training/test_decoders.py",
     "training/test_other_frameworks.py",
+    "training/test_pusht_policy.py",
     "training/test_trainers.py",
     "viewer",
     "writing/test_faults.py",
@@ -57,6 +57,12 @@ def samples():
     if not folder:
         pytest.skip("EPISTORE_SAMPLES is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """So that no test writes to the user's."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

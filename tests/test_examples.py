@@ -46,7 +46,7 @@ def run(folder, *arguments):
     [
         ("diffusion_policy", ["plain.zarr"]),
         ("action_chunks", ["plain.zarr"]),
-        ("world_model", ["plain.zarr", "wider.zarr"]),
+        ("world_model", ["pendulums.zarr"]),
         ("decision_transformer", ["rl.zarr"]),
     ],
 )

@@ -1,12 +1,12 @@
 """Checking the indices and field names that a caller passes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from epistore.core.errors import OutOfRangeError, UnknownFieldError, UsageError, suggest
-from epistore.core.fields import Field, matches
+from epistore.core.fields import matches
 from epistore.core.rows import Array
 
 
@@ -49,8 +49,3 @@ def select_fields(patterns: str | Iterable[str], names: Collection[str]) -> list
             )
         selected.update(dict.fromkeys(found))
     return list(selected)
-
-
-def require_scalar(name: str, fields: Mapping[str, Field]) -> None:
-    if select_fields(name, fields) != [name] or fields[name].shape not in ((), (1,)):
-        raise UsageError(f"this needs one number per step in {name!r}, and the store has more.")

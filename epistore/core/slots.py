@@ -13,6 +13,7 @@ _ROW_BITS = 40
 class Slots:
     """The rows that each sample wants. Slot k of sample b is row `rows[b, k]` of part `parts[b]`.
 
+    Where samples run on into other episodes, `parts` has an entry for each slot instead.
     A slot that is not `real` is padding, and reads as zeros. If `real` is None, all slots are real.
     Real rows must exist: nothing checks that later.
     """
@@ -36,7 +37,8 @@ class Slots:
 
     def keys(self) -> Array:
         """A number for each slot's row that no other row of its field has, or -1 for padding."""
-        keys: Array = self.rows + (self.parts[:, None] << _ROW_BITS)
+        parts = self.parts[:, None] if self.parts.ndim == 1 else self.parts
+        keys: Array = self.rows + (parts << _ROW_BITS)
         return keys if self.real is None else np.where(self.real, keys, -1)
 
     @staticmethod
@@ -47,6 +49,13 @@ class Slots:
     def only(self, samples: Array) -> "Slots":
         real = None if self.real is None else self.real[samples]
         return Slots(self.parts[samples], self.rows[samples], real)
+
+    def within_episodes(self) -> "Slots":
+        """Itself, or with each slot as a sample of its own if samples span episodes."""
+        if self.parts.ndim == 1:
+            return self
+        real = None if self.real is None else self.real.reshape(-1, 1)
+        return Slots(self.parts.reshape(-1), self.rows.reshape(-1, 1), real)
 
     def consecutive(self) -> "Consecutive | None":
         """The same slots in a form that is faster to copy, if they have one."""
@@ -73,7 +82,7 @@ class Read(NamedTuple):
 
 
 class Values(Protocol):
-    """The values of one field, be they stored or computed."""
+    """The values of one field."""
 
     @property
     def field(self) -> Field: ...

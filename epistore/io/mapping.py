@@ -64,7 +64,12 @@ class Region:
         """Ask the kernel to start reading a range, without waiting for it."""
         for start in range(offset - offset % PAGE, offset + size, _ADVICE_BYTES):
             length = min(_ADVICE_BYTES, offset + size - start)
-            _libc().madvise(self._address + start, length, mmap.MADV_WILLNEED)
+            advise(self._address + start, length, mmap.MADV_WILLNEED)
+
+
+def advise(address: int, size: int, advice: int) -> None:
+    """The kernel may ignore it."""
+    _libc().madvise(address, size, advice)
 
 
 def may_map() -> bool:

@@ -1,18 +1,24 @@
 """Where a loader is, and in which order it goes on: all that its saved state describes."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from epistore.core.errors import UsageError
+import numpy as np
+
+from epistore.core.errors import StoreError, UsageError
 from epistore.core.progress import log_note
+from epistore.core.rows import Array
 from epistore.loading.ordering import Ordering
 from epistore.loading.ranks import Ranks
 from epistore.loading.state import State
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.order import Order, Resumed
+from epistore.sampling.renumbering import Renumbering
+from epistore.sampling.sampler import NO_SAMPLES
 from epistore.sampling.schedule import Position, Schedule, ScheduledBatch
-from epistore.sampling.weights import WeightedOrder, Weights
+from epistore.sampling.weights import WeightedOrder, Weights, checked_weights, on_host
 
 WEIGHTED_BATCHES = 4
 """Weighted draws cost less when several batches are drawn at once, but follow changes later."""
@@ -32,6 +38,8 @@ class Cursor:
         self.ordering = ordering
         """Of the present epoch."""
         self.weights = weights
+        self.latest_windows: tuple[Array, Array] = (NO_SAMPLES.indices, NO_SAMPLES.indices)
+        """The latest batch's indices as they were served, and as they are since a `refresh`."""
         self._newest = ordering
         """Of the next epoch, which may have more episodes."""
         self._seen = ordering.sampler
@@ -39,6 +47,11 @@ class Cursor:
         self._ranks, self._shuffle, self._seed, self._drop_last = ranks, shuffle, seed, drop_last
         self._begun: tuple[int, Lanes | None] | None = None
         """The epoch of a state that was loaded, which ends in the order that it began in."""
+        self._read_ids()
+
+    @property
+    def has_newer_ordering(self) -> bool:
+        return self.ordering is not self._newest
 
     def start_epoch(self, epoch: int) -> None:
         self.position, self.ordering = Position(epoch, 0), self._newest
@@ -71,16 +84,37 @@ class Cursor:
         return replace(self.schedule(), drop_last=True).epoch(self.position)
 
     def refresh(self) -> int:
-        """Have the next epoch include what was committed. Returns how many samples that adds."""
+        """Take in what was committed. Returns how many samples are new.
+
+        Episodes that were only added wait for the next epoch, unless there are weights.
+        """
         if self.weights is not None and len(self._seen.sizes()) > 1:
             raise UsageError("refresh() cannot go with weights on a mix, whose windows would move.")
         self._seen, before = self._seen.refreshed(), self._newest
-        if (sizes := self._ranks.least(self._seen.sizes())) != before.sampler.sizes():
+        only_added = int(self._seen.histories() == before.sampler.histories())
+        *sizes, only_added = self._ranks.least([*self._seen.sizes(), only_added])
+        if not only_added:
+            now = before.over(self._seen.shortened(sizes))
+            # If another rank looked just before a commit, all take it in at their next call.
+            return self._switch_to(now) if self._ranks.agree_on(now.digest) else 0
+        if sizes != before.sampler.sizes():
             self._newest = before.over(self._seen.shortened(sizes))
             if self.weights is not None:  # draws with replacement need no new epoch
                 self.weights.grow(self._newest.count)
                 self.ordering = self._newest
+                self._read_ids()
         return self._newest.count - before.count
+
+    def set_weights(self, indices: Any, weights: Any) -> None:
+        if self.weights is None:
+            raise UsageError(
+                "this Loader has no weights. Make it with weights=np.ones(len(windows))."
+            )
+        served, now = self.latest_windows
+        if served is not now and np.array_equal(on_host(indices), served):
+            values = np.broadcast_to(checked_weights(weights).reshape(-1), now.shape)
+            indices, weights = now[now >= 0], values[now >= 0]
+        self.weights.set(indices, weights)
 
     def state(self) -> dict[str, Any]:
         return State(
@@ -112,6 +146,27 @@ class Cursor:
         self.position = Position(saved.epoch, saved.consumed)
         self.ordering = self._newest if saved.weighted else ordering
         self._begun = saved.epoch, saved.lanes and Lanes(*saved.lanes)
+
+    def _switch_to(self, now: Ordering) -> int:
+        """At once, since dropped episodes must not be served. The epoch keeps its progress."""
+        before, (epoch, consumed) = self._newest, self.position
+        self.position = Position(epoch, consumed * now.count // max(1, self.ordering.count))
+        self.ordering = self._newest = now
+        if self.weights is not None:
+            renumbering = Renumbering(before.sampler, now.sampler)
+            self.weights.renumber(renumbering.new_indices, now.count)
+            served, latest = self.latest_windows
+            self.latest_windows = served, np.where(latest < 0, -1, renumbering.new_indices(latest))
+            return renumbering.added
+        if len(now.sampler.sizes()) == 1:
+            with suppress(StoreError):  # `clean` has deleted what the earlier ids are read from
+                return Renumbering(before.sampler, now.sampler).added
+        return max(0, now.count - before.count)
+
+    def _read_ids(self) -> None:
+        """Weights follow them, and by the next `refresh` their files may have been cleaned away."""
+        for episodes in self._newest.sampler.stores() if self.weights is not None else ():
+            episodes.ids()
 
     def _as_it_was(self, then: list[int] | None) -> Ordering:
         now = self._newest.sampler.sizes()

@@ -24,6 +24,7 @@ from epistore.robot.description import preprocessing_of
 from epistore.robot.preprocessing import Preprocessing
 from epistore.sampling.computed import computed_fields
 from epistore.sampling.goals import Goals, GoalSampler
+from epistore.sampling.latest_samples import with_latest
 from epistore.sampling.mapped import BatchFunction, MappedSampler
 from epistore.sampling.mix import MixSampler
 from epistore.sampling.plan import Allocate, Batch
@@ -177,12 +178,20 @@ class Windows(Dataset):
         fit: str = "stretch",
         rate: float | None = None,
         goals: Mapping[str, Goals] | None = None,
+        latest: Mapping[str, int] | None = None,
     ) -> None:
         episodes = episodes_of(store).resized(Resize.parse(resize, fit))
-        windows = resolve(episodes.fields, computed_fields(episodes.fields), offsets, fields, pad)
+        computed = computed_fields(episodes.fields)
+        windows = with_latest(
+            episodes, latest or {}, lambda stored: resolve(stored, computed, offsets, fields, pad)
+        )
         keys = [attrs] if isinstance(attrs, str) else attrs
         sampler = WindowSampler(episodes, windows, anchors, pad is not None, align, keys, rate)
         super().__init__(GoalSampler(sampler, goals) if goals else sampler)
+
+
+class Sequences(Dataset):
+    """One sequence per step, which runs on across episodes. See `Store.sequences`."""
 
 
 class Transitions(Dataset):
@@ -212,8 +221,8 @@ def mix(
     if not isinstance(sources, Mapping) or not sources:
         raise UsageError('mix takes a dict of windows, such as {"a": store.windows(16)}.')
     for name, source in sources.items():
-        if not isinstance(source, Windows | Transitions) or has_own_getitem(source):
-            raise UsageError(f"the source {name!r} is not plain windows or transitions.")
+        if not isinstance(source, Windows | Sequences | Transitions) or has_own_getitem(source):
+            raise UsageError(f"the source {name!r} is not plain windows, sequences or transitions.")
     samplers = {name: sampler_of(source) for name, source in sources.items()}
     sampler = MixSampler(samplers, weights, pad_to, bool(exact))
     for name, placed in sampler.placed.items():

@@ -23,7 +23,7 @@ import numpy as np
 from epistore.core.errors import EpistoreError
 from epistore.core.rows import Array
 from epistore.core.slots import Read, StoredValues
-from epistore.io.shared_memory import map_shared, nameless_file
+from epistore.io.shared_memory import new_shared_memory
 from epistore.loading.decoder_process import AddMemory, AddReader, Decode, Forget, SharedArray
 
 # With more, answers could fill the socket while the trainer waits to send, and both would hang.
@@ -75,9 +75,8 @@ class Decoders:
 
     def new_memory(self, size: int, is_reserved: bool = True) -> Array:
         """Bytes that the processes can write to."""
-        file, number = nameless_file(size, is_reserved), next(self._numbers)
+        (file, memory), number = new_shared_memory(size, is_reserved), next(self._numbers)
         try:
-            memory = map_shared(file, size)
             self._send_to_all(AddMemory(number, size), file)
         finally:
             os.close(file)

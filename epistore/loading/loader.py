@@ -125,22 +125,20 @@ class Loader:
 
         Four batches, and one more for each worker, may already be drawn with the old ones.
         """
-        if self._cursor.weights is None:
-            raise UsageError(
-                "this Loader has no weights. Make it with weights=np.ones(len(windows))."
-            )
-        self._cursor.weights.set(indices, weights)
+        self._cursor.set_weights(indices, weights)
 
     def refresh(self) -> int:
-        """Take in the episodes that were committed since, and return how many windows they add.
+        """Take in what was committed since, and return how many windows are new.
 
-        `forever()` and a loader with weights serve them at once. A `for` first ends its epoch. With
-        several ranks, all must call this at the same step.
+        Drops and edits count from the next batch on. So do added episodes, except in a `for`
+        without weights, which first ends its epoch. With several ranks, all must call this at the
+        same step.
         """
         if has_own_getitem(self._dataset):
             raise UsageError("refresh() cannot go with a subclass's own __getitem__.")
         cursor = self._cursor
-        if (added := cursor.refresh()) and cursor.weights is None:
+        added = cursor.refresh()
+        if added and cursor.has_newer_ordering:
             if self._loop is not None and self._loop.is_endless:
                 cursor.start_epoch(cursor.position.epoch + 1)
             elif self._loop is None and not cursor.position.consumed:
@@ -190,11 +188,12 @@ class Loader:
                         batch = self._transform(batch, scheduled.transform_seed)
                     if loop is self._loop:
                         cursor.position = scheduled.after
+                        cursor.latest_windows = scheduled.draw.indices, scheduled.draw.indices
                     yield batch
                     self._waiting.add_time_since_last_call(was_waiting=False)
                     del batch  # or it would stay out of the pool while the next one is gathered
                     if loop is self._loop and ordering is not cursor.ordering:
-                        break  # refresh() took in new episodes, so plan again
+                        break  # refresh() took in other episodes, so plan again
                 else:
                     if loop is self._loop:
                         cursor.start_epoch(cursor.position.epoch + 1)

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from epistore.core.rows import Array, object_rows
-from epistore.core.slots import StoredValues
 from epistore.loading.buffers import BufferPool
 from epistore.loading.datasets import Dataset, has_own_getitem, own_samples
 from epistore.loading.decoders import Decoders
@@ -24,6 +23,7 @@ from epistore.loading.lookahead import Group, Lookahead, Reach
 from epistore.loading.shuffle_buffer import ShuffleBuffer
 from epistore.loading.staffing import Staffing
 from epistore.loading.workers import Started, Workers
+from epistore.reading.field_reader import FieldReader
 from epistore.sampling.plan import Batch, PendingBatch
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
 from epistore.sampling.schedule import ScheduledBatch, concatenated
@@ -81,7 +81,9 @@ class Pipeline:
                         self._decoders.take_ready_answers()
                     if lookahead and not lookahead.load(next_group.number, workers, bool(started)):
                         break
-                    started.append((next_group.number, self._start(next_group, workers, lookahead)))
+                    started.append(
+                        (next_group.number, self._start(next_group, workers, lookahead, resident))
+                    )
                     next_group = None
                 if not started:
                     return
@@ -118,13 +120,19 @@ class Pipeline:
             yield Group(number, some, draw, resident.numbered(plan) if resident else plan)
 
     def _start(
-        self, group: Group, workers: Workers, lookahead: Lookahead | None
+        self,
+        group: Group,
+        workers: Workers,
+        lookahead: Lookahead | None,
+        resident: "Resident | None",
     ) -> Started[list[Sent]]:
-        pending = PendingBatch(group.plan, self._allocate)
+        allocate = partial(resident.allocate, self._allocate) if resident else self._allocate
+        pending = PendingBatch(group.plan, allocate)
         buffer = lookahead.buffer if lookahead else None
         awaited = buffer.serve(pending, group.number) if buffer else []
         for values, reads in list(pending.reads.items()) if self.staffing.groups_ahead else ():
-            assert isinstance(values, StoredValues)
+            if not isinstance(values, FieldReader):
+                continue
             for read in reads:
                 values.will_need(read.slots)
             if jobs := workers.start_decoding(values, reads):

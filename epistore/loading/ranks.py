@@ -54,6 +54,12 @@ class Ranks:
             everyones = gather(np.array(numbers)).reshape(world_size, -1).tolist()
         return [min(each) for each in zip(*everyones, strict=True)]
 
+    def agree_on(self, digest: str) -> bool:
+        """Whether all ranks have this one. It goes in pieces, since JAX has 32-bit integers."""
+        pieces = [int(digest[at : at + 4], 16) for at in range(0, len(digest), 4)]
+        least = self.least([*pieces, *(-piece for piece in pieces)])
+        return least[: len(pieces)] == [-piece for piece in least[len(pieces) :]]
+
 
 def _launched_as() -> tuple[int, int] | None:
     if group := _process_group():

@@ -4,28 +4,29 @@ The stored fields lie there in tables, one for each type of step. Whatever a fun
 given is gathered on the host as usual, since that is where the function runs.
 """
 
-import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from epistore.core.fields import COUNT, FINAL, Field
 from epistore.core.rows import BLOCK_BYTES, Array
-from epistore.core.slots import Read, Slots
+from epistore.core.slots import Read, Slots, positions_or_all
 from epistore.loading.devices import move
 from epistore.loading.tensors import to_tensor
 from epistore.reading.row_table import RowTable
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.plan import Entry, Plan, Result, StoredRows
+from epistore.sampling.plan import Allocate, Entry, Plan, Result, StoredRows
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
 
 # torch cannot index tensors of these types, so their bits are looked up as signed integers.
 _AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-class _Stretch(NamedTuple):
+@dataclass(eq=False)
+class _Stretch:
     """The rows that a view has of one field, and where they lie in a table."""
 
     rows: StoredRows
@@ -34,10 +35,15 @@ class _Stretch(NamedTuple):
     bounds: Array
     """Where each of those starts in the table, and where the last one ends."""
 
-    def numbers(self, slots: Slots, padding: int) -> Array:
-        keys = slots.keys()
-        episodes = self.first_keys.searchsorted(keys, side="right") - 1
-        return np.where(keys < 0, padding, self.bounds[episodes] + keys - self.first_keys[episodes])
+    field = COUNT
+
+    def gather(self, *reads: Read) -> None:
+        """As `Values`, it gives the number of each row in place of the row."""
+        for slots, out, at in reads:
+            keys = slots.keys()
+            episodes = self.first_keys.searchsorted(keys, side="right") - 1
+            numbers = self.bounds[episodes] + keys - self.first_keys[episodes]
+            out[positions_or_all(at)] = np.where(keys < 0, 0, numbers)
 
     def read_into(self, table: RowTable) -> None:
         values, (first, end) = self.rows.values, self.bounds[[0, -1]].tolist()
@@ -91,19 +97,19 @@ class Resident:
 
     def numbered(self, plan: Plan) -> Plan:
         """The same batch, with row numbers in place of the values that are on the device."""
-        writes = [Entry(key, 0) for key in self._steps]
-        for entry in (*plan.reads, *plan.writes):
-            key, rows, at, within = entry
-            if key in self._steps and isinstance(rows, StoredRows) and len(rows.slots):
-                stretch = self._stretches[self._steps[key], rows.episodes, rows.name]
-                numbers = stretch.numbers(rows.slots, self._fill_rows.get((key, rows.episodes), 0))
-                steps = self._layout[key].shape
-                shape = steps if rows.slots.width == math.prod(steps) else (-1,)
-                writes.append(
-                    Entry(key, numbers.reshape(len(numbers), *shape), at, within[: len(steps)])
-                )
-        on_host = plan.only(plan.layout.keys() - self._steps.keys())
-        return Plan(plan.size, self._layout, on_host.reads, writes + on_host.writes)
+        reads, writes = (
+            [
+                self._numbered(entry) if entry.key in self._steps else entry
+                for entry in entries
+                if entry.key not in self._steps or isinstance(entry.source, StoredRows)
+            ]
+            for entries in (plan.reads, plan.writes)
+        )
+        return Plan(plan.size, self._layout, reads, writes)
+
+    def allocate(self, allocate: Allocate, key: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Numbers start as 0, since what a mix pads is given none."""
+        return np.zeros(shape, dtype) if key in self._steps else allocate(key, shape, dtype)
 
     def look_up(self, batch: dict[str, Any]) -> dict[str, Any]:
         for key, step in self._steps.items():
@@ -112,6 +118,12 @@ class Resident:
             rows = signed.index_select(0, numbers.reshape(-1)).view(table.dtype)
             batch[key] = rows.reshape(numbers.shape + table.shape[1:])
         return batch
+
+    def _numbered(self, entry: Entry) -> Entry:
+        key, rows, at, within = entry
+        stretch = self._stretches[self._steps[key], rows.episodes, rows.name]
+        numbers = rows._replace(fill=self._fill_rows.get((key, rows.episodes)), stand_in=stretch)
+        return Entry(key, numbers, at, within[: len(self._layout[key].shape)])
 
 
 def _stretch_of(rows: StoredRows, start: int) -> _Stretch:

@@ -20,7 +20,7 @@ import numpy as np
 from epistore.core.machine import exit_with_parent
 from epistore.core.rows import Array
 from epistore.io.mapping import PAGE
-from epistore.io.shared_memory import map_shared, nameless_file
+from epistore.io.shared_memory import map_shared, new_shared_memory
 from epistore.loading.buffers import lease, reusable_bytes
 
 # Beyond this the caller is keeping batches, and gets plain copies.
@@ -35,8 +35,8 @@ class SharedBuffer:
         self.size = size
         self._pool = pool
         self._name = secrets.token_hex(8)
-        self._fd: int | None = nameless_file(PAGE + size)
-        self._memory = map_shared(self._fd, PAGE + size)
+        self._fd: int | None
+        self._fd, self._memory = new_shared_memory(PAGE + size)
         self._lent: Callable[[], Array | None] = lambda: None
         self.address: int = self._memory[PAGE:].ctypes.data
 

@@ -15,8 +15,9 @@ from itertools import repeat
 import numpy as np
 
 from epistore.core.fields import Field
-from epistore.core.rows import Array
+from epistore.core.rows import Array, as_bytes
 from epistore.core.slots import Read, Slots, StoredValues
+from epistore.io.shared_memory import HUGE_PAGE, use_huge_pages
 from epistore.loading.workers import Started, Workers
 from epistore.reading.row_table import RowTable, zeroed_bytes
 from epistore.sampling.lane_choice import BOOKKEEPING_BYTES
@@ -38,6 +39,8 @@ class _Pool:
         decoders = workers.decoders_of(values)
         new_memory = partial(decoders.new_memory, is_reserved=False) if decoders else zeroed_bytes
         self.table = RowTable(field, 1 + size // self.row_bytes, new_memory)
+        self._small_pages = as_bytes(self.table.rows)[: None if decoders else 0]
+        """The shared memory that is not in use yet."""
         self.untils: list[float] = [-1]
         """For each place that was ever used, the last batch that needs its row."""
         self.loads: list[Started[None] | None] = [None]
@@ -49,6 +52,10 @@ class _Pool:
             self.free.append(len(self.untils))
             self.untils.append(-1)
             self.loads.append(None)
+            unused = (len(self.table.rows) - len(self.untils)) * self.table.field.step_bytes
+            while len(self._small_pages) > unused:
+                use_huge_pages(self._small_pages[:HUGE_PAGE])
+                self._small_pages = self._small_pages[HUGE_PAGE:]
         return self.free.pop()
 
 

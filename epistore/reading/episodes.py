@@ -14,6 +14,7 @@ from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.format.part import ATTRS
 from epistore.reading.field_reader import FieldReader
+from epistore.reading.ids import ids_of
 from epistore.reading.snapshot import Snapshot
 from epistore.reading.timeline import Timeline
 
@@ -35,6 +36,7 @@ class StoredEpisodes:
         self.indices = np.arange(len(snapshot.lengths)) if indices is None else indices
         self.lengths: Array = snapshot.lengths[self.indices]
         self.has_masked_steps = snapshot.has_masked_steps
+        self.history = snapshot.history
         self.resize = resize
         self._resized = {
             name: resize.field(field)
@@ -67,6 +69,9 @@ class StoredEpisodes:
             )
         now = self.snapshot.refreshed()
         return self if now is self.snapshot else StoredEpisodes(now, None, self.resize)
+
+    def ids(self) -> list[str]:
+        return ids_of(self.snapshot).texts(self.indices)
 
     def resized(self, resize: Resize | None) -> "StoredEpisodes":
         if resize is None:

@@ -83,7 +83,7 @@ class FieldReader:
         is_cold = self.warmth is not None and self.warmth.is_cold
         direct = [_contiguous(read, self.field) for read in reads]
         rest = []
-        for read in direct:
+        for read in map(_within_episodes, direct):
             in_table = self._fetcher.fetch(read.slots)
             if in_table is False or (in_table is not True and not in_table.any()):
                 rest.append(read)
@@ -104,7 +104,7 @@ class FieldReader:
         self._fetcher.open(parts)
 
     def will_need(self, slots: Slots) -> None:
-        self._fetcher.will_need(slots)
+        self._fetcher.will_need(slots.within_episodes())
 
     def cost(self) -> ReadCost:
         columns = self._sampled_columns(np.arange(len(self._parts)))
@@ -164,6 +164,14 @@ def _contiguous(read: Read, field: Field) -> Read:
     if read.out.flags.c_contiguous and read.out.dtype == dtype:
         return read
     return Read(read.slots, np.empty((len(read.slots), *read.out.shape[1:]), dtype))
+
+
+def _within_episodes(read: Read) -> Read:
+    slots, out, at = read
+    if (apart := slots.within_episodes()) is slots:
+        return read
+    places = None if at is None else (at[:, None] * slots.width + np.arange(slots.width)).ravel()
+    return Read(apart, out.reshape(len(out) * slots.width, 1, *out.shape[2:]), places)
 
 
 def _reopen(

@@ -1,6 +1,7 @@
 """A store as one commit left it, and where each of its episodes lies."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +46,8 @@ class Snapshot:
         self.part_of: Array = np.repeat(np.arange(len(counts)), counts)
         self.first_rows: Array = _end_to_end([edges[:-1] for edges in bounds], np.int64)
         self.lengths: Array = _end_to_end([np.diff(edges) for edges in bounds], np.int64)
+        self.history = object()
+        """Shared with the snapshots that differ from this one only by episodes at the end."""
         self._readers: dict[tuple[str, Resize | None], FieldReader] = {}
 
     @classmethod
@@ -52,23 +55,18 @@ class Snapshot:
         return cls(root.resolve(), record_at(root, partial))
 
     def refreshed(self) -> "Snapshot":
-        """The same episodes, followed by those that were committed since."""
+        """The store as it is now."""
         record = self.current_record()
         if record.parts == self.record.parts:
             return self
-        now, count = self._with(record), len(self.lengths)
-        is_same = np.array_equal(now.lengths[:count], self.lengths)
-        if is_same and count and record.parts[: len(self.parts)] != self.record.parts:
-            # Small parts may have been joined, which moves episodes and does not change them.
-            is_same = self.fields.items() <= now.fields.items() and all(
-                np.array_equal(now.checksums(name)[:count], self.checksums(name))
-                for name in (MASKS, ATTRS, *self.fields)
-            )
-        if not is_same:
+        now = self._with(record)
+        if record.parts and not self.fields.items() <= now.fields.items():
             raise StoreError(
-                f"{self.root}: episodes were changed or dropped since the store was opened, and "
-                "only added ones can be taken in. Open it again, and make a new loader."
+                f"{self.root}: fields were dropped, renamed or replaced since the store was "
+                "opened. Open it again, and make a new loader."
             )
+        if record.parts[: len(self.parts)] == self.record.parts or self._is_start_of(now):
+            now.history = self.history
         return now
 
     def current_record(self) -> Record:
@@ -103,6 +101,16 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (str(self.root), mark_of(self.record))
+
+    def _is_start_of(self, other: "Snapshot") -> bool:
+        """Small parts may have been joined, which moves episodes and does not change them."""
+        count = len(self.lengths)
+        with suppress(StoreError):  # what was cleaned away cannot be compared
+            return np.array_equal(other.lengths[:count], self.lengths) and all(
+                np.array_equal(other.checksums(name)[:count], self.checksums(name))
+                for name in (MASKS, ATTRS, *self.fields)
+            )
+        return False
 
     def _with(self, record: Record) -> "Snapshot":
         return Snapshot(self.root, record, self.parts)

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from epistore.core.agents import REWARDS, agents_in, counted_rewards
 from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import MASKS, Field, is_frames
-from epistore.core.indices import as_integers, as_positions, require_scalar, select_fields
+from epistore.core.indices import as_integers, as_positions, select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots
 from epistore.core.stats import statistics
@@ -70,13 +71,17 @@ class View:
 
     @cached_property
     def returns(self) -> Array:
-        """The sum of each episode's rewards over its valid steps."""
-        require_scalar("rewards", self.fields)
-        returns = np.zeros(len(self))
-        for episodes, rewards, valid in self._stored.scan("rewards"):
-            values = np.where(valid, rewards.reshape(-1).astype(np.float64), 0)
-            returns[episodes[0] : episodes[-1] + 1] += np.bincount(episodes - episodes[0], values)
-        return _read_only(returns)
+        """The sum of each episode's rewards over its valid steps.
+
+        With rewards per agent it has a column for each, in the order of their axis or fields.
+        """
+        select_fields(REWARDS, self.fields)
+        agents = agents_in(REWARDS, self.fields)
+        returns = np.zeros((len(self), agents.count if agents else 1))
+        for episodes, rewards in counted_rewards(self._stored):
+            firsts = np.flatnonzero(np.diff(episodes, prepend=-1))
+            returns[episodes[firsts]] += np.add.reduceat(rewards, firsts)
+        return _read_only(returns if agents else returns[:, 0])
 
     def attrs(self, idx: int) -> Attrs:
         """What is known about the episode as a whole, such as `task`, `splits` and `source`."""

@@ -26,6 +26,7 @@ from epistore.sampling.rate import FPS, Rate
 from epistore.sampling.renamed import RenamedSampler
 from epistore.sampling.sampler import Sampler, Wrapper
 from epistore.sampling.saving import to_json
+from epistore.sampling.sequences import SequenceSampler
 from epistore.sampling.window_spec import FieldWindow
 from epistore.sampling.windows import WindowSampler
 
@@ -73,6 +74,11 @@ def _steps(base: Sampler, renames: list[RenamedSampler], fps: float | None) -> D
     inner = base.source if isinstance(base, GoalSampler) else base
     rate, align, windows = None, "left", dict[str, FieldWindow]()
     if isinstance(inner, WindowSampler):
+        if isinstance(inner, SequenceSampler) or any(w.is_latest for w in inner.windows.values()):
+            raise UsageError(
+                "preprocessing covers neither sequences nor `latest`. Take it from windows of the "
+                "other fields, such as windows(1), with the same resize, map and rename."
+            )
         rate, align = inner.ticks_per_second, inner.align
         fps = _steps_per_second(episodes, fps) if rate else None
         windows = {name: _on_robot(window, inner, fps) for name, window in inner.windows.items()}
@@ -82,7 +88,7 @@ def _steps(base: Sampler, renames: list[RenamedSampler], fps: float | None) -> D
     counter = TIMESTEPS if TIMESTEPS in windows and TIMESTEPS not in stored else None
     has_cameras = any(is_frames(field_of(key, goals)) for key in base.layout)
     ways = resizes_of(episodes.snapshot.origin, episodes.snapshot.record) if has_cameras else []
-    fields = {}
+    fields: Document = {}
     for key, served in base.layout.items():
         if key != without_mask(key) or key in ("episode", "step"):
             continue

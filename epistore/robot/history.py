@@ -91,3 +91,6 @@ class LatestWindow(WindowSampler):
         absent = (name for name in self.windows if not self._history.values(name).steps)
         plan.writes.extend(Entry(f"{MASKS}/{name}", False) for name in absent)
         return plan.only(self.layout)
+
+    def _agent_of(self, name: str) -> None:
+        """An agent that has left asks for no action."""

@@ -85,14 +85,17 @@ class FlaggedSteps(NamedTuple):
         count = len(episodes.lengths)
         if count <= self.episode_count:
             return FlaggedSteps(self.runs[self.runs[:, 0] < count], self.field, count)
-        if self.field is None:
-            raise UsageError(
-                "anchors= was given as an array, which says nothing of new episodes. "
-                "Record the flags as a bool field, and give its name instead."
-            )
-        new = flagged_steps(after(episodes, self.episode_count), self.field).runs
+        new = self.read_again(after(episodes, self.episode_count)).runs
         new[:, 0] += self.episode_count
         return FlaggedSteps(np.concatenate([self.runs, new]), self.field, count)
+
+    def read_again(self, episodes: Episodes) -> "FlaggedSteps":
+        if self.field is None:
+            raise UsageError(
+                "anchors= was given as an array, which says nothing of other episodes. "
+                "Record the flags as a bool field, and give its name instead."
+            )
+        return flagged_steps(episodes, self.field)
 
 
 class FlaggedAnchors(Anchors):

@@ -1,96 +1,118 @@
 """Values that windows can serve although no store holds them, and attrs as keys of a batch."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from epistore.core.agents import (
+    REWARDS,
+    Agents,
+    Departures,
+    agents_in,
+    agents_of,
+    counted_rewards,
+    departures_of,
+)
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, Field
+from epistore.core.fields import COUNT, FLAG, Field, in_group
 from epistore.core.rows import Array, object_rows
-from epistore.core.slots import Read, Slots, Values, positions_or_all
+from epistore.core.slots import Slots
+from epistore.sampling.anchors import Places
 from epistore.sampling.episodes import Episodes, after
 
 TIMESTEPS = "timesteps"
 RETURNS_TO_GO = "returns_to_go"
-
-
-class StepNumbers:
-    """Numbers the steps of some episodes from 1, so that they can index a table. Padding is 0."""
-
-    field = COUNT
-
-    def __init__(self, episodes: Episodes) -> None:
-        parts, first_rows = episodes.locations(slice(None))
-        self._rows_per_part = int((first_rows + episodes.lengths).max(initial=1))
-        self._starts, distinct = np.unique(parts * self._rows_per_part + first_rows, True)
-        self.episodes = episodes.only(distinct)
-        """In the order of their numbers. One that a view repeats is here once."""
-        self._first_numbers = 1 + np.cumsum(self.episodes.lengths) - self.episodes.lengths
-
-    def gather(self, *reads: Read) -> None:
-        for slots, out, at in reads:
-            values = self._values(*self._episodes_and_steps(slots))
-            out[positions_or_all(at)] = (
-                values if slots.real is None else np.where(slots.real, values, 0)
-            )
-
-    def _episodes_and_steps(self, slots: Slots) -> tuple[Array, Array]:
-        rows = slots.rows + slots.parts[:, None] * self._rows_per_part
-        episodes = self._starts.searchsorted(rows[:, :1], side="right") - 1
-        return episodes, rows - self._starts[episodes]
-
-    def _values(self, episodes: Array, steps: Array) -> Array:
-        numbers: Array = self._first_numbers[episodes] + steps
-        return numbers
-
-
-class Timesteps(StepNumbers):
-    def _values(self, episodes: Array, steps: Array) -> Array:
-        return steps
-
-
-class ReturnsToGo(StepNumbers):
-    """Holds one number for each step in memory."""
-
-    def __init__(self, episodes: Episodes, earlier: "ReturnsToGo | None" = None) -> None:
-        """`earlier` is of the same store when it had fewer episodes, which are not read again."""
-        super().__init__(episodes)
-        self.field = computed_fields(episodes.fields)[RETURNS_TO_GO]
-        new = after(self.episodes, len(earlier.episodes.lengths) if earlier else 0)
-        blocks = [np.where(valid, r.reshape(-1), 0) for _, r, valid in new.scan("rewards")]
-        rewards = np.concatenate([[], *blocks], dtype=np.float64, casting="unsafe")
-        # Summed per episode: a running sum over the store would carry a NaN into the others.
-        sums = [np.cumsum(each[::-1])[::-1] for each in np.split(rewards, new.lengths.cumsum())]
-        known = earlier._table if earlier else np.zeros(1)  # noqa: SLF001
-        self._table: Array = np.concatenate([known, *sums], dtype=self.field.dtype)
-
-    def _values(self, episodes: Array, steps: Array) -> Array:
-        values: Array = self._table[super()._values(episodes, steps)]
-        return values
+AGENTS_PRESENT = "agents_present"
 
 
 def computed_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
     """A stored field of the same name goes first."""
     fields = {TIMESTEPS: COUNT}
-    if (sums := summed_rewards(stored)) is not None:
-        fields[RETURNS_TO_GO] = sums
+    with suppress(UsageError):  # rewards that cannot be added up can still be served
+        fields |= summed_rewards(RETURNS_TO_GO, stored)
+        if agents := agents_of(stored):
+            fields[AGENTS_PRESENT] = Field(FLAG.dtype, (agents.count,), names=agents.names)
     return {name: field for name, field in fields.items() if name not in stored}
 
 
-def computed_values(episodes: Episodes, name: str, earlier: Values | None = None) -> Values:
-    """`earlier` is the same field when the store had fewer episodes."""
-    if name == TIMESTEPS:
-        return Timesteps(episodes)
-    return ReturnsToGo(episodes, earlier if isinstance(earlier, ReturnsToGo) else None)
+def summed_rewards(key: str, stored: Mapping[str, Field]) -> dict[str, Field]:
+    """The keys and the type of a sum of rewards, which has their form."""
+    dtypes = {field.dtype for name, field in stored.items() if in_group(name, REWARDS)}
+    dtype = np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+    if agents := agents_in(REWARDS, stored):
+        return dict.fromkeys(agents.keys(key), Field(dtype, agents.shape))
+    return {key: Field(dtype)} if REWARDS in stored else {}
 
 
-def summed_rewards(stored: Mapping[str, Field]) -> Field | None:
-    """The type of a sum of rewards, if the store has one reward per step."""
-    rewards = stored.get("rewards")
-    if rewards is None or rewards.kind != "array" or rewards.shape not in ((), (1,)):
+class Computed:
+    """The fields of `computed_fields`, for some episodes. Each is worked out when first asked."""
+
+    def __init__(self, episodes: Episodes, earlier: "Computed | None" = None) -> None:
+        """`earlier` is of the same store when it had fewer episodes, which are not read again."""
+        self._episodes = episodes
+        if earlier is not None and "_returns" in vars(earlier):
+            self._returns = _returns_to_go(episodes, earlier._returns)  # noqa: SLF001
+
+    def at(self, name: str, places: Places) -> Array:
+        if name == TIMESTEPS:
+            return places.step
+        if name == AGENTS_PRESENT:
+            return self.are_present(places)
+        firsts, sums = self._returns
+        column = self.agents.keys(RETURNS_TO_GO)[name] if self._has_own_rewards else 0
+        returns: Array = sums[firsts[places.episode] + places.step, column]
+        return returns
+
+    def are_present(self, places: Places) -> Array:
+        """With a last axis of agents."""
+        if self.departures is None:
+            return np.ones((*places.step.shape, self.agents.count), bool)
+        are_present: Array = places.step[..., None] <= self.departures.last_steps[places.episode]
+        return are_present
+
+    def owner_that_may_leave(self, field: str) -> int | None:
+        """The flags are read only if the field is an agent's."""
+        with suppress(UsageError):
+            if (agent := self.agents.owner_of(field)) is not None and self.departures is not None:
+                return agent
         return None
-    return Field(np.dtype(np.float64 if rewards.dtype == np.float64 else np.float32))
+
+    @cached_property
+    def agents(self) -> Agents:
+        return agents_of(self._episodes.fields) or Agents(1)
+
+    @cached_property
+    def departures(self) -> Departures | None:
+        return departures_of(self._episodes)
+
+    @cached_property
+    def _has_own_rewards(self) -> bool:
+        return agents_in(REWARDS, self._episodes.fields) is not None
+
+    @cached_property
+    def _returns(self) -> tuple[Array, Array]:
+        return _returns_to_go(self._episodes, None)
+
+
+def _returns_to_go(episodes: Episodes, known: tuple[Array, Array] | None) -> tuple[Array, Array]:
+    """Each episode's first row in a table, and that table, which has a row for each step."""
+    new = after(episodes, 0 if known is None else len(known[0]))
+    parts, first_rows = new.locations(slice(None))
+    # An episode that a view repeats is in the table once.
+    _, distinct, which = np.unique(Slots(parts, first_rows[:, None]).keys()[:, 0], True, True)
+    new = new.only(distinct)
+    dtype = next(iter(summed_rewards(REWARDS, episodes.fields).values())).dtype
+    width = (agents_in(REWARDS, episodes.fields) or Agents(1)).count
+    firsts, sums = known or (np.zeros(0, np.int64), np.zeros((0, width), dtype))
+    rewards = np.concatenate([sums[:0], *(block for _, block in counted_rewards(new))])
+    # Summed per episode: a running sum over the store would carry a NaN into the others.
+    ends = new.lengths.cumsum()
+    each = [np.cumsum(own[::-1], axis=0)[::-1] for own in np.split(rewards, ends)]
+    starts = len(sums) + (ends - new.lengths)[which]
+    return np.concatenate([firsts, starts]), np.concatenate([sums, *each], dtype=dtype)
 
 
 def attr_values(episodes: Episodes, key: str, known: Sequence[Any] = ()) -> list[Any]:

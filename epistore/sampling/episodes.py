@@ -36,7 +36,13 @@ class Episodes(Protocol):
     def only(self, positions: Array) -> Self: ...
 
     def refreshed(self) -> Self:
-        """These episodes and then those committed since, or itself if there are none."""
+        """The episodes that the store has now, or itself if nothing was committed."""
+
+    @property
+    def history(self) -> object:
+        """The same for episodes that differ only by some more or fewer at their end."""
+
+    def ids(self) -> list[str]: ...
 
     def values(self, name: str) -> Values:
         """Of a field, of "masks", or of "final/<field>"."""

@@ -45,6 +45,10 @@ def of_rate(rate: Rate) -> bytes:
     return f"rate{ratios}".encode() + episodes
 
 
+def of_latest(counts: Mapping[str, int]) -> bytes:
+    return f"latest{[[str(name), int(count)] for name, count in counts.items()]}".encode()
+
+
 def of_goals(goals: Mapping[str, Iterable[float | None]]) -> bytes:
     entries = [[str(name), *(x if x is None else float(x) for x in g)] for name, g in goals.items()]
     return f"goals{entries}".encode()

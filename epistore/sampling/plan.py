@@ -33,10 +33,12 @@ class StoredRows(NamedTuple):
     """The value of padding, if it is not zero."""
     is_near_anchor: bool = True
     """If so, the samples that are anchored nearby want much the same rows. Goals are not."""
+    stand_in: Values | None = None
+    """What to read in place of the field."""
 
     @property
     def values(self) -> Values:
-        return self.episodes.values(self.name)
+        return self.stand_in or self.episodes.values(self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,8 @@ class Plan(NamedTuple):
     reads: list[Entry]
     """Of `StoredRows`. No two overlap, so they can be carried out in any order, or all at once."""
     writes: list[Entry]
-    """Carried out in order, after the reads. Of a value, of a `Result`, or of `StoredRows`."""
+    """Carried out in order, after the reads. Of a value, of a `Result`, or of `StoredRows`, whose
+    padding leaves the batch as it is."""
 
     def only(self, keys: Collection[str]) -> "Plan":
         reads, writes = ([e for e in some if e.key in keys] for some in (self.reads, self.writes))
@@ -126,9 +129,9 @@ class PendingBatch:
         for key, source, at, within in plan.writes:
             out = batch[key][:, *within] if within else batch[key]
             if type(source) is StoredRows:
-                rows, source = source, np.empty((len(source.slots), *out.shape[1:]), out.dtype)
-                self._add_read(rows, source, None)
-            elif type(source) is Result and source.call not in self._given:
+                self._add_overwrite(source, out, at)
+                continue
+            if type(source) is Result and source.call not in self._given:
                 self._given[source.call] = self._lay_out(source.call.plan, f"{prefix}{key}:")
             self._writes.append((out, ... if at is None else at, source))
         return batch
@@ -141,3 +144,12 @@ class PendingBatch:
             if rows.fill is not None and slots.real is not None:
                 samples, padded = np.nonzero(~slots.real)
                 self._writes.append((out, (positions_in(at, samples), padded), rows.fill))
+
+    def _add_overwrite(self, rows: StoredRows, out: Array, at: Array | None) -> None:
+        if len(rows.slots):
+            keys, shape = rows.slots.keys(), rows.values.field.array_shape
+            samples, slots = np.nonzero(keys >= 0)
+            found = np.empty((len(samples), *shape), out.dtype)
+            self._add_read(rows._replace(slots=Slots.of_keys(keys[samples, slots])), found, None)
+            out = out.reshape(len(out), rows.slots.width, *shape)
+            self._writes.append((out, (positions_in(at, samples), slots), found))

@@ -75,19 +75,21 @@ class Sampler(ABC):
         return []
 
     def over(self, stores: Sequence[Episodes]) -> "Sampler":
-        """The same kind of samples, where each store has gained or lost episodes at its end."""
+        """The same kind of samples, over other episodes of the same stores."""
         return self
 
     def sizes(self) -> list[int]:
         return [len(episodes.lengths) for episodes in self.stores()]
 
-    def refreshed(self) -> "Sampler":
-        """Over the episodes that each store has now, or itself if none was committed.
+    def histories(self) -> list[object]:
+        return [episodes.history for episodes in self.stores()]
 
-        The samples of a store keep their indices. In a mix they move with their source's range.
-        """
+    def refreshed(self) -> "Sampler":
+        """Over the episodes that each store has now, or itself if they are the same."""
         stores = [episodes.refreshed() for episodes in self.stores()]
-        return self if [len(each.lengths) for each in stores] == self.sizes() else self.over(stores)
+        now = [(len(episodes.lengths), episodes.history) for episodes in stores]
+        is_same = now == list(zip(self.sizes(), self.histories(), strict=True))
+        return self if is_same else self.over(stores)
 
     def shortened(self, sizes: Sequence[int]) -> "Sampler":
         """As it was when each store had only so many episodes."""

@@ -1,24 +1,29 @@
 """Transitions for temporal-difference learning, one per step."""
 
 import copy
+import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from epistore.core.agents import REWARDS, Agents, Departures, agents_of, departures_of
 from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, Field, in_group
-from epistore.core.indices import require_scalar, select_fields
+from epistore.core.indices import select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, Places
 from epistore.sampling.computed import summed_rewards
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.keys import field_of, is_observation
+from epistore.sampling.keys import field_of, is_observation, without_mask
 from epistore.sampling.plan import Entry, Plan, StoredRows
 from epistore.sampling.sampler import Draw, Sampler, served
 from epistore.sampling.transition_rows import TransitionRows
+
+DISCOUNT = "discount"
 
 
 class TransitionSampler(Sampler):
@@ -40,11 +45,11 @@ class TransitionSampler(Sampler):
         observed = default if fields is None else select_fields(fields, stored)
         self._implied = {n for n in default if fields is None and stored[n].kind != "array"}
         self.actions = [name for name in stored if in_group(name, "actions")]
-        self.observed = [n for n in observed if n not in (*self.actions, "rewards", "discount")]
+        taken = (*self.actions, DISCOUNT)
+        self.observed = [n for n in observed if n not in taken and not in_group(n, REWARDS)]
         self.with_next = self.observed + (self.actions if next_actions else [])
         """The fields that are served as "next/<field>" too."""
-        for name in {"rewards", "terminated", "truncated"}.intersection(stored):
-            require_scalar(name, stored)
+        self.agents = agents_of(stored)
         for name in self.with_next:
             if stored.get(f"next/{name}", stored[name]) != stored[name]:
                 raise UsageError(
@@ -53,31 +58,40 @@ class TransitionSampler(Sampler):
                 )
         layout = {name: served(stored[name]) for name in (*self.observed, *self.actions)}
         layout |= {f"next/{name}": served(stored[name]) for name in self.with_next}
-        rewards = summed_rewards(stored)
-        layout |= {} if rewards is None else {"rewards": rewards}
-        layout["discount"] = Field(np.dtype(np.float32))
         masks = {f"{MASKS}/{name}": FLAG for name in layout}
+        outcomes = summed_rewards(REWARDS, stored)
+        self._rewards = list(outcomes)
+        keys, shape = (
+            (self.agents.keys(DISCOUNT), self.agents.shape) if self.agents else ([DISCOUNT], ())
+        )
+        outcomes |= dict.fromkeys(keys, Field(np.dtype(np.float32), shape))
+        layout |= outcomes
+        masks |= {f"{MASKS}/{key}": Field(FLAG.dtype, f.shape) for key, f in outcomes.items()}
         self.layout = layout | masks | {"episode": COUNT, "step": COUNT}
 
     def __len__(self) -> int:
         return self.anchors.count
 
     def rows(self, indices: Array) -> TransitionRows:
-        return TransitionRows(self.episodes, self.anchors.locate(indices), self.n_step)
+        return TransitionRows(
+            self.episodes, self.anchors.locate(indices), self.n_step, self._departures
+        )
 
     def plan(self, draw: Draw) -> Plan:
         return self.plan_at(self.anchors.locate(draw.indices))
 
     def plan_at(self, places: Places) -> Plan:
-        episodes, rows = self.episodes, TransitionRows(self.episodes, places, self.n_step)
-        valid, spanned = rows.valid(rows.spanned), rows.spanned
+        episodes = self.episodes
+        rows = TransitionRows(episodes, places, self.n_step, self._departures)
+        valid = rows.valid(rows.spanned)
         reads, writes = [], [Entry("episode", places.episode), Entry("step", places.step)]
         for name in (*self.observed, *self.actions):
             reads.append(Entry(name, StoredRows(episodes, name, rows.first)))
-            writes.append(Entry(f"{MASKS}/{name}", valid[:, 0]))
+            writes.append(Entry(f"{MASKS}/{name}", self._while_present(name, rows, valid[:, 0], 1)))
         for name in self.with_next:
             key = f"next/{name}"
-            writes.append(Entry(f"{MASKS}/{key}", self.has_next(name, rows)))
+            has_next = self._while_present(name, rows, self.has_next(name, rows), rows.count)
+            writes.append(Entry(f"{MASKS}/{key}", has_next))
             if key in episodes.fields:
                 # Stored because it is not always the next row: the episode spans a reset.
                 reads.append(Entry(key, StoredRows(episodes, key, rows.last())))
@@ -88,16 +102,49 @@ class TransitionSampler(Sampler):
                 slots = episodes.final_slots(places.episode[ending])
                 final = StoredRows(episodes, f"{FINAL}/{name}", slots, is_near_anchor=False)
                 writes.append(Entry(key, final, ending))
-        all_valid = valid[:, 0] if spanned.real is None else (valid == spanned.real).all(axis=1)
-        if "rewards" in self.layout:
-            counted = Slots(spanned.parts, spanned.rows, valid)
-            rewards = take(episodes.values("rewards"), counted).reshape(valid.shape)
+        return Plan(len(places.step), self.layout, reads, writes + self._outcomes(rows, valid))
+
+    def _outcomes(self, rows: TransitionRows, valid: Array) -> list[Entry]:
+        """The rewards and the discount. Here they have a last axis of agents, or of one."""
+        spanned, left = rows.spanned, rows.steps_left
+        all_valid = valid if spanned.real is None else (valid == spanned.real).all(axis=1)[:, None]
+        is_present = all_valid if left is None else all_valid & (left > 0)
+        terminated = rows.terminated[:, None] if left is None else rows.terminated
+        discount = np.where(terminated, 0, np.reshape(self._gamma**rows.count, (-1, 1)))
+        entries = self._by_agent(DISCOUNT, discount, is_present, self.agents)
+        if self._rewards:
+            counted, shape = Slots(spanned.parts, spanned.rows, valid), valid.shape
+            columns = [take(self.episodes.values(name), counted) for name in self._rewards]
+            columns = [each.reshape(*shape, math.prod(each.shape[2:])) for each in columns]
+            rewards = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=2)
+            agents = self.agents if self._rewards != [REWARDS] or rewards.shape[2] > 1 else None
+            if agents and left is not None:
+                rewards = np.where(np.arange(self.n_step)[:, None] < left[:, None], rewards, 0)
             if self.n_step > 1:
-                rewards = (rewards * self._gamma ** np.arange(self.n_step)).sum(axis=1)
-            writes += [Entry("rewards", rewards.reshape(-1)), Entry(f"{MASKS}/rewards", all_valid)]
-        discount = np.where(rows.terminated, 0, self._gamma**rows.count)
-        writes += [Entry("discount", discount), Entry(f"{MASKS}/discount", all_valid)]
-        return Plan(len(places.step), self.layout, reads, writes)
+                rewards = rewards * self._gamma ** np.arange(self.n_step)[:, None]
+            sums = rewards.sum(axis=1) if self.n_step > 1 else rewards[:, 0]
+            entries += self._by_agent(REWARDS, sums, is_present if agents else all_valid, agents)
+        return entries
+
+    @staticmethod
+    def _by_agent(key: str, values: Array, masks: Array, agents: Agents | None) -> list[Entry]:
+        if agents is None:
+            return [Entry(key, values[:, 0]), Entry(f"{MASKS}/{key}", masks[:, 0])]
+        return [
+            Entry(prefix + own, np.broadcast_to(both, (len(both), agents.count))[:, columns])
+            for own, columns in agents.keys(key).items()
+            for prefix, both in (("", values), (f"{MASKS}/", masks))
+        ]
+
+    def _while_present(
+        self, name: str, rows: TransitionRows, mask: Array, steps: Array | int
+    ) -> Array:
+        """An agent's own field is real only if that takes so many more steps."""
+        agent = self.agents.owner_of(name) if self.agents else None
+        if agent is None or rows.steps_left is None:
+            return mask
+        is_real: Array = mask & (rows.steps_left[:, agent] >= steps)
+        return is_real
 
     def has_next(self, name: str, rows: TransitionRows) -> Array:
         """Which transitions have a real next observation in a field."""
@@ -126,12 +173,19 @@ class TransitionSampler(Sampler):
 
     def identity(self) -> bytes:
         keys = [key for key in self.layout if key not in self.implied_keys()]
+        if self.agents and self.agents.names:  # a saved state knows one discount, and no group
+            own = (key for key in keys if not without_mask(key).startswith(f"{REWARDS}/"))
+            keys = list(dict.fromkeys(re.sub(f"(?<={DISCOUNT})/.*", "", key) for key in own))
         data = identity.of_data(self.episodes, self.anchors, keys)
         return identity.of_transitions(keys, self.n_step, self._gamma) + data
 
     @cached_property
     def anchors(self) -> Anchors:
         return Anchors(self.episodes, slice(None))
+
+    @cached_property
+    def _departures(self) -> Departures | None:
+        return departures_of(self.episodes)
 
     @cached_property
     def _has_final(self) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Drawing samples with replacement, each as often as its weight says."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Weights:
     _tree: Array
 
     def __init__(self, weights: Any, count: int) -> None:
-        values = _checked(weights)
+        values = checked_weights(weights)
         if values.shape != (count,):
             raise UsageError(
                 f"weights takes one number for each of {count} windows, not {values.shape}."
@@ -36,8 +37,8 @@ class Weights:
             self.total()
 
     def set(self, indices: Any, weights: Any) -> None:
-        positions = as_positions(_on_host(indices), self._count, "window").reshape(-1)
-        values = _checked(weights).reshape(-1)
+        positions = as_positions(on_host(indices), self._count, "window").reshape(-1)
+        values = checked_weights(weights).reshape(-1)
         if len(values) not in (1, len(positions)):
             raise UsageError(f"there are {len(values)} weights for {len(positions)} windows.")
         self._largest = max(self._largest, float(values.max(initial=0)))
@@ -50,6 +51,12 @@ class Weights:
         if count > self._first_leaf:
             self._build(np.pad(self._tree[self._first_leaf :][:before], (0, count - before)))
         self.set(np.arange(before, count), self._largest or 1)
+
+    def renumber(self, new_indices: Callable[[Array], Array], count: int) -> None:
+        """Each weight moves with its sample, or goes with it. New samples are as in `grow`."""
+        places, weights = new_indices(np.arange(self._count)), np.full(count, self._largest or 1.0)
+        weights[places[places >= 0]] = self._tree[self._first_leaf :][: self._count][places >= 0]
+        self._build(weights)
 
     def total(self) -> float:
         if self._changed:
@@ -109,12 +116,12 @@ class WeightedOrder:
         return Picks(self._indices[chosen], probabilities=self._probabilities[chosen])
 
 
-def _on_host(values: Any) -> Any:
+def on_host(values: Any) -> Any:
     return values.detach().cpu() if hasattr(values, "detach") else values
 
 
-def _checked(weights: Any) -> Array:
-    weights = _on_host(weights)
+def checked_weights(weights: Any) -> Array:
+    weights = on_host(weights)
     try:
         values = np.asarray(weights.double() if hasattr(weights, "double") else weights, np.float64)
     except (TypeError, ValueError) as error:

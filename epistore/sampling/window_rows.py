@@ -28,7 +28,7 @@ class WindowRows:
 
     def __init__(self, places: Places, pattern: Pattern) -> None:
         self.parts = places.part
-        self._pattern = pattern
+        self._anchors, self._pattern = places, pattern
         self._offsets = pattern.offsets
         if pattern.row_of is not None:
             self._offsets = pattern.offsets[pattern.row_of[places.episode]]
@@ -43,8 +43,11 @@ class WindowRows:
         if self.has_padding:
             self._pad(places)
 
+    def places(self) -> Places:
+        anchors = Places(*(each[:, None] for each in self._anchors))
+        return anchors._replace(step=self.rows() - anchors.first_row)
+
     def slots(self, edge: bool) -> Slots:
-        """Padding reads as zeros, or with `edge` as the nearest step of the episode."""
         return _WindowSlots(self, self.has_padding and not edge)
 
     def rows(self) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, Field, in_group, is_bfloat16, without_next
+from epistore.core.fields import COUNT, Field, in_group, is_bfloat16, matches, without_next
 from epistore.core.indices import as_integers, select_fields
 from epistore.core.rows import Array
 from epistore.sampling.keys import is_observation
@@ -27,6 +27,8 @@ class FieldWindow:
     """The value of padding, or None for zeros and for edge padding."""
     is_implied: bool = False
     """Whether it is text or ragged, and served without having been named."""
+    is_latest: bool = False
+    """Whether a step holds the latest samples of a fast sensor, as many as `field` says."""
 
 
 def resolve(
@@ -36,7 +38,7 @@ def resolve(
     fields: str | Iterable[str] | None,
     pad: Pad | Mapping[str, Pad] | None,
 ) -> dict[str, FieldWindow]:
-    known = {**stored, **computed}
+    known = {**_next_fields(stored), **stored, **computed}
     implied: list[str] = []
     if isinstance(offsets, Mapping):
         if fields is not None:
@@ -63,6 +65,10 @@ def resolve(
     return windows | {name: replace(windows[name], is_implied=True) for name in implied}
 
 
+def _next_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
+    return {f"next/{name}": field for name, field in stored.items() if name == without_next(name)}
+
+
 def _is_essential(name: str) -> bool:
     """Whether a default window needs this field, of whatever kind it is."""
     return is_observation(without_next(name)) or in_group(name, "actions")
@@ -71,11 +77,17 @@ def _is_essential(name: str) -> bool:
 def _by_field(
     values: Mapping[str, Any], stored: Mapping[str, Field], computed: Mapping[str, Field]
 ) -> dict[str, Any]:
-    """A glob stands for stored fields only, and a field's own name overrules it."""
+    """A glob stands for stored fields only, and a field's own name overrules it.
+
+    "next/<field>" is worked out only where the store has nothing of that name.
+    """
     by_field = {}
     for pattern, value in values.items():
         is_glob = any(letter in str(pattern) for letter in "*?[")
-        names = select_fields([pattern], stored if is_glob else {**stored, **computed})
+        known = stored if is_glob else {**stored, **computed}
+        if str(pattern).startswith("next/") and not any(matches(n, pattern) for n in stored):
+            known = _next_fields(stored)
+        names = select_fields([pattern], known)
         by_field.update({name: values.get(name, value) for name in names})
     return by_field
 

@@ -1,24 +1,34 @@
 """Windows of steps: index arithmetic on the whole batch, and one read per field."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
-from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, TASKS, TEXT, Field
+from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, TASKS, TEXT, Field, without_next
 from epistore.core.rows import Array, object_rows
-from epistore.core.slots import Values, take
+from epistore.core.slots import take
 from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, Places, flagged_steps
-from epistore.sampling.computed import attr_array, attr_values, computed_values
+from epistore.sampling.computed import Computed, attr_array, attr_values
 from epistore.sampling.episodes import Episodes, Timeline
 from epistore.sampling.keys import is_observation, without_mask
-from epistore.sampling.plan import Entry, Plan, StoredRows
+from epistore.sampling.plan import Entry, Plan
 from epistore.sampling.rate import FPS, Rate
 from epistore.sampling.sampler import Draw, Sampler, served
+from epistore.sampling.window_fields import (
+    SampleRows,
+    Wanted,
+    add_computed,
+    add_latest,
+    add_next,
+    add_stored,
+)
 from epistore.sampling.window_rows import Pattern, WindowRows
 from epistore.sampling.window_spec import FieldWindow
 
@@ -52,13 +62,15 @@ class WindowSampler(Sampler):
         for name, window in self.windows.items():
             offsets = window.offsets if self._stays_in_place(window.offsets) else None
             self.layout[name] = served(window.field, window.offsets.shape, offsets)
-            self.layout[f"{MASKS}/{name}"] = served(FLAG, window.offsets.shape)
+            samples = window.field.shape[:1] if window.is_latest else ()
+            self.layout[f"{MASKS}/{name}"] = served(FLAG, window.offsets.shape + samples)
         self.layout |= {"episode": COUNT, "step": COUNT}
         for key in self._attr_keys:
             if key in self.layout or key in RESERVED:
                 raise UsageError(f"the attr {key!r} cannot be served: a batch has its own {key!r}.")
             self.layout[key] = Field(self._attrs[key].dtype if key in self._attrs else TEXT.dtype)
         self._count = self.anchors.count
+        self._adders  # noqa: B018  (so that what cannot be served is refused now)
 
     def _stays_in_place(self, offsets: Array) -> bool:
         """Aligning right moves steps, unless all padding comes before them anyway."""
@@ -79,29 +91,28 @@ class WindowSampler(Sampler):
         return self.plan_at(self.anchors.locate(draw.indices))
 
     def plan_at(self, places: Places) -> Plan:
-        episodes, size = self.episodes, len(places.step)
-        reads, writes = [], [Entry("episode", places.episode), Entry("step", places.step)]
+        return self._plan_rows(places, partial(WindowRows, places))
+
+    def _plan_rows(self, places: Places, rows_of: Callable[[Pattern], SampleRows]) -> Plan:
+        episodes = self.episodes
+        writes = [Entry("episode", places.episode), Entry("step", places.step)]
+        plan = Plan(len(places.step), self.layout, [], writes)
         for pattern, names in self._patterns:
-            rows = WindowRows(places, pattern)
+            rows = rows_of(pattern)
             valid = rows.inside
             if episodes.has_masked_steps:
                 valid = take(episodes.values(MASKS), rows.slots(edge=False))
             for name in names:
-                window = self.windows[name]
-                slots, shape = rows.slots(window.edge), (size, *window.offsets.shape)
-                writes.append(Entry(f"{MASKS}/{name}", valid.reshape(shape)))
-                if name in self._computed:
-                    values = take(self._computed[name], slots)
-                    if window.fill is not None:
-                        values[~rows.inside] = window.fill
-                    writes.append(Entry(name, values.reshape(shape)))
-                else:
-                    reads.append(Entry(name, StoredRows(episodes, name, slots, window.fill)))
+                add, agent = self._adders[name]
+                is_present = None
+                if agent is not None:
+                    is_present = self._computed.are_present(rows.places())[..., agent]
+                add(plan, Wanted(episodes, name, self.windows[name], rows, valid, is_present))
         writes += [Entry(key, values[places.episode]) for key, values in self._attrs.items()]
         for key, timeline in self._timelines.items():
             texts = [text or "" for text in timeline.at(places.episode, places.step)]
             writes.append(Entry(key, object_rows(texts)))
-        return Plan(size, self.layout, reads, writes)
+        return plan
 
     def episode_ends(self) -> Array:
         return self.anchors.ends
@@ -121,21 +132,31 @@ class WindowSampler(Sampler):
     def over(self, stores: Sequence[Episodes]) -> Sampler:
         other = copy.copy(self)  # which leaves out all that is cached
         (other.episodes,) = (episodes,) = stores
-        known = ((k, v) for k, v in self._attr_values.items() if k not in other._timelines)  # noqa: SLF001
-        other._attr_values = {k: attr_values(episodes, k, v) for k, v in known}  # noqa: SLF001
-        if self.ticks_per_second is not None:
-            other._fps = attr_values(episodes, FPS, self._fps)  # noqa: SLF001
-        if isinstance(self._chosen, FlaggedSteps):
-            other._chosen = self._chosen.over(episodes)  # noqa: SLF001
-        if "_computed" in vars(self) and other.sizes() >= self.sizes():
-            earlier = self._computed.items()
-            other._computed = {n: computed_values(episodes, n, known) for n, known in earlier}  # noqa: SLF001
+        if episodes.history is self.episodes.history:
+            self._hand_over_to(other)
+        elif isinstance(self._chosen, FlaggedSteps):
+            other._chosen = self._chosen.read_again(episodes)  # noqa: SLF001
         other._lay_out()  # noqa: SLF001
         return other
 
+    def _hand_over_to(self, other: "WindowSampler") -> None:
+        """What is known of the episodes that both have, so that only new ones are read."""
+        episodes, cached = other.episodes, vars(other)
+        known = ((k, v) for k, v in self._attr_values.items() if k not in other._timelines)  # noqa: SLF001
+        cached["_attr_values"] = {key: attr_values(episodes, key, values) for key, values in known}
+        if self.ticks_per_second is not None:
+            cached["_fps"] = attr_values(episodes, FPS, self._fps)
+        if isinstance(self._chosen, FlaggedSteps):
+            cached["_chosen"] = self._chosen.over(episodes)
+        if other.sizes() >= self.sizes():
+            cached["_computed"] = Computed(episodes, self._computed)
+
     def identity(self) -> bytes:
         windows = {name: window for name, window in self.windows.items() if not window.is_implied}
-        data = identity.of_data(self.episodes, self.anchors, windows)
+        stored = [name if name in self.episodes.fields else without_next(name) for name in windows]
+        data = identity.of_data(self.episodes, self.anchors, stored)
+        if latest := {name: w.field.shape[0] for name, w in windows.items() if w.is_latest}:
+            data += identity.of_latest(latest)
         if isinstance(self._chosen, FlaggedSteps):
             data += identity.of_flagged_steps(self._chosen)
         if self._rate is not None:
@@ -152,9 +173,32 @@ class WindowSampler(Sampler):
         return Anchors(self.episodes, self._chosen, -low, high)
 
     @cached_property
-    def _computed(self) -> dict[str, Values]:
-        names = (name for name in self.windows if name not in self.episodes.fields)
-        return {name: computed_values(self.episodes, name) for name in names}
+    def _computed(self) -> Computed:
+        return Computed(self.episodes)
+
+    @cached_property
+    def _adders(self) -> dict[str, tuple[Callable[[Plan, Wanted], None], int | None]]:
+        """For each field, what adds it to a plan, and whose it is if that agent may leave."""
+        return {name: (self._adder(name), self._agent_of(name)) for name in self.windows}
+
+    def _adder(self, name: str) -> Callable[[Plan, Wanted], None]:
+        if name in self.episodes.fields:
+            return add_latest if self.windows[name].is_latest else add_stored
+        if name == without_next(name):
+            return partial(add_computed, computed=self._computed)
+        strides = set(self._rate.steps_per_tick if self._rate else ()) or {Fraction(1)}
+        if len(strides) > 1 or (stride := strides.pop()).denominator != 1:
+            raise UsageError(
+                f"{name!r} needs a tick of `rate` to be the same whole number of steps in every "
+                f"episode. Choose such a rate, or ask for {without_next(name)!r} one offset later."
+            )
+        has_final = self.episodes.has_final(without_next(name))
+        return partial(
+            add_next, stride=int(stride), has_final=has_final if has_final.any() else None
+        )
+
+    def _agent_of(self, name: str) -> int | None:
+        return self._computed.owner_that_may_leave(name)
 
     @cached_property
     def _patterns(self) -> list[tuple[Pattern, list[str]]]:

@@ -272,8 +272,7 @@ def test_a_store_follows_its_url_as_it_grows(web, path, cache):
         writer.add(added := episode(2, 5))
     assert_reads(epistore.Store(episodes_of(store).refreshed()), [*episodes, added])
     epistore.compact(path, drop=[0])
-    with pytest.raises(epistore.EpistoreError, match="changed or dropped"):
-        episodes_of(store).refreshed()
+    assert_reads(epistore.Store(episodes_of(store).refreshed()), [episodes[1], added])
 
 
 def test_a_pickle_is_the_same_snapshot_in_another_process(web, path, cache, tmp_path):

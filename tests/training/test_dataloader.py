@@ -312,7 +312,7 @@ def test_without_shared_memory_batches_are_copied(windows, monkeypatch):
     def full(size):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("epistore.loading.shared_buffers.nameless_file", full)
+    monkeypatch.setattr("epistore.loading.shared_buffers.new_shared_memory", full)
     assert check(DataLoader(windows, 4, num_workers=2)) == 104
 
 

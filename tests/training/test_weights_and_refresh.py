@@ -9,6 +9,7 @@ import epistore
 from epistore import Loader
 from epistore.sampling.order import InProportion, Shuffled
 from epistore.sampling.weights import Weights
+from tests.expected import Expected
 from tests.stores import write
 
 
@@ -157,12 +158,67 @@ def test_a_state_survives_an_append(windows, path):
         Loader(epistore.compact(path, drop=[0]).windows(1), 4).load_state_dict(state)
 
 
-def test_refresh_refuses_a_view_and_a_store_that_lost_episodes(windows, path):
+def test_refresh_refuses_a_view_and_a_store_that_lost_a_field(windows, path):
     with pytest.raises(epistore.EpistoreError, match="whole store"):
         Loader(epistore.open(path).select([0]).windows(1), 2).refresh()
-    epistore.compact(path, drop=[0])
-    with pytest.raises(epistore.EpistoreError, match="changed or dropped"):
+    epistore.edit(path, rename={"observations": "y"})
+    with pytest.raises(epistore.EpistoreError, match="fields were dropped, renamed"):
         Loader(windows, 2).refresh()
+
+
+def numbered(number):
+    return {"x": 10 * number + np.arange(4), "rewards": np.full(4, number)}
+
+
+@pytest.mark.parametrize("is_endless", [False, True])
+def test_a_running_loop_follows_drops_and_edits_at_once(path, is_endless):
+    store = write(path, [Expected(numbered(n), attrs={"number": n}) for n in range(6)])
+    windows = store.windows(1, ["x", "returns_to_go"], anchors="masks", attrs="number")
+    loader = Loader(windows, 2, numpy=True)
+    batches = loader.forever() if is_endless else iter(loader)
+    list(islice(batches, 3))
+    epistore.compact(path, drop=[0, 2])
+    epistore.edit(path, labels={0: {"masks": [(0, 3, False)]}}, attrs={1: {"number": -3}})
+    with epistore.Writer(path, append=True) as writer:
+        writer.add(numbered(6), {"number": 6})
+    assert loader.refresh() == 1 + 4  # the masked episode has other windows, and one is new
+    rest = list(islice(batches, 40))
+    assert len(rest) == (40 if is_endless else 7)
+    expected = {13: (1, 1)} | {
+        10 * n + t: (n * (4 - t), -3 if n == 3 else n) for n in (3, 4, 5, 6) for t in range(4)
+    }
+    served = {
+        x: (total, number)
+        for batch in (*rest, *(() if is_endless else loader))
+        for [x], [total], number in zip(
+            batch["x"], batch["returns_to_go"], batch["number"], strict=True
+        )
+    }
+    assert served == expected
+    again = epistore.open(path).windows(1, ["x", "returns_to_go"], anchors="masks")
+    Loader(again, 2).load_state_dict(loader.state_dict())
+
+
+def test_priorities_stay_with_their_windows_in_a_store_of_bounded_size(path):
+    store = write(path, map(numbered, range(4)))
+    loader = Loader(store.windows(1), 8, numpy=True, weights=1.0 + np.arange(16))
+    weights = {10 * n + t: 1.0 + 4 * n + t for n in range(4) for t in range(4)}
+    batches = loader.forever()
+    for number in range(4, 9):
+        batch = next(batches)
+        epistore.compact(path, drop=[0])
+        with epistore.Writer(path, append=True) as writer:
+            writer.add(numbered(number))
+        epistore.clean(path)
+        assert loader.refresh() == 4
+        loader.set_weights(batch["window"], batch["x"][:, 0] % 7 + 1)  # from before the refresh
+        weights |= {x: x % 7 + 1 for x in batch["x"][:, 0].tolist()}
+        weights = {x: weight for x, weight in weights.items() if x // 10 != number - 4}
+        weights |= dict.fromkeys(numbered(number)["x"].tolist(), 16.0)
+        for batch in islice(batches, 3):
+            expected = [weights[x] / sum(weights.values()) for x in batch["x"][:, 0].tolist()]
+            np.testing.assert_allclose(batch["probability"], expected, rtol=1e-6)
+            assert batch["x"][:, 0].tolist() == [sorted(weights)[at] for at in batch["window"]]
 
 
 @pytest.mark.parametrize("sizes", [[50, 50], [75, 0, 25], [20, 60, 40, 40]])

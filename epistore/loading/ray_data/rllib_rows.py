@@ -36,9 +36,11 @@ class _Outcomes(NamedTuple):
 
 
 def holds_transitions(sampler: Sampler) -> bool:
-    """Plain ones. RLlib has no columns for goals, next actions or what `map` may make."""
+    """Plain ones. RLlib has no columns for agents, goals, next actions or what `map` may make."""
     return all(
-        isinstance(source, TransitionSampler) and source.with_next == source.observed
+        isinstance(source, TransitionSampler)
+        and source.with_next == source.observed
+        and not source.agents
         for source in _sources_of(sampler)
     )
 

@@ -41,7 +41,7 @@ def epochs(path, frames, shuffle_buffer, count, cache, seconds=None):
     return results
 
 
-def checking(options):
+def checksums(options):
     path = options.work / "checked.zarr"
     clip = footage.clip(options.footage, 224, 224)
     epistore.ingest(
