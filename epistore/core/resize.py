@@ -77,10 +77,16 @@ def _scaled(frame: Array, size: tuple[int, int]) -> Array:
         columns = (np.arange(width) * 2 + 1) * frame.shape[1] // (2 * width)
         nearest: Array = frame[rows[:, None], columns]
         return nearest
-    planes = [frame] if frame.shape[2] == 3 else list(np.moveaxis(frame, 2, 0))
-    images = (Image.fromarray(p).resize((width, height), Image.Resampling.BILINEAR) for p in planes)
-    arrays = [np.asarray(image) for image in images]
-    return arrays[0] if frame.shape[2] == 3 else np.dstack(arrays)
+    if frame.shape[2] == 3:
+        return _by_pillow("RGB", frame, size)
+    return np.dstack([_by_pillow("L", plane, size) for plane in np.moveaxis(frame, 2, 0)])
+
+
+def _by_pillow(mode: str, pixels: Array, size: tuple[int, int]) -> Array:
+    # Not `fromarray`, which paints the image black before it copies the pixels in.
+    image = Image.new(mode, pixels.shape[1::-1], None)
+    image.frombytes(np.ascontiguousarray(pixels))
+    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def _largest_like(shape: tuple[int, int], within: tuple[int, int]) -> tuple[int, int]:

@@ -35,6 +35,8 @@ class Input:
         self._ingest_resizes = [Resize(**each) for each in entry.get("ingest_resizes", ())]
         self._resize = Resize(**entry["resize"]) if "resize" in entry else None
         served, pad = parse_field(entry.get("served", entry["type"])), entry.get("pad", "zeros")
+        if served.kind == "array" and served.dtype.hasobject:
+            served = TEXT  # an attr, so that a function of map gets "" where the robot gives none
         fill = None
         if pad not in ("zeros", "edge"):
             fill = np.array(float(pad) if isinstance(pad, str) else pad).astype(served.dtype)

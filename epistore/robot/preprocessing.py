@@ -31,7 +31,7 @@ class Preprocessing:
     """
 
     def __init__(self, document: Mapping[str, Any], functions: Mapping[str, BatchFunction]) -> None:
-        self._document = document
+        self._document, self._functions = document, functions
         self._inputs = {name: Input(name, entry) for name, entry in document["fields"].items()}
         self._counter: str | None = document["counter"]
         self._ignored = {MASKS, *document["ignored"]}
@@ -136,6 +136,10 @@ class Preprocessing:
             name: self._as_stored(name, values).reshape(leading + values.shape[1:])
             for name, values in commands.items()
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is for another robot, and so has no history."""
+        return type(self), (self._document, self._functions)
 
     def __repr__(self) -> str:
         return f"<Preprocessing of steps with {{{self._expected()}}}>"

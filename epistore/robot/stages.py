@@ -103,8 +103,9 @@ class Map:
             )
         if invert is None or not own:
             return commands
-        count = len(next(iter(own.values())))
-        batch = {k: np.broadcast_to(v, (count, *np.shape(v)[1:])) for k, v in self._latest.items()}
+        batch = dict(self._latest)
+        if (count := len(next(iter(own.values())))) != 1:
+            batch = {key: np.broadcast_to(v, (count, *np.shape(v)[1:])) for key, v in batch.items()}
         undone = invert(batch | own)
         if self._is_saved:
             for key in own:

@@ -1,5 +1,6 @@
 """Stored episodes, replayed through a Preprocessing, give the windows that training had."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -263,6 +264,19 @@ def test_a_function_of_ones_own_is_named_and_must_say_how_it_is_undone(path, tmp
     }
     commands = robot.act({"actions": windows[0]["actions"]})
     np.testing.assert_equal(commands, {"actions/arm": arm[:2], "actions/grip": grip[:2]})
+
+
+def test_what_a_function_makes_of_an_attr_is_served_if_the_attr_is_given(robots, plain):
+    def with_words(batch):
+        return batch | {"words": np.array([len(task.split()) for task in batch["task"]])}
+
+    mixed = epistore.mix({"a": plain.windows(HISTORY, attrs="task")}, pad_to={"state": 5})
+    robot, step = mixed.map(with_words).preprocessing("a"), first_step(robots)
+    assert robot.observe(step | {"task": "pick it up"})["words"] == 3
+    inputs = copy.deepcopy(robot).observe(step)
+    assert inputs["step"] == 0
+    assert not {"task", "words"} & inputs.keys()
+    assert inputs["masks/dims/state"].tolist() == [True] * 3 + [False] * 2
 
 
 def test_episodes_of_several_frame_rates_need_the_robots(path):
