@@ -39,7 +39,7 @@ class RawItems(KeptItems):
 
 def export_kept(store, target):
     shutil.rmtree(target, ignore_errors=True)
-    for untimed in ("epistore.upkeep.export.folder", "pandas"):
+    for untimed in ("epistore.integrations.lerobot.export.folder", "pandas"):
         importlib.import_module(untimed)
     return timed(lambda: epistore.export(store, target))
 

@@ -33,7 +33,7 @@ _MODULES = {
     "merge": "epistore.api.upkeep",
     "mix": "epistore.loading.datasets",
     "open": "epistore.api.opening",
-    "ray_dataset": "epistore.loading.ray_data.dataset",
+    "ray_dataset": "epistore.integrations.ray.dataset",
     "repair": "epistore.api.upkeep",
     "stage": "epistore.api.opening",
     "tf_dataset": "epistore.loading.tf_data",
@@ -57,12 +57,12 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from epistore.api.upkeep import verify as verify
     from epistore.core.episode import Episode as Episode
     from epistore.core.errors import EpistoreError as EpistoreError
+    from epistore.integrations.ray.dataset import ray_dataset as ray_dataset
     from epistore.loading.augment import Augment as Augment
     from epistore.loading.datasets import Windows as Windows
     from epistore.loading.datasets import mix as mix
     from epistore.loading.loader import Loader as Loader
     from epistore.loading.pixels import float_frames as float_frames
-    from epistore.loading.ray_data.dataset import ray_dataset as ray_dataset
     from epistore.loading.tf_data import tf_dataset as tf_dataset
     from epistore.robot.preprocessing import Preprocessing as Preprocessing
     from epistore.sampling.goals import Goals as Goals

@@ -10,13 +10,13 @@ from epistore.core.errors import UsageError
 from epistore.core.machine import usable_cores
 from epistore.core.progress import LISTENER
 from epistore.format.record import looks_like_url
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.view import episodes_of
 from epistore.store import Store
 
 if TYPE_CHECKING:
-    from epistore.loading.lerobot.dataset import LeRobotDataset
+    from epistore.integrations.lerobot.dataset import LeRobotDataset
 
 
 def lerobot_dataset(
@@ -33,7 +33,7 @@ def lerobot_dataset(
 
     The arguments are LeRobot's. `fps` is for a store whose attrs do not have it.
     """
-    from epistore.loading.lerobot.dataset import LeRobotDataset  # imports torch
+    from epistore.integrations.lerobot.dataset import LeRobotDataset  # imports torch
 
     steps = served_steps(store, fps)
     return LeRobotDataset(
@@ -58,7 +58,9 @@ def export(
     frames are PNG files within the tables. The folder appears only when it is whole. `repo_id` is
     the name under which LeRobot will open it, which its score files must state.
     """
-    from epistore.upkeep.export.folder import export_lerobot  # imports PyAV and pyarrow
+    from epistore.integrations.lerobot.export.folder import (
+        export_lerobot,  # imports PyAV and pyarrow
+    )
 
     version = str(version).removeprefix("v")
     if format != "lerobot":

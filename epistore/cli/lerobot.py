@@ -79,7 +79,7 @@ def lerobot_train(
     steps = lerobot.served_steps(store, fps)
     storage = require("lerobot.datasets.storage", "lerobot", "lerobot-train")
     trainer = require("lerobot.scripts.lerobot_train", "lerobot", "lerobot-train")
-    from epistore.loading.lerobot import plugin  # imports torch
+    from epistore.integrations.lerobot import plugin  # imports torch
 
     storage.register_dataset_reader(plugin.STORAGE_FORMAT, plugin.__name__)
     name = [] if "--dataset.repo_id" in given else [f"--dataset.repo_id=local/{store.path.stem}"]

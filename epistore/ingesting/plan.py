@@ -21,7 +21,7 @@ from epistore.core.errors import (
 )
 from epistore.format.receipt import Receipt
 from epistore.ingesting import store_source
-from epistore.ingesting.ray_source import is_ray_dataset, units_of_dataset
+from epistore.ingesting.on_ray.source import is_ray_dataset, units_of_dataset
 from epistore.ingesting.settings import KEEPS_VIDEO, Settings, parse_shard
 from epistore.ingesting.shaping import Shaper
 from epistore.ingesting.units import Source as Source

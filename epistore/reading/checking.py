@@ -100,7 +100,12 @@ class Checker:
         part = self._parts[at]
         # Each packet of video has a checksum of its own, which is checked as it is decoded.
         column = None if self._name in part.entry.blank else part.stored_column(self._name)
-        if column and column.file.size and column.codec is not VIDEO and not self._is_checked[number]:
+        if (
+            column
+            and column.file.size
+            and column.codec is not VIDEO
+            and not self._is_checked[number]
+        ):
             mark = CheckMark(cast(Path, column.file.path), (first, stop))
             if not mark.is_set():
                 expected = part.stored_checksums(self._name)[first:stop]

@@ -92,7 +92,7 @@ def test_messages_stay_with_their_steps(source, path, out, cut, fps):
 def test_labelled_subtasks_and_tasks_go_out_and_come_back(
     source, path, out, origin, version, monkeypatch
 ):
-    monkeypatch.setattr("epistore.loading.lerobot.tasks._BLOCK_STEPS", 4)
+    monkeypatch.setattr("epistore.integrations.lerobot.tasks._BLOCK_STEPS", 4)
     if origin == "messages":
         write_language(source)
     elif origin == "index":

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import epistore
 from epistore.cli.app import app
-from epistore.loading.lerobot import plugin
+from epistore.integrations.lerobot import plugin
 from tests.expected import Expected
 from tests.lerobot.folders import V2, V3, Folder, assert_same_item
 from tests.stores import episode, python, write

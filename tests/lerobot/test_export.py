@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import epistore
 from epistore.cli.app import app
-from epistore.upkeep.export import episodes as export_episodes
+from epistore.integrations.lerobot.export import episodes as export_episodes
 from tests.expected import Expected
 from tests.lerobot.folders import V3, Folder, assert_same_item, lines
 from tests.sources.builders import lerobot as builder
@@ -283,7 +283,7 @@ def test_a_killed_export_is_no_dataset(path, out, caplog):
     make_store(path, [2, 2])
     script = """
 import os, signal, sys, epistore
-from epistore.loading.lerobot import meta_folder
+from epistore.integrations.lerobot import meta_folder
 meta_folder.write_texts = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 epistore.export(*sys.argv[1:], fps=10)
 """

@@ -14,8 +14,8 @@ import ray
 import epistore
 from epistore.core.errors import SourceError, UsageError
 from epistore.core.rows import object_rows
-from epistore.loading.ray_data.dataset import blocks_of
-from epistore.loading.ray_data.datasource import EpistoreDatasource
+from epistore.integrations.ray.dataset import blocks_of
+from epistore.integrations.ray.datasource import EpistoreDatasource
 from tests.expected import Expected, assert_holds, assert_same, contents
 from tests.on_ray.sealed import ROOT
 from tests.sources.builders import rllib
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("epistore.loading.ray_data.blocks.BLOCK_BYTES", 4000)
+    monkeypatch.setattr("epistore.integrations.ray.blocks.BLOCK_BYTES", 4000)
 
 
 def in_order(dataset):
@@ -117,7 +117,7 @@ def test_a_store_comes_back_whole(tmp_path, path):
     episodes = [of_every_kind(n, length) for n, length in enumerate([2, 2, 3, 3, 2, 40, 2])]
     store = write(path, episodes, per_part=3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("epistore.loading.ray_data.blocks.BLOCK_BYTES", 30_000)
+        patch.setattr("epistore.integrations.ray.blocks.BLOCK_BYTES", 30_000)
         dataset = epistore.ray_dataset(store)
     assert_holds(epistore.ingest(dataset, tmp_path / "back.zarr"), episodes)
 

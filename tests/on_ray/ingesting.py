@@ -167,7 +167,7 @@ def test_ctrl_c_stops_an_attempt_even_out_of_reach(source, path, marks, monkeypa
 
     if not can_cancel:
         monkeypatch.setattr(ray, "cancel", lambda attempt, force: attempts.append(attempt))
-        monkeypatch.setattr("epistore.ingesting.executors.on_ray._CANCEL_SECONDS", 0)
+        monkeypatch.setattr("epistore.ingesting.on_ray.executor._CANCEL_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         epistore.ingest(source, path, executor="ray", workers=1, transform=interrupt)
     if can_cancel:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import epistore
 from epistore.core.errors import UsageError
-from epistore.loading.ray_data.dataset import blocks_of
+from epistore.integrations.ray.dataset import blocks_of
 from tests.expected import Expected
 from tests.stores import episode, make_store, write
 
@@ -39,7 +39,7 @@ def test_rllib_never_gets_a_masked_value_to_learn_from(tmp_path_factory, drawn, 
         other = store.select([0]).transitions(fields="observations")
         samples = epistore.mix({"a": samples, "b": other}, {"a": 1, "b": 1})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("epistore.loading.ray_data.blocks.BLOCK_BYTES", 300)
+        patch.setattr("epistore.integrations.ray.blocks.BLOCK_BYTES", 300)
         blocks, found = gathered(samples)
     assert [len(block["obs"]) for block in found] == np.diff(blocks.rows).tolist()
 
@@ -63,7 +63,7 @@ def test_rllib_never_gets_a_masked_value_to_learn_from(tmp_path_factory, drawn, 
 
 
 def test_blocks_are_bounded_unless_one_row_is_not(path, monkeypatch):
-    monkeypatch.setattr("epistore.loading.ray_data.blocks.BLOCK_BYTES", 5000)
+    monkeypatch.setattr("epistore.integrations.ray.blocks.BLOCK_BYTES", 5000)
     store, _ = make_store(path, [3, 4, 5, 50, 9, 9, 9])
     blocks = [block["episode"].tolist() for block in gathered(store)[1]]
     assert blocks == [[0, 1, 2], [3], [4, 5], [6]]

@@ -7,8 +7,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import epistore
+from epistore.integrations.ray.dataset import blocks_of
 from epistore.loading.datasets import sampler_of
-from epistore.loading.ray_data.dataset import blocks_of
 from epistore.sampling.sampler import Draw
 from tests.stores import make_store
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from epistore.core.errors import UsageError, suggest
 from epistore.core.machine import usable_cores
 from epistore.ingesting.executors.local import run_here, run_in_pool
-from epistore.ingesting.executors.on_ray import import_ray, run_on_ray
+from epistore.ingesting.on_ray.executor import import_ray, run_on_ray
 from epistore.ingesting.task import Report, Results, Task
 
 _NAMES = ("local", "ray")

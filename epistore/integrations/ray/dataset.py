@@ -10,9 +10,9 @@ from epistore.core.errors import UsageError
 from epistore.core.extras import require
 from epistore.core.fields import FINAL, MASKS
 from epistore.core.rows import object_rows
+from epistore.integrations.ray.blocks import Blocks, bytes_of
+from epistore.integrations.ray.rllib_rows import RllibRows, holds_transitions
 from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
-from epistore.loading.ray_data.blocks import Blocks, bytes_of
-from epistore.loading.ray_data.rllib_rows import RllibRows, holds_transitions
 from epistore.reading.view import View, episodes_of
 from epistore.sampling.sampler import Draw, Sampler
 
@@ -24,7 +24,7 @@ def ray_dataset(source: View | Dataset) -> Any:
     tasks carry the store's address, so every node must see the store under the same path.
     """
     require("ray.data", "ray", "ray_dataset")
-    from epistore.loading.ray_data.datasource import read_blocks
+    from epistore.integrations.ray.datasource import read_blocks
 
     return read_blocks(blocks_of(source))
 

@@ -11,7 +11,7 @@ from ray.data.block import BlockAccessor, BlockMetadata
 
 from epistore.core.fields import is_bfloat16
 from epistore.core.rows import Array
-from epistore.loading.ray_data.blocks import Blocks, Gather
+from epistore.integrations.ray.blocks import Blocks, Gather
 
 
 def read_blocks(blocks: Blocks) -> Any:

@@ -16,8 +16,8 @@ from epistore.core.lerobot_language import (
     timed_messages,
 )
 from epistore.core.rows import Array
-from epistore.loading.lerobot.features import Feature
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot.features import Feature
+from epistore.integrations.lerobot.steps import Steps
 
 _TEXTS = [(key, pa.string()) for key in ("role", "content", "style")]
 _REST = [("camera", pa.string()), ("tool_calls", pa.list_(pa.string()))]

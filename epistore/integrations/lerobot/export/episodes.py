@@ -11,12 +11,17 @@ import numpy as np
 
 from epistore.core.rows import Array, Rows
 from epistore.core.video import EncodedVideo
-from epistore.loading.lerobot.meta_folder import CHUNK_FILES, file_address
-from epistore.loading.lerobot.statistics import Stats, feature_stats, pixel_stats, sampled_pixels
-from epistore.loading.lerobot.steps import Steps
-from epistore.upkeep.export.footage import copied, encoded, keyframe_steps
-from epistore.upkeep.export.mp4 import Mp4File
-from epistore.upkeep.export.tables import write_steps
+from epistore.integrations.lerobot.export.footage import copied, encoded, keyframe_steps
+from epistore.integrations.lerobot.export.mp4 import Mp4File
+from epistore.integrations.lerobot.export.tables import write_steps
+from epistore.integrations.lerobot.meta_folder import CHUNK_FILES, file_address
+from epistore.integrations.lerobot.statistics import (
+    Stats,
+    feature_stats,
+    pixel_stats,
+    sampled_pixels,
+)
+from epistore.integrations.lerobot.steps import Steps
 
 DATA_PATHS = {
     "2.1": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",

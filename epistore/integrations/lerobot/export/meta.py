@@ -13,13 +13,13 @@ from epistore.core.errors import some_of
 from epistore.core.lerobot_keys import DEPTH_UNITS, SCORES, SOURCE_KEYS, TOOLS
 from epistore.core.rows import Array
 from epistore.format import disk
-from epistore.loading.lerobot import meta_folder
-from epistore.loading.lerobot.meta_folder import CHUNK_FILES, as_json, file_address
-from epistore.loading.lerobot.metadata import Metadata
-from epistore.loading.lerobot.statistics import Stats, feature_stats, pixel_stats
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot import meta_folder
+from epistore.integrations.lerobot.export.episodes import DATA_PATHS, VIDEO_PATHS, Written
+from epistore.integrations.lerobot.meta_folder import CHUNK_FILES, as_json, file_address
+from epistore.integrations.lerobot.metadata import Metadata
+from epistore.integrations.lerobot.statistics import Stats, feature_stats, pixel_stats
+from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.timeline import list_keys
-from epistore.upkeep.export.episodes import DATA_PATHS, VIDEO_PATHS, Written
 
 DATA_FILE_MB, VIDEO_FILE_MB = 100, 200
 

@@ -13,9 +13,9 @@ from PIL import Image
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.format import disk
-from epistore.loading.lerobot.features import Feature
-from epistore.loading.lerobot.steps import Steps
-from epistore.upkeep.export.language import TYPES, language_column
+from epistore.integrations.lerobot.export.language import TYPES, language_column
+from epistore.integrations.lerobot.features import Feature
+from epistore.integrations.lerobot.steps import Steps
 
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 # By dtype and channels. LeRobot reads float depth from TIFF, as it writes it.

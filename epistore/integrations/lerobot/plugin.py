@@ -13,10 +13,10 @@ from typing import Any
 import pyarrow as pa
 
 from epistore.core.errors import StoreError, UsageError
-from epistore.loading.lerobot import meta_folder
-from epistore.loading.lerobot.dataset import LeRobotDataset
-from epistore.loading.lerobot.metadata import Metadata
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot import meta_folder
+from epistore.integrations.lerobot.dataset import LeRobotDataset
+from epistore.integrations.lerobot.metadata import Metadata
+from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.cached.snapshot import open_cached
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.origin import origin_of

@@ -14,14 +14,14 @@ from epistore.core.errors import StoreError, UsageError, counted, some_of
 from epistore.core.fields import MASKS
 from epistore.core.progress import Listener, Progress
 from epistore.format import disk
-from epistore.loading.lerobot.features import BOOKKEEPING
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot.export.episodes import RunWriter, Written
+from epistore.integrations.lerobot.export.language import declare_language
+from epistore.integrations.lerobot.export.meta import DATA_FILE_MB, VIDEO_FILE_MB, MetaWriter
+from epistore.integrations.lerobot.export.scores import move_scores
+from epistore.integrations.lerobot.export.tables import image_format
+from epistore.integrations.lerobot.features import BOOKKEEPING
+from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.episodes import StoredEpisodes
-from epistore.upkeep.export.episodes import RunWriter, Written
-from epistore.upkeep.export.language import declare_language
-from epistore.upkeep.export.meta import DATA_FILE_MB, VIDEO_FILE_MB, MetaWriter
-from epistore.upkeep.export.scores import move_scores
-from epistore.upkeep.export.tables import image_format
 
 _MAX_RUN_EPISODES = 1000
 _RUNS_PER_WORKER = 4

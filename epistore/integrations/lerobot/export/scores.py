@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from epistore.core.fields import FLAG
 from epistore.core.lerobot_keys import IS_SCORED, SCORE_FORMAT, SCORE_KEYS, SCORES
 from epistore.format import disk
-from epistore.loading.lerobot.steps import Steps
-from epistore.upkeep.export.episodes import checked_rows
-from epistore.upkeep.export.tables import column_of, type_of
+from epistore.integrations.lerobot.export.episodes import checked_rows
+from epistore.integrations.lerobot.export.tables import column_of, type_of
+from epistore.integrations.lerobot.steps import Steps
 
 
 def move_scores(root: Path, steps: Steps, repo_id: str | None, note: Callable[[str], None]) -> None:

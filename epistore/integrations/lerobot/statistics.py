@@ -7,8 +7,8 @@ import numpy as np
 
 from epistore.core.rows import Array
 from epistore.core.stats import statistics
-from epistore.loading.lerobot.features import Feature
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot.features import Feature
+from epistore.integrations.lerobot.steps import Steps
 
 Stats = dict[str, Array]
 

@@ -12,8 +12,8 @@ from epistore.core.fields import COUNT, FLAG, MASKS, TEXT
 from epistore.core.lerobot_keys import DEPTH_UNITS, SOURCE_KEYS, usual_depth_unit
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Slots
-from epistore.loading.lerobot.features import BOOKKEEPING, Feature, features_of
-from epistore.loading.lerobot.tasks import TextTable
+from epistore.integrations.lerobot.features import BOOKKEEPING, Feature, features_of
+from epistore.integrations.lerobot.tasks import TextTable
 from epistore.reading.episodes import StoredEpisodes
 from epistore.sampling.plan import Allocate, fresh
 

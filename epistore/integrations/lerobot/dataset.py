@@ -9,12 +9,12 @@ import torch
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.indices import as_positions
 from epistore.core.rows import Array
+from epistore.integrations.lerobot.features import Feature
+from epistore.integrations.lerobot.metadata import Metadata
+from epistore.integrations.lerobot.steps import TOLERANCE_SECONDS, Steps
 from epistore.loading.buffers import BufferPool
 from epistore.loading.collate import worker_buffers
 from epistore.loading.items import Item, to_items
-from epistore.loading.lerobot.features import Feature
-from epistore.loading.lerobot.metadata import Metadata
-from epistore.loading.lerobot.steps import TOLERANCE_SECONDS, Steps
 from epistore.loading.tensors import to_tensors
 from epistore.sampling.plan import Allocate, Batch
 

@@ -17,10 +17,14 @@ from epistore.core.orientation import UPRIGHT
 from epistore.core.rows import Array, Encoded, Rows, blocks_of, field_of
 from epistore.core.video import EncodedVideo
 from epistore.format.h264 import encode_h264
+from epistore.integrations.lerobot.export.mp4 import Footage
+from epistore.integrations.lerobot.export.splicing import (
+    SETTINGS_NUMBER,
+    joint_extradata,
+    with_lengths,
+)
 from epistore.sources.containers.bitstreams import READERS
 from epistore.upkeep.cut_frames import CUT_GROUP_CRF, own_clip, own_steps
-from epistore.upkeep.export.mp4 import Footage
-from epistore.upkeep.export.splicing import SETTINGS_NUMBER, joint_extradata, with_lengths
 
 if TYPE_CHECKING:
     from av import VideoCodecContext

@@ -5,8 +5,8 @@ from typing import Any
 
 from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
-from epistore.loading.lerobot.statistics import Stats, feature_stats
-from epistore.loading.lerobot.steps import Steps
+from epistore.integrations.lerobot.statistics import Stats, feature_stats
+from epistore.integrations.lerobot.steps import Steps
 
 _MILLIMETRES = {"mm": 1, "m": 1000}
 

@@ -16,7 +16,7 @@ from typing import Any
 from epistore.core.errors import EpistoreError, SourceError, UsageError
 from epistore.core.extras import require
 from epistore.format.record import TaskResult
-from epistore.ingesting.executors.leases import Lease, Leases
+from epistore.ingesting.on_ray.leases import Lease, Leases
 from epistore.ingesting.task import Report, Results, Task
 
 _ATTEMPTS = 4

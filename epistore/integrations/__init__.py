@@ -1,0 +1,1 @@
+"""A store as other projects take it, with one folder for each."""
