@@ -42,7 +42,7 @@ def preprocessing_of(
 ) -> Preprocessing:
     base, wrappers = _unwrapped(sampler, source)
     functions: dict[str, BatchFunction] = {}
-    stages = [_stage(wrapper, functions) for wrapper in wrappers]
+    stages = [_stage(wrapper, source, functions) for wrapper in wrappers]
     renames = [wrapper for wrapper in wrappers if isinstance(wrapper, RenamedSampler)]
     document = {"format": FORMAT, **_steps(base, renames, fps), "stages": stages, "crops": crops}
     return Preprocessing(document, functions)
@@ -166,13 +166,13 @@ def _resizes(name: str, episodes: StoredEpisodes, ways: list[tuple[Resize, ...]]
     return entry
 
 
-def _stage(sampler: Wrapper, functions: dict[str, BatchFunction]) -> Document:
+def _stage(sampler: Wrapper, source: str | None, functions: dict[str, BatchFunction]) -> Document:
     """A function that cannot be saved is added to `functions`."""
     if isinstance(sampler, RenamedSampler):
         return {"rename": sampler.names}
     if isinstance(sampler, PlacedSampler):
         return {
-            "mix": True,
+            "mix": str(source),
             "number": sampler.number,
             "placements": {key: each._asdict() for key, each in sampler.placements.items()},
             "returns": {key: str(field) for key, field in sampler.layout.items()},

@@ -42,7 +42,10 @@ class History:
         self.fields = {name: each.window.field for name, each in inputs.items()}
         reaches = {name: max(0, -int(each.window.offsets.min())) for name, each in inputs.items()}
         self._values = {name: RecentValues(self.fields[name], n) for name, n in reaches.items()}
-        self._values[MASKS] = RecentValues(FLAG, max(reaches.values()))
+        self._reach = max(reaches.values())
+        self._values[MASKS] = RecentValues(FLAG, self._reach)
+        self._step = np.zeros(1, np.int64)
+        """The latest step's number. It is changed in place, so that a plan can serve again."""
         self.clear()
 
     def clear(self) -> None:
@@ -54,6 +57,7 @@ class History:
     def add(self, step: Mapping[str, Any], is_valid: bool) -> None:
         for name, value in {**step, MASKS: is_valid}.items():
             self._values[name].steps.append(value)
+        self._step[0] = self.count
         self.count += 1
         self.has_masked_steps |= not is_valid
 
@@ -63,8 +67,12 @@ class History:
 
     def places(self) -> Places:
         """The episode ends at the latest step, so whatever comes after that is padding."""
-        latest = self.count - 1
-        return Places(*np.array([[0], [latest], [self.count], [0], [-latest]]))
+        first = np.zeros(1, np.int64)
+        return Places(first, self._step, self._step + 1, first, -self._step)
+
+    def needs_new_plan(self) -> bool:
+        """Once windows have left the episode's start behind, all have the same rows and masks."""
+        return self.count <= self._reach + 1 or self.has_masked_steps
 
     def values(self, name: str) -> RecentValues:
         return self._values[name]

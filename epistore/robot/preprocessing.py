@@ -15,7 +15,7 @@ from epistore.robot.inputs import Input
 from epistore.robot.stages import Stage, stage_of
 from epistore.sampling.keys import camera_keys, without_mask
 from epistore.sampling.mapped import BatchFunction
-from epistore.sampling.plan import Batch
+from epistore.sampling.plan import Batch, PendingBatch, Plan
 from epistore.sampling.sampler import Draw, Sampler
 from epistore.sampling.saving import reading_json, write_json
 
@@ -51,6 +51,7 @@ class Preprocessing:
         self._given: set[str] = set()
         """The fields of this episode's steps."""
         self._served: list[str] = []
+        self._plan = Plan(1, {}, [], [])
 
     @classmethod
     def load(
@@ -93,17 +94,17 @@ class Preprocessing:
             values[self._counter] = history.count
         if not history.count:
             self._start(set(values))
-        for name in sorted(
-            self._given.symmetric_difference(values) | corrected.keys() - self._given
-        ):
+        if odd := (self._given ^ values.keys()) | (corrected.keys() - self._given):
             raise UsageError(
-                f"{name!r} is in some steps of this episode and not in others. Give every step "
+                f"{min(odd)!r} is in some steps of this episode and not in others. Give every step "
                 f"the fields of the first ({some_of(sorted(self._given), 20)}), or call reset."
             )
         if history.count:
             history.correct_latest(corrected)
         history.add(values, bool(step.get(MASKS, True)))
-        batch = self._sampler.gather_only(_ONE_SAMPLE, self._served)
+        if history.needs_new_plan():
+            self._plan = self._sampler.plan(_ONE_SAMPLE).only(self._served)
+        batch = PendingBatch(self._plan).finish()
         return {key: values[0, *self._crops.get(key, ())] for key, values in batch.items()}
 
     def act(self, outputs: Mapping[str, Any]) -> dict[str, Array]:
