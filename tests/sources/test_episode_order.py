@@ -71,6 +71,17 @@ def test_each_reading_of_a_contradiction_can_be_chosen(episodes):
     assert episodes(marks, ends="done") == [[0, 1], [2, 3], [4, 5]]
 
 
+def test_a_step_number_that_is_named_adds_to_the_ids(episodes):
+    marks = {"episode": [0, 1, 1, 1, 1, 2], "step": [0, 0, 1, 0, 1, 0]}
+    assert episodes(marks, starts="step") == [[0], [1, 2], [3, 4], [5]]
+
+
+def test_rows_are_not_sorted_away_from_observations_that_have_one_more(tmp_path, path):
+    np.savez(tmp_path / "a.npz", obs=noise(4, 2), actions=noise(3, 2), step=[2, 0, 1])
+    with pytest.raises(SourceError, match="obs: expected 3 rows"):
+        epistore.ingest(tmp_path / "a.npz", path)
+
+
 def test_interleaved_rows_without_a_known_id_need_its_name(episodes):
     marks = {"robot": [0, 1] * 4, "step": np.arange(8) // 2}
     with pytest.raises(SourceError, match="interleaved.*-o ids=KEY"):

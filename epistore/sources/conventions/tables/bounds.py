@@ -98,7 +98,9 @@ class BoundsFinder:
             if key is not None and key != "none":
                 self._steps.require(kind, [key])
                 readings[f"{kind}={key}"] = self._by(kind, key)
-        is_named = set(self._ids) & set(options.ids) or (readings and self._steps.is_gathered)
+        # A step number only adds to the ids, and rows that were gathered by them cannot lose them.
+        needs_ids = self._steps.is_gathered or f"starts={self._counter}" in readings
+        is_named = set(self._ids) & set(options.ids) or (readings and needs_ids)
         return readings | (self._by_ids() if is_named else {})
 
     def _usual_readings(self) -> Readings:

@@ -138,7 +138,7 @@ class TableFormat(Producer):
                         survey.image_names.setdefault(key, set()).update(names)
                     count, size = count + len(table), size + table.nbytes
                     survey.steps += table.length
-                    survey.is_divisible = tables == 1 and not table.steps.is_gathered
+                    survey.is_divisible = tables == 1 and not table.steps.is_reordered
         except SourceError as error:
             survey.error = error
             return

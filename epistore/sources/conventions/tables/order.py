@@ -104,7 +104,7 @@ def in_order(steps: Steps, length: int, scratch: Scratch, request: Request) -> S
         return steps
     rows = [k for k, a in steps.arrays.items() if not isinstance(a, BadArray)]
     moved = {k: _moved(steps.arrays[k], places, scratch) for k in rows if steps.has_rows(k, length)}
-    return replace(steps, arrays={**steps.arrays, **moved})
+    return replace(steps, arrays={**steps.arrays, **moved}, is_reordered=True)
 
 
 def _are_whole_episodes(steps: Steps, starts: Array, request: Request) -> bool:

@@ -24,6 +24,8 @@ class Steps:
     this pattern matches the fields that have a step's value in the row after it."""
     unflagged_end: Literal["truncated", "incomplete"] | None = None
     """What an episode is that ends without a flag, if its producer is known."""
+    is_reordered: bool = False
+    """Whether its rows are in another order than in the file."""
     is_gathered: bool = False
     """Whether the rows of its episodes lay interleaved, and were brought together."""
 

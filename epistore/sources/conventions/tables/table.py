@@ -143,7 +143,7 @@ def _fields_among(
     choices = keys_of("actions", arrays, options) | keys_of("rewards", arrays, options)
     longer = [k for k, a in arrays.items() if a.shape[:1] == (length + episodes,)]
     longer = [key for key in longer if key not in choices]
-    is_plain = length and steps.late is None and not steps.is_gathered
+    is_plain = length and steps.late is None and not steps.is_reordered
     if not is_plain or (seen and seen.keys().isdisjoint(longer)):
         longer = []
     fields: dict[str, SourceArray] = {}
