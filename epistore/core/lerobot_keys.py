@@ -1,5 +1,8 @@
 """What LeRobot calls a field. Its source format and the way back to it must agree on this."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from epistore.core.fields import Field
 
 SOURCE_KEYS = "lerobot_keys"
@@ -35,3 +38,13 @@ def usual_key(name: str) -> str:
 def usual_depth_unit(field: Field) -> str:
     """As LeRobot takes the frames that it is given to record."""
     return "m" if field.dtype.kind == "f" else "mm"
+
+
+def renamed_attrs(attrs: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Those attrs that go by field, once only the fields in `names` are left, under new names."""
+    return {
+        key: {names[old]: value for old, value in by_field.items() if old in names}
+        for key in (SOURCE_KEYS, DEPTH_UNITS)
+        if isinstance(by_field := attrs.get(key), dict)
+        if any(names.get(old) != old for old in by_field)
+    }

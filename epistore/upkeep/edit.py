@@ -11,6 +11,7 @@ from epistore.core.episode import checked_fps, validate
 from epistore.core.errors import EpisodeError, UnknownFieldError, UsageError, some_of, suggest
 from epistore.core.fields import Field
 from epistore.core.indices import select_fields
+from epistore.core.lerobot_keys import renamed_attrs
 from epistore.core.progress import Progress, unreported
 from epistore.core.renaming import new_names
 from epistore.core.rows import LazyRows
@@ -59,6 +60,10 @@ def edit_store(revision: Revision, edit: Edit, progress: Progress = unreported) 
         raise UsageError("that would drop every field. Delete the store instead.")
     names = new_names(kept, edit.rename, UnknownFieldError)
     fields = _checked({new: labelled[old] for old, new in names.items()}, edit.names)
+    if dropped or edit.rename:
+        for number, attrs in enumerate(episodes.all_attrs()):
+            if renamed := renamed_attrs(attrs | edits.attrs.get(number, {}), names):
+                edits.attrs[number] |= renamed
     try:
         changes = {**attr_changes(edits.attrs), **label_changes(edits.labels, labelled)}
     except EpisodeError as error:
