@@ -42,14 +42,21 @@ class ResetSteps:
     def _learn(self, rows: Mapping[str, Array], ending: Finals) -> None:
         """From the call after some ends."""
         rewards = rows.get("rewards", rows.get("reward"))
-        may_be_reset = rewards is not None and all(
-            final and _is_in(final, rows, at) and not rewards[at].any() and at not in ending
+        may_be_reset = all(
+            _is_in(final, rows, at)
+            and (rewards is None or not rewards[at].any())
+            and at not in ending
             for at, final in self._ended.items()
         )
         if not may_be_reset:
             if self._is_next_step:
                 raise UsageError(f"this call after an end is no reset, unlike earlier ones. {_ASK}")
             self._is_next_step = False
+        elif self._is_next_step is None and (rewards is None or not all(self._ended.values())):
+            raise UsageError(
+                "the call after an end may be a step or only the reset, and it takes both `final` "
+                f"and rewards to tell. {_ASK}"
+            )
         # A first observation is just what the next episode may start with in either mode.
         finals = [f for at, f in self._ended.items() if not _is_in(f, self._first, at)]
         if self._is_next_step is None and finals:

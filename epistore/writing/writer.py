@@ -131,8 +131,8 @@ class Writer:
             environments.add(step, done=terminated | truncated, final={"observations": seen})
 
         `autoreset` is "same_step" if the call after an end is a step of the next episode, and
-        "next_step" if it only resets, or else Gymnasium's `AutoresetMode`. Without it, the steps
-        and their final observations tell.
+        "next_step" if it only resets, or else Gymnasium's `AutoresetMode`. Without it, the rewards
+        and final observations tell, and where they cannot, `add` asks for it.
         """
         if not isinstance(environments, Integral) or environments < 1:
             raise UsageError(f"vector takes the number of environments, not {environments!r}.")

@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from contextlib import nullcontext
 
 import gymnasium
 import numpy as np
@@ -75,6 +76,17 @@ def test_a_reset_that_cannot_be_told_from_a_step_is_asked_about(path):
         play(path, "FrozenLake-v1", AutoresetMode.NEXT_STEP)
 
 
+@pytest.mark.parametrize("final", [None, {"x": [0.5]}])
+@pytest.mark.parametrize("rewards", [{}, {"rewards": [0.0]}])
+def test_what_may_be_a_reset_is_never_stored_as_a_step(path, final, rewards):
+    with Writer(path) as writer, writer.vector(1) as environments:
+        environments.add({"x": [0.25]} | rewards, [True], final)
+        is_clear = final and rewards
+        with nullcontext() if is_clear else pytest.raises(EpistoreError, match="autoreset="):
+            environments.add({"x": [0.5]} | rewards)
+    assert epistore.open(path).seq_lengths.tolist() == [1]
+
+
 def test_every_kind_of_value_with_attrs_for_each_environment(path):
     torch = pytest.importorskip("torch")
     state = torch.zeros(2, 3)
@@ -127,7 +139,7 @@ def test_threads_and_open_files_do_not_grow_and_ctrl_c_keeps_every_step(path):
     threads, files = threading.active_count(), psutil.Process().num_fds()
 
     def interrupted():
-        with Writer(path) as writer, writer.vector(1000) as environments:
+        with Writer(path) as writer, writer.vector(1000, autoreset="same_step") as environments:
             for t in range(300):
                 environments.add({"x": np.full(1000, t)}, done=np.arange(1000) == t)
             assert threading.active_count() <= threads + 1
