@@ -49,7 +49,7 @@ class Cache:
     def __init__(self, folder: Path, size: int) -> None:
         self.folder = folder
         self.size = size
-        own = folder / "epistore-cache"  # so that nothing of the user's is ever evicted
+        own = self._own = folder / "epistore-cache"  # so that nothing of the user's is evicted
         self._entries, self._drafts, self._usage = own / "entries", own / "drafts", own / "usage"
 
     def path_of(self, key: str) -> str:
@@ -69,7 +69,7 @@ class Cache:
             return os.open(self.path_of(key), os.O_RDONLY)
         with ExitStack() as stack:
             with suppress(OSError):  # `add` will say what is wrong with the folder
-                self._drafts.mkdir(parents=True, exist_ok=True)
+                self._make_folders()
                 stack.enter_context(_locked(self._drafts / key))
                 stack.callback(_remove, self._drafts / key)
                 return os.open(self.path_of(key), os.O_RDONLY)
@@ -102,13 +102,19 @@ class Cache:
         """`usage` stays too high until the next eviction counts again."""
         _remove(self._entries / key)
 
+    def _make_folders(self) -> None:
+        """For their owner alone, since what is fetched may have needed credentials."""
+        self._own.mkdir(parents=True, exist_ok=True)
+        self._own.chmod(0o700)
+        self._drafts.mkdir(exist_ok=True)
+        self._entries.mkdir(exist_ok=True)
+
     @contextmanager
     def _draft(self, size: int, waits: bool, is_disk_full: bool) -> Iterator[Path]:
         draft = self._drafts / f"{secrets.token_hex(8)}-{size}"
         with ExitStack() as stack:
             while True:
-                self._drafts.mkdir(parents=True, exist_ok=True)
-                self._entries.mkdir(exist_ok=True)
+                self._make_folders()
                 with _locked(self._usage) as usage:
                     used = _read_number(usage)
                     if used is None or used + size > self.size or is_disk_full:

@@ -207,3 +207,15 @@ def test_other_files_in_the_folder_are_left_alone(tmp_path):
         os.close(cache.add(key, 4, write))
     assert [cache.touch(key) for key in "ab"] == [False, True]
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("was_open", [False, True])
+def test_other_users_cannot_read_it(served, was_open):
+    own = served.cache / "epistore-cache"
+    if was_open:
+        own.mkdir(parents=True)
+        own.chmod(0o755)
+    served.check(served.open(), 0)
+    assert served.files()
+    assert all(Path(file).is_relative_to(own) for file in served.files())
+    assert own.stat().st_mode & 0o077 == 0
