@@ -6,6 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, combinations
 from typing import Any
 
+import numpy as np
+
 from epistore.core.errors import some_of
 from epistore.core.fields import Field, in_group, is_frames
 from epistore.core.rows import Array, as_bytes
@@ -25,7 +27,8 @@ def identifying_fields(fields: Mapping[str, Field]) -> list[str]:
 
     Copies of an episode may differ in ids, labels and attrs.
     """
-    names = [n for n, field in fields.items() if field.kind == "array" and not is_identifier(n)]
+    kinds = ("array", "ragged")
+    names = [n for n, field in fields.items() if field.kind in kinds and not is_identifier(n)]
     if any(map(is_observed, names)):
         return [name for name in names if is_observed(name) or in_group(name, "actions")]
     return names  # the observations go by some other name, and actions alone may agree by chance
@@ -43,6 +46,10 @@ class Fingerprint:
         self._hashes = {"": hashlib.sha256(masks.tobytes())}
 
     def add(self, name: str, values: Bytes) -> None:
+        if isinstance(values, np.ndarray) and values.dtype.hasobject:  # a ragged field
+            for cell in values:
+                self.add(name, repr(cell.shape).encode() + cell.tobytes())
+            return
         data = values if isinstance(values, bytes) else as_bytes(values).data
         self._hashes.setdefault(name, hashlib.sha256()).update(data)
 
