@@ -7,9 +7,14 @@ from epistore.core.fields import is_frames
 from epistore.core.hashing import key_of, scramble
 from epistore.core.progress import log_note
 from epistore.core.rows import Array
+from epistore.core.slots import Slots
+from epistore.format.codecs import JPEG, VIDEO
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.ids import digests_of, id_columns, ids_of, telling_fields
 from epistore.reading.snapshot import Snapshot
+
+# How far the mean of a region, of 255, may be from that of the same frame at another quality.
+_CODEC_LEVELS = 16
 
 
 def held_out(episodes: StoredEpisodes, val: float | int, seed: int) -> Array:
@@ -58,7 +63,7 @@ def _families(snapshot: Snapshot) -> Array:
 def _with_other_frames(snapshot: Snapshot, cameras: list[str], numbers: list[str]) -> Array:
     """The digests that episodes with different frames share, as where the actions are all zero.
 
-    Stored frames can be compared only if their codecs are the same.
+    Checksums compare frames only within a codec, and a lossy one may have had two qualities.
     """
     ids = ids_of(snapshot)
     codecs = snapshot.each_part(lambda part: str([part.column(n).codec.name for n in cameras]))
@@ -70,5 +75,36 @@ def _with_other_frames(snapshot: Snapshot, cameras: list[str], numbers: list[str
     )
     kinds = np.unique(np.stack(columns, axis=1)[ids.shared], axis=0)
     differ_in_frames_only = (kinds[1:, :-1] == kinds[:-1, :-1]).all(axis=1)
-    digests: Array = kinds[1:, 0][differ_in_frames_only]
-    return digests
+    digests = np.unique(kinds[1:, 0][differ_in_frames_only])
+    sharing = (ids.shared[ids.digests[ids.shared] == digest] for digest in digests)
+    return digests[[not _look_alike(snapshot, each, cameras) for each in sharing]]
+
+
+def _look_alike(snapshot: Snapshot, numbers: Array, cameras: list[str]) -> bool:
+    """Whether these episodes differ only as much as lossy codecs explain. It reads until not."""
+    episodes = StoredEpisodes(snapshot, numbers)
+    for name in cameras:
+        checksums = episodes.checksums(name)
+        if (checksums == checksums[0]).all():
+            continue
+        codecs = {
+            snapshot.parts[n].column(name).codec for n in np.unique(snapshot.part_of[numbers])
+        }
+        if codecs.isdisjoint((JPEG, VIDEO)):
+            return False
+        first = _coarse_frames(episodes, 0, name)
+        others = (_coarse_frames(episodes, at, name) for at in range(1, len(episodes)))
+        if any(abs(other - first).max() > _CODEC_LEVELS for other in others):
+            return False
+    return True
+
+
+def _coarse_frames(episodes: StoredEpisodes, position: int, name: str) -> Array:
+    """An episode's first, middle and last frame, as the means of 8x8 regions."""
+    parts, first_rows = episodes.locations(slice(position, position + 1))
+    steps = np.linspace(0, episodes.lengths[position] - 1, 3).astype(np.int64)
+    means = episodes.take(name, Slots(parts, (first_rows + steps)[None]))[0]
+    for axis in (1, 2):
+        strips = np.array_split(means, min(8, means.shape[axis]), axis)
+        means = np.stack([strip.mean(axis) for strip in strips], axis)
+    return means

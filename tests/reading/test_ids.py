@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import simplejpeg
 
 import epistore
 from epistore import Episode, EpistoreError
@@ -144,6 +145,22 @@ def test_episodes_that_differ_in_their_frames_alone_are_no_copies(path):
     train, val = store.split(0.3)
     assert len(val) == 6
     assert set(numbers_in(train)).isdisjoint(numbers_in(val))
+
+
+@pytest.mark.parametrize("are_numbers_alike", [False, True])
+def test_copies_at_two_qualities_are_told_from_other_scenes(path, are_numbers_alike):
+    def filmed(n, quality):
+        frame = np.random.default_rng(n).integers(0, 256, (4, 4, 3), np.uint8)
+        file = simplejpeg.encode_jpeg(frame.repeat(16, 0).repeat(16, 1), quality)
+        actions = [0, 0 if are_numbers_alike else n]
+        return {"frames/top": [file] * 2, "actions": actions, "attrs": {"n": n}}
+
+    qualities = (95, 95) if are_numbers_alike else (95, 30)
+    store = epistore.ingest([filmed(n, each) for each in qualities for n in range(10)], path)
+    for seed in range(5):
+        train, val = store.split(0.3, seed)
+        assert len(val) == 6
+        assert set(numbers_in(train)).isdisjoint(numbers_in(val))
 
 
 def test_a_store_of_copies_holds_none_out(path, caplog):
