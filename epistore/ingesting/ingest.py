@@ -26,7 +26,13 @@ from epistore.format.widening import joined
 from epistore.ingesting.estimate import check_room
 from epistore.ingesting.executors import Executor
 from epistore.ingesting.plan import Plan, Source, make_plan
-from epistore.ingesting.receipts import differences, taken_files, with_failed, without_taken
+from epistore.ingesting.receipts import (
+    check_same_meaning,
+    differences,
+    taken_files,
+    with_failed,
+    without_taken,
+)
 from epistore.ingesting.settings import KEEPS_VIDEO, Settings
 from epistore.ingesting.store_source import check_target
 from epistore.ingesting.summary import camera_summary
@@ -72,6 +78,7 @@ def run_ingest(
         if mode == "append" and plan.is_repeatable:
             reason = plan.keeps_video or reason_in_store(plan.settings, record)
             plan = without_taken(dataclasses.replace(plan, keeps_video=reason), earlier)
+            check_same_meaning(plan, earlier)
         elif mode == "append" and record.parts:
             plan.notes.append(
                 "an iterable cannot be recognised again, so all of it was appended, also any "
@@ -166,6 +173,7 @@ class _Ingest:
             if pending.mode != self._mode:
                 cause = f"it ran with --{pending.mode}"
             elif not (cause := differences(before, self._receipt)):
+                check_same_meaning(self._plan, [before])
                 return True
         if may_restart:
             return False

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
@@ -39,6 +40,17 @@ def differences(before: Receipt, now: Receipt) -> str:
     # `whole` covers the settings as they were written, so two releases' may not be comparable.
     is_other = before.whole != now.whole and before.settings == now.settings
     return "files of other shards changed" if is_other else ""
+
+
+def check_same_meaning(plan: Plan, receipts: Sequence[Receipt]) -> None:
+    """Episodes must not join those of a release that read the same format otherwise."""
+    for receipt, span in product(receipts, plan.spans[:1]):
+        is_same_format = receipt.settings.get("format") == plan.settings.format
+        if is_same_format and (change := span.unit.changed_meaning(receipt.settings["options"])):
+            raise SourceError(
+                f"{span.unit.name}: it cannot join the store's episodes, since the release that "
+                f"ingested those {change}. Ingest all of the source again, to a new path."
+            )
 
 
 def with_failed(receipt: Receipt, plan: Plan, failed: set[str]) -> Receipt:

@@ -1,7 +1,7 @@
 """What a format offers: it detects its files, splits them into units of work, and reads a unit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -78,6 +78,10 @@ class Unit(ABC):
     def file_sizes(self) -> dict[str, int]:
         """The bytes of each of its files, which the summary compares with the store's."""
         return {str(file): file.size for file in self.files}
+
+    def changed_meaning(self, options: Mapping[str, Any]) -> str:
+        """What the release whose receipt has these options stored otherwise, if anything."""
+        return ""
 
     def count(self, request: Request) -> int:
         """The number of episodes, for `limit`. Override this if reading is the slow way to it."""

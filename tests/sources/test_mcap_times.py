@@ -2,10 +2,12 @@
 
 import base64
 import json
+import re
 
 import numpy as np
 import pytest
 
+import epistore
 from epistore.core.errors import SourceError
 from tests.expected import assert_same
 from tests.sources.builders.mcap import START, write_bytes, write_ros2
@@ -156,6 +158,36 @@ def test_8uc3_is_bgr_only_where_its_schema_says_so(file, type, stored):
     image = {"width": 1, "height": 1, "step": 3, "encoding": "8UC3", "data": data}
     write_json(file, [(0, "top", image), (100, "top", image)], type)
     assert ingest(file).read(0)["frames/top"][0, 0, 0].tolist() == stored
+
+
+@pytest.mark.parametrize(
+    ("encoding", "options", "refusal"),
+    [
+        ("rgb8", {}, None),
+        ("rgb8", {"rewards": "/reward", "hold": "/reward"}, None),
+        ("rgb8", {"rewards": "/reward"}, "not for their sum"),
+        ("8UC3", {}, "red and blue swapped"),
+    ],
+)
+@pytest.mark.parametrize("is_released", [False, True])
+def test_appending_mixes_no_meanings(tmp_path, path, encoding, options, refusal, is_released):
+    def append(name):
+        image = {"width": 1, "height": 1, "step": 3, "encoding": encoding, "data": "AQID"}
+        channels = {"top": ("json", "foxglove.RawImage", "", b""), "/reward": ("json", "", "", b"")}
+        pairs = [("top", image), ("/reward", {"data": 1.0})]
+        messages = [(t, c, json.dumps(v).encode()) for t in (0, 100) for c, v in pairs]
+        write_bytes(tmp_path / name, channels, messages)
+        return epistore.ingest(tmp_path / name, path, fps=10, options=options, append=True)
+
+    append("a.mcap")
+    for receipt in path.glob("ingests/*/zarr.json") if is_released else ():
+        receipt.write_text(re.sub(r'"sort": ?false,', "", receipt.read_text()))
+    if is_released and refusal:
+        with pytest.raises(SourceError, match=refusal):
+            append("b.mcap")
+        assert len(epistore.open(path)) == 1
+    else:
+        assert len(append("b.mcap")) == 2
 
 
 def test_every_sample_of_a_fast_sensor_is_in_the_step_that_it_precedes(file):

@@ -1,22 +1,22 @@
 """Finding MCAP recordings, and what all of them must agree on."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.formats.mcap.decoding import CONVERT, decode
+from epistore.sources.formats.mcap.decoding import CONVERT, Values, decode
 from epistore.sources.formats.mcap.episode import EpisodeBuilder
-from epistore.sources.formats.mcap.images import is_camera
+from epistore.sources.formats.mcap.images import is_camera, is_unnamed_bgr
 from epistore.sources.formats.mcap.joints import published_order
-from epistore.sources.formats.mcap.options import McapOptions
+from epistore.sources.formats.mcap.options import McapOptions, is_named
 from epistore.sources.formats.mcap.recordings import Recording, is_bag_metadata, recordings
-from epistore.sources.formats.mcap.records import MAGIC, McapFile
+from epistore.sources.formats.mcap.records import MAGIC, Channel, McapFile
 from epistore.sources.formats.mcap.topics import Spool
 from epistore.sources.formats.mcap.video import codec_of
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -51,7 +51,8 @@ class Mcap(McapOptions):
         if bags:
             request.note(f"bags that are not MCAP are not read: {some_of(bags)}. {advice}")
         found = recordings(files, listing, self.episodes, request.note)
-        joints, has_video = self._joints_of_first(found), _has_video(found[0].files[0])
+        joints = self._joints_of_first(found)
+        has_video = _has_camera(found[0].files[0], lambda _, values: codec_of(values))
         options = replace(self, joints=tuple(dict.fromkeys([*self.joints, *joints])))
         return [
             _RecordingUnit(
@@ -75,12 +76,13 @@ class Mcap(McapOptions):
         return []
 
 
-def _has_video(file: File) -> bool:
-    """By its start, since this only serves to estimate the work."""
+def _has_camera(file: File, is_meant: Callable[[Channel, Values], object]) -> bool:
+    """Going by the file's start."""
     size = 0
     with suppress(ValueError):
         for message in islice(McapFile(file).messages(), _PREVIEW_MESSAGES):
-            if is_camera(message.channel) and codec_of(decode(message.channel, message.data)):
+            channel = message.channel
+            if is_camera(channel) and is_meant(channel, decode(channel, message.data)):
                 return True
             if (size := size + len(message.data)) > _PREVIEW_BYTES:
                 break
@@ -99,6 +101,16 @@ class _RecordingUnit(Unit):
         with tempfile.TemporaryFile(prefix="epistore-") as scratch:
             builder = EpisodeBuilder(self.name, self.options, request)
             yield builder.build(files, Spool(self.name, scratch))
+
+    def changed_meaning(self, options: Mapping[str, Any]) -> str:
+        if "sort" in options:  # that option came with today's meanings
+            return ""
+        held = self.options.hold
+        if any(not is_named(each.partition(".")[0], held) for each in self.options.rewards):
+            return "took a step's reward for the latest one, and not for their sum"
+        if _has_camera(self.files[0], is_unnamed_bgr):
+            return "stored 8UC3 frames with red and blue swapped"
+        return ""
 
 
 def _is_mcap(file: File) -> bool:

@@ -28,6 +28,11 @@ def is_camera(channel: Channel) -> bool:
     return re.split("[./]", channel.type)[-1] in _CAMERA_TYPES
 
 
+def is_unnamed_bgr(channel: Channel, values: Values) -> bool:
+    """Foxglove defines 8UC3 as BGR. In ROS's own Image it is any three channels."""
+    return channel.type.endswith("RawImage") and str(values.get("encoding")).lower() == "8uc3"
+
+
 def payload(values: Values) -> bytes:
     data = values.get("data")
     if isinstance(data, str):  # JSON
@@ -41,8 +46,7 @@ def image_rows(topic: Topic, numbers: Array, note: Callable[[str], None]) -> Row
     first = topic.values(int(numbers[0]))
     encoding = str(first.get("format", first.get("encoding"))).lower()
     if "format" not in first:
-        if encoding == "8uc3" and topic.channel.type.endswith("RawImage"):
-            # Foxglove defines it as BGR. In ROS's own Image it is any three channels.
+        if is_unnamed_bgr(topic.channel, first):
             return _pixel_rows(topic, numbers, lambda values: _swapped(_raw_pixels(values)))
         if encoding.startswith("bayer"):
             note(f"{topic.name} is stored as its Bayer mosaic, {encoding}, in one channel")
