@@ -283,3 +283,14 @@ def test_an_endless_line_is_refused_before_it_is_in_memory(ingest, monkeypatch, 
         assert tracemalloc.get_traced_memory()[1] < 2**25
     finally:
         tracemalloc.stop()
+
+
+def test_leading_zeros_stay_in_a_code_and_go_from_a_quantity(ingest, blocks):
+    rows = (
+        "serial,count,step,obs_0,obs_1,push\n7,0,01,05,1,02\n007,10,00,06,2,03\n120,100,02,7,3,4\n"
+    )
+    steps = ingest(rows, actions="push").read(0)
+    assert steps["serial"].tolist() == ["007", "7", "120"]
+    assert steps["count"].tolist() == [10, 0, 100]
+    assert steps["observations"].tolist() == [[6, 2], [5, 1], [7, 3]]
+    assert steps["actions"].tolist() == [3, 2, 4]

@@ -32,14 +32,18 @@ _STEPS = ("steps", "transitions", "trajectory")
 
 
 def table_arrays(
-    files: Sequence[File], place: str, scratch: Scratch, is_dropped: Choice
+    files: Sequence[File],
+    place: str,
+    scratch: Scratch,
+    is_dropped: Choice,
+    is_number: Choice = lambda name: False,
 ) -> dict[str, SourceArray]:
     """The columns of files that are one table together, with those of a struct below its name."""
     texts: set[str] = set()
     while True:
         columns: dict[str, SpooledColumn] = {}
         starts = [0]
-        for block in _blocks(files, texts.__contains__, is_dropped):
+        for block in _blocks(files, texts.__contains__, is_dropped, is_number):
             for name, cells in _leaves(block.columns) if block.length else ():
                 if name not in columns:
                     columns[name] = SpooledColumn(place, name, scratch, starts)
@@ -58,7 +62,9 @@ def table_arrays(
         texts |= mixed
 
 
-def _blocks(files: Sequence[File], is_text: Choice, is_dropped: Choice) -> Iterator[Block]:
+def _blocks(
+    files: Sequence[File], is_text: Choice, is_dropped: Choice, is_number: Choice
+) -> Iterator[Block]:
     file, suffix = files[0], unpacked_suffix(files[0])
     if suffix == ".parquet":
         yield from _parquet_blocks(file, is_dropped)
@@ -66,7 +72,7 @@ def _blocks(files: Sequence[File], is_text: Choice, is_dropped: Choice) -> Itera
         table = read_table(file)
         yield Block(len(table), list(zip(table.column_names, table.columns, strict=True)))
     elif suffix in CSV_SUFFIXES:
-        yield from csv_blocks(file, lambda name: is_text(name) or is_dropped(name))
+        yield from csv_blocks(file, lambda name: is_text(name) or is_dropped(name), is_number)
     else:
         yield from json_blocks(files, is_text, is_dropped)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from epistore.core.errors import SourceError
@@ -21,16 +22,20 @@ _MAX_QUOTED_BYTES = 2**27
 _OPEN_QUOTE = rb'"[^"]*+(?:""[^"]*+)*+'
 
 
-def csv_blocks(file: File, is_text: Choice) -> Iterator[Block]:
-    """Each block has its own types. pyarrow's own stream would fix them by the first."""
+def csv_blocks(file: File, is_text: Choice, is_number: Choice) -> Iterator[Block]:
+    """Each block has its own types. pyarrow's own stream would fix them by the first.
+
+    Digits with leading zeros are text, as a serial number is, unless the column `is_number`.
+    """
     layout = layout_of(file)
     names = (layout.names + [""] * layout.width)[: layout.width]
     are_text = [bool(name) and is_text(name) for name in names]
+    may_be_codes = {str(at) for at, name in enumerate(names) if name and not is_number(name)}
     for number, text in _whole_rows(file, layout):
-        columns = _columns(file, number, text, layout, are_text)
+        columns = _columns(file, number, text, layout, are_text, may_be_codes)
         may_have_empty_row = all(each.null_count or each.type == pa.string() for each in columns)
         if may_have_empty_row and (tidy := _tidied(text, layout)) != text:
-            columns = _columns(file, number, tidy + b"\n", layout, are_text)
+            columns = _columns(file, number, tidy + b"\n", layout, are_text, may_be_codes)
         block = []
         for at, (name, column) in enumerate(zip(names, columns, strict=True)):
             is_blank = not name and pa.types.is_null(column.type)
@@ -78,7 +83,14 @@ def _tidied(text: bytes, layout: Layout) -> bytes:
     return re.sub(rb'%b|%b%b(%b"?)?' % (empty_row, cell_start, padding, _OPEN_QUOTE), rb"\1", text)
 
 
-def _columns(file: File, number: int, text: bytes, layout: Layout, are_text: list[bool]) -> Any:
+def _columns(
+    file: File,
+    number: int,
+    text: bytes,
+    layout: Layout,
+    are_text: list[bool],
+    may_be_codes: set[str],
+) -> Any:
     def on_bad_row(row: Any) -> str:
         if not row.text.strip(" ,;\t") or row.text.startswith("# "):
             return "skip"
@@ -121,7 +133,21 @@ def _columns(file: File, number: int, text: bytes, layout: Layout, are_text: lis
         for key in altered:
             is_date = pa.types.is_temporal(columns[key].type)
             columns[key] = written[key] if is_date else unrounded(columns[key], written[key])
+    whole = [key for key in may_be_codes if pa.types.is_integer(columns[key].type)]
+    if whole and _has_leading_zero(text):
+        written = read(dict.fromkeys(whole, pa.string()), whole)
+        for key in whole:
+            if pc.any(pc.match_substring_regex(written[key], r"^\s*0\d")).as_py():
+                columns[key] = written[key]
     return list(columns.values())
+
+
+def _has_leading_zero(text: bytes) -> bool:
+    """Many times as fast as a regular expression, so that other files are parsed only once."""
+    codes = np.frombuffer(b"\n" + text, np.uint8)
+    is_digit = codes - np.uint8(ord("0")) < 10
+    is_within = is_digit | (codes == ord(".")) | (codes == ord("-"))
+    return bool((~is_within[:-2] & (codes[1:-1] == ord("0")) & is_digit[2:]).any())
 
 
 def _may_be_altered(column: Any) -> bool:

@@ -120,7 +120,7 @@ class Udacity(TableFormat):
     def load(
         self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
     ) -> Values:
-        columns = load(files, scratch, lambda key: False).arrays()
+        columns = load(files, scratch, lambda key: False, self).arrays()
         if len(columns) != len(_LOG_COLUMNS):
             raise SourceError(
                 f"{files[0]}: it has {len(columns)} columns, and the simulator writes 7. If its "

@@ -41,6 +41,6 @@ def _is_stub(file: File, scratch: Scratch) -> bool:
         if is_streamed([file]):
             open_streamed([file], stack)
         else:
-            load([file], scratch, lambda key: False)
+            load([file], scratch, lambda key: False, AnyTable())
         return False
     return True

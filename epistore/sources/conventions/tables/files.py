@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any
@@ -19,8 +20,9 @@ from epistore.sources.containers.npz import open_npy
 from epistore.sources.containers.pickles import unpickle_table
 from epistore.sources.containers.pth import load_pth
 from epistore.sources.containers.scratch import Scratch
+from epistore.sources.conventions.tables.marks import find_marks
 from epistore.sources.conventions.tables.options import TableOptions
-from epistore.sources.conventions.tables.roles import EPISODE_NAME, has_role, leading_role
+from epistore.sources.conventions.tables.roles import EPISODE_NAME, has_role, is_known, leading_role
 from epistore.sources.conventions.tables.values import Values
 
 IsDropped = Callable[[str], bool]
@@ -83,11 +85,14 @@ def place_of(files: Sequence[File]) -> PurePosixPath:
     return next(each for each in folders if all(f.path.is_relative_to(each) for f in files))
 
 
-def load(files: Sequence[File], scratch: Scratch, is_dropped: IsDropped) -> Values:
+def load(
+    files: Sequence[File], scratch: Scratch, is_dropped: IsDropped, options: TableOptions
+) -> Values:
     """A column for which `is_dropped` is true is not parsed."""
     if files[1:] and unpacked_suffix(files[0]) in CSV_SUFFIXES:
         return as_group(files, [_saved_array(file, scratch) for file in files])
-    return as_group(files, [_decoded(file, scratch, is_dropped) for file in files])
+    is_number = partial(_is_number, options)
+    return as_group(files, [_decoded(file, scratch, is_dropped, is_number) for file in files])
 
 
 def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
@@ -96,14 +101,23 @@ def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
     return Values(str(place_of(files)), value)
 
 
-def _decoded(file: File, scratch: Scratch, is_dropped: IsDropped) -> Any:
+def _is_number(options: TableOptions, key: str) -> bool:
+    """Whether a column has no name, or has a role or a use that takes numbers."""
+    named = (options.starts, options.lengths, options.timestamps, *options.ends)
+    is_used = key in named or find_marks([key]) or re.search("time|frame", key, re.I)
+    return bool(key.isdigit() or is_used or is_known(key, options))
+
+
+def _decoded(
+    file: File, scratch: Scratch, is_dropped: IsDropped, is_number: Callable[[str], bool]
+) -> Any:
     suffix = unpacked_suffix(file)
     if suffix == ".json" and not is_json_lines(file):
         return read_json(file)
     if suffix not in _PICKLED:
         from epistore.sources.containers.arrow_tables import table_arrays
 
-        return table_arrays([file], str(file), scratch, is_dropped)
+        return table_arrays([file], str(file), scratch, is_dropped, is_number)
     if file.head(2) == b"PK" or _TORCH_MAGIC in file.head(32):
         return load_pth(file)
     return unpickle_table(file)
@@ -112,7 +126,7 @@ def _decoded(file: File, scratch: Scratch, is_dropped: IsDropped) -> Any:
 def _saved_array(file: File, scratch: Scratch) -> Any:
     """The columns of a file as one array, as `np.savetxt` was given it."""
     try:
-        columns = _decoded(file, scratch, lambda key: False)
+        columns = _decoded(file, scratch, lambda key: False, lambda key: True)
     except SourceError as error:
         return BadArray(str(error))
     parts = list(columns.values())

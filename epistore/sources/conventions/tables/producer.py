@@ -47,7 +47,7 @@ class Producer(TableOptions):
         self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
     ) -> Values:
         """One such group of other files, decoded. The result is pickled for the workers."""
-        return load(files, scratch, is_dropped)
+        return load(files, scratch, is_dropped, self)
 
     def adapt(self, steps: Steps, files: Whole, note: Note) -> Steps:
         """One table as the producer means it: with other arrays, options or conventions."""
