@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +18,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# A script starts its background jobs with SIGINT ignored, and their children inherit that. The
+# tests of Ctrl-C need it to arrive, in this process and in those that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _HEAVY = "botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|ray|s3fs|tensorflow\\w*|torch"
 # `--quick` leaves out these files, which start servers, trainers or many processes, or run long
