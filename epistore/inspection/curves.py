@@ -1,7 +1,6 @@
 """One field of one episode, drawn against its steps."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,16 +9,13 @@ from matplotlib.colors import to_rgba
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 
-from epistore.core.fields import Field
+from epistore.core.fields import MASKS, Field
 from epistore.core.rows import Array
+from epistore.inspection.bins import MAX_LINES, Bins, read_bins
 from epistore.inspection.roles import is_floats
 from epistore.inspection.wording import printable
-from epistore.reading.view import View, episodes_of
+from epistore.reading.view import View
 
-# About one per pixel: a longer episode is drawn as the least and greatest value of each bin.
-_MAX_BINS = 1200
-# More dimensions than colours that can be told apart are drawn as a heat map.
-_MAX_LINES = 16
 _MAX_HEAT_ROWS = 128
 _LEGEND_ROWS, _MAX_LABEL_LETTERS = 8, 24
 # In pixels: a letter of a legend, and the line and gaps of one of its columns.
@@ -29,27 +25,20 @@ _MAX_VALUE = 1e300
 _COLOURS = [colormaps["tab20"](number) for number in (*range(0, 20, 2), *range(1, 20, 2))]
 
 
-@dataclass(frozen=True)
-class _Bins:
-    steps: Array
-    """The step in the middle of each bin."""
-    width: int
-    low: Array
-    """The least value by bin and dimension; `high` has the greatest. NaN where none is valid."""
-    high: Array
-    non_finite: Array
-    masked: Array
-
-
 def draw_curves(axes: Axes, view: View, episode: int, name: str) -> None:
     field = view.fields[name]
     dimensions = math.prod(field.shape)
-    bins = _binned(view, episode, name, -(-dimensions // _MAX_HEAT_ROWS))
-    if dimensions > _MAX_LINES:
+    valid = view.read(episode, fields=())[MASKS]
+    steps, stride = np.arange(len(valid)), -(-dimensions // _MAX_HEAT_ROWS)
+    bins = read_bins(view, episode, name, steps, stride=stride, counts=valid)
+    for values in (bins.low, bins.high):
+        values.clip(-_MAX_VALUE, _MAX_VALUE, out=values)
+    if dimensions > MAX_LINES:
         _draw_heat_map(axes, bins, dimensions)
     else:
         _draw_lines(axes, bins, _labels(field), is_discrete=not is_floats(field))
-    _mark(axes, bins.masked, bins.width, "masked", to_rgba("black", 0.15), bottom=0)
+    masked = np.logical_or.reduceat(~valid, steps[:: bins.width])
+    _mark(axes, masked, bins.width, "masked", to_rgba("black", 0.15), bottom=0)
     _mark(axes, bins.non_finite, bins.width, "NaN or inf", to_rgba("magenta"), bottom=0.9)
 
 
@@ -62,7 +51,7 @@ def legend_width(field: Field) -> int:
 
 def _labels(field: Field) -> list[str]:
     """What each line is called: by the name of its dimension, or else by its number."""
-    if (dimensions := math.prod(field.shape)) > _MAX_LINES:
+    if (dimensions := math.prod(field.shape)) > MAX_LINES:
         return []
     names = field.names if field.names and len(field.names) == dimensions else range(dimensions)
     return [printable(str(name), _MAX_LABEL_LETTERS) for name in names]
@@ -80,30 +69,8 @@ def _mark(
         axes.text(edges[0], max(0.2, bottom), f" {text}", transform=place, va="top", size=7)
 
 
-def _binned(view: View, episode: int, name: str, dimension_stride: int) -> _Bins:
-    length = int(view.seq_lengths[episode])
-    width = -(-length // _MAX_BINS)
-    count = -(-length // width)
-    dimensions = -(-math.prod(view.fields[name].shape) // dimension_stride)
-    low, high = np.full((2, count, dimensions), np.nan)
-    non_finite, masked = np.zeros((2, count), bool)
-    done = 0
-    for _, block, valid in episodes_of(view.select([episode])).scan(name):
-        bins = np.arange(done, done := done + len(block)) // width
-        values = block.reshape(len(block), -1).astype(np.float64)
-        finite = np.isfinite(values)
-        non_finite[bins[valid & ~finite.all(axis=1)]] = True
-        masked[bins[~valid]] = True
-        values = np.where(finite & valid[:, None], values.clip(-_MAX_VALUE, _MAX_VALUE), np.nan)
-        np.fmin.at(low, bins, values[:, ::dimension_stride])
-        np.fmax.at(high, bins, values[:, ::dimension_stride])
-    return _Bins(np.arange(count) * width + (width - 1) / 2, width, low, high, non_finite, masked)
-
-
-def _draw_lines(axes: Axes, bins: _Bins, labels: list[str], is_discrete: bool) -> None:
-    # Going to each bin's least and then its greatest value keeps a spike of one step in sight.
-    steps = bins.steps.repeat(2)
-    values = np.stack([bins.low, bins.high], axis=1).reshape(len(steps), -1)
+def _draw_lines(axes: Axes, bins: Bins, labels: list[str], is_discrete: bool) -> None:
+    steps, values = bins.lines()
     for dimension, line in enumerate(values.T):
         axes.plot(
             steps,
@@ -111,7 +78,7 @@ def _draw_lines(axes: Axes, bins: _Bins, labels: list[str], is_discrete: bool) -
             color=_COLOURS[dimension],
             linewidth=1.2 if bins.width == 1 else 0.6,
             drawstyle="steps-mid" if is_discrete else "default",
-            marker="." if len(bins.steps) <= 40 else "",
+            marker="." if len(bins.middles) <= 40 else "",
         )
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=is_discrete, min_n_ticks=1))
     axes.yaxis.set_major_formatter("{x:.6g}")
@@ -133,7 +100,7 @@ def _draw_lines(axes: Axes, bins: _Bins, labels: list[str], is_discrete: bool) -
         )
 
 
-def _draw_heat_map(axes: Axes, bins: _Bins, dimensions: int) -> None:
+def _draw_heat_map(axes: Axes, bins: Bins, dimensions: int) -> None:
     values = np.where(np.abs(bins.low) > np.abs(bins.high), bins.low, bins.high).T
     # White is zero, and a few outliers do not pale all the rest.
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
@@ -145,7 +112,7 @@ def _draw_heat_map(axes: Axes, bins: _Bins, dimensions: int) -> None:
         vmax=reach,
         aspect="auto",
         interpolation="nearest",
-        extent=(-0.5, len(bins.steps) * bins.width - 0.5, dimensions - 0.5, -0.5),
+        extent=(-0.5, len(bins.middles) * bins.width - 0.5, dimensions - 0.5, -0.5),
     )
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.figure.colorbar(image, cax=axes.inset_axes((1.008, 0.05, 0.008, 0.9)), format="{x:.3g}")

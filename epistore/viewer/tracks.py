@@ -8,15 +8,11 @@ import numpy as np
 
 from epistore.core.errors import UsageError
 from epistore.core.fields import FLAG, MASKS, TEXT, Field, in_group
-from epistore.inspection.blocks import read_blocks
+from epistore.inspection.bins import MAX_LINES, read_bins
 from epistore.inspection.roles import is_camera, is_identifier, is_numbers
 from epistore.reading.timeline import Span, Timeline, spans_of
 from epistore.reading.view import episodes_of
 from epistore.store import Store
-
-# About one for each pixel. More steps are sent as the least and greatest value of each bin.
-_MAX_BINS = 1200
-_MAX_LINES = 16
 
 
 def camera_names(fields: Mapping[str, Field]) -> list[str]:
@@ -59,26 +55,17 @@ def curves(store: Store, episode: int, name: str, steps: slice, chosen: slice) -
         raise UsageError(f"the store has no field of numbers called {name!r}.")
     field = store.fields[name]
     shown = np.arange(store.seq_lengths[episode])[steps]
-    dimensions = range(math.prod(field.shape))[chosen][:_MAX_LINES]
+    dimensions = range(math.prod(field.shape))[chosen][:MAX_LINES]
     if not len(shown) or not dimensions:
         raise UsageError(f"{name} has no such steps or dimensions.")
-    blocks = read_blocks(store, episode, name, shown)
-    values = np.concatenate([b.reshape(len(b), -1)[:, dimensions].astype(float) for b in blocks])
-    is_finite = np.isfinite(values)
-    values[~is_finite] = np.nan
-    width = -(-len(shown) // _MAX_BINS)
-    firsts = np.arange(0, len(shown), width)
-    not_finite = shown[firsts][np.logical_or.reduceat(~is_finite.all(axis=1), firsts)]
-    if width > 1:  # going to each bin's low and then its high keeps a spike of one step in sight
-        extremes = [extreme.reduceat(values, firsts) for extreme in (np.fmin, np.fmax)]
-        values = np.stack(extremes, axis=1).reshape(-1, len(dimensions))
-        shown = ((shown[firsts] + np.append(shown[firsts[1:]] - 1, shown[-1])) / 2).repeat(2)
+    bins = read_bins(store, episode, name, shown, slice(dimensions.start, dimensions.stop))
+    points, values = bins.lines()
     return {
         "names": [_dimension_name(field, dimension) for dimension in dimensions],
-        "width": width,
-        "steps": shown.tolist(),
+        "width": bins.width,
+        "steps": points.tolist(),
         "lines": np.where(np.isnan(values), None, values).T.tolist(),  # type: ignore[call-overload]
-        "notFinite": not_finite.tolist(),
+        "notFinite": shown[:: bins.width][bins.non_finite].tolist(),
     }
 
 
