@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import msgpack
+import msgspec
 import numpy as np
 
 from epistore.core.errors import SourceError
@@ -14,14 +14,16 @@ from epistore.sources.conventions.columns import FieldArrays, is_core, merged, s
 from epistore.sources.conventions.step_table import Wants
 from epistore.sources.formats.rllib.batch import REMEDY, Batch, Reading, by_position, checked_batch
 
+_MALFORMED = (msgspec.DecodeError, RecursionError, ValueError, TypeError, KeyError, AttributeError)
+
 
 def batches_of_chunk(cell: bytes, place: str, reading: Reading) -> list[Batch]:
     try:
-        state = _with_arrays(msgpack.unpackb(cell, strict_map_key=False), place, depth=0)
+        state = _with_arrays(msgspec.msgpack.decode(cell), place, depth=0)
         return _batches(state, place, reading)
     except SourceError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise SourceError(f"{place}: not an RLlib episode ({cause}). {REMEDY}") from error
 
