@@ -4,9 +4,9 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import SourceError
 from epistore.io.archives import is_archive, members
 from epistore.io.file import File

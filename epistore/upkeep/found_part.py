@@ -1,11 +1,11 @@
 """What a part says about itself when no record describes it."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import StoreError
 from epistore.core.fields import BYTES, COUNT, FLAG, MASKS, TEXT, Field, dtype_named
 from epistore.format import disk, nodes

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import StoreError, UsageError
 from epistore.inspection.roles import has_returns
 from epistore.reading.selection import REJECTED

@@ -3,7 +3,6 @@
 import base64
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -12,6 +11,7 @@ from urllib.parse import unquote, urljoin
 from epistore.core.errors import SourceError
 from epistore.io.drivers.http import configured_credentials, range_header, request
 from epistore.io.path import Answer, Driver, RemotePath
+from epistore.io.threads import in_parallel
 from epistore.io.transfer import PageError, RefusedError, TransferError, retried, sent_a_page
 from epistore.io.url import Url
 
@@ -48,7 +48,6 @@ class Web(Driver):
     def walk(self, folder: Url, wanted: Callable[[str], bool]) -> list[RemotePath]:
         files: dict[str, RemotePath] = {}
         links, start = self._links(folder), len(folder.child("").name)
-        pool = ThreadPoolExecutor(_PROBES_AT_ONCE)
         try:
             for _ in range(_MAX_DEPTH):
                 links = [link for link in links if wanted(link.name[start:])]
@@ -59,7 +58,8 @@ class Web(Driver):
                         f"{folder}: it holds {count:,} files or more, and a web server must be "
                         "asked for each. An archive, a subfolder or a glob is listed sooner"
                     )
-                for file, page in pool.map(lambda url: RemotePath(self, url).probe(), others):
+                paths = [RemotePath(self, url) for url in others]
+                for file, page in in_parallel(RemotePath.probe, paths, _PROBES_AT_ONCE):
                     # Some pages link to a folder without its slash, which a redirect then adds.
                     if Url.parse(page).name.endswith(f"{file.url.name.rpartition('/')[2]}/"):
                         folders += [file.url] if wanted(f"{file.url.name[start:]}/") else []
@@ -67,11 +67,10 @@ class Web(Driver):
                         files[file.url.name] = file
                 if not folders:
                     return list(files.values())
-                links = [link for links in pool.map(self._links, folders) for link in links]
+                pages = in_parallel(self._links, folders, _PROBES_AT_ONCE)
+                links = [link for links in pages for link in links]
         except RefusedError as error:  # it is listed, so it must not pass for absent
             raise TransferError(str(error)) from None
-        finally:
-            pool.shutdown(cancel_futures=True)
         raise SourceError(
             f"{folder}: its folders are nested over {_MAX_DEPTH} deep, as links in a cycle are. "
             "Name the files, or a folder without the cycle."
