@@ -18,6 +18,9 @@ class Slots:
     Real rows must exist: nothing checks that later.
     """
 
+    are_kept = False
+    """Whether the reader keeps these rows for good, so that no later read could report damage."""
+
     def __init__(self, parts: Array, rows: Array, real: Array | None = None) -> None:
         self.parts = parts
         self.real = real
@@ -42,9 +45,11 @@ class Slots:
         return keys if self.real is None else np.where(self.real, keys, -1)
 
     @staticmethod
-    def of_keys(keys: Array) -> "Slots":
+    def of_keys(keys: Array, are_kept: bool = False) -> "Slots":
         """One sample for each of these rows."""
-        return Slots(keys >> _ROW_BITS, (keys & (2**_ROW_BITS - 1))[:, None])
+        slots = Slots(keys >> _ROW_BITS, (keys & (2**_ROW_BITS - 1))[:, None])
+        slots.are_kept = are_kept
+        return slots
 
     def only(self, samples: Array) -> "Slots":
         real = None if self.real is None else self.real[samples]

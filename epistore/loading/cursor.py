@@ -40,7 +40,7 @@ class Cursor:
         self.weights = weights
         self.latest_windows: tuple[Array, Array] = (NO_SAMPLES.indices, NO_SAMPLES.indices)
         """The latest batch's indices as they were served, and as they are since a `refresh`."""
-        self._newest = ordering
+        self.newest = ordering
         """Of the next epoch, which may have more episodes."""
         self._seen = ordering.sampler
         """With all episodes that this rank has seen committed. Others may have seen fewer."""
@@ -49,12 +49,14 @@ class Cursor:
         """The epoch of a state that was loaded, which ends in the order that it began in."""
         self._read_ids()
 
-    @property
-    def has_newer_ordering(self) -> bool:
-        return self.ordering is not self._newest
+    def can_go_on_with(self, ordering: Ordering) -> bool:
+        """Not if `refresh` has since dropped or edited episodes, or changed what weights are of."""
+        return ordering is self.newest or (
+            self.weights is None and ordering.sampler.histories() == self.newest.sampler.histories()
+        )
 
     def start_epoch(self, epoch: int) -> None:
-        self.position, self.ordering = Position(epoch, 0), self._newest
+        self.position, self.ordering = Position(epoch, 0), self.newest
 
     def lanes(self) -> Lanes | None:
         if self._begun is not None and self._begun[0] == self.position.epoch:
@@ -79,7 +81,7 @@ class Cursor:
         """From here on. Endless ones do end where an epoch with more episodes has to follow."""
         if not is_endless:
             return self.schedule().epoch(self.position)
-        if self.ordering is self._newest:
+        if self.ordering is self.newest:
             return self.schedule().forever(self.position)
         return replace(self.schedule(), drop_last=True).epoch(self.position)
 
@@ -90,7 +92,7 @@ class Cursor:
         """
         if self.weights is not None and len(self._seen.sizes()) > 1:
             raise UsageError("refresh() cannot go with weights on a mix, whose windows would move.")
-        self._seen, before = self._seen.refreshed(), self._newest
+        self._seen, before = self._seen.refreshed(), self.newest
         only_added = int(self._seen.histories() == before.sampler.histories())
         *sizes, only_added = self._ranks.least([*self._seen.sizes(), only_added])
         if not only_added:
@@ -98,12 +100,12 @@ class Cursor:
             # If another rank looked just before a commit, all take it in at their next call.
             return self._switch_to(now) if self._ranks.agree_on(now.digest) else 0
         if sizes != before.sampler.sizes():
-            self._newest = before.over(self._seen.shortened(sizes))
+            self.newest = before.over(self._seen.shortened(sizes))
             if self.weights is not None:  # draws with replacement need no new epoch
-                self.weights.grow(self._newest.count)
-                self.ordering = self._newest
+                self.weights.grow(self.newest.count)
+                self.ordering = self.newest
                 self._read_ids()
-        return self._newest.count - before.count
+        return self.newest.count - before.count
 
     def set_weights(self, indices: Any, weights: Any) -> None:
         if self.weights is None:
@@ -140,18 +142,18 @@ class Cursor:
             raise UsageError(f"this state is of a Loader {had} weights. Make this one alike.")
         if saved.consumed > ordering.count:
             raise UsageError(f"this state is damaged: an epoch has no position {saved.consumed}.")
-        if ordering is not self._newest:
+        if ordering is not self.newest:
             log_note("episodes were added since the state was saved; the next epoch has them too")
         self._seed, self._shuffle = saved.seed, saved.shuffle
         self.position = Position(saved.epoch, saved.consumed)
-        self.ordering = self._newest if saved.weighted else ordering
+        self.ordering = self.newest if saved.weighted else ordering
         self._begun = saved.epoch, saved.lanes and Lanes(*saved.lanes)
 
     def _switch_to(self, now: Ordering) -> int:
         """At once, since dropped episodes must not be served. The epoch keeps its progress."""
-        before, (epoch, consumed) = self._newest, self.position
+        before, (epoch, consumed) = self.newest, self.position
         self.position = Position(epoch, consumed * now.count // max(1, self.ordering.count))
-        self.ordering = self._newest = now
+        self.ordering = self.newest = now
         if self.weights is not None:
             renumbering = Renumbering(before.sampler, now.sampler)
             self.weights.renumber(renumbering.new_indices, now.count)
@@ -165,14 +167,14 @@ class Cursor:
 
     def _read_ids(self) -> None:
         """Weights follow them, and by the next `refresh` their files may have been cleaned away."""
-        for episodes in self._newest.sampler.stores() if self.weights is not None else ():
+        for episodes in self.newest.sampler.stores() if self.weights is not None else ():
             episodes.ids()
 
     def _as_it_was(self, then: list[int] | None) -> Ordering:
-        now = self._newest.sampler.sizes()
+        now = self.newest.sampler.sizes()
         if then is None or then == now or len(then) != len(now) or any(map(int.__gt__, then, now)):
-            return self._newest
-        return self._newest.over(self._newest.sampler.shortened(then))
+            return self.newest
+        return self.newest.over(self.newest.sampler.shortened(then))
 
     def _usual_lanes(self) -> Lanes | None:
         choice = self.ordering.choice

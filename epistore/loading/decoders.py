@@ -34,23 +34,19 @@ _START = "from epistore.loading.decoder_process import main; main()"
 class Job:
     """It holds its targets, so their memory is not reused while a process may still write to it."""
 
-    def __init__(self, process: "_Process", values: StoredValues, reads: Sequence[Read]) -> None:
-        self._process, self._values, self._reads = process, values, reads
+    def __init__(self, process: "_Process", reads: Sequence[Read]) -> None:
+        self._process, self._reads = process, reads
         self._error: Exception | None = None
         self.is_done = False
 
     def set_answer(self, error: Exception | None) -> None:
-        self._error, self._reads, self.is_done = error, self._reads if error else (), True
+        self._error, self._reads, self.is_done = error, (), True
 
-    def result(self) -> None:
-        """Waits until the rows are written."""
+    def wait(self) -> Exception | None:
+        """Returns the error that the process met, or None once it has written the rows."""
         while not self.is_done:
             self._process.take_answer(self)
-        if self._error is not None:
-            if self._values.cost().cache_size is None:
-                raise self._error
-            # A store at a URL may lie in a file system that only this process has set up.
-            self._values.gather(*self._reads)
+        return self._error
 
 
 class Decoders:
@@ -62,9 +58,10 @@ class Decoders:
         self._processes.extend(_Process() for _ in range(processes))
         self._numbers = count()
         self._memories: dict[int, int] = {}
-        """By address."""
+        """The number by which the processes know each memory, by its address here."""
         self._readers = weakref.WeakKeyDictionary[StoredValues, int]()
         self._forgotten = deque[int]()
+        """The numbers of memories and readers that are gone here, and that the processes hold."""
 
     def __len__(self) -> int:
         return len(self._processes)
@@ -98,12 +95,14 @@ class Decoders:
         process = min(self._processes, key=lambda each: len(each.jobs))
         while len(process.jobs) >= _MAX_JOBS_PER_PROCESS:
             process.take_answer()
-        job = Job(process, values, reads)
+        job = Job(process, reads)
         process.send(order, job=job)
         return job
 
-    def take_ready_answers(self) -> None:
-        """So that the next jobs go to the processes that are furthest ahead."""
+    def catch_up(self) -> None:
+        """Have the processes free what is no longer used, and learn which are furthest ahead."""
+        while self._forgotten:
+            self._send_to_all(Forget(self._forgotten.popleft()))
         for process in self._processes:
             process.take_ready_answers()
 
@@ -114,10 +113,7 @@ class Decoders:
         return SharedArray(*place, out.shape, out.strides, out.dtype)
 
     def _send_to_all(self, order: object, file: int | None = None) -> None:
-        forgotten = [Forget(self._forgotten.popleft()) for _ in range(len(self._forgotten))]
         for process in self._processes:
-            for each in forgotten:
-                process.send(each)
             process.send(order, file)
 
 
@@ -145,7 +141,6 @@ class _Process:
         return self._owner == os.getpid() and self._child.poll() is None
 
     def send(self, order: object, file: int | None = None, job: Job | None = None) -> None:
-        self._check_owner()
         try:
             self.jobs.extend([job] if job else [])
             self._connection.send(order)
@@ -156,13 +151,11 @@ class _Process:
 
     def take_answer(self, awaited: Job | None = None) -> None:
         """Wait for the next one, unless another thread has meanwhile taken the `awaited`."""
-        self._check_owner()
         with self._lock:
             if self.jobs and not (awaited and awaited.is_done):
                 self._read_answer()
 
     def take_ready_answers(self) -> None:
-        self._check_owner()
         if self._lock.acquire(blocking=False):  # or else another thread is taking them
             try:
                 while self.jobs and self._connection.poll():
@@ -197,10 +190,6 @@ class _Process:
             "If the machine ran out of memory, use fewer workers or a smaller shuffle_buffer. "
             "The next loop starts new processes, and workers=0 needs none."
         ) from error
-
-    def _check_owner(self) -> None:
-        if self._owner != os.getpid():
-            raise EpistoreError("a loop cannot go on in a forked process. Start a new one there.")
 
 
 def _environment() -> dict[str, str]:

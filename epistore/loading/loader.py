@@ -138,7 +138,7 @@ class Loader:
             raise UsageError("refresh() cannot go with a subclass's own __getitem__.")
         cursor = self._cursor
         added = cursor.refresh()
-        if added and cursor.has_newer_ordering:
+        if added and cursor.ordering is not cursor.newest:
             if self._loop is not None and self._loop.is_endless:
                 cursor.start_epoch(cursor.position.epoch + 1)
             elif self._loop is None and not cursor.position.consumed:
@@ -192,12 +192,25 @@ class Loader:
                     yield batch
                     self._waiting.add_time_since_last_call(was_waiting=False)
                     del batch  # or it would stay out of the pool while the next one is gathered
+                    if loop is not self._loop and ordering is not cursor.newest:
+                        self._follow_refresh(loop, ordering)
                     if loop is self._loop and ordering is not cursor.ordering:
                         break  # refresh() took in other episodes, so plan again
                 else:
                     if loop is self._loop:
                         cursor.start_epoch(cursor.position.epoch + 1)
                         self._loop = loop if loop.is_endless else None
+
+    def _follow_refresh(self, loop: _Loop, ordering: Ordering) -> None:
+        """For a loop that a later one has overtaken, so that the cursor is not its own."""
+        if loop.is_endless:
+            self._loop = loop
+            self._cursor.start_epoch(self._cursor.position.epoch + 1)
+        elif not self._cursor.can_go_on_with(ordering):
+            raise UsageError(
+                "refresh() has changed the windows, and this loop cannot follow, since a later one "
+                "was started on the same Loader. Start a new loop, or give each its own Loader."
+            )
 
     def _batches(self, is_endless: bool) -> Generator[Sent, None, None]:
         cursor, ordering, pipeline = self._cursor, self._cursor.ordering, self._ready_pipeline()
@@ -215,10 +228,17 @@ class Loader:
             from epistore.loading.devices import current_device
 
             device = current_device(device)
-        if self._pipeline is None or not self._pipeline.can_serve(device):
+        if self._pipeline is None or not self._is_adequate(self._pipeline, device):
             self._pipeline = None  # or both would need room at once
             self._pipeline = Pipeline(self._dataset, self._staffing(device), device, self._resident)
         return self._pipeline
+
+    def _is_adequate(self, pipeline: Pipeline, device: Any) -> bool:
+        """A store that was too small to be worth decoding processes may have grown."""
+        is_same_data = pipeline.sampler is self._cursor.ordering.sampler
+        return pipeline.can_serve(device) and bool(
+            is_same_data or pipeline.staffing.processes or not self._staffing(device).processes
+        )
 
     def _staffing(self, device: Any) -> Staffing:
         ordering, is_by_sample = self._cursor.ordering, has_own_getitem(self._dataset)

@@ -5,6 +5,7 @@ large copies to threads. It does whatever is small itself, when the batch is due
 """
 
 import os
+import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from epistore.core.errors import EpistoreError
 from epistore.core.rows import Array, object_rows
 from epistore.loading.buffers import BufferPool
 from epistore.loading.datasets import Dataset, has_own_getitem, own_samples
@@ -42,7 +44,10 @@ class Pipeline:
         self.staffing = staffing
         self._dataset, self._device, self._is_resident = dataset, device, resident
         self._process = os.getpid()
-        self._sampler: Sampler | None = None
+        self._lock = threading.Lock()
+        """Loops on several threads take turns at the processes and the shuffle buffer."""
+        self.sampler: Sampler | None = None
+        """That of the latest loop."""
         self._resident: Resident | None = None
         self._lookahead: Lookahead | None = None
         self._decoders = Decoders(staffing.processes) if staffing.processes else None
@@ -66,31 +71,37 @@ class Pipeline:
         self, sampler: Sampler, batches: Iterator[ScheduledBatch], buffer: tuple[int, Reach] | None
     ) -> Generator[Sent, None, None]:
         """`buffer` is the size of a shuffle buffer, and how far to look ahead for it."""
-        self._get_ready_for(sampler, buffer)
-        resident, lookahead, staffing = self._resident, self._lookahead, self.staffing
+        with self._lock:
+            self._get_ready_for(sampler, buffer)
+            resident, lookahead, staffing = self._resident, self._lookahead, self.staffing
         groups = self._groups(sampler, batches, resident)
         groups = groups if lookahead is None else lookahead.looking_at(groups)
         started: deque[tuple[int, Started[list[Sent]]]] = deque()
-        next_group = None
+        group = None
         with Workers(staffing.threads, self._decoders, staffing.encoded(sampler)) as workers:
             while True:
-                while len(started) <= staffing.groups_ahead:
-                    if (next_group := next_group or next(groups, None)) is None:
-                        break
-                    if self._decoders is not None:
-                        self._decoders.take_ready_answers()
-                    if lookahead and not lookahead.load(next_group.number, workers, bool(started)):
-                        break
-                    started.append(
-                        (next_group.number, self._start(next_group, workers, lookahead, resident))
+                if staffing.groups_ahead and self._process != os.getpid():
+                    raise EpistoreError(
+                        "a loop cannot go on in a forked process, which lacks its workers. "
+                        "Start a new loop there."
                     )
-                    next_group = None
-                if not started:
-                    return
-                number, work = started.popleft()
-                sent = work.result()
-                if lookahead and lookahead.buffer:
-                    lookahead.buffer.release(number)
+                with self._lock:
+                    while len(started) <= staffing.groups_ahead:
+                        if (group := group or next(groups, None)) is None:
+                            break
+                        if self._decoders is not None:
+                            self._decoders.catch_up()
+                        if lookahead and not lookahead.load(group.number, workers, bool(started)):
+                            break
+                        work = self._start(group, workers, lookahead, resident)
+                        started.append((group.number, work))
+                        group = None
+                    if not started:
+                        return
+                    number, work = started.popleft()
+                    sent = work.result()
+                    if lookahead and lookahead.buffer:
+                        lookahead.buffer.release(number)
                 while sent:  # emptied, so that a batch's memory is free once the caller lets go
                     scheduled, batch = sent.pop(0)
                     batch = self._delivery.receive(batch)
@@ -99,13 +110,13 @@ class Pipeline:
 
     def _get_ready_for(self, sampler: Sampler, buffer: tuple[int, Reach] | None) -> None:
         earlier = self._lookahead.hand_over() if self._lookahead else None
-        if sampler is not self._sampler:
+        if sampler is not self.sampler:
             self._resident = self._lookahead = earlier = None  # or both would need room at once
             if self._is_resident:
                 from epistore.loading.resident import Resident  # imports torch
 
                 self._resident = Resident(sampler, self._device)
-            self._sampler = sampler
+            self.sampler = sampler
         if buffer is not None:
             self._lookahead = Lookahead(sampler, earlier or ShuffleBuffer(buffer[0]), buffer[1])
 

@@ -18,7 +18,7 @@ from epistore.loading.devices import move
 from epistore.loading.tensors import to_tensor
 from epistore.reading.row_table import RowTable
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.plan import Allocate, Entry, Plan, Result, StoredRows
+from epistore.sampling.plan import Allocate, Entry, Plan, StoredRows
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
 
 # torch cannot index tensors of these types, so their bits are looked up as signed integers.
@@ -52,19 +52,20 @@ class _Stretch:
         for start in range(first, end, stride):
             numbers = np.arange(start, min(start + stride, end))
             episodes = self.bounds.searchsorted(numbers, side="right") - 1
-            slots = Slots.of_keys(self.first_keys[episodes] + numbers - self.bounds[episodes])
-            values.gather(Read(slots, own[start : start + len(numbers)]))
+            keys = self.first_keys[episodes] + numbers - self.bounds[episodes]
+            values.gather(Read(Slots.of_keys(keys, are_kept=True), own[start : start + len(keys)]))
 
 
 class Resident:
     def __init__(self, sampler: Sampler, device: torch.device) -> None:
         plan = sampler.plan(NO_SAMPLES)
-        made = {key for key, source, _, _ in plan.writes if isinstance(source, Result)}
+        # In a mix, one source may store what another computes. Such a key is made on the host.
+        made = {key for key, source, _, _ in plan.writes if not _is_in_table(source)}
         self._steps: dict[str, Field] = {}
         """For each key that is kept, the type of one step as it is served."""
         self._stretches: dict[tuple[Field, Episodes, str], _Stretch] = {}
-        self._fill_rows: dict[tuple[str, Episodes], int] = {}
-        """The row that padding reads, where that is not zeros."""
+        self._fill_rows: dict[tuple[str, Episodes, int], int] = {}
+        """The row that padding reads where that is not zeros, by the `id` of the value."""
         counts: defaultdict[Field, int] = defaultdict(lambda: 1)
         fills = []
         for key, rows, _, _ in (*plan.reads, *plan.writes):
@@ -79,7 +80,7 @@ class Resident:
                     self._stretches[which] = _stretch_of(rows, counts[step])
                     counts[step] = int(self._stretches[which].bounds[-1])
                 if rows.fill is not None:
-                    self._fill_rows[key, rows.episodes] = counts[step]
+                    self._fill_rows[key, rows.episodes, id(rows.fill)] = counts[step]
                     fills.append((step, counts[step], rows))
                     counts[step] += 1
         tables = {step: RowTable(step, count) for step, count in counts.items()}
@@ -122,8 +123,14 @@ class Resident:
     def _numbered(self, entry: Entry) -> Entry:
         key, rows, at, within = entry
         stretch = self._stretches[self._steps[key], rows.episodes, rows.name]
-        numbers = rows._replace(fill=self._fill_rows.get((key, rows.episodes)), stand_in=stretch)
+        fill = self._fill_rows.get((key, rows.episodes, id(rows.fill)))
+        numbers = rows._replace(fill=fill, stand_in=stretch)
         return Entry(key, numbers, at, within[: len(self._layout[key].shape)])
+
+
+def _is_in_table(source: object) -> bool:
+    """Stored rows are, and so are the zeros that a mix pads with."""
+    return isinstance(source, StoredRows) or (type(source) is int and source == 0)
 
 
 def _stretch_of(rows: StoredRows, start: int) -> _Stretch:

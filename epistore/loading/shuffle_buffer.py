@@ -136,7 +136,8 @@ class ShuffleBuffer:
     def _read(self, values: StoredValues, workers: Workers) -> None:
         keys, pool = self._unread.pop(values), self._pools[values.field]
         places = [self._places[values][key] for key in keys]
-        read = Read(Slots.of_keys(np.array(keys)), pool.table.rows[:, None], np.array(places))
+        slots = Slots.of_keys(np.array(keys), are_kept=pool.untils[places[0]] == math.inf)
+        read = Read(slots, pool.table.rows[:, None], np.array(places))
         load = workers.start_reading(values, read)
         for place in places:
             pool.loads[place] = load

@@ -1,15 +1,16 @@
 """Who does the work of one loop: processes decode, and threads copy."""
 
 import sys
+import threading
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from epistore.core.slots import Read, StoredValues, Values
-from epistore.loading.decoders import Decoders
+from epistore.loading.decoders import Decoders, Job
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -49,7 +50,7 @@ class Workers:
 
     def start_reading(self, values: StoredValues, read: Read) -> Started[None]:
         if (decoders := self.decoders_of(values)) and decoders.can_write_to(read.out):
-            return decoders.submit(values, [read])
+            return _start_job(decoders, values, [read])
         return self.start(partial(values.gather, read))
 
     def start_decoding(self, values: StoredValues, reads: Sequence[Read]) -> list[Started[None]]:
@@ -60,18 +61,41 @@ class Workers:
         count = min(len(decoders), max(len(read.slots) for read in reads))
         shares = [np.array_split(np.arange(len(read.slots)), count) for read in reads]
         return [
-            decoders.submit(values, list(map(Read.only, reads, samples)))
+            _start_job(decoders, values, list(map(Read.only, reads, samples)))
             for samples in zip(*shares, strict=True)
         ]
 
 
+def _start_job(decoders: Decoders, values: StoredValues, reads: Sequence[Read]) -> Started[None]:
+    return _Postponed(partial(_finish_job, decoders.submit(values, reads), values, reads))
+
+
+def _finish_job(job: Job, values: StoredValues, reads: Sequence[Read]) -> None:
+    if (error := job.wait()) is not None:
+        if values.cost().cache_size is None:
+            raise error
+        # A store at a URL may lie in a file system that only this process has set up.
+        values.gather(*reads)
+
+
 class _Postponed(Generic[T]):
+    """Done once, even if it fails: by a second time, a shuffle buffer may have reused its rows."""
+
+    _value: T
+
     def __init__(self, work: Callable[[], T]) -> None:
         self._work: Callable[[], T] | None = work
-        self._outcome: Future[T] = Future()
+        self._error: Exception | None = None
+        self._lock = threading.Lock()
 
     def result(self) -> T:
-        if self._work is not None:
-            self._outcome.set_result(self._work())
-            self._work = None
-        return self._outcome.result()
+        with self._lock:
+            if self._work is not None:
+                try:
+                    self._value = self._work()
+                except Exception as error:
+                    self._error = error
+                self._work = None
+        if self._error is not None:
+            raise self._error
+        return self._value

@@ -1,7 +1,8 @@
 """Checking the episodes of a local store against their checksums as they are read.
 
-A small field is checked before it is served. For a large one that would hold up the first batches
-for as long as it takes to read their episodes whole, so its checks get a share of the time instead.
+A small field is checked before it is served, and so are rows that will not be read again. For the
+others that would hold up the first batches for as long as it takes to read their episodes whole, so
+their checks get a share of the time instead.
 What is found sound is remembered, so each copy of a store is checked once.
 """
 
@@ -74,7 +75,7 @@ class Checker:
 
     def check(self, slots: Slots) -> None:
         if not self._are_all_checked:
-            if self._is_small:
+            if self._is_small or slots.are_kept:
                 for number in self._excerpts.holding(slots, self._is_checked):
                     for _ in self._check(number):
                         pass

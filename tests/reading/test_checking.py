@@ -94,3 +94,13 @@ def test_a_large_field_is_checked_a_piece_at_a_time_in_a_share_of_the_time(path,
         train()
     assert len(pieces) == 20
     assert 0.03 < 20 / (now[0] - 1e12) < 0.1
+
+
+@pytest.mark.parametrize("keeping", [{"resident": True}, {"shuffle_buffer": "10MB"}], ids=str)
+def test_rows_that_are_read_only_once_are_checked_whatever_it_takes(path, keeping, monkeypatch):
+    monkeypatch.setattr("epistore.reading.checking.MAX_CHECKED_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr("epistore.reading.checking._BUDGET._spent_until", np.inf)
+    make_store(path, [9, 9], "raw", size=32)
+    flip_bit(shard_of(path, CAMERA), 30)
+    with pytest.raises(EpistoreError, match="episode 0 fails its checksum"):
+        list(Loader(epistore.open(path).windows(1), 4, **keeping))

@@ -117,6 +117,46 @@ def test_a_file_system_that_only_the_caller_knows_is_still_read(stores, tmp_path
     assert_same(batch[CAMERA], stores["zstd"].windows(1)[:][CAMERA])
 
 
+def test_rows_that_the_caller_read_for_a_process_do_not_overwrite_later_ones(path, tmp_path):
+    import fsspec
+
+    make_store(path, [20] * 12, "raw", size=32)
+    frames = epistore.open(path).windows(2, CAMERA, resize=(30, 30))[:][CAMERA]
+    fsspec.filesystem("memory").put(str(path), "/buffered.zarr", recursive=True)
+    store = epistore.open("memory://buffered.zarr", cache=tmp_path / "cache", cache_size="130kB")
+    windows = store.windows(2, CAMERA, resize=(30, 30))
+    for batch in Loader(windows, 2, workers=1, numpy=True, shuffle_buffer="200kB"):
+        assert_same(batch[CAMERA], frames[20 * batch["episode"] + batch["step"]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of mappings")
+def test_the_processes_free_the_memory_of_batches_that_were_kept(stores):
+    def mappings():
+        [process] = decoders()
+        return sum("epistore-batch" in each.path for each in process.memory_maps(grouped=False))
+
+    batches = Loader(stores["zstd"].windows(1), 1, workers=1, numpy=True).forever()
+    kept = [next(batches) for _ in range(16 * 30)]
+    assert mappings() >= 30
+    del kept
+    for _ in range(16 * 4):
+        next(batches)
+    assert mappings() < 10
+
+
+def test_a_store_that_grows_large_gets_processes(path):
+    store, _ = make_store(path, [10], "lz4", size=64)
+    loader = Loader(store.windows(1), 4, numpy=True)
+    batches = loader.forever()
+    next(batches)
+    assert not decoders()
+    with epistore.Writer(path, append=True, codec="lz4") as writer:
+        writer.add(episode(1, 1500, 64))
+    loader.refresh()
+    next(batches)
+    assert decoders()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_keeps_the_batch_that_it_inherited(stores):
     batches = Loader(stores["zstd"].windows(1), 120, workers=1, numpy=True).forever()

@@ -228,3 +228,15 @@ def test_a_dataloader_gives_other_extra_windows_in_each_epoch(tmp_path):
     sources = {name: make_store(tmp_path / name, [4])[0].windows(1) for name in "ab"}
     loader = DataLoader(epistore.mix(sources, {"a": 5, "b": 4}), 9)
     assert [next(iter(loader))["step"][4].item() for _ in range(4)] == [0, 1, 2, 3]
+
+
+def test_resident_sources_keep_their_own_padding_and_what_they_compute(tmp_path):
+    plain, _ = make_store(tmp_path / "plain", [3])
+    timed = write(tmp_path / "timed", [episode(0, 3) | {"timesteps": np.array([7, 8, 9])}])
+    sources = {"low": (plain, -1), "high": (plain, 5), "timed": (timed, 2)}
+    mixed = epistore.mix(
+        {k: s.windows(2, ["rewards", "timesteps"], pad=pad) for k, (s, pad) in sources.items()}
+    )
+    [batch] = epistore.Loader(mixed, 9, shuffle=False, resident=True)
+    assert batch["rewards"][2::3].tolist() == [[3, -1], [3, 5], [3, 2]]
+    assert batch["timesteps"][:, 0].tolist() == [0, 1, 2, 0, 1, 2, 7, 8, 9]
