@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
@@ -126,8 +127,8 @@ def _settings_of(receipt: Receipt, now: dict[str, Any]) -> dict[str, Any]:
     defaults = Settings(options=options).to_json()
     settings = defaults | chosen_settings(receipt.settings)
     settings["options"] = defaults["options"] | settings["options"]
-    if str(now["transform"]).startswith(f"{settings['transform']} "):  # see `transform_digest`
-        settings["transform"] = now["transform"]
+    if settings["transform"]:  # a stored one may have a weaker digest before the one that counts
+        settings["transform"] = re.sub(r" \w{12}(?= \w{12}$)", "", str(settings["transform"]))
     return settings
 
 

@@ -4,7 +4,6 @@ import dis
 import hashlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from logging import Logger
@@ -15,73 +14,59 @@ from typing import Any
 import numpy as np
 
 _DEPTH = 5
+_TOLD_BY_REPR = (str, bytes, int, float, complex, slice, range, PurePath, np.generic, np.dtype)
 _CHANGING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "pop", "remove"}
 
 
 def transform_digest(transform: object) -> str:
-    """Its name, and a digest of its code and of the values that it refers to.
-
-    Receipts of the first release hold a digest that overlooks lists, tensors and more. So that
-    they are still recognised, that one comes first, and a thorough one follows where it differs.
-    """
-    texts = (_Describer(thorough).describe(transform, _DEPTH) for thorough in (False, True))
-    digests = dict.fromkeys(hashlib.sha256(text.encode()).hexdigest()[:12] for text in texts)
-    return " ".join([getattr(transform, "__name__", "callable"), *digests])
+    """Its name, and a digest of its code and of the values that it refers to."""
+    digest = hashlib.sha256(_describe(transform, _DEPTH).encode()).hexdigest()[:12]
+    return f"{getattr(transform, '__name__', 'callable')} {digest}"
 
 
-@dataclass(frozen=True)
-class _Describer:
-    thorough: bool
+def _describe(value: Any, depth: int) -> str:
+    if isinstance(value, set | frozenset) and depth:
+        return repr(sorted(_describe(item, depth - 1) for item in value))
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        value = value.detach().cpu().double().numpy()
+    if isinstance(value, _TOLD_BY_REPR):
+        return repr(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, tuple):
+        return repr([_describe(item, depth) for item in value])
+    return type(value).__qualname__ + (_describe(_contents(value), depth - 1) if depth else "")
 
-    def describe(self, value: Any, depth: int) -> str:
-        if self.thorough and isinstance(value, slice | range | complex | PurePath | np.dtype):
-            return repr(value)
-        if self.thorough and isinstance(value, set | frozenset) and depth:
-            return repr(sorted(self.describe(item, depth - 1) for item in value))
-        is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-        if self.thorough and is_tensor:
-            value = value.detach().cpu().double().numpy()
-        if isinstance(value, str | bytes | int | float | np.generic):
-            return repr(value)
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return hashlib.sha256(value.tobytes()).hexdigest()
-        if isinstance(value, tuple):
-            return repr([self.describe(item, depth) for item in value])
-        contents = self.describe(self._contents(value), depth - 1) if depth else ""
-        return type(value).__qualname__ + contents
 
-    def _contents(self, value: Any) -> tuple[Any, ...]:
-        if self.thorough and isinstance(value, list):
-            return tuple(value)
-        if isinstance(value, CodeType):
-            return value.co_code, value.co_names, value.co_consts
-        if isinstance(value, dict):
-            return tuple(value.items())
-        if isinstance(value, partial):
-            return value.func, value.args, value.keywords
-        if isinstance(value, MethodType):
-            return value.__func__, value.__self__
-        if isinstance(value, FunctionType):
-            own = value.__code__, value.__defaults__, value.__kwdefaults__
-            return *own, *self._variables(value)
-        if isinstance(value, ModuleType | type | Logger):
-            return (getattr(value, "__name__", ""),)
-        attributes = getattr(value, "__dict__", {})
-        if self.thorough:
-            methods = [m for m in vars(type(value)).values() if isinstance(m, FunctionType)]
-            logs = {name for method in methods for name in _changed_by(method.__code__)}
-            attributes = {k: _unless_log(k, v, logs) for k, v in attributes.items()}
-        return vars(type(value)).get("__call__"), *attributes.items()
+def _contents(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list):
+        return tuple(value)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, value.co_consts
+    if isinstance(value, dict):
+        return tuple(value.items())
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, FunctionType):
+        return value.__code__, value.__defaults__, value.__kwdefaults__, *_variables(value)
+    if isinstance(value, ModuleType | type | Logger):
+        return (getattr(value, "__name__", ""),)
+    methods = [m for m in vars(type(value)).values() if isinstance(m, FunctionType)]
+    logs = {name for method in methods for name in _changed_by(method.__code__)}
+    attributes = ((k, _unless_log(k, v, logs)) for k, v in getattr(value, "__dict__", {}).items())
+    return vars(type(value)).get("__call__"), *attributes
 
-    def _variables(self, function: FunctionType) -> list[Any]:
-        """The values of its closure and of the globals that it names."""
-        code, scope = function.__code__, function.__globals__
-        cells = (cell.cell_contents for cell in function.__closure__ or ())
-        codes = _with_nested(code) if self.thorough else [code]
-        names = (name for each in codes for name in each.co_names if name in scope)
-        pairs = [*zip(code.co_freevars, cells, strict=True), *((n, scope[n]) for n in names)]
-        logs = _changed_by(code) if self.thorough else set()
-        return [_unless_log(name, value, logs) for name, value in pairs]
+
+def _variables(function: FunctionType) -> list[Any]:
+    """The values of its closure and of the globals that it names."""
+    code, scope = function.__code__, function.__globals__
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    names = (name for each in _with_nested(code) for name in each.co_names if name in scope)
+    pairs = [*zip(code.co_freevars, cells, strict=True), *((n, scope[n]) for n in names)]
+    logs = _changed_by(code)
+    return [_unless_log(name, value, logs) for name, value in pairs]
 
 
 def _unless_log(name: str, value: Any, logs: set[str]) -> Any:

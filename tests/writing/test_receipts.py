@@ -118,16 +118,18 @@ def test_an_edit_to_what_a_transform_sees_is_noticed_but_not_its_log(source, pat
         epistore.ingest(source, path, transform=seeing(second, []))
 
 
-def test_a_transform_with_only_the_first_releases_digest_is_recognised(source, path):
-    def forget(receipt):
-        name, released, _ = receipt["settings"]["transform"].split()
-        receipt["settings"]["transform"] = f"{name} {released}"
+def test_a_receipt_with_two_digests_of_its_transform_is_recognised(source, path):
+    def add_weaker_digest(receipt):
+        name, digest = receipt["settings"]["transform"].split()
+        receipt["settings"]["transform"] = f"{name} 0123456789ab {digest}"
 
     npz_source(source, [0])
     epistore.ingest(source, path, transform=seeing([0], []))
-    edit_receipts(path, forget)
+    edit_receipts(path, add_weaker_digest)
     for append in (False, True):
         assert len(epistore.ingest(source, path, transform=seeing([0], []), append=append)) == 1
+    with pytest.raises(EpistoreError, match="transform was"):
+        epistore.ingest(source, path, transform=seeing([1], []))
 
 
 def stopped_at_a_bad_file(source, path):
