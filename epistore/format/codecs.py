@@ -37,7 +37,7 @@ class Codec:
     decode_joined: Callable[[Sequence[memoryview], Array, Array], bool] | None = None
     """Fills contiguous frames, a chunk each, in one call, or returns False."""
     format: int = 1
-    """The format version that brought it."""
+    """The format version of a part that is written with it."""
 
 
 def _copy_into(chunk: Bytes, frame: Array) -> None:
@@ -112,4 +112,4 @@ LZ4 = Codec(
 )
 JPEG = Codec("jpeg", lambda _: [{"name": "imagecodecs_jpeg"}], encode_jpeg, _jpeg_into)
 CODECS = {codec.name: codec for codec in (RAW, ZSTD, LZ4, JPEG)}
-VIDEO = Codec("video", lambda _: [{"name": "epistore.video"}], _clip, _needs_clip, format=2)
+VIDEO = Codec("video", lambda _: [{"name": "epistore.video"}], _clip, _needs_clip, format=3)

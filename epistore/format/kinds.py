@@ -1,11 +1,8 @@
 """Which kind of column holds a field. No other file chooses between the kinds."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from epistore.core.errors import StoreError
 from epistore.core.fields import Field
-from epistore.core.orientation import UPRIGHT
 from epistore.format.array_file import ArrayFile
 from epistore.format.array_writer import ArrayWriter
 from epistore.format.cells import CellsColumn, CellsWriter
@@ -30,12 +27,3 @@ def start_column(folder: Path, field: Field, codec: Codec) -> ColumnWriter:
     if field.kind != "array":
         return CellsWriter(folder, field)
     return VideoWriter(folder, field) if codec is VIDEO else ArrayWriter(folder, field, codec)
-
-
-def version_needed(column: Column) -> int:
-    """The lowest format version that describes it. Rotation tags came with version 3."""
-    with suppress(StoreError):  # `repair` asks this of damaged columns too
-        clips = column.clips(0, column.rows) if isinstance(column, VideoColumn) else ()
-        if any(clip.stream.orientation != UPRIGHT for clip in clips):
-            return 3
-    return column.codec.format

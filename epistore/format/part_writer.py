@@ -1,10 +1,12 @@
 """Writing a part. No reader looks at it until the commit record lists it."""
 
 from array import array
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from epistore.core.episode import NamingField
 from epistore.core.errors import StoreError
@@ -14,9 +16,8 @@ from epistore.format import disk, nodes
 from epistore.format.array_file import crc32c
 from epistore.format.array_writer import write_array
 from epistore.format.cells import encode_cell
-from epistore.format.codecs import VIDEO
 from epistore.format.column import ColumnWriter
-from epistore.format.kinds import open_column, start_column, version_needed
+from epistore.format.kinds import start_column
 from epistore.format.part import (
     CHECKSUMS,
     FINAL_MASKS,
@@ -81,27 +82,14 @@ class PartWriter:
             del per_episode[len(self) :]
 
     def finish(self, is_addition: bool = False) -> PartEntry:
-        """Complete the files and sync them. An addition to a part shares that part's lengths."""
         steps = sum(self._lengths)
-        format = 1
         for name, column in self._columns.items():
-            rows = steps if is_per_step(name) else len(self)
-            column.finish(rows)
-            if column.codec is VIDEO:
-                written = open_column(self._folder / name, column.field, rows)
-                format = max(format, version_needed(written))
-        if not is_addition:
-            self._write_per_episode(SEQ_LENGTHS, np.array(self._lengths, np.int64))
-        if self._has_final:
-            self._write_per_episode(FINAL_MASKS, np.array([*self._has_final.values()], bool).T)
-        table = np.array([*self._checksums.values()], np.uint32).T
-        write_array(self._folder / CHECKSUMS, table)
-        for group in sorted({g for name in (*self._checksums, CHECKSUMS) for g in groups_of(name)}):
-            nodes.write_group(self._folder / group)
-        nodes.write_group(self._folder, PartHeader(tuple(self._checksums), crc32c(as_bytes(table))))
-        disk.sync_tree(self._folder)
-        lengths = pack_lengths(np.array(self._lengths))
-        return PartEntry(self.path, len(self), steps, self._masked, format=format, lengths=lengths)
+            column.finish(steps if is_per_step(name) else len(self))
+        format = max(column.codec.format for column in self._columns.values())
+        lengths = np.array(self._lengths)
+        finish_part(self._folder, self._checksums, self._has_final, lengths, is_addition)
+        packed = pack_lengths(lengths)
+        return PartEntry(self.path, len(self), steps, self._masked, format=format, lengths=packed)
 
     def abandon(self) -> None:
         for column in self._columns.values():
@@ -124,6 +112,29 @@ class PartWriter:
             self._checksums[name].append(column.write(padding))
             self._has_final[name].append(False)
 
-    def _write_per_episode(self, name: str, values: Array) -> None:
-        write_array(self._folder / name, values)
-        self._checksums[name] = array("I", (crc32c(as_bytes(row)) for row in values))
+
+def finish_part(
+    folder: Path,
+    checksums: Mapping[str, ArrayLike],
+    has_final: Mapping[str, ArrayLike],
+    lengths: Array,
+    is_addition: bool,
+) -> None:
+    """Write what describes the finished columns, and sync it all.
+
+    Each column has one checksum, and each final one also a flag, for every episode. An addition to
+    a part shares that part's lengths.
+    """
+    checksums = dict(checksums)
+    per_episode: dict[str, Array] = {} if is_addition else {SEQ_LENGTHS: lengths.astype(np.int64)}
+    if has_final:
+        per_episode[FINAL_MASKS] = np.array([*has_final.values()], bool).T
+    for name, values in per_episode.items():
+        write_array(folder / name, values)
+        checksums[name] = [crc32c(as_bytes(row)) for row in values]
+    table = np.array([*checksums.values()], np.uint32).T
+    write_array(folder / CHECKSUMS, table)
+    for group in sorted({group for name in (*checksums, CHECKSUMS) for group in groups_of(name)}):
+        nodes.write_group(folder / group)
+    nodes.write_group(folder, PartHeader(tuple(checksums), crc32c(as_bytes(table))))
+    disk.sync_tree(folder)

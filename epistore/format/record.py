@@ -117,7 +117,7 @@ class PartEntry(Struct, frozen=True, omit_defaults=True):
     added: dict[str, PartPath] = {}
     """For each field that was added later, the folder that holds it for these episodes."""
     format: int = 1
-    """The lowest format version that describes this part."""
+    """The format version of its files: over 1 if they hold video."""
     lengths: bytes = b""
     """The part's `seq_lengths` again, packed, so that opening a store needs no file of any part."""
     joinable: bool = False
@@ -317,7 +317,7 @@ def retire_record(root: Path, record: Record) -> None:
 
 
 def _version_needed(record: Record) -> int:
-    """The lowest version that describes this store, so that older releases open all they can."""
+    """1 tells a reader that the arrays hold the whole store, and that none of them is video."""
     results = record.pending.done.values() if record.pending else ()
     parts = (*record.parts, *(part for result in results for part in result.parts))
     return max((3 if part.is_amended else part.format for part in parts), default=1)

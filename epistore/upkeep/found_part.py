@@ -9,7 +9,7 @@ from epistore.core.caching import cached_property
 from epistore.core.errors import StoreError
 from epistore.core.fields import BYTES, COUNT, FLAG, MASKS, TEXT, Field, dtype_named
 from epistore.format import disk, nodes
-from epistore.format.kinds import open_column, version_needed
+from epistore.format.kinds import open_column
 from epistore.format.part import CHECKSUMS, SEQ_LENGTHS, Part, PartHeader, is_per_step, pack_lengths
 from epistore.format.record import PARTS, PartEntry, is_generated
 
@@ -47,7 +47,7 @@ class FoundPart:
         masked = steps - np.count_nonzero(open_column(self._folder / MASKS, FLAG, steps).read())
         fields = self.fields({}, lambda line: None)
         columns = (open_column(self._folder / name, fields[name], steps) for name in fields)
-        format = max(map(version_needed, columns))
+        format = max(column.codec.format for column in columns)
         return PartEntry(self.path, episodes, steps, int(masked), {}, format, pack_lengths(lengths))
 
     def fields(self, known: Mapping[str, Field], note: Callable[[str], None]) -> dict[str, Field]:

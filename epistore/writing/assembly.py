@@ -14,24 +14,20 @@ import numpy as np
 
 from epistore.core.episode import NamingField
 from epistore.core.errors import StoreError
-from epistore.core.fields import FINAL, MASKS, Field, groups_of
-from epistore.core.rows import Array, as_bytes, blank_rows
+from epistore.core.fields import FINAL, MASKS, Field
+from epistore.core.rows import Array, blank_rows
 from epistore.format import disk, nodes
-from epistore.format.array_file import crc32c
-from epistore.format.array_writer import write_array
 from epistore.format.codecs import RAW, Codec
 from epistore.format.column import ColumnWriter
-from epistore.format.kinds import open_column, start_column, version_needed
+from epistore.format.kinds import open_column, start_column
 from epistore.format.part import (
     ATTRS,
-    CHECKSUMS,
     FINAL_MASKS,
-    SEQ_LENGTHS,
     EncodedRows,
     Part,
-    PartHeader,
     pack_lengths,
 )
+from epistore.format.part_writer import finish_part
 from epistore.format.record import PartEntry, new_name, new_part_path
 
 
@@ -97,17 +93,7 @@ class Assembly:
         disk.remove(aside)
 
     def finish(self, lengths: Array, masked: int, is_addition: bool = False) -> PartEntry:
-        """Complete the files and sync them. An addition to a part shares that part's lengths."""
-        if not is_addition:
-            self._write_per_episode(SEQ_LENGTHS, lengths.astype(np.int64))
-        if self._has_final:
-            self._write_per_episode(FINAL_MASKS, np.stack([*self._has_final.values()], axis=1))
-        table = np.stack([*self._checksums.values()], axis=1)
-        write_array(self._folder / CHECKSUMS, table)
-        for group in sorted({g for name in (*self._checksums, CHECKSUMS) for g in groups_of(name)}):
-            nodes.write_group(self._folder / group)
-        nodes.write_group(self._folder, PartHeader(tuple(self._checksums), crc32c(as_bytes(table))))
-        disk.sync_tree(self._folder)
+        finish_part(self._folder, self._checksums, self._has_final, lengths, is_addition)
         counts = len(lengths), int(lengths.sum()), masked
         format = max(self._formats)
         return PartEntry(self._path, *counts, format=format, lengths=pack_lengths(lengths))
@@ -123,9 +109,7 @@ class Assembly:
             disk.remove(self._folder)
 
     def _link(self, part: Part, old: str, new: str) -> None:
-        column = part.column(old)
-        # Asking a column of video reads all its clips, and a part of an earlier version need not.
-        self._formats.add(version_needed(column) if part.entry.format > 2 else column.codec.format)
+        self._formats.add(part.column(old).codec.format)
         self._checksums[new] = part.checksums(old)
         disk.link_tree(self._root / part.folder_of(old) / old, self._folder / new)
 
@@ -136,7 +120,3 @@ class Assembly:
         self.write(new, rows, column.rows)
         if not np.array_equal(self._checksums[new], part.checksums(old)):
             raise nodes.damaged(column.file.path, "it fails its checksums")
-
-    def _write_per_episode(self, name: str, values: Array) -> None:
-        write_array(self._folder / name, values)
-        self._checksums[name] = np.array([crc32c(as_bytes(row)) for row in values], np.uint32)

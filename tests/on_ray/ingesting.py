@@ -70,7 +70,7 @@ def test_video_is_kept_as_by_a_local_ingest(path, tmp_path):
     expected = write_dataset(tmp_path / "set", version=3, g="4")
     store = epistore.ingest(tmp_path / "set", path, executor="ray", codec="keep")
     local = epistore.ingest(tmp_path / "set", tmp_path / "local.zarr", codec="keep", workers=1)
-    assert record_of(path)["format"] == 2
+    assert record_of(path)["format"] == 3
     assert_holds(store, expected)
     assert_same(*(each._snapshot.checksums("frames/top") for each in (store, local)))
     epistore.verify(path, tmp_path / "set")

@@ -218,7 +218,7 @@ def test_auto_keeps_what_is_large_decoded(source, ingest, monkeypatch, limit, is
     for number in range(2):
         write_table(source / f"ep{number}.csv", 10)
         write_video(source / f"ep{number}.mp4", numbered_frames(10))
-    assert (describe(ingest())["format_version"] == 2) == is_kept
+    assert (describe(ingest())["format_version"] == 3) == is_kept
 
 
 def test_a_producers_format_takes_cameras_only_when_asked(source, ingest, caplog):

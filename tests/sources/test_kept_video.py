@@ -104,7 +104,7 @@ def test_a_lerobot_set_is_kept_at_its_size_with_the_pixels_of_raw(tmp_path, path
     expected = lerobot.write_dataset(tmp_path / "set", version, g="4")
     store = epistore.ingest(tmp_path / "set", path, codec="keep")
     assert codecs_of(store) == {"video"}
-    assert record_of(path)["format"] == 2
+    assert record_of(path)["format"] == 3
     for index, episode in enumerate(expected):
         assert_same(store.read(index)["frames/top"], episode.fields["frames/top"])
     epistore.verify(path, tmp_path / "set")

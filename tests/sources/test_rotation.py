@@ -34,7 +34,7 @@ def test_frames_are_stored_as_they_are_shown(tmp_path, path, matrix, codec):
     assert_same(store.read(0)["frames/top"], shown)
     epistore.verify(path, tmp_path / "set")
     if codec == "keep":
-        assert record_of(path)["format"] == (2 if matrix == (1, 0, 0, 1) else 3)
+        assert record_of(path)["format"] == 3
         part = record_of(path)["parts"][0]["path"]
         assert_same(zarr.open_array(path / part / "frames/top")[2:5], shown[2:5])
 

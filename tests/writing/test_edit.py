@@ -42,7 +42,7 @@ def test_a_label_changes_and_no_frame_is_copied(path, codec):
     assert_holds(edited, [*before[:3], Expected(before[3].fields, before[3].final)])
     assert shard_of(path, "frames/top", 1).samefile(frames)
     assert record_of(path)["parts"][0] == untouched
-    assert record_of(path)["format"] == (2 if codec == "h264" else 1)
+    assert record_of(path)["format"] == (3 if codec == "h264" else 1)
     assert_holds(pickle.loads(address), before)
     assert_holds(store, before)
     epistore.clean(path)
@@ -62,7 +62,7 @@ def test_a_sources_own_video_is_trimmed_between_keyframes(path):
     before = contents(epistore.ingest(source, path, codec="keep", workers=1))
     before[1] = trimmed(before[1], slice(1, -2))
     assert_holds(epistore.edit(path, trim={1: slice(1, -2)}), before)
-    assert record_of(path)["format"] == 2
+    assert record_of(path)["format"] == 3
     epistore.verify(path, decode=True)
 
 

@@ -239,7 +239,7 @@ def test_two_cameras_are_encoded_as_video_and_joined_as_they_are(path, monkeypat
         for each in episodes:
             record(writer, each)
     assert_holds(epistore.open(path), contents(write(path.with_name("added"), episodes, "h264")))
-    assert (record_of(path)["format"], len(record_of(path)["parts"])) == (2, 1)
+    assert (record_of(path)["format"], len(record_of(path)["parts"])) == (3, 1)
     epistore.verify(path)
 
 

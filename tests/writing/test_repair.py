@@ -140,7 +140,7 @@ def test_video_is_recognised_without_a_backup(path):
     shutil.rmtree(path / "backup")
     (path / "zarr.json").unlink()
     assert_holds(epistore.repair(path), before)
-    assert record_of(path)["format"] == 2
+    assert record_of(path)["format"] == 3
 
 
 def test_what_the_first_release_appended_since_the_backup_is_found(path):
