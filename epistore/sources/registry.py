@@ -19,11 +19,11 @@ from epistore.sources.source import Format, Request
 # so those recognised by a whole folder come before those recognised by one file.
 _FORMATS = (
     "lerobot:LeRobot",
-    "minari:Minari",
-    "replay_buffer:ReplayBuffer",
-    "pusht:PushT",
-    "rlds:Rlds",
-    "mcap:Mcap",
+    "minari.format:Minari",
+    "replay_buffer.format:ReplayBuffer",
+    "pusht.folder:PushT",
+    "rlds.format:Rlds",
+    "mcap.format:Mcap",
     "robomimic:Robomimic",
     "aloha:Aloha",
     "stable_worldmodel:StableWorldModel",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from epistore.core.rows import Array, Rows, sliced_rows
+from epistore.core.rows import Array
 
 
 class ChunkedArray:
@@ -54,8 +54,3 @@ class ChunkedArray:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_held": {}}
-
-
-def rows_between(array: ChunkedArray | Array, start: int, stop: int) -> Rows:
-    """Rows `start:stop`: lazy if they are numbers, while text has to be in memory."""
-    return sliced_rows(array, start, stop) if array.dtype.kind in "biufc" else array[start:stop]

@@ -1,10 +1,9 @@
 """From the named arrays of a file to the fields and attrs of an episode."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ class Series:
         return cls(f"extra/{name}", array)
 
     @classmethod
-    def at(cls, path: str, array: SourceArray, observations: str, note: Note) -> "Series":
+    def at(cls, path: str, array: SourceArray, note: Note, observations: str) -> "Series":
         """An observation if `path` is in the group `observations`, or else under its own name."""
         name = below(path, observations)
         return cls.own(path, array, note) if name is None else cls.observed(name, array, note)
@@ -119,36 +118,6 @@ def below(name: str, group: str) -> str | None:
 
 def wanted(series: Mapping[str, Series], request: Request) -> dict[str, Series]:
     return {key: each for key, each in series.items() if request.wants(each.name)}
-
-
-def count_steps(candidates: Iterable[Series], request: Request) -> int:
-    """The length that most of the kept arrays have. A dropped one may have any."""
-    sound = [each for each in candidates if each.shape and not isinstance(each.array, BadArray)]
-    kept = [each for each in sound if request.wants(each.name)] or sound
-    return mode(each.shape[0] for each in kept) if kept else 0
-
-
-def split_by_length(
-    arrays: Mapping[str, Hdf5Array | BadArray], length: int, required: Collection[str]
-) -> tuple[dict[str, SourceArray], dict[str, Hdf5Array]]:
-    """The arrays that are fields, and the others. All in the `required` groups are fields."""
-    steps: dict[str, SourceArray] = {}
-    others = {}
-    for name, array in arrays.items():
-        if isinstance(array, BadArray):
-            steps[name] = replace(array, shape=(length,))
-        elif array.holds_steps and array.shape[0] == length:
-            steps[name] = array
-        elif name in required or (array.shape and any(in_group(name, g) for g in required)):
-            message = (
-                f"{array.place}: expected {length} rows of numbers or text, found "
-                f"{array.dtype}{list(array.shape)}. Record it again, or go on without it "
-                "with --skip-bad."
-            )
-            steps[name] = BadArray(message, (length, *array.shape[1:]), array.dtype)
-        else:
-            others[name] = array
-    return steps, others
 
 
 def as_attrs(values: Mapping[str, Any], note: Note) -> dict[str, Any]:
@@ -227,17 +196,6 @@ class Transitions:
             key: replace(series[key], name=f"next/{series[key].name}", array=array)
             for key, array in nexts.items()
         }
-
-    @classmethod
-    def of(cls, arrays: Mapping[str, SourceArray], observations: str, note: Note) -> "Transitions":
-        """`observations` is the path of the array, or of the group, that holds them."""
-        nexts = {
-            key: arrays[f"next_{key}"]
-            for key in arrays
-            if in_group(key, observations) and f"next_{key}" in arrays
-        }
-        rest = (key for key in arrays if not (key.startswith("next_") and key[5:] in nexts))
-        return cls({key: Series.at(key, arrays[key], observations, note) for key in rest}, nexts)
 
     def map(self, change: Callable[[Series], Series]) -> None:
         self.series = {key: change(each) for key, each in self.series.items()}

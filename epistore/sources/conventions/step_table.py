@@ -1,12 +1,12 @@
 """Cutting a table of steps into episodes, and what to do with its next observations."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
-from epistore.core.errors import SourceError, UsageError, suggest
+from epistore.core.errors import SourceError
 from epistore.core.rows import BLOCK_BYTES, Array, Rows, blocks_of
 from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.source import SourceEpisode
@@ -62,34 +62,11 @@ def bounds_from_ends(ends: Array) -> Array:
     return np.flatnonzero(is_bound)
 
 
-def end_flags(
-    place: str, arrays: Mapping[str, SourceArray], keys: Sequence[str]
-) -> dict[str, Array]:
-    """The flags that the option `ends` names."""
-    for key in (key for key in keys if key not in arrays and key != "none"):
-        raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, arrays)}")
-    return {key: as_flags(arrays[key][:], f"{place}, {key}") for key in keys if key != "none"}
-
-
-def episode_bounds(
-    length: int, ends: Mapping[str, Array], max_steps: int | None, note: Note
-) -> Array:
-    """The bounds of episodes that end at a flag in any of `ends`, or after `max_steps` steps."""
-    if max_steps is not None and max_steps < 1:
-        raise UsageError(f"max_steps is a number of steps, so it cannot be {max_steps}.")
-    is_end = np.logical_or.reduce([np.zeros(length, bool), *ends.values()])
-    bounds = bounds_from_ends(is_end)
-    if max_steps is not None:
-        for at in np.flatnonzero(np.diff(bounds) > max_steps):
-            is_end[bounds[at] + max_steps - 1 : bounds[at + 1] : max_steps] = True
-        bounds = bounds_from_ends(is_end)
-    rules = [f"where {' or '.join(ends)} is set"] * bool(ends)
-    rules += [f"after {max_steps} steps"] * (max_steps is not None)
-    note(
-        f"episodes end {', or '.join(rules) or 'with their file'}. "
-        "Choose other flags with -o ends=KEY,KEY and a step limit with -o max_steps=N"
-    )
-    return bounds
+def limited(bounds: Array, max_steps: int | None) -> Array:
+    """The bounds with one more after every `max_steps` steps of an episode."""
+    long = np.flatnonzero(np.diff(bounds) > max_steps) if max_steps else ()
+    cuts = (np.arange(bounds[at], bounds[at + 1], max_steps) for at in long)
+    return np.unique(np.concatenate([bounds, *cuts]))
 
 
 def mark_incomplete(episode: SourceEpisode, note: Note) -> None:

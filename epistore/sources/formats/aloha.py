@@ -5,24 +5,17 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from epistore.core.errors import SourceError
-from epistore.core.fields import in_group
-from epistore.core.rows import Rows
 from epistore.sources.containers.arrays import SourceArray
 from epistore.sources.containers.hdf5 import Group, open_hdf5
+from epistore.sources.conventions.hdf5_episodes import episode_fields
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.pixels import unswapped
-from epistore.sources.conventions.series import (
-    Series,
-    as_attrs,
-    below,
-    count_steps,
-    split_by_length,
-    wanted,
-)
+from epistore.sources.conventions.series import Series, as_attrs, below, wanted
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _CAMERAS = "observations/images"
+_PER_STEP = ("action", "observations/qpos", "observations/qvel", _CAMERAS, "base_action")
 _USUAL_JPEG_RATIO = 30
 
 
@@ -57,17 +50,11 @@ class _EpisodeFile(Unit):
                 # Its rows follow the recorder's list of cameras, which the file does not have.
                 request.note("compress_len is left out: a JPEG file marks its own end")
             arrays = root.arrays(skip=("compress_len",))
-            required = ("action", "observations/qpos", "observations/qvel", _CAMERAS, "base_action")
-            usual = [path for key in required for path in arrays if in_group(path, key)]
-            length = count_steps((_series(p, arrays[p], request.note) for p in usual), request)
-            steps, others = split_by_length(arrays, length, required)
-            series = wanted({k: _series(k, a, request.note) for k, a in steps.items()}, request)
-            fields = {each.name: self._rows(each, length, request.note) for each in series.values()}
+            length, series, others = episode_fields(arrays, _PER_STEP, _series, request)
+            fields = {s.name: s.rows(0, length) for s in wanted(series, request).values()}
+            for name, rows in fields.items() if self.swaps else ():
+                fields[name] = unswapped(rows, f"{self.name}, {name}", request.note)
             yield SourceEpisode(root.place, fields, as_attrs(root.attrs() | others, request.note))
-
-    def _rows(self, series: Series, length: int, note: Note) -> Rows:
-        images = series.rows(0, length)
-        return unswapped(images, f"{self.name}, {series.name}", note) if self.swaps else images
 
 
 def _series(key: str, array: SourceArray, note: Note) -> Series:

@@ -2,34 +2,38 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from epistore.core.errors import SourceError, UsageError, some_of
-from epistore.core.fields import in_group
+from epistore.core.errors import SourceError, UsageError, some_of, suggest
 from epistore.core.rows import Array
-from epistore.sources.containers.arrays import SourceArray
-from epistore.sources.containers.hdf5 import Group, open_hdf5
-from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_table import Cut, TableUnit, flags_of, table_arrays
-from epistore.sources.conventions.series import (
-    Series,
-    as_attrs,
-    count_steps,
-    cut_episode,
-    split_by_length,
-    wanted,
+from epistore.sources.containers.hdf5 import Group
+from epistore.sources.conventions.hdf5_episodes import (
+    Cut,
+    ReadEpisode,
+    episode_fields,
+    episode_units,
+    row_units,
 )
-from epistore.sources.conventions.step_table import Note, end_flags, episode_bounds, mark_incomplete
-from epistore.sources.conventions.units import each_episode, in_runs
+from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
+from epistore.sources.conventions.series import Series, as_attrs, cut_episode, wanted
+from epistore.sources.conventions.step_table import (
+    Note,
+    as_flags,
+    bounds_from_ends,
+    limited,
+    mark_incomplete,
+)
+from epistore.sources.conventions.tables.steps import Arrays
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _KEYS = ("observations", "actions", "rewards")
 _FLAGS = ("terminals", "episode_terminals")
+
+_named = partial(Series.at, observations="observations")
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,10 @@ class D3rlpy(Hdf5Format):
             if self != D3rlpy():
                 raise UsageError("d3rlpy's options are for version 1 files. Leave them out.")
             return _plan_episodes(root, request)
-        columns = _flat_arrays(root, request.note)
-        default = ("episode_terminals" if "episode_terminals" in columns else "terminals",)
-        ends = end_flags(root.place, columns, self.ends or default)
-        bounds = episode_bounds(
-            next(iter(columns.values())).shape[0], ends, self.max_steps, request.note
-        )
+        length, series = _flat_fields(root, request)
+        arrays = {key: each.array for key, each in series.items()}
+        ends = self.ends or ("episode_terminals" if "episode_terminals" in arrays else "terminals",)
+        bounds = self._bounds(root.place, arrays, ends, length, request.note)
         if self.late_rewards:
             request.note("rewards move one row earlier; an episode's last row is its final one")
         elif "version" not in root:
@@ -66,37 +68,46 @@ class D3rlpy(Hdf5Format):
                 "the file has no version. If d3rlpy before 1.0 wrote it, its rewards are one "
                 "row late: use -o late_rewards=true"
             )
-        return _Flat.covering(
-            root, columns.values(), bounds[:-1], bounds[1:], format=self, ends=ends
+        cutter = partial(self._cutter, ends)
+        return row_units(root, arrays.values(), bounds[:-1], bounds[1:], cutter)
+
+    def _bounds(
+        self, place: str, arrays: Arrays, ends: tuple[str, ...], length: int, note: Note
+    ) -> Array:
+        is_end, keys = np.zeros(length, bool), [key for key in ends if key != "none"]
+        for key in keys:
+            if key not in arrays:
+                raise UsageError(f"ends: {place} has no array {key!r}. {suggest(key, arrays)}")
+            is_end |= as_flags(arrays[key][:], f"{place}, {key}")
+        if self.max_steps is not None and self.max_steps < 1:
+            raise UsageError(f"max_steps is a number of steps, so it cannot be {self.max_steps}.")
+        rules = [f"where {' or '.join(keys)} is set"] * bool(keys)
+        rules += [f"after {self.max_steps} steps"] * bool(self.max_steps)
+        note(
+            f"episodes end {', or '.join(rules) or 'with their file'}. "
+            "Choose other flags with -o ends=KEY,KEY and a step limit with -o max_steps=N"
         )
+        return limited(bounds_from_ends(is_end), self.max_steps)
 
+    def _cutter(self, ends: tuple[str, ...], root: Group, request: Request) -> Cut:
+        series = _flat_fields(root, request)[1]
+        flags = {key: series[key].array for key in (*_FLAGS, *ends) if key in series}
+        kept = wanted({key: each for key, each in series.items() if key not in _FLAGS}, request)
+        late = ["rewards"] if self.late_rewards else []
+        with_final = [key for key in kept if late and key not in ("actions", "rewards")]
 
-@dataclass(frozen=True, kw_only=True)
-class _Flat(TableUnit):
-    format: D3rlpy
-    ends: tuple[str, ...]
-
-    def cutter(self, root: Group, request: Request) -> Cut:
-        columns = _flat_arrays(root, request.note)
-        endings = [columns[key] for key in (*_FLAGS, *self.ends) if key in columns]
-        knows_limits = "episode_terminals" in columns or self.format.max_steps is not None
-        values = {key: array for key, array in columns.items() if key not in _FLAGS}
-        kept = wanted(_named(values, request.note), request)
-        is_late = self.format.late_rewards
-        late = ["rewards"] if is_late else []
-        with_final = [key for key in kept if is_late and key not in ("actions", "rewards")]
+        def flags_of(key: str, rows: range) -> Array:
+            return as_flags(flags[key][rows.start : rows.stop], f"{root.place}, {key}")
 
         def cut(place: str, rows: range) -> SourceEpisode:
-            steps = rows[:-1] if is_late else rows
+            steps = rows[:-1] if late else rows
             episode = cut_episode(place, kept, steps, late, with_final)
-            terminals = flags_of(columns["terminals"], rows)
+            terminals = flags_of("terminals", rows)
             if terminals[:-1].any():
                 request.note("terminals before an episode's last row are ignored, as in d3rlpy 1")
-            has_ended = len(rows) == self.format.max_steps or any(
-                flags_of(flag, rows[-1:])[0] for flag in endings
-            )
+            has_ended = len(rows) == self.max_steps or any(flags_of(k, rows[-1:])[0] for k in flags)
             episode.fields["terminated"] = _on_last_step(len(steps), terminals[-1])
-            if knows_limits:
+            if "episode_terminals" in flags or self.max_steps:
                 is_truncated = has_ended and not terminals[-1]
                 episode.fields["truncated"] = _on_last_step(len(steps), is_truncated)
             if not has_ended:
@@ -106,8 +117,14 @@ class _Flat(TableUnit):
         return cut
 
 
-def _flat_arrays(root: Group, note: Note) -> dict[str, SourceArray]:
-    return table_arrays(root, "terminals", _KEYS + _FLAGS, ("version", "discrete_action"), note)
+def _flat_fields(root: Group, request: Request) -> tuple[int, dict[str, Series]]:
+    model, arrays = root.dataset("terminals"), root.arrays(skip=("version", "discrete_action"))
+    if not model.shape:
+        raise SourceError(f"{model.place}: it is one value, not one per step. Check --format.")
+    length, series, others = episode_fields(arrays, _KEYS + _FLAGS, _named, request, model.shape[0])
+    if others:
+        request.note(f"left out, for not holding numbers or text per step: {some_of(others, 20)}")
+    return length, series
 
 
 def _plan_episodes(root: Group, request: Request) -> list[Unit]:
@@ -133,49 +150,28 @@ def _plan_episodes(root: Group, request: Request) -> list[Unit]:
         if not request.skip_bad:
             raise SourceError(f"{message}. Save it again, or take what is there with --skip-bad.")
         request.note(message)
-    episode_bytes = root.file.size // max(1, len(members))
-    return [
-        _Episodes(
-            name=f"{root.file}, from episode {run[0][0]}",
-            files=(root.file,),
-            size=episode_bytes * len(run),
-            episodes=len(run),
-            members=run,
-        )
-        for run in in_runs(sorted(members.items()), episode_bytes)
-    ]
+    runs = {f"from episode {each[0]}": each for each in sorted(members.items())}
+    return episode_units(root, runs, root.file.size // max(1, len(members)), _reader)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Episodes(Unit):
-    members: tuple[tuple[int, dict[str, str]], ...]
-    """Each episode's number, and for each of its columns the array's name in the file."""
-
-    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        with open_hdf5(self.files[0]) as root:
-            yield from each_episode(partial(_episode, root, request), self.members)
+def _reader(root: Group, request: Request) -> ReadEpisode:
+    return lambda member: _episode(root, *member, request)
 
 
-def _episode(root: Group, request: Request, members: tuple[int, dict[str, str]]) -> SourceEpisode:
-    number, names = members
+def _episode(root: Group, number: int, names: dict[str, str], request: Request) -> SourceEpisode:
+    """`names` has, for each of its columns, the array's name in the file."""
     place = f"{root.file}, episode {number}"
     columns = {key: root.array(name) for key, name in names.items() if key != "terminated"}
     present = {key.split("/")[0] for key in names}
     if missing := [key for key in (*_KEYS, "terminated") if key not in present]:
         raise SourceError(f"{place}: {missing[0]} is missing. Go on without it with --skip-bad.")
     terminated = bool(np.any(root.dataset(names["terminated"]).value()))
-    usual = {path: columns[path] for key in _KEYS[::-1] for path in columns if in_group(path, key)}
-    length = count_steps(_named(usual, request.note).values(), request)
-    steps, others = split_by_length(columns, length, _KEYS)
-    episode = cut_episode(place, wanted(_named(steps, request.note), request), range(length))
+    length, series, others = episode_fields(columns, _KEYS[::-1], _named, request)
+    episode = cut_episode(place, wanted(series, request), range(length))
     episode.fields["terminated"] = _on_last_step(length, terminated)
     episode.fields["truncated"] = _on_last_step(length, not terminated)
     episode.attrs = as_attrs(others, request.note)
     return episode
-
-
-def _named(arrays: Mapping[str, SourceArray], note: Note) -> dict[str, Series]:
-    return {key: Series.at(key, array, "observations", note) for key, array in arrays.items()}
 
 
 def _on_last_step(length: int, value: bool) -> Array:

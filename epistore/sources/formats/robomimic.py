@@ -2,39 +2,51 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import in_group, is_frames, without_next
 from epistore.core.rows import LazyRows, Rows, blocks_of, field_of, object_rows, to_array
-from epistore.io.file import File
-from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Group, Hdf5Array, open_hdf5
+from epistore.sources.containers.hdf5 import Group, Hdf5Array
+from epistore.sources.conventions.hdf5_episodes import ReadEpisode, episode_fields, episode_units
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.series import (
-    Series,
-    Transitions,
-    as_attrs,
-    below,
-    count_steps,
-    split_by_length,
-    stated_fps,
-)
+from epistore.sources.conventions.series import Series, Transitions, as_attrs, below, stated_fps
 from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.units import each_episode, in_runs
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 _PER_STEP = ("actions", "states", "obs", "next_obs", "rewards", "dones")
 _COUNTS = ("total", "num_demos", "num_samples")
 _JSON_ATTRS = ("env_args", "env_info", "problem_info", "ep_meta", "camera_info")
 _INSTRUCTIONS = {"problem_info": "language_instruction", "ep_meta": "lang"}
+
+_named = partial(Series.at, observations="obs")
+
+
+@dataclass
+class _Agreement:
+    """What decides the fields of all demos."""
+
+    not_repeating: set[str] = field(default_factory=set)
+    """The fields whose `next_obs` does not just repeat the following row."""
+    state_shapes: set[tuple[int, ...]] = field(default_factory=set)
+
+    def add(self, demo: Group, request: Request) -> None:
+        states = demo.array("states")
+        if any(states.shape[:1]) and request.wants("states"):
+            self.state_shapes.add(states.shape[1:])
+        if len(self.state_shapes) > 1:
+            request.note("states has another size in each scene, so it is stored ragged")
+        if "next_obs" in demo:
+            transitions = _open_demo(demo, request)[1]
+            self.not_repeating |= transitions.not_repeating(request, known=self.not_repeating)
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,11 @@ class Robomimic(Hdf5Format):
     @classmethod
     def recognises(cls, outline: Outline) -> bool:
         return "data/demo_#" in outline
+
+    @cached_property
+    def _agreed(self) -> _Agreement:
+        """Filled as the files are planned, and complete before any unit is pickled or read."""
+        return _Agreement()
 
     def plan_file(self, root: Group, request: Request) -> list[Unit]:
         data = root.group("data")
@@ -64,60 +81,31 @@ class Robomimic(Hdf5Format):
         with suppress(SourceError):  # reading the demo will report it
             arrays = data.group(demos[0]).arrays(skip=("next_obs",)).values()
             demo_bytes = max(demo_bytes, sum(a.nbytes for a in arrays if isinstance(a, Hdf5Array)))
-        return [
-            _Demos(
-                name=f"{data.place}/{run[0]}",
-                files=(root.file,),
-                size=demo_bytes * len(run),
-                episodes=len(run),
-                splits=shared,
-                demos=run,
-                flip=self.flip,
-            )
-            for shared, neighbours in groupby(demos, splits.__getitem__)
-            for run in in_runs(list(neighbours), demo_bytes)
-        ]
+        for name in demos:
+            with suppress(SourceError) if request.skip_bad else nullcontext():
+                self._agreed.add(data.group(name), request)
+        units: list[Unit] = []
+        for shared, neighbours in groupby(demos, splits.__getitem__):
+            keys = {f"data/{name}": name for name in neighbours}
+            units += episode_units(root, keys, demo_bytes, self._reader, splits=shared)
+        return units
 
-    def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        units = super().plan(files, listing, request)
-        not_repeating, state_shapes = _survey((u for u in units if isinstance(u, _Demos)), request)
-        if is_ragged := len(state_shapes) > 1:
-            request.note("states has another size in each scene, so it is stored ragged")
-        return [
-            replace(unit, not_repeating=frozenset(not_repeating), has_ragged_states=is_ragged)
-            if isinstance(unit, _Demos)
-            else unit
-            for unit in units
-        ]
+    def _reader(self, root: Group, request: Request) -> ReadEpisode:
+        data = root.group("data")
+        shared = root.attrs() | data.attrs()
+        return lambda name: self._episode(data.group(name), shared, request)
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Demos(Unit):
-    demos: tuple[str, ...]
-    flip: bool
-    not_repeating: frozenset[str] = frozenset()
-    has_ragged_states: bool = False
-
-    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        with open_hdf5(self.files[0]) as root:
-            data = root.group("data")
-            shared = root.attrs() | data.attrs()
-            yield from each_episode(partial(self._episode, data, shared, request), self.demos)
-
-    def _episode(
-        self, data: Group, shared: dict[str, Any], request: Request, name: str
-    ) -> SourceEpisode:
-        group = data.group(name)
+    def _episode(self, group: Group, shared: dict[str, Any], request: Request) -> SourceEpisode:
         length, transitions, others = _open_demo(group, request)
-        episode = transitions.cut(group.place, range(length), self.not_repeating, request)
+        episode = transitions.cut(group.place, range(length), self._agreed.not_repeating, request)
         episode.attrs = _attrs(shared | group.attrs(), others, request.note)
-        if self.has_ragged_states and "states" in episode.fields:
+        if len(self._agreed.state_shapes) > 1 and "states" in episode.fields:
             episode.fields["states"] = object_rows(list(to_array(episode.fields["states"])))
-        for field, rows in episode.fields.items():
-            if self.flip and length and is_frames(without_next(field)):
-                episode.fields[field] = _flipped(rows)
-                if field in episode.final:
-                    episode.final[field] = episode.final[field][::-1]
+        for name, rows in episode.fields.items():
+            if self.flip and length and is_frames(without_next(name)):
+                episode.fields[name] = _flipped(rows)
+                if name in episode.final:
+                    episode.final[name] = episode.final[name][::-1]
         return episode
 
 
@@ -130,39 +118,18 @@ def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[s
     # Isaac Lab writes an empty group for a demo that ended at once.
     if not (arrays := group.arrays(skip=("initial_state",))):
         return 0, Transitions({"actions": Series("actions", np.empty(0))}, {}), {}
-    usual = [p for key in _PER_STEP if key != "next_obs" for p in arrays if in_group(p, key)]
-    measures = (Series.at(path, arrays[path], "obs", request.note) for path in usual or arrays)
-    length = count_steps(measures, request)
-    steps, others = split_by_length(arrays, length, _PER_STEP)
+    length, series, others = episode_fields(arrays, _PER_STEP, _named, request)
     if "initial_state" in group:  # one row, which must not pass for a step in a one-step demo
         initial = group.member("initial_state")
         found = initial.datasets() if isinstance(initial, Group) else {"": initial}
         others |= {f"initial_state/{key}".rstrip("/"): column for key, column in found.items()}
-    if "dones" in steps:
+    if "dones" in series:
         request.note(
             "dones can mark success on any row, so it keeps its name and is not terminated"
         )
-    return length, Transitions.of(steps, "obs", request.note), others
-
-
-def _survey(units: Iterable[_Demos], request: Request) -> tuple[set[str], set[tuple[int, ...]]]:
-    """What decides the fields of all demos: those whose `next_obs` does not just repeat the
-    following row, and the shapes that `states` has."""
-    not_repeating: set[str] = set()
-    state_shapes = set()
-    for (file,), of_file in groupby(units, lambda unit: unit.files):
-        with open_hdf5(file) as root:
-            data = root.group("data")
-            for name in (name for unit in of_file for name in unit.demos):
-                with suppress(SourceError) if request.skip_bad else nullcontext():
-                    demo = data.group(name)
-                    states = demo.array("states")
-                    if any(states.shape[:1]) and request.wants("states"):
-                        state_shapes.add(states.shape[1:])
-                    if "next_obs" in demo:
-                        transitions = _open_demo(demo, request)[1]
-                        not_repeating |= transitions.not_repeating(request, known=not_repeating)
-    return not_repeating, state_shapes
+    seen = [key for key in series if in_group(key, "obs") and f"next_{key}" in series]
+    nexts = {key: series.pop(f"next_{key}").array for key in seen}
+    return length, Transitions(series, nexts), others
 
 
 def _splits_by_demo(root: Group, demos: list[str], note: Note) -> dict[str, tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,8 +12,8 @@ from epistore.core.fields import is_frames
 from epistore.core.rows import Array, to_array
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Group
+from epistore.sources.conventions.hdf5_episodes import Cut, row_units
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.hdf5_table import Cut, TableUnit
 from epistore.sources.conventions.series import Series, cut_episode, wanted
 from epistore.sources.conventions.step_table import Note, as_flags
 from epistore.sources.source import Request, SourceEpisode, Unit
@@ -61,33 +62,27 @@ class StableWorldModel(Hdf5Format):
                     "moved one row earlier, to the action's row, and without the value in an "
                     f"episode's first row: {', '.join(late)}"
                 )
-        options = {"rows": int(stops.max()), "is_late": is_late}
-        return _Episodes.covering(root, arrays.values(), starts, stops, **options)
+        cutter = partial(_cutter, int(stops.max()), _OUTCOMES if is_late else ())
+        return row_units(root, arrays.values(), starts, stops, cutter)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Episodes(TableUnit):
-    rows: int
-    is_late: bool
+def _cutter(length: int, late: tuple[str, ...], root: Group, request: Request) -> Cut:
+    arrays = _arrays(root, length, request.note)
+    kept = wanted({key: _series(key, a, request.note) for key, a in arrays.items()}, request)
 
-    def cutter(self, root: Group, request: Request) -> Cut:
-        arrays = _arrays(root, self.rows, request.note)
-        kept = wanted({key: _series(key, a, request.note) for key, a in arrays.items()}, request)
-        late, observed = _OUTCOMES if self.is_late else (), kept.keys() - _NAMES
+    def cut(place: str, rows: range) -> SourceEpisode:
+        if "action" in arrays and rows:
+            episode = cut_episode(place, kept, rows[:-1], late, with_final=kept.keys() - _NAMES)
+        else:
+            episode = cut_episode(place, kept, rows)
+        for key in filter(kept.__contains__, _FLAGS):
+            flags = as_flags(to_array(episode.fields[key]), f"{place}, {key}").copy()
+            if rows:  # an ending on the last row counts, also where that row is no step
+                flags[-1:] |= as_flags(kept[key][rows[-1] : rows.stop], f"{place}, {key}")
+            episode.fields[key] = flags
+        return episode
 
-        def cut(place: str, rows: range) -> SourceEpisode:
-            if "action" in arrays and rows:
-                episode = cut_episode(place, kept, rows[:-1], late, with_final=observed)
-            else:
-                episode = cut_episode(place, kept, rows)
-            for key in filter(kept.__contains__, _FLAGS):
-                flags = as_flags(to_array(episode.fields[key]), f"{place}, {key}").copy()
-                if rows:  # an ending on the last row counts, also where that row is no step
-                    flags[-1:] |= as_flags(kept[key][rows[-1] : rows.stop], f"{place}, {key}")
-                episode.fields[key] = flags
-            return episode
-
-        return cut
+    return cut
 
 
 def _has_late_rewards(arrays: dict[str, SourceArray], first: int) -> bool:

@@ -12,6 +12,7 @@ from epistore.sources.conventions.step_table import (
     as_flags,
     bounds_from_ends,
     bounds_from_starts,
+    limited,
     squeezed,
 )
 from epistore.sources.conventions.tables.marks import EndFlags, find_marks
@@ -88,7 +89,10 @@ class BoundsFinder:
                 f"a table that marks no second episode is one episode. Cut it with {_OPTIONS}"
             )
         has_only_flags = not self._steps.is_episode and set(readings) <= {f"starts={self._counter}"}
-        return self._with_endings(self._limited(edges), is_end, has_only_flags)
+        if options.max_steps:
+            self._note(f"episodes end after {options.max_steps} steps at the latest")
+            edges = limited(edges, options.max_steps)
+        return self._with_endings(edges, is_end, has_only_flags)
 
     def _named_readings(self, end_rows: str | None) -> Readings:
         options = self._options
@@ -206,15 +210,6 @@ class BoundsFinder:
                 f"past it. If it is one, add --rename {key}=terminated"
             )
         return edges
-
-    def _limited(self, edges: Array) -> Array:
-        if not (limit := self._options.max_steps):
-            return edges
-        self._note(f"episodes end after {limit} steps at the latest")
-        long = np.flatnonzero(np.diff(edges) > limit)
-        return np.unique(
-            np.concatenate([edges, *(np.arange(edges[n], edges[n + 1], limit) for n in long)])
-        )
 
     def _with_endings(self, edges: Array, is_end: Array, has_only_flags: bool) -> Bounds:
         endings, last = self._flags.endings(edges, self._note), edges[1:] - 1

@@ -1,5 +1,1 @@
 """MCAP recordings of ROS 2, protobuf and JSON messages, put onto a grid of steps."""
-
-from epistore.sources.formats.mcap.format import Mcap
-
-__all__ = ["Mcap"]

@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Group, open_hdf5
+from epistore.sources.containers.hdf5 import Group
 from epistore.sources.containers.json_lines import read_json
+from epistore.sources.conventions.hdf5_episodes import ReadEpisode, episode_units
 from epistore.sources.conventions.hdf5_format import outline_of, units_of
-from epistore.sources.conventions.units import Unreadable, each_episode, in_runs
+from epistore.sources.conventions.units import Unreadable
 from epistore.sources.formats.minari.episode import make_episode
 from epistore.sources.formats.minari.metadata import Metadata
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
@@ -117,19 +118,13 @@ def _plan_hdf5(described: File | None, request: Request, root: Group) -> list[Un
     metadata = Metadata.parse(values, described or root.file)
     names = [name for name in root.names() if re.fullmatch(r"episode_[0-9]+", name)]
     _check_count(root.file, len(names), metadata, request)
-    episode_bytes = root.file.size // max(1, len(names))
-    return [
-        _Hdf5Episodes(
-            name=f"{root.file}, from {run[0]}",
-            files=(root.file,),
-            metadata_files=(described,) if described else (),
-            size=episode_bytes * len(run),
-            episodes=len(run),
-            names=run,
-            metadata=metadata,
-        )
-        for run in in_runs(names, episode_bytes)
-    ]
+    return episode_units(
+        root,
+        {f"from {name}": name for name in names},
+        root.file.size // max(1, len(names)),
+        partial(_hdf5_reader, metadata),
+        metadata_files=(described,) if described else (),
+    )
 
 
 def _check_count(place: object, found: int, metadata: Metadata, request: Request) -> None:
@@ -141,24 +136,16 @@ def _check_count(place: object, found: int, metadata: Metadata, request: Request
     request.note(message)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Hdf5Episodes(Unit):
-    names: tuple[str, ...]
-    metadata: Metadata
+def _hdf5_reader(metadata: Metadata, root: Group, request: Request) -> ReadEpisode:
+    def episode(name: str) -> SourceEpisode:
+        group = root.group(name)
+        columns = {
+            re.sub(r"(?<=/)_index_(?=[0-9]+(/|$))", "", path): column
+            for path, column in group.arrays().items()
+        }
+        return make_episode(group.place, columns, _nested(group.attrs()), metadata, request)
 
-    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        def episode(name: str) -> SourceEpisode:
-            group = root.group(name)
-            columns = {
-                re.sub(r"(?<=/)_index_(?=[0-9]+(/|$))", "", path): column
-                for path, column in group.arrays().items()
-            }
-            return make_episode(
-                group.place, columns, _nested(group.attrs()), self.metadata, request
-            )
-
-        with open_hdf5(self.files[0]) as root:
-            yield from each_episode(episode, self.names)
+    return episode
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.fields import Field
 from epistore.core.rows import Rows, sliced_rows
-from epistore.sources.containers.chunked import ChunkedArray, rows_between
+from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.conventions.observations import Observation, classify, image_layout
 from epistore.sources.conventions.pixels import as_uint8, uint8_rows
 from epistore.sources.conventions.step_table import as_flags, squeezed
@@ -47,10 +47,11 @@ class ArrayField:
             return squeezed(opened[start:stop])
         if self.name in ("terminated", "truncated"):
             return as_flags(opened[start:stop], str(self.array))
-        if not self.narrows:
-            return self.target.rows(rows_between(opened, start, stop))
+        if opened.dtype.kind not in "biufc":  # text has to be in memory
+            return self.target.rows(opened[start:stop])
+        rows = sliced_rows(opened, start, stop)
         changed = f"{self.array}: it changed during the ingest. Run the ingest again."
-        return self.target.rows(uint8_rows(sliced_rows(opened, start, stop), changed))
+        return self.target.rows(uint8_rows(rows, changed) if self.narrows else rows)
 
 
 def wanted_fields(

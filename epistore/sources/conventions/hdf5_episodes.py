@@ -1,0 +1,132 @@
+"""Episodes of an HDF5 file whose format states what each array is, so that nothing is guessed."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import mode
+from typing import Any
+
+import numpy as np
+
+from epistore.core.errors import SourceError
+from epistore.core.fields import in_group
+from epistore.core.rows import Array
+from epistore.sources.containers.arrays import BadArray, SourceArray
+from epistore.sources.containers.hdf5 import Group, Hdf5Array, open_hdf5
+from epistore.sources.conventions.series import Series, as_attrs
+from epistore.sources.conventions.step_table import Note
+from epistore.sources.conventions.units import UNIT_BYTES, each_episode, in_runs
+from epistore.sources.source import Request, SourceEpisode, Unit
+
+ReadEpisode = Callable[[Any], SourceEpisode]
+Reader = Callable[[Group, Request], ReadEpisode]
+"""Opens what the episodes of a file share. It is pickled."""
+Cut = Callable[[str, range], SourceEpisode]
+"""Makes the episode at some rows, given its place."""
+Cutter = Callable[[Group, Request], Cut]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hdf5Unit(Unit):
+    reader: Reader
+    keys: Sequence[Any]
+    """What the reader finds each episode by, such as the name of its group."""
+
+    def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
+        with open_hdf5(self.files[0]) as root:
+            yield from each_episode(self.reader(root, request), self.keys)
+
+
+def episode_units(
+    root: Group, keys: Mapping[str, Any], episode_bytes: int, reader: Reader, **more: Any
+) -> list[Unit]:
+    """For episodes of about one size. Each key is under the name of a unit that starts with it."""
+    return [
+        Hdf5Unit(
+            name=f"{root.file}, {run[0]}",
+            files=(root.file,),
+            size=episode_bytes * len(run),
+            episodes=len(run),
+            reader=reader,
+            keys=[keys[name] for name in run],
+            **more,
+        )
+        for run in in_runs(list(keys), episode_bytes)
+    ]
+
+
+def row_units(
+    root: Group, arrays: Collection[SourceArray], starts: Array, stops: Array, cutter: Cutter
+) -> list[Unit]:
+    """For episodes that lie end to end: the rows `starts[i]:stops[i]` of these arrays."""
+    columns = [array for array in arrays if isinstance(array, Hdf5Array)]
+    step_bytes = sum(column.nbytes // max(1, column.shape[0]) for column in columns)
+    # A chunk that lies across two units is decompressed by both, so a unit spans several.
+    stride = max(columns, key=lambda column: column.nbytes).stride if columns else 1
+    unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * stride)
+    lengths = stops - starts
+    borders = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // unit_rows)) + 1
+    return [
+        Hdf5Unit(
+            name=f"{root.file}, from row {spans[0, 0]}",
+            files=(root.file,),
+            size=int(np.diff(spans).sum()) * step_bytes,
+            episodes=len(spans),
+            reader=partial(_rows_reader, cutter),
+            keys=spans.tolist(),
+        )
+        for spans in np.split(np.column_stack([starts, stops]), borders)
+        if len(spans)
+    ]
+
+
+def _rows_reader(cutter: Cutter, root: Group, request: Request) -> ReadEpisode:
+    cut, attrs = cutter(root, request), as_attrs(root.attrs(), request.note)
+
+    def episode(span: list[int]) -> SourceEpisode:
+        result = cut(f"{root.place}, rows {span[0]}:{span[1]}", range(*span))
+        result.attrs = attrs | result.attrs
+        return result
+
+    return episode
+
+
+def episode_fields(
+    arrays: Mapping[str, Hdf5Array | BadArray],
+    required: Sequence[str],
+    named: Callable[[str, SourceArray, Note], Series],
+    request: Request,
+    length: int | None = None,
+) -> tuple[int, dict[str, Series], dict[str, Hdf5Array]]:
+    """The number of steps, the arrays that are fields, and the others.
+
+    All in the `required` groups are fields. Unless `length` is given it is what most of these
+    have, and in a tie the first. One that is dropped may have any.
+    """
+    if length is None:
+        usual = [path for group in required for path in arrays if in_group(path, group)] or arrays
+        sound = [p for p in usual if arrays[p].shape and not isinstance(arrays[p], BadArray)]
+        sound = [path for path in sound if not path.startswith("next_")]  # they are named later
+        kept = [p for p in sound if request.wants(named(p, arrays[p], request.note).name)]
+        length = mode(arrays[path].shape[0] for path in kept or sound) if sound else 0
+    fields: dict[str, SourceArray] = {}
+    others = {}
+    for path, array in arrays.items():
+        if isinstance(array, BadArray):
+            fields[path] = replace(array, shape=(length,))
+        elif array.holds_steps and array.shape[0] == length:
+            fields[path] = array
+        elif path in required or (array.shape and any(in_group(path, g) for g in required)):
+            message = (
+                f"{array.place}: expected {length} rows of numbers or text, found "
+                f"{array.dtype}{list(array.shape)}. Record it again, or go on without it "
+                "with --skip-bad."
+            )
+            fields[path] = BadArray(message, (length, *array.shape[1:]), array.dtype)
+        else:
+            others[path] = array
+    return (
+        length,
+        {path: named(path, fields[path], request.note) for path in fields},
+        others,
+    )
