@@ -1,16 +1,24 @@
 """D4RL's flat HDF5 files, and V-D4RL's, whose rows `conventions/tables/recorders.py` realigns."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from typing import ClassVar
+
+import numpy as np
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import is_hdf5
+from epistore.sources.containers.hdf5 import Group, Hdf5Array, is_hdf5
 from epistore.sources.conventions.hdf5_format import hdf5_files
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.cameras import Whole
 from epistore.sources.conventions.tables.format import TableFormat
 from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.conventions.tables.table import Table
+from epistore.sources.conventions.tables.unit import TablesUnit
+from epistore.sources.conventions.tables.values import AnyGroup
+from epistore.sources.conventions.units import UNIT_BYTES
 
 _KEYS = {"observations", "actions", "rewards", "terminals"}
 _VISUAL_KEYS = {"observation", "action", "reward", "discount", "step_type"}
@@ -37,3 +45,19 @@ class D4rl(TableFormat):
         if "terminals" in arrays and "timeouts" not in arrays and not self.says_bounds:
             note("there are no timeouts, so a time limit may be unmarked or counted as terminated")
         return replace(steps, arrays=arrays)
+
+    def runs(self, unit: TablesUnit, root: AnyGroup, table: Table) -> Mapping[str, Sequence[int]]:
+        """Its arrays are compressed, so units follow their chunks."""
+        if table.steps.is_reordered or not table.length or not isinstance(root, Group):
+            return {}
+        arrays = [
+            a for a in root.arrays(skip=("metadata",)).values() if a.shape[:1] == (table.length,)
+        ]
+        columns = [array for array in arrays if isinstance(array, Hdf5Array)]
+        step_bytes = sum(column.nbytes for column in columns) // table.length
+        # A chunk that lies across two units is decompressed by both, so a unit spans several.
+        stride = max(columns, key=lambda column: column.nbytes).stride
+        unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * stride)
+        firsts = np.flatnonzero(np.diff(table.bounds.edges[:-1] // unit_rows, prepend=-1)).tolist()
+        runs = starmap(range, pairwise([*firsts, len(table)]))
+        return {f"{unit.name}, from row {table.rows(run[0]).start}": run for run in runs}

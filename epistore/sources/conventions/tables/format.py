@@ -1,6 +1,6 @@
 """Planning the ingest of tables: each file is surveyed, and then divided into units."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -24,13 +24,12 @@ from epistore.sources.conventions.tables.producer import Producer
 from epistore.sources.conventions.tables.roles import is_known
 from epistore.sources.conventions.tables.table import Table
 from epistore.sources.conventions.tables.unit import TablesUnit
-from epistore.sources.conventions.units import UNIT_BYTES, Unreadable
+from epistore.sources.conventions.tables.values import AnyGroup
+from epistore.sources.conventions.units import UNIT_BYTES, Unreadable, in_runs
 from epistore.sources.source import Request, Unit
 
 # Beyond this much scratch space, a file is decoded again when it is read.
 _MAX_DECODED_BYTES = 2**32
-# Each unit of a table finds all of its episodes again, so there must not be too many.
-_MAX_UNITS = 64
 
 
 @dataclass
@@ -43,7 +42,8 @@ class _Survey:
     """Whether its container could be opened, whatever it then turned out to hold."""
     paths: Sequence[GroupPath] = ()
     steps: int = 0
-    is_divisible: bool = False
+    runs: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """If its one table makes several units, the episodes of each by its name."""
     image_names: dict[str, set[str]] = field(default_factory=dict)
 
 
@@ -87,17 +87,29 @@ class TableFormat(Producer):
             ]
             size = survey.unit.size + decoded_size(cameras, survey.steps, frame_bytes)
             unit = replace(survey.unit, cameras=cameras, size=size)
-            units += _divided(replace(unit, files=(*unit.whole, *footage)), survey)
+            units += _divided(replace(unit, files=(*unit.files, *footage)), survey)
         return units
+
+    def runs(self, unit: TablesUnit, root: AnyGroup, table: Table) -> Mapping[str, Sequence[int]]:
+        """The episodes of each unit of an HDF5 table, by its name. Empty if it stays one unit.
+
+        Receipts hold these names, so a release that divided otherwise would append wrongly.
+        """
+        size = max(table.nbytes, unit.size)
+        is_whole = table.steps.is_reordered or not unit.files[0].can_seek or len(table) < 2
+        if size <= UNIT_BYTES or is_whole:
+            return {}
+        runs = in_runs(list(range(len(table))), size // len(table))
+        return {f"{unit.name}, from episode {run[0]}": run for run in runs}
 
     def _unit(self, whole: Whole, agreed: Agreement, listing: Listing) -> TablesUnit:
         description = self.description_of(whole[0], listing)
-        if whole[0].size > UNIT_BYTES and not whole[0].can_seek and is_hdf5(whole[0]):
-            whole = (whole[0].copied(listing.scratch),)  # once, and not again for each of its units
+        # It is unpacked or fetched once, and not again after its survey.
+        is_copied = whole[0].size > UNIT_BYTES and not whole[0].can_seek and is_hdf5(whole[0])
         return TablesUnit(
             name=self.name_of(whole),
             files=whole,
-            whole=whole,
+            whole=(whole[0].copied(listing.scratch),) if is_copied else whole,
             metadata_files=(description,) if description else (),
             size=sum(file.size for file in whole),
             splits=self.splits_of(whole[0], listing),
@@ -138,7 +150,8 @@ class TableFormat(Producer):
                         survey.image_names.setdefault(key, set()).update(names)
                     count, size = count + len(table), size + table.nbytes
                     survey.steps += table.length
-                    survey.is_divisible = tables == 1 and not table.steps.is_reordered
+                    is_divisible = tables == 1 and is_hdf5(unit.whole[0])
+                    survey.runs = self.runs(unit, root, table) if is_divisible else {}
         except SourceError as error:
             survey.error = error
             return
@@ -167,21 +180,17 @@ def _check_checksums(table: Table, whole: Whole, request: Request) -> None:
 
 def _divided(unit: TablesUnit, survey: _Survey) -> Iterator[TablesUnit]:
     """HDF5 can be read in parts, so a large file makes several units."""
-    file, paths = unit.whole[0], survey.paths
-    count = len(paths) if len(paths) > 1 else (unit.episodes or 1) if survey.is_divisible else 1
-    step = max(count * UNIT_BYTES // max(1, unit.size), 1, count // _MAX_UNITS * (len(paths) < 2))
-    if step >= count or not (is_hdf5(file) and file.can_seek):
+    file, paths, size = unit.files[0], survey.paths, survey.unit.size
+    if len(paths) > 1 and size > UNIT_BYTES and is_hdf5(file) and file.can_seek:
+        for run in in_runs(list(paths), size // len(paths)):
+            name, share = f"{unit.name}, {'/'.join(run[0])}", unit.size * len(run) // len(paths)
+            yield replace(unit, name=name, paths=run, size=share, episodes=None)
+    elif survey.runs and not unit.usual:
+        for name, numbers in survey.runs.items():
+            share = unit.size * len(numbers) // (unit.episodes or 1)
+            yield replace(unit, name=name, numbers=numbers, size=share, episodes=len(numbers))
+    else:
         yield unit
-        return
-    for start in range(0, count, step):
-        run = range(start, min(start + step, count))
-        part = replace(unit, size=unit.size * len(run) // count)
-        if len(paths) > 1:
-            name = f"{unit.name}, {'/'.join(paths[start])}"
-            yield replace(part, name=name, paths=paths[start : run.stop], episodes=None)
-        else:
-            name = f"{unit.name}, from episode {start}"
-            yield replace(part, name=name, numbers=run, episodes=len(run))
 
 
 def _without_strays(surveys: list[_Survey], request: Request) -> list[_Survey]:

@@ -70,7 +70,7 @@ class Table:
     @property
     def nbytes(self) -> int:
         series = self.fields.series.values()
-        return sum(each.dtype.itemsize * math.prod(each.shape) for each in series)
+        return self.length * sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in series)
 
     def rows(self, number: int) -> range:
         return range(*self.bounds.edges[number : number + 2].tolist())
