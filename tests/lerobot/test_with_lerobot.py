@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +21,9 @@ from tests.stores import episode, write
 if os.environ.get("HF_HUB_OFFLINE") != "1" or "EPISTORE_OLD_LEROBOT" not in os.environ:
     pytest.skip("these run through tools/test-lerobot", allow_module_level=True)
 
+from lerobot.datasets.language_render import active_at
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.datasets.scores import add_scores, load_scores
 
 # The other samples are partial, or in forms that neither LeRobot opens.
 SOURCES = [V3, "made/lerobot_0.4.4_image", "lerobot/v30_cosmos_fractal", "lerobot/v21_agilex"]
@@ -140,6 +143,30 @@ def test_lerobot_reads_images_and_every_type(version, path, tmp_path):
         fields["frames/depth"] = np.full((6, 8, 8, 1), 40_000, np.uint16)
     store = write(path, [Expected(fields, attrs={"fps": 10, "task": "push", "success": True})])
     compare(store, epistore.export(store, tmp_path / "out", version=version, videos=False))
+
+
+def test_lerobot_reads_trimmed_episodes_with_their_subtasks_and_scores(path, tmp_path):
+    source = LeRobotDataset("lab/set", shutil.copytree(V3, tmp_path / "source"))
+    add_scores(source, "sarm", lambda n: ([0, 2, 3], {"progress": [n, n + 0.2, n + 0.3]}), info={})
+    epistore.ingest(source.root, path, codec="keep", workers=1)
+    labels = {1: {"subtask": [(0, 2, "reach"), (2, None, "lift")]}}
+    store = epistore.edit(path, labels=labels, trim={1: slice(1, 4)}).select([1, 0])
+    exported = LeRobotDataset("lab/set", epistore.export(store, tmp_path / "out", workers=1))
+
+    first = int(store.seq_lengths[1]) + 1
+    for step, subtask in enumerate(["reach", "lift", "lift"]):
+        item, original = exported[step], source[first + step]
+        held = active_at(
+            float(item["timestamp"]), persistent=item["language_persistent"], style="subtask"
+        )
+        assert held["content"] == subtask
+        assert item["action"].equal(original["action"])
+        for camera in source.meta.camera_keys:
+            assert (item[camera] - original[camera]).abs().mean() < 0.01
+    assert not exported[3]["language_persistent"]
+    scores = load_scores(exported, "sarm", download=False).with_format(None)[:]
+    assert scores["index"] == [1, 2, 3, 5, 6]
+    assert scores["progress"] == pytest.approx([1.2, 1.3, 0, 0.2, 0.3])
 
 
 def losses(folder, *command):
