@@ -1,6 +1,7 @@
 """`epistore export` and `epistore lerobot-train`."""
 
 import sys
+from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Argument, Context, Option
@@ -10,6 +11,7 @@ from epistore.cli.arguments import episodes_in
 from epistore.cli.output import reporting, say_notes
 from epistore.core.errors import UsageError
 from epistore.core.extras import require
+from epistore.store import Store
 
 StoreAddress = Annotated[str, Argument(metavar="STORE", help="A store's path or URL.")]
 Fps = Annotated[float | None, Option(help="The steps per second, if the store does not say.")]
@@ -82,6 +84,17 @@ def lerobot_train(
     from epistore.integrations.lerobot import plugin  # imports torch
 
     storage.register_dataset_reader(plugin.STORAGE_FORMAT, plugin.__name__)
-    name = [] if "--dataset.repo_id" in given else [f"--dataset.repo_id=local/{store.path.stem}"]
-    sys.argv = ["lerobot-train", f"--dataset.root={plugin.serve(steps)}", *name, *context.args]
+    root = f"--dataset.root={plugin.serve(steps)}"
+    sys.argv = ["lerobot-train", root, *_defaults(store, given), *context.args]
     trainer.main()
+
+
+def _defaults(store: Store, given: set[str]) -> Iterator[str]:
+    """The trainer's arguments for what the user has left open."""
+    if "--dataset.repo_id" not in given:
+        yield f"--dataset.repo_id=local/{store.path.stem}"
+    if not any(argument.startswith("--trackio.") for argument in given):
+        yield "--trackio.enable=false"  # or the run and its console go to a Space on the Hub
+    kept = store.select(rejected=False).indices.tolist()
+    if len(kept) < len(store) and given.isdisjoint(("--dataset.episodes", "--config_path")):
+        yield f"--dataset.episodes={kept}"

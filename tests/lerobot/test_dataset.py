@@ -4,6 +4,7 @@ import json
 import pickle
 import sys
 from types import ModuleType, SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -197,6 +198,23 @@ def reader_of(root):
     )
 
 
+@pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        ("--trackio.project=mine", "--dataset.episodes=[0, 2]"),
+        ("--dataset.episodes=[1]", "--trackio.enable=false"),
+    ],
+)
+def test_the_trainer_reports_nowhere_and_skips_the_rejected_unless_told(
+    path, monkeypatch, given, added
+):
+    write(path, [Expected(episode(n, 2), attrs={"fps": 10, "rejected": n == 1}) for n in range(3)])
+    monkeypatch.setattr("epistore.cli.lerobot.require", Mock())
+    monkeypatch.setattr(sys, "argv", [])
+    CliRunner().invoke(app, ["lerobot-train", str(path), given])
+    assert sys.argv[3:] == [added, given]
+
+
 def test_the_command_hands_the_trainer_a_folder_that_the_plugin_reads(store, source, monkeypatch):
     calls = []
     storage, trainer = ModuleType("storage"), ModuleType("trainer")
@@ -208,9 +226,10 @@ def test_the_command_hands_the_trainer_a_folder_that_the_plugin_reads(store, sou
     theirs = ["--policy.type=act", "--steps", "6", "--dataset.episodes=[0, 1]"]
     result = CliRunner().invoke(app, ["lerobot-train", str(store.path), *theirs])
     assert result.exit_code == 0, result.exception
-    registered, (_, root, name, *rest) = calls
+    registered, (_, root, name, quiet, *rest) = calls
     assert registered == ("epistore", plugin.__name__)
     assert (name, rest) == ("--dataset.repo_id=local/store", theirs)
+    assert quiet == "--trackio.enable=false"
     root = root.removeprefix("--dataset.root=")
     assert pq.read_table(f"{root}/meta/episodes")["dataset_to_index"].to_pylist() == [7, 20, 30]
     reader = pickle.loads(pickle.dumps(reader_of(root)))
