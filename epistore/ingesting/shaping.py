@@ -26,6 +26,7 @@ from epistore.core.fields import (
     names_that_are_groups,
     without_next,
 )
+from epistore.core.lerobot_keys import renamed_attrs
 from epistore.core.renaming import new_names
 from epistore.core.resize import Resize
 from epistore.core.rows import (
@@ -86,7 +87,7 @@ class Shaper:
                     fields[name] = _resized(fields[name], resize)
         if source.masks is not None:
             fields["masks"] = source.masks
-        attrs = self._attrs(source, splits)
+        attrs = self._attrs(source, splits) | renamed_attrs(source.attrs, names)
         if self._settings.transform is None:
             return validate(fields, attrs, final, dimensions)
         kept_id = attrs.pop(KEPT_ID, None)  # not the transform's to see or to lose

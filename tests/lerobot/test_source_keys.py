@@ -18,7 +18,7 @@ def test_unusual_keys_go_back_as_they_came(tmp_path):
     assert_same_item(epistore.lerobot_dataset(again)[1], Folder(source).item(1))
 
 
-@pytest.mark.parametrize("by", ["edit"])
+@pytest.mark.parametrize("by", ["edit", "ingest"])
 def test_keys_and_units_follow_their_fields_through_renaming(path, tmp_path, by):
     fields = {f"frames/{n}": np.full((2, 8, 8, 1), 3, np.uint16) for n in ("a", "b", "gone")}
     attrs = {"lerobot_keys": {"frames/a": "range", "frames/gone": "old"}, "fps": 10}
@@ -31,3 +31,12 @@ def test_keys_and_units_follow_their_fields_through_renaming(path, tmp_path, by)
         store = epistore.ingest(store, tmp_path / "b.zarr", rename=rename, drop="frames/gone")
     item = epistore.lerobot_dataset(store)[0]
     assert (item["range"].max(), item["observation.images.gone"].max()) == (3000, 3)
+
+
+def test_episodes_with_depth_in_two_units_are_not_served_as_one(path):
+    fields = {"frames/depth": np.ones((2, 8, 8, 1), np.uint16), "actions": np.ones((2, 1))}
+    attrs = [{"depth_units": {"frames/depth": unit}, "fps": 10} for unit in ("mm", "m")]
+    store = write(path, [Expected(fields, attrs=each) for each in attrs])
+    with pytest.raises(epistore.EpistoreError, match="one unit"):
+        epistore.lerobot_dataset(store)
+    assert epistore.lerobot_dataset(store.select([1]))[0]["observation.images.depth"].max() == 1000

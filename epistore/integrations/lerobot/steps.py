@@ -65,7 +65,7 @@ class Steps:
             self.features["timestamp"] = Feature("timestamp", BOOKKEEPING["timestamp"], "float32")
         if "subtask" in self.tables:
             self.features.setdefault("subtask_index", Feature(None, COUNT, "int64"))
-        self.depth_units = _depth_units(self.features, attrs[0], is_from_lerobot)
+        self.depth_units = _depth_units(self.features, attrs, is_from_lerobot)
         """By key, "m" or "mm" for each depth camera whose unit is known."""
         served = {feature.name for feature in self.features.values()}
         self.left_out = [name for name in fields if name not in served]
@@ -154,15 +154,21 @@ class Steps:
 
 
 def _depth_units(
-    features: dict[str, Feature], attrs: dict[str, Any], is_from_lerobot: bool
+    features: dict[str, Feature], attrs: list[dict[str, Any]], is_from_lerobot: bool
 ) -> dict[str, str]:
-    given = attrs[DEPTH_UNITS] if isinstance(attrs.get(DEPTH_UNITS), dict) else {}
-    units = {
-        key: given.get(each.name, usual_depth_unit(each.field) if is_from_lerobot else None)
-        for key, each in features.items()
-        if each.is_depth
-    }
-    return {key: unit for key, unit in units.items() if unit in ("m", "mm")}
+    given = [each[DEPTH_UNITS] if isinstance(each.get(DEPTH_UNITS), dict) else {} for each in attrs]
+    units = {}
+    for key, camera in ((key, each) for key, each in features.items() if each.is_depth):
+        usual = usual_depth_unit(camera.field) if is_from_lerobot else None
+        found = {str(each.get(camera.name, usual)) for each in given} & {"m", "mm"}
+        if len(found) > 1:
+            raise UsageError(
+                f"LeRobot has one unit for a depth camera, and {camera.name} is in metres in some "
+                f"episodes and in millimetres in others (attrs[{DEPTH_UNITS!r}]). Select one kind."
+            )
+        if found:
+            units[key] = found.pop()
+    return units
 
 
 def _fps(attrs: list[dict[str, Any]], episodes: StoredEpisodes) -> float:
