@@ -35,7 +35,9 @@ def newer(path: ReadablePath, what: str) -> StoreError:
 
 def unreadable(path: ReadablePath, error: OSError) -> StoreError:
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-        return damaged(path, "the file is missing (or the store was cleaned since it was opened)")
+        return damaged(
+            path, "the file is missing (if the store was cleaned meanwhile, open it again)"
+        )
     cause = error.strerror or error
     return StoreError(f"{path}: cannot be read ({cause}). Check the disk and your rights.")
 

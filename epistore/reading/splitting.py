@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from epistore.core.errors import UsageError
+from epistore.core.errors import UsageError, counted
 from epistore.core.fields import is_frames
 from epistore.core.hashing import key_of, scramble
 from epistore.core.progress import log_note
@@ -24,9 +24,10 @@ def held_out(episodes: StoredEpisodes, val: float | int, seed: int) -> Array:
     if 0 < val < 1:
         count = max(1, min(count, total - 1))
     if not (val >= 0 and count < total):
+        remedy = "Give a share below 1, or a smaller count."
         raise UsageError(
-            f"val={val} of {total} episodes leaves nothing to train on. "
-            "Give a share below 1, or a smaller count."
+            f"val={val} of {counted(total, 'episode')} leaves nothing to train on. "
+            + (remedy if total > 1 else "A split is by episode, so it takes at least two.")
         )
     if not count:
         return np.zeros(total, bool)
