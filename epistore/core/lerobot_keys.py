@@ -9,6 +9,8 @@ SOURCE_KEYS = "lerobot_keys"
 """The attr that holds a source's keys by field, where they are not the usual ones."""
 DEPTH_UNITS = "depth_units"
 """The attr that holds the unit of depth cameras by field, where it is not the usual one."""
+IS_MASKS = "is_step_mask"
+"""In a feature's `info`, marks the column in which an export says which steps are valid."""
 TOOLS = "lerobot_tools"
 """The attr that holds the schemas of the tools which a dataset's messages call."""
 

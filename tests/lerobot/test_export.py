@@ -194,6 +194,14 @@ def test_masked_steps_are_flagged_and_left_out_of_the_statistics(path, out, capl
     assert Folder(out).column("masks").tolist() == [True, True, False]
     stats = json.loads((out / "meta/stats.json").read_text())["next.reward"]
     assert (stats["max"], stats["count"]) == ([2], [2])
+    again = epistore.ingest(out, path.with_name("again.zarr"), keep="actions")
+    assert again.read(0)["masks"].tolist() == [True, True, False]
+
+
+def test_rejected_episodes_in_an_export_are_pointed_out(path, out, caplog):
+    store = write(path, [Expected({"actions": np.ones((2, 1))}, attrs={"rejected": "blurry"})])
+    epistore.export(store, out, fps=10)
+    assert "train on 1 rejected episode" in caplog.text
 
 
 def test_names_scattered_splits_and_task_numbers_with_gaps(tmp_path, out, caplog):

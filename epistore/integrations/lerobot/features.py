@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epistore.core.fields import COUNT, Field, is_bfloat16, is_frames
-from epistore.core.lerobot_keys import usual_key
+from epistore.core.fields import COUNT, MASKS, Field, is_bfloat16, is_frames
+from epistore.core.lerobot_keys import IS_MASKS, usual_key
 from epistore.core.lerobot_language import EVENTS, PERSISTENT
 
 BOOKKEEPING = {
@@ -50,6 +50,8 @@ class Feature(NamedTuple):
         names = ("height", "width", "channels") if self.is_camera else self.field.names
         unit = {"depth_unit": depth_unit} if depth_unit else {}
         info = {"info": {"is_depth_map": True, **unit}} if self.is_depth else {}
+        if self.name == MASKS:
+            info = {"info": {IS_MASKS: True}}
         return {"dtype": self.dtype, "shape": self.shape, "names": names and list(names), **info}
 
 

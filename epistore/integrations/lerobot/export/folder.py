@@ -22,6 +22,7 @@ from epistore.integrations.lerobot.export.tables import image_format
 from epistore.integrations.lerobot.features import BOOKKEEPING
 from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.episodes import StoredEpisodes
+from epistore.reading.selection import REJECTED
 
 _MAX_RUN_EPISODES = 1000
 _RUNS_PER_WORKER = 4
@@ -83,13 +84,18 @@ def _choose_features(steps: Steps, videos: bool, note: Callable[[str], None]) ->
         elif feature.is_camera and not videos:
             steps.features[key] = feature._replace(dtype="image")
         elif feature.name == MASKS:
-            note(f"LeRobot has no masks, so it will train on the steps whose {key} is false too")
+            note(f"LeRobot has no masks, so it will train on masked steps too; {key} marks them")
         elif feature.name in BOOKKEEPING and feature.name != key:
             note(f"LeRobot needs its own {feature.name}, so the store's is written as {key}")
     for name in left_out:
         note(f"{name} is left out: LeRobot has no type for {stored.fields[name]}")
     if "" in steps.tables["task"].texts.values():
         note("some episodes have no attrs['task'], so their task is an empty text")
+    if rejected := sum(bool(attrs.get(REJECTED)) for attrs in stored.all_attrs()):
+        note(
+            f"LeRobot will train on {counted(rejected, 'rejected episode')} too. To leave the "
+            "rejected out, give --drop-rejected, or export select(rejected=False)"
+        )
     if finals := [name for name in stored.fields if stored.has_final(name).any()]:
         note(f"the observations after each episode's last action are left out: {some_of(finals)}")
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from epistore.core.errors import SourceError
 from epistore.core.fields import Field, is_frames
+from epistore.core.lerobot_keys import IS_MASKS
 from epistore.core.lerobot_language import PERSISTENT
 from epistore.core.rows import BLOCK_BYTES, Array, EncodedImages, Rows, field_of
 from epistore.io.file import File
@@ -74,11 +75,12 @@ class DataFile:
         for key, feature in features.items():
             if key not in types and feature.dtype != "video":
                 request.note(f"{key} is declared but is not in the data files")
+        self._masks = [k for k, f in features.items() if k in types and f.settings.get(IS_MASKS)]
         self._keys = []
         self._optional = []
         """Dropped columns that are read if they can be: to order the steps, to name the tasks, or
         because the values may show a matrix to be a picture, which has another name."""
-        for key in (key for key in types if key != EPISODE):
+        for key in (key for key in types if key not in (EPISODE, *self._masks)):
             if self._dtype(key) == "video" and key not in pictures:
                 request.note(f"the column {key} only points at video, so it is left out")
             elif request.wants(name := self._expected_name(key)):
@@ -97,7 +99,7 @@ class DataFile:
         row_bytes = sum(group.total_byte_size for group in groups) // max(1, starts[-1])
         batch_rows = min(max(1, BLOCK_BYTES // max(1, row_bytes)), _MAX_BATCH_ROWS)
         read = partial(self._parquet.iter_batches, batch_rows, list(needed), use_threads=False)
-        keys = {EPISODE, *self._keys}
+        keys = {EPISODE, *self._masks, *self._keys}
         for key in self._optional:
             with suppress(pa.ArrowException, OSError):
                 deque(read([key]), maxlen=0)
@@ -119,6 +121,8 @@ class DataFile:
         if not len(table):
             episode.fields["frame_index"] = np.empty(0)  # it is left out later, as it has no steps
             return
+        for key in self._masks:
+            episode.masks = column_rows(table[key], f"{episode.place}, column {key}")
         fields: dict[str, Rows] = {}
         for key in table.column_names:
             if key not in self._keys and observation_name(key) is None:
