@@ -1,27 +1,63 @@
-"""Where a loader is, and in which order it goes on: all that its saved state describes."""
+"""Where a loader is and in which order it goes on, and how that is saved."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Self
 
+import msgspec
 import numpy as np
+from msgspec import Meta, Struct
 
 from epistore.core.errors import StoreError, UsageError
 from epistore.core.progress import log_note
 from epistore.core.rows import Array
 from epistore.loading.ordering import Ordering
 from epistore.loading.ranks import Ranks
-from epistore.loading.state import State
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.order import Order, Resumed
 from epistore.sampling.renumbering import Renumbering
 from epistore.sampling.sampler import NO_SAMPLES
 from epistore.sampling.schedule import Position, Schedule, ScheduledBatch
-from epistore.sampling.weights import WeightedOrder, Weights, checked_weights, on_host
+from epistore.sampling.weights import (
+    WEIGHTED_BATCHES,
+    WeightedOrder,
+    Weights,
+    checked_weights,
+    on_host,
+)
 
-WEIGHTED_BATCHES = 4
-"""Weighted draws cost less when several batches are drawn at once, but follow changes later."""
+Number = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1, le=2**26)]
+
+
+class State(Struct, frozen=True, omit_defaults=True):
+    """Its keys are a stored format: a later release reads every earlier one."""
+
+    epoch: Number
+    consumed: Number
+    seed: int
+    shuffle: bool
+    data: str
+    """A digest of the samples, from `sampling.identity`."""
+    episodes: list[Number] | None = None
+    """How many each store had, so that the state is still recognised after an append."""
+    lanes: tuple[Positive, Positive, Number] | None = None
+    """The shape of this epoch's order, if it is that of a shuffle buffer."""
+    weighted: bool = False
+
+    @classmethod
+    def parse(cls, state: Mapping[str, Any]) -> Self:
+        if not isinstance(state, Mapping) or not {"epoch", "consumed", "data"} <= state.keys():
+            raise UsageError("this is not a Loader's state. Pass what state_dict() returned.")
+        try:
+            return msgspec.convert(dict(state), cls)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"this state is damaged: {error}.") from error
+
+    def as_json_values(self) -> dict[str, Any]:
+        values: dict[str, Any] = msgspec.to_builtins(self)
+        return values | ({} if self.lanes is None else {"lanes": list(self.lanes)})
 
 
 class Cursor:
@@ -42,11 +78,11 @@ class Cursor:
         """The latest batch's indices as they were served, and as they are since a `refresh`."""
         self.newest = ordering
         """Of the next epoch, which may have more episodes."""
-        self._seen = ordering.sampler
-        """With all episodes that this rank has seen committed. Others may have seen fewer."""
+        self._committed = ordering.sampler
+        """Over all episodes that this rank has seen committed. Others may have seen fewer."""
         self._ranks, self._shuffle, self._seed, self._drop_last = ranks, shuffle, seed, drop_last
-        self._begun: tuple[int, Lanes | None] | None = None
-        """The epoch of a state that was loaded, which ends in the order that it began in."""
+        self._resumed: tuple[int, Lanes | None] | None = None
+        """The epoch and lanes of a loaded state. That epoch ends in the order that it began in."""
         self._read_ids()
 
     def can_go_on_with(self, ordering: Ordering) -> bool:
@@ -59,8 +95,9 @@ class Cursor:
         self.position, self.ordering = Position(epoch, 0), self.newest
 
     def lanes(self) -> Lanes | None:
-        if self._begun is not None and self._begun[0] == self.position.epoch:
-            return self._begun[1]
+        """Of the present epoch. None if it is not in the order of a shuffle buffer."""
+        if self._resumed is not None and self._resumed[0] == self.position.epoch:
+            return self._resumed[1]
         return self._usual_lanes()
 
     def schedule(self) -> Schedule:
@@ -90,17 +127,17 @@ class Cursor:
 
         Episodes that were only added wait for the next epoch, unless there are weights.
         """
-        if self.weights is not None and len(self._seen.sizes()) > 1:
+        if self.weights is not None and len(self._committed.sizes()) > 1:
             raise UsageError("refresh() cannot go with weights on a mix, whose windows would move.")
-        self._seen, before = self._seen.refreshed(), self.newest
-        only_added = int(self._seen.histories() == before.sampler.histories())
-        *sizes, only_added = self._ranks.least([*self._seen.sizes(), only_added])
+        self._committed, before = self._committed.refreshed(), self.newest
+        only_added = int(self._committed.histories() == before.sampler.histories())
+        *sizes, only_added = self._ranks.least([*self._committed.sizes(), only_added])
         if not only_added:
-            now = before.over(self._seen.shortened(sizes))
+            now = before.over(self._committed.shortened(sizes))
             # If another rank looked just before a commit, all take it in at their next call.
             return self._switch_to(now) if self._ranks.agree_on(now.digest) else 0
         if sizes != before.sampler.sizes():
-            self.newest = before.over(self._seen.shortened(sizes))
+            self.newest = before.over(self._committed.shortened(sizes))
             if self.weights is not None:  # draws with replacement need no new epoch
                 self.weights.grow(self.newest.count)
                 self.ordering = self.newest
@@ -147,7 +184,7 @@ class Cursor:
         self._seed, self._shuffle = saved.seed, saved.shuffle
         self.position = Position(saved.epoch, saved.consumed)
         self.ordering = self.newest if saved.weighted else ordering
-        self._begun = saved.epoch, saved.lanes and Lanes(*saved.lanes)
+        self._resumed = saved.epoch, saved.lanes and Lanes(*saved.lanes)
 
     def _switch_to(self, now: Ordering) -> int:
         """At once, since dropped episodes must not be served. The epoch keeps its progress."""
@@ -166,16 +203,17 @@ class Cursor:
         return max(0, now.count - before.count)
 
     def _read_ids(self) -> None:
-        """Weights follow them, and by the next `refresh` their files may have been cleaned away."""
+        """Weights follow the episodes' ids, whose files may be cleaned away before a `refresh`."""
         for episodes in self.newest.sampler.stores() if self.weights is not None else ():
             episodes.ids()
 
     def _as_it_was(self, then: list[int] | None) -> Ordering:
+        """The ordering of the time when each store had so many episodes, if there was one."""
         now = self.newest.sampler.sizes()
         if then is None or then == now or len(then) != len(now) or any(map(int.__gt__, then, now)):
             return self.newest
         return self.newest.over(self.newest.sampler.shortened(then))
 
     def _usual_lanes(self) -> Lanes | None:
-        choice = self.ordering.choice
+        choice = self.ordering.lane_choice
         return choice.lanes(self._ranks.get()[1]) if choice and self._shuffle else None

@@ -1,8 +1,10 @@
 """The Loader: batches in a resumable order."""
 
+import math
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,22 +12,45 @@ import numpy as np
 from epistore.core.errors import UsageError
 from epistore.core.progress import log_note
 from epistore.core.sizes import parse_size
-from epistore.loading.cursor import WEIGHTED_BATCHES, Cursor
+from epistore.loading.cursor import Cursor
 from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
 from epistore.loading.lookahead import reach_of
 from epistore.loading.ordering import Ordering
-from epistore.loading.pipeline import Pipeline, Sent
+from epistore.loading.pipeline import Pipeline, ReadyBatch
 from epistore.loading.ranks import Ranks
-from epistore.loading.staffing import Staffing
-from epistore.loading.waiting import WaitingShare
+from epistore.loading.workers import Staffing
 from epistore.sampling.weights import Weights
 
 BatchTransform = Callable[[dict[str, Any], int], Any]
 
+_WAITING_MEMORY_SECONDS = 10
+
 
 @dataclass(eq=False)
 class _Loop:
+    """One `for` or `forever()`. Only the latest moves the position that is saved."""
+
     is_endless: bool
+
+
+class _WaitingShare:
+    """Each moment counts for less the longer ago it was. Time between two loops does not count."""
+
+    def __init__(self) -> None:
+        self._waited = self._passed = self._since = 0.0
+
+    @property
+    def value(self) -> float:
+        return self._waited / self._passed if self._passed else 0.0
+
+    def start_loop(self) -> None:
+        self._since = time.perf_counter()
+
+    def add_time_since_last_call(self, was_waiting: bool) -> None:
+        before, self._since = self._since, time.perf_counter()
+        kept = math.exp((before - self._since) / _WAITING_MEMORY_SECONDS)
+        self._waited = self._waited * kept + (1 - kept) * was_waiting
+        self._passed = self._passed * kept + (1 - kept)
 
 
 class Loader:
@@ -95,11 +120,12 @@ class Loader:
         self._dataset, self._transform = windows, transform
         self._workers, self._device, self._resident = workers, device, resident
         self._pipeline: Pipeline | None = None
-        self._waiting = WaitingShare()
+        self._waiting = _WaitingShare()
         self._loop: _Loop | None = None
-        """The latest loop, whose position is the one that is saved. A `break` leaves it here."""
-        for line in ordering.choice.warnings(self._ranks.size_so_far) if ordering.choice else ():
-            log_note(line)
+        """The latest loop. A `break` leaves it here, and only the end of its epoch clears it."""
+        if ordering.lane_choice is not None:
+            for line in ordering.lane_choice.warnings(self._ranks.size_so_far):
+                log_note(line)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
@@ -202,7 +228,7 @@ class Loader:
                         self._loop = loop if loop.is_endless else None
 
     def _follow_refresh(self, loop: _Loop, ordering: Ordering) -> None:
-        """For a loop that a later one has overtaken, so that the cursor is not its own."""
+        """For a loop that is no longer the latest. An endless one becomes the latest again."""
         if loop.is_endless:
             self._loop = loop
             self._cursor.start_epoch(self._cursor.position.epoch + 1)
@@ -212,15 +238,13 @@ class Loader:
                 "was started on the same Loader. Start a new loop, or give each its own Loader."
             )
 
-    def _batches(self, is_endless: bool) -> Generator[Sent, None, None]:
-        cursor, ordering, pipeline = self._cursor, self._cursor.ordering, self._ready_pipeline()
-        buffer, staffing = None, pipeline.staffing
-        if (choice := ordering.choice) is not None and not choice.is_idle:
-            group, workers = ordering.batch_size * staffing.group_size, staffing.processes
-            world_size = self._ranks.get()[1]
-            reach = reach_of(choice, cursor.lanes(), group, world_size, workers or staffing.threads)
-            buffer = choice.room, reach if cursor.weights is None else reach._replace(lead=0)
-        return pipeline.run(ordering.sampler, cursor.batches(is_endless), buffer)
+    def _batches(self, is_endless: bool) -> Generator[ReadyBatch, None, None]:
+        cursor, pipeline = self._cursor, self._ready_pipeline()
+        ordering, world_size = cursor.ordering, self._ranks.get()[1]
+        reach = reach_of(ordering, cursor.lanes(), pipeline.staffing, world_size)
+        if reach is not None and cursor.weights is not None:
+            reach = reach._replace(lead=0)  # what is drawn far ahead would miss new weights
+        return pipeline.run(ordering.sampler, cursor.batches(is_endless), reach)
 
     def _ready_pipeline(self) -> Pipeline:
         device = self._device
@@ -241,20 +265,14 @@ class Loader:
         )
 
     def _staffing(self, device: Any) -> Staffing:
-        ordering, is_by_sample = self._cursor.ordering, has_own_getitem(self._dataset)
-        choice = ordering.choice
-        staffing = Staffing.choose(
-            ordering.sampler,
-            ordering.batch_size,
+        return Staffing.choose(
+            self._cursor.ordering,
             self._workers,
-            buffer_bytes=choice.room if choice and not choice.is_idle else None,
             is_copied_ahead=device is not None and device.type != "cpu",
-            reads_rows=not (is_by_sample or self._resident),
+            is_resident=self._resident,
+            is_by_sample=has_own_getitem(self._dataset),
+            is_weighted=self._cursor.weights is not None,
         )
-        largest = 1 if is_by_sample else staffing.group_size
-        if self._cursor.weights is not None:  # so that few batches are drawn before they are due
-            largest = min(largest, 1 if staffing.groups_ahead else WEIGHTED_BATCHES)
-        return replace(staffing, group_size=largest)
 
 
 def has_full_batches(loader: Loader) -> bool:

@@ -14,9 +14,10 @@ import numpy as np
 
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, StoredValues, positions_or_all
+from epistore.loading.ordering import Ordering
 from epistore.loading.shuffle_buffer import ShuffleBuffer
-from epistore.loading.workers import Workers
-from epistore.sampling.lane_choice import LaneChoice, is_buffered
+from epistore.loading.workers import Staffing, Workers
+from epistore.sampling.lane_choice import is_buffered
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.plan import Plan
 from epistore.sampling.sampler import Draw, Sampler
@@ -35,28 +36,39 @@ class Group(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How far to look, in batches."""
+    """The size of a shuffle buffer, and how far to look ahead for it."""
 
+    buffer_bytes: int
     life: int
-    """From the first sample of a run to its last."""
+    """The batches from the first sample of a run to its last."""
     lead: int
-    """How much sooner than its first sample a run may be loaded."""
+    """How many batches before its first sample a run may be loaded."""
     run: int
     """For an order without runs of its own, so many neighbouring indices count as one."""
     holds_everything: bool
 
 
 def reach_of(
-    choice: LaneChoice, lanes: Lanes | None, batch_size: int, world_size: int, workers: int
-) -> Reach:
+    ordering: Ordering, lanes: Lanes | None, staffing: Staffing, world_size: int
+) -> Reach | None:
+    """None if there is no buffer to fill."""
+    if (choice := ordering.lane_choice) is None or ordering.buffer_room is None:
+        return None
     count, run, _ = lanes or Lanes(1, choice.good_run)
-    life = math.ceil(run * count / (batch_size * world_size)) + 1
-    lead = max(life // 2, math.ceil(2 * workers * run / batch_size), _MIN_LEAD)
-    return Reach(0 if choice.holds_everything else life, lead, run, choice.holds_everything)
+    samples, workers = (
+        ordering.batch_size * staffing.group_size,
+        staffing.processes or staffing.threads,
+    )
+    life = math.ceil(run * count / (samples * world_size)) + 1
+    lead = max(life // 2, math.ceil(2 * workers * run / samples), _MIN_LEAD)
+    life = 0 if choice.holds_everything else life
+    return Reach(ordering.buffer_room, life, lead, run, choice.holds_everything)
 
 
 @dataclass
 class _Run:
+    """Neighbouring samples, whose rows are loaded together."""
+
     first_batch: int
     rows: defaultdict[StoredValues, dict[int, float]] = field(
         default_factory=lambda: defaultdict(dict)
@@ -73,22 +85,24 @@ class Lookahead:
         self._waiting: OrderedDict[int, _Run] = OrderedDict()
         """The runs that are not loaded yet, in the order of their first samples."""
         self._seen_runs: set[int] = set()
-        """For a buffer that holds everything."""
+        """In a buffer that holds everything, the runs that were planned already."""
 
     def hand_over(self) -> ShuffleBuffer | None:
+        """Give the buffer up to the next loop."""
         buffer, self.buffer = self.buffer, None
         if buffer is not None:
             buffer.start_over()
         return buffer
 
     def looking_at(self, groups: Iterator[Group]) -> Iterator[Group]:
-        """The same groups, each once the whole of every run that may be loaded for it is known."""
-        life, lead, _, _ = self._reach
+        """Passes the groups on, but plans so far ahead that a run is known whole when loaded."""
+        life, lead = self._reach.life, self._reach.lead
         coming: deque[tuple[Group, list[tuple[StoredValues, Slots]]]] = deque()
         announced = 0
         while True:
             coming += ((g, self._look_at(g)) for g in islice(groups, 1 + life + lead - len(coming)))
-            # Any sooner, and what is fetched would push what is still in use out of the cache.
+            # Fetching starts `lead` batches ahead. Any sooner, and what is fetched would push
+            # what is still in use out of the cache.
             for _, first_reads in islice(coming, announced, 1 + lead):
                 for values, slots in first_reads:
                     values.will_need(slots)
@@ -101,16 +115,19 @@ class Lookahead:
     def load(self, batch: int, workers: Workers, can_wait: bool) -> bool:
         """Load runs in the order of need, as far as there is room.
 
-        False if this batch lacks room, and `can_wait` for earlier ones to give theirs up.
+        Returns False if this batch's own rows lack room and `can_wait` says that earlier batches
+        are still under way, which will free some.
         """
-        if self.buffer is None:
+        if (buffer := self.buffer) is None:
             return True
+        # If this is interrupted, the buffer is half updated and must not reach the next loop.
+        self.buffer = None
         is_ready, unfitting = True, {}
         while self._waiting:
             number, run = next(iter(self._waiting.items()))
             if run.first_batch > batch + self._reach.lead:
                 break
-            if not self.buffer.hold(run.rows, workers):
+            if not buffer.hold(run.rows, workers):
                 if run.first_batch > batch or can_wait:
                     is_ready = run.first_batch > batch
                     break
@@ -118,22 +135,24 @@ class Lookahead:
             del self._waiting[number]
         for number, run in unfitting.items():
             self._wait_again(number, run, batch)
-        self.buffer.start_reading(workers)
+        buffer.start_reading(workers)
+        self.buffer = buffer
         return is_ready
 
     def _wait_again(self, number: int, run: _Run, batch: int) -> None:
+        """A run that found no room tries again at the next batch, with the rows still needed."""
         later = _Run(batch + 1)
-        for values, untils in run.rows.items():
-            later.rows[values] = {k: until for k, until in untils.items() if until > batch}
+        for values, last_batches in run.rows.items():
+            later.rows[values] = {key: last for key, last in last_batches.items() if last > batch}
         if any(later.rows.values()) and not self._reach.holds_everything:
             self._waiting[number] = later
             self._waiting.move_to_end(number, last=False)
 
     def _look_at(self, group: Group) -> list[tuple[StoredValues, Slots]]:
         """Add each sample's rows to its run. Returns what the first samples of new runs read."""
-        plan, until, runs = group.plan, float(group.number), self._runs_of(group)
+        plan, last_batch, runs = group.plan, float(group.number), self._runs_of(group)
         if self._reach.holds_everything:
-            (plan, runs), until = self._whole_runs(runs, group.draw), math.inf
+            (plan, runs), last_batch = self._whole_runs(runs, group.draw), math.inf
         is_first = np.zeros(len(runs), bool)
         for sample, number in enumerate(runs.tolist()):
             if number not in self._waiting:
@@ -145,7 +164,7 @@ class Lookahead:
                 first_reads.append((values, rows.slots.only(np.flatnonzero(is_first[own]))))
                 if is_buffered(values.field):
                     for number, keys in zip(runs[own].tolist(), rows.slots.keys().tolist()):  # noqa: B905
-                        self._waiting[number].rows[values].update(dict.fromkeys(keys, until))
+                        self._waiting[number].rows[values].update(dict.fromkeys(keys, last_batch))
         return first_reads
 
     def _runs_of(self, group: Group) -> Array:

@@ -25,7 +25,10 @@ class Ordering:
         self.count = count
         self.batch_size = batch_size
         self._buffer_bytes = buffer_bytes
-        self.choice = LaneChoice(sampler, buffer_bytes, batch_size) if buffer_bytes else None
+        choice = LaneChoice(sampler, buffer_bytes, batch_size) if buffer_bytes else None
+        self.lane_choice = choice
+        self.buffer_room = choice.room if choice and not choice.is_idle else None
+        """The bytes to set aside for a shuffle buffer, if there is one and it has work to do."""
 
     def over(self, sampler: Sampler) -> "Ordering":
         return Ordering(sampler, len(sampler), self.batch_size, self._buffer_bytes)
@@ -43,10 +46,10 @@ class Ordering:
     def check_weights_can_apply(self) -> None:
         if self.sampler.quotas() is not None:
             raise UsageError("weights cannot go with a mix in exact proportion. Choose one.")
-        if self.choice is not None and not self.choice.holds_everything:
+        if self.lane_choice is not None and not self.lane_choice.holds_everything:
             raise UsageError(
                 "weights draw windows from anywhere, so they can go only with a shuffle_buffer "
-                f'that holds everything, here "{size_of_at_least(self.choice.total_bytes)}". '
+                f'that holds everything, here "{size_of_at_least(self.lane_choice.total_bytes)}". '
                 "Give that much, or leave it out."
             )
 

@@ -23,8 +23,7 @@ from epistore.loading.decoders import Decoders
 from epistore.loading.delivery import Delivery
 from epistore.loading.lookahead import Group, Lookahead, Reach
 from epistore.loading.shuffle_buffer import ShuffleBuffer
-from epistore.loading.staffing import Staffing
-from epistore.loading.workers import Started, Workers
+from epistore.loading.workers import Staffing, Started, Workers
 from epistore.reading.field_reader import FieldReader
 from epistore.sampling.plan import Batch, PendingBatch
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
@@ -33,7 +32,7 @@ from epistore.sampling.schedule import ScheduledBatch, concatenated
 if TYPE_CHECKING:
     from epistore.loading.resident import Resident
 
-Sent = tuple[ScheduledBatch, dict[str, Any]]
+ReadyBatch = tuple[ScheduledBatch, dict[str, Any]]
 
 
 class Pipeline:
@@ -43,6 +42,7 @@ class Pipeline:
         """`device` is a torch device, or None for NumPy batches."""
         self.staffing = staffing
         self._dataset, self._device, self._is_resident = dataset, device, resident
+        self._is_by_sample = has_own_getitem(dataset)
         self._process = os.getpid()
         self._lock = threading.Lock()
         """Loops on several threads take turns at the processes and the shuffle buffer."""
@@ -68,17 +68,17 @@ class Pipeline:
         return is_alive and self._process == os.getpid() and device == self._device
 
     def run(
-        self, sampler: Sampler, batches: Iterator[ScheduledBatch], buffer: tuple[int, Reach] | None
-    ) -> Generator[Sent, None, None]:
-        """`buffer` is the size of a shuffle buffer, and how far to look ahead for it."""
+        self, sampler: Sampler, batches: Iterator[ScheduledBatch], reach: Reach | None
+    ) -> Generator[ReadyBatch, None, None]:
+        """Without `reach` there is no shuffle buffer."""
         with self._lock:
-            self._get_ready_for(sampler, buffer)
+            self._get_ready_for(sampler, reach)
             resident, lookahead, staffing = self._resident, self._lookahead, self.staffing
         groups = self._groups(sampler, batches, resident)
         groups = groups if lookahead is None else lookahead.looking_at(groups)
-        started: deque[tuple[int, Started[list[Sent]]]] = deque()
+        started: deque[tuple[int, Started[list[ReadyBatch]]]] = deque()
         group = None
-        with Workers(staffing.threads, self._decoders, staffing.encoded(sampler)) as workers:
+        with Workers(staffing.threads, self._decoders, sampler) as workers:
             while True:
                 if staffing.groups_ahead and self._process != os.getpid():
                     raise EpistoreError(
@@ -99,16 +99,17 @@ class Pipeline:
                     if not started:
                         return
                     number, work = started.popleft()
-                    sent = work.result()
+                    ready = work.result()
                     if lookahead and lookahead.buffer:
                         lookahead.buffer.release(number)
-                while sent:  # emptied, so that a batch's memory is free once the caller lets go
-                    scheduled, batch = sent.pop(0)
+                while ready:  # emptied, so that a batch's memory is free once the caller lets go
+                    scheduled, batch = ready.pop(0)
                     batch = self._delivery.receive(batch)
                     yield scheduled, batch if resident is None else resident.look_up(batch)
                     del batch
 
-    def _get_ready_for(self, sampler: Sampler, buffer: tuple[int, Reach] | None) -> None:
+    def _get_ready_for(self, sampler: Sampler, reach: Reach | None) -> None:
+        """What is resident or buffered is kept from the loop before, if that had the same data."""
         earlier = self._lookahead.hand_over() if self._lookahead else None
         if sampler is not self.sampler:
             self._resident = self._lookahead = earlier = None  # or both would need room at once
@@ -117,17 +118,17 @@ class Pipeline:
 
                 self._resident = Resident(sampler, self._device)
             self.sampler = sampler
-        if buffer is not None:
-            self._lookahead = Lookahead(sampler, earlier or ShuffleBuffer(buffer[0]), buffer[1])
+        if reach is not None:
+            buffer = earlier or ShuffleBuffer(reach.buffer_bytes)
+            self._lookahead = Lookahead(sampler, buffer, reach)
 
     def _groups(
         self, sampler: Sampler, batches: Iterator[ScheduledBatch], resident: "Resident | None"
     ) -> Iterator[Group]:
-        is_by_sample = has_own_getitem(self._dataset)
         size = self.staffing.group_size
         for number, some in enumerate(iter(lambda: list(islice(batches, size)), [])):
             draw = concatenated([batch.draw for batch in some])
-            plan = sampler.plan(NO_SAMPLES if is_by_sample else draw)
+            plan = sampler.plan(NO_SAMPLES if self._is_by_sample else draw)
             yield Group(number, some, draw, resident.numbered(plan) if resident else plan)
 
     def _start(
@@ -136,7 +137,8 @@ class Pipeline:
         workers: Workers,
         lookahead: Lookahead | None,
         resident: "Resident | None",
-    ) -> Started[list[Sent]]:
+    ) -> Started[list[ReadyBatch]]:
+        """Give a group its memory, and its reads to the shuffle buffer and to the processes."""
         allocate = partial(resident.allocate, self._allocate) if resident else self._allocate
         pending = PendingBatch(group.plan, allocate)
         buffer = lookahead.buffer if lookahead else None
@@ -160,15 +162,16 @@ class Pipeline:
 
     def _finish(
         self, group: Group, pending: PendingBatch, awaited: list[Started[None]]
-    ) -> list[Sent]:
+    ) -> list[ReadyBatch]:
+        """Do what is left of a group, and cut it into its batches."""
         for work in awaited:
             work.result()
-        if has_own_getitem(self._dataset):
+        if self._is_by_sample:
             items = own_samples(self._dataset, group.draw)
             gathered = {key: _stacked([item[key] for item in items]) for key in items[0]}
         else:
             gathered = pending.finish()
-        sent, stop = [], 0
+        ready, stop = [], 0
         for scheduled in group.batches:
             rows = slice(stop, stop := stop + len(scheduled.draw.indices))
             batch = {key: values[rows] for key, values in gathered.items()}
@@ -177,8 +180,8 @@ class Pipeline:
                 batch["probability"] = probabilities.astype(np.float32)
             elif scheduled.is_filler:  # draws with replacement never run out, and so need none
                 _blank(batch)
-            sent.append((scheduled, self._delivery.send(batch)))
-        return sent
+            ready.append((scheduled, self._delivery.send(batch)))
+        return ready
 
 
 def _stacked(values: list[Any]) -> Array:

@@ -23,7 +23,7 @@ from epistore.reading.row_table import RowTable, zeroed_bytes
 from epistore.sampling.lane_choice import BOOKKEEPING_BYTES
 from epistore.sampling.plan import PendingBatch
 
-Wanted = Mapping[StoredValues, Mapping[int, float]]
+WantedRows = Mapping[StoredValues, Mapping[int, float]]
 """For each field, the keys of some rows, and the last batch that needs each."""
 
 # Short runs are read several at a time, since each job has a fixed cost.
@@ -40,19 +40,19 @@ class _Pool:
         new_memory = partial(decoders.new_memory, is_reserved=False) if decoders else zeroed_bytes
         self.table = RowTable(field, 1 + size // self.row_bytes, new_memory)
         self._small_pages = as_bytes(self.table.rows)[: None if decoders else 0]
-        """The shared memory that is not in use yet."""
-        self.untils: list[float] = [-1]
-        """For each place that was ever used, the last batch that needs its row."""
+        """The shared memory that is not in use yet. It gets huge pages as it comes into use."""
+        self.last_batches: list[float] = [-1]
+        """For each place that was ever used, the last batch that needs its row, or inf for good."""
         self.loads: list[Started[None] | None] = [None]
-        """And what writes that row."""
+        """For each place, the work that writes its row."""
         self.free: list[int] = []
 
     def take_place(self) -> int:
         if not self.free:
-            self.free.append(len(self.untils))
-            self.untils.append(-1)
+            self.free.append(len(self.last_batches))
+            self.last_batches.append(-1)
             self.loads.append(None)
-            unused = (len(self.table.rows) - len(self.untils)) * self.table.field.step_bytes
+            unused = (len(self.table.rows) - len(self.last_batches)) * self.table.field.step_bytes
             while len(self._small_pages) > unused:
                 use_huge_pages(self._small_pages[:HUGE_PAGE])
                 self._small_pages = self._small_pages[HUGE_PAGE:]
@@ -64,33 +64,34 @@ class ShuffleBuffer:
         self._size = size
         self._pools: dict[Field, _Pool] = {}
         self._places: defaultdict[StoredValues, dict[int, int]] = defaultdict(dict)
-        """For each field, by the key of a row."""
+        """For each field, the place in its pool of each row that is held, by the row's key."""
         self._unread: defaultdict[StoredValues, list[int]] = defaultdict(list)
         """The keys of the rows that have a place, and no job yet."""
         self._expiring: defaultdict[float, list[tuple[StoredValues, int]]] = defaultdict(list)
+        """For each batch, the rows that it may be the last to need."""
         self.readers = deque[Started[object]]()
         """The batches that may still be taking rows."""
 
-    def hold(self, wanted: Wanted, workers: Workers) -> bool:
+    def hold(self, wanted: WantedRows, workers: Workers) -> bool:
         """Give places to the rows that have none. False, and nothing done, if there is no room."""
         new = {v: sorted(keys.keys() - self._places[v].keys() - {-1}) for v, keys in wanted.items()}
         if not self._has_room(new, workers):
             return False
-        for values, untils in wanted.items():
+        for values, last_batches in wanted.items():
             places, pool = self._places[values], self._pools[values.field]
             places.update((key, pool.take_place()) for key in new[values])
-            for key, until in untils.items():
-                if key >= 0 and until > pool.untils[place := places[key]]:
-                    pool.untils[place] = until
-                    if until < math.inf:
-                        self._expiring[until].append((values, key))
+            for key, last_batch in last_batches.items():
+                if key >= 0 and last_batch > pool.last_batches[place := places[key]]:
+                    pool.last_batches[place] = last_batch
+                    if last_batch < math.inf:
+                        self._expiring[last_batch].append((values, key))
             self._unread[values] += new[values]
             if len(self._unread[values]) * pool.row_bytes >= _JOB_BYTES:
                 self._read(values, workers)
         return True
 
     def start_reading(self, workers: Workers) -> None:
-        """Of all rows that have been given a place."""
+        """Start on all rows that have a place and no job yet."""
         for values in [values for values, keys in self._unread.items() if keys]:
             self._read(values, workers)
 
@@ -103,8 +104,8 @@ class ShuffleBuffer:
             for read in pending.reads.pop(values):
                 keys = read.slots.keys()
                 places = list(map(self._places[values].get, keys.flat, repeat(_NOT_HELD)))
-                is_held = np.reshape([pool.untils[place] >= batch for place in places], keys.shape)
-                is_whole = (is_held | (keys < 0)).all(axis=1)
+                is_held = [pool.last_batches[place] >= batch for place in places]
+                is_whole = (np.reshape(is_held, keys.shape) | (keys < 0)).all(axis=1)
                 index = np.reshape(places, keys.shape)
                 if not is_whole.all():
                     missed = read.only(np.flatnonzero(~is_whole))
@@ -118,7 +119,7 @@ class ShuffleBuffer:
         """This batch and all before it have been handed over."""
         self.readers.popleft()
         for values, key in self._expiring.pop(batch, ()):
-            if self._pools[values.field].untils[self._places[values][key]] == batch:
+            if self._pools[values.field].last_batches[self._places[values][key]] == batch:
                 self._drop(values, key)
 
     def start_over(self) -> None:
@@ -130,13 +131,13 @@ class ShuffleBuffer:
         for values, places in self._places.items():
             for key, place in list(places.items()):
                 pool = self._pools[values.field]
-                if pool.untils[place] < math.inf or not _succeeds(pool.loads[place]):
+                if pool.last_batches[place] < math.inf or not _succeeds(pool.loads[place]):
                     self._drop(values, key)
 
     def _read(self, values: StoredValues, workers: Workers) -> None:
         keys, pool = self._unread.pop(values), self._pools[values.field]
         places = [self._places[values][key] for key in keys]
-        slots = Slots.of_keys(np.array(keys), are_kept=pool.untils[places[0]] == math.inf)
+        slots = Slots.of_keys(np.array(keys), are_kept=pool.last_batches[places[0]] == math.inf)
         read = Read(slots, pool.table.rows[:, None], np.array(places))
         load = workers.start_reading(values, read)
         for place in places:
@@ -145,7 +146,7 @@ class ShuffleBuffer:
     def _drop(self, values: StoredValues, key: int) -> None:
         pool, place = self._pools[values.field], self._places[values].pop(key)
         _succeeds(pool.loads[place])  # nothing may be writing to a place that is free
-        pool.untils[place], pool.loads[place] = -1, None
+        pool.last_batches[place], pool.loads[place] = -1, None
         pool.free.append(place)
 
     def _has_room(self, new: Mapping[StoredValues, list[int]], workers: Workers) -> bool:
@@ -155,7 +156,7 @@ class ShuffleBuffer:
             if values.field not in self._pools:
                 self._pools[values.field] = _Pool(values.field, self._size, workers, values)
         return self._size >= sum(
-            (len(pool.untils) - 1 + max(0, needed[field] - len(pool.free))) * pool.row_bytes
+            (len(pool.last_batches) - 1 + max(0, needed[field] - len(pool.free))) * pool.row_bytes
             for field, pool in self._pools.items()
         )
 

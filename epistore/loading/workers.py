@@ -1,19 +1,114 @@
-"""Who does the work of one loop: processes decode, and threads copy."""
+"""Who does a loader's work, and how many of them: processes decode, and threads copy."""
 
 import sys
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from epistore.core.fields import is_frames
+from epistore.core.machine import cores_of_this_rank
 from epistore.core.slots import Read, StoredValues, Values
 from epistore.loading.decoders import Decoders, Job
+from epistore.loading.ordering import Ordering
+from epistore.sampling.plan import Plan
+from epistore.sampling.sampler import NO_SAMPLES, Sampler
+from epistore.sampling.weights import WEIGHTED_BATCHES
+
+# Below these sizes, threads spend more on the interpreter's lock than they gain. Frames may have
+# to be fetched, so they gain sooner.
+_THREADED_BATCH_BYTES = 2**22
+_THREADED_FRAME_BYTES = 2**18
+# An epoch with fewer bytes of frames is decoded sooner than a process starts.
+_MIN_EPOCH_BYTES_FOR_PROCESSES = 2**24
+# Small batches cost more in calls than in copying, so several are gathered as one group.
+# Workers gain from larger groups, since each handing over has a fixed cost.
+_GROUP_BYTES, _WORKERS_GROUP_BYTES = 2**22, 2**24
+_MAX_GROUP_SIZE = 16
+_MIN_GROUPS_PER_BUFFER = 16
+_MAX_THREADS, _MAX_PROCESSES = 16, 32
+_MAX_PREFETCHED_BYTES = 2**31
+# Each group is shared out among all processes, so a few groups keep any number of them busy.
+_GROUPS_AHEAD_OF_PROCESSES = 3
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Staffing:
+    """How many processes and threads a loader works with, and on how much at a time."""
+
+    processes: int
+    threads: int
+    group_size: int
+    """How many batches are planned and gathered as one."""
+    groups_ahead: int
+    """How many groups are worked on besides the one that is being handed over."""
+
+    @classmethod
+    def choose(
+        cls,
+        ordering: Ordering,
+        workers: int | None,
+        *,
+        is_copied_ahead: bool,
+        is_resident: bool,
+        is_by_sample: bool,
+        is_weighted: bool,
+    ) -> Self:
+        """`is_copied_ahead` is for an accelerator. `is_by_sample` is for a subclass's indexing."""
+        sampler, batch_size, buffer_bytes = (
+            ordering.sampler,
+            ordering.batch_size,
+            ordering.buffer_room,
+        )
+        plan = sampler.plan(NO_SAMPLES)
+        sizes = {key: field.step_bytes * batch_size for key, field in plan.layout.items()}
+        encoded = set() if is_resident or is_by_sample else _encoded_fields(plan)
+        decoded_bytes = len(sampler) * sum(values.field.step_bytes for values in encoded)
+        cores = cores_of_this_rank()
+        spare_cores = cores - 1 if cores > 2 else cores
+        processes = workers if encoded else 0
+        if processes is None:
+            is_worth_it = decoded_bytes >= _MIN_EPOCH_BYTES_FOR_PROCESSES
+            processes = min(spare_cores, _MAX_PROCESSES) if is_worth_it else 0
+        copied = dict(sizes)
+        if processes and not buffer_bytes:  # they decode straight into the batch
+            copied |= {key: 0 for key, rows, _, _ in plan.reads if rows.values in encoded}
+        threads = max(_threads_for(copied, spare_cores, bool(buffer_bytes)), int(is_copied_ahead))
+        if workers is not None:
+            threads = min(threads, workers) if processes else workers
+        group_bytes = _WORKERS_GROUP_BYTES if threads or processes else _GROUP_BYTES
+        if buffer_bytes:  # the groups that are under way hold on to their rows
+            group_bytes = min(group_bytes, buffer_bytes // _MIN_GROUPS_PER_BUFFER)
+        group_size = max(1, min(_MAX_GROUP_SIZE, group_bytes // sum(sizes.values())))
+        ahead = min(processes + 1, _GROUPS_AHEAD_OF_PROCESSES) if processes else threads
+        if is_weighted:  # so that few batches are drawn before they are due
+            group_size = min(group_size, 1 if ahead else WEIGHTED_BATCHES)
+        return cls(processes, threads, 1 if is_by_sample else group_size, ahead)
+
+
+def _encoded_fields(plan: Plan) -> set[Values]:
+    """Those that are work for the processes."""
+    return {
+        values
+        for rows, _ in plan.rows()
+        if rows.name in rows.episodes.fields  # final observations are too few to matter
+        and isinstance(values := rows.values, StoredValues)
+        and values.needs_decoding(rows.episodes.locations(slice(None))[0])
+    }
+
+
+def _threads_for(sizes: dict[str, int], cores: int, has_buffer: bool) -> int:
+    total, frames = sum(sizes.values()), sum(sizes[key] for key in sizes if is_frames(key))
+    if total < _THREADED_BATCH_BYTES and frames < _THREADED_FRAME_BYTES and not has_buffer:
+        return 0
+    return max(1, min(cores, _MAX_THREADS, _MAX_PREFETCHED_BYTES // total))
 
 
 class Started(Protocol[T_co]):
@@ -24,15 +119,13 @@ class Started(Protocol[T_co]):
 class Workers:
     """The threads last for one loop only, so a fork between loops finds none."""
 
-    def __init__(
-        self, threads: int, decoders: Decoders | None, encoded: Collection[Values]
-    ) -> None:
-        """`encoded` are the fields that are for the decoders."""
-        self.decoders, self._encoded = decoders, encoded
+    def __init__(self, threads: int, decoders: Decoders | None, sampler: Sampler) -> None:
+        self._decoders = decoders
+        self._encoded = _encoded_fields(sampler.plan(NO_SAMPLES)) if decoders else set()
         self._pool = ThreadPoolExecutor(threads, "epistore") if threads else None
         self._is_finalizing = sys.is_finalizing
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -42,7 +135,7 @@ class Workers:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
     def decoders_of(self, values: Values) -> Decoders | None:
-        return self.decoders if values in self._encoded else None
+        return self._decoders if values in self._encoded else None
 
     def start(self, work: Callable[[], T]) -> Started[T]:
         """Without threads, it is done by whoever first asks for the result."""

@@ -4,17 +4,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import MASKS
 from epistore.core.indices import select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.sampling.episodes import Episodes, after
-from epistore.sampling.ranges import Ranges
 
 # So that the temporary arrays stay in the processor's cache.
 _EPISODES_AT_ONCE = 2**13
 _SCAN_STEPS = 2**18
+# For fewer numbers, a table's extra calls cost more than the binary searches that they save.
+_MIN_LOOKED_UP = 200
 
 
 class Places(NamedTuple):
@@ -30,6 +32,37 @@ class Places(NamedTuple):
 
     def slots(self) -> Slots:
         return Slots(self.part, (self.first_row + self.step)[:, None])
+
+
+class Ranges:
+    """Consecutive ranges of numbers from 0 on, such as the indices of each episode's samples."""
+
+    def __init__(self, ends: Array) -> None:
+        self.ends = ends
+
+    def containing(self, numbers: Array) -> Array:
+        """The range of each number. A binary search would mispredict a branch at every level.
+
+        So numbers are looked up in a table with a few entries per range. Only those that lie more
+        than one range past their entry are searched for.
+        """
+        if len(numbers) < _MIN_LOOKED_UP:
+            return self.ends.searchsorted(numbers, side="right")
+        shift, table = self._table
+        found: Array = table.take(numbers >> shift)
+        found += self.ends.take(found) <= numbers
+        (missed,) = (self.ends.take(found) <= numbers).nonzero()
+        if len(missed):
+            found[missed] = self.ends.searchsorted(numbers[missed], side="right")
+        return found
+
+    @cached_property
+    def _table(self) -> tuple[int, Array]:
+        """A shift, and the range that holds each multiple of two to its power."""
+        count = int(self.ends[-1])
+        shift = max(0, (count // len(self.ends)).bit_length() - 1)
+        entries_so_far = -(-self.ends >> shift)
+        return shift, np.repeat(np.arange(len(self.ends)), np.diff(entries_so_far, prepend=0))
 
 
 class Anchors:

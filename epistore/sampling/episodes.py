@@ -10,7 +10,7 @@ from epistore.core.rows import Array
 from epistore.core.slots import Slots, Values
 
 
-class Timeline(Protocol):
+class ChangingAttr(Protocol):
     """An attr that may change within an episode, such as the task."""
 
     @property
@@ -57,7 +57,7 @@ class Episodes(Protocol):
 
     def attr_values(self, key: str) -> list[Any]: ...
 
-    def timeline(self, key: str) -> Timeline: ...
+    def timeline(self, key: str) -> ChangingAttr: ...
 
     def checksums(self, name: str) -> Array:
         """Equal for equal stored values of a field, wherever the store lies."""

@@ -19,7 +19,7 @@ _METHODS = ("zscore", *_RANGES)
 _MAX_ROUNDING = 1e-4
 
 
-class Steps(Protocol):
+class StoreWithStats(Protocol):
     """A store or a view."""
 
     @property
@@ -59,7 +59,7 @@ class Normalizer(Saved):
     @classmethod
     def fit(
         cls,
-        store: Steps | Samples,
+        store: StoreWithStats | Samples,
         methods: Mapping[str, str],
         *,
         clip: bool = False,

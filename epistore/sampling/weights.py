@@ -11,6 +11,9 @@ from epistore.core.indices import as_positions
 from epistore.core.rows import Array
 from epistore.sampling.order import Picks
 
+WEIGHTED_BATCHES = 4
+"""Weighted draws cost less when several batches are drawn at once, but follow changes later."""
+
 
 class Weights:
     """A binary tree of sums: node n holds nodes 2n and 2n + 1, and the leaves are the weights.

@@ -16,20 +16,21 @@ from epistore.core.slots import take
 from epistore.sampling import identity
 from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, Places, flagged_steps
 from epistore.sampling.computed import Computed, attr_array, attr_values
-from epistore.sampling.episodes import Episodes, Timeline
+from epistore.sampling.episodes import ChangingAttr, Episodes
 from epistore.sampling.keys import is_observation, without_mask
 from epistore.sampling.plan import Entry, Plan
 from epistore.sampling.rate import FPS, Rate
 from epistore.sampling.sampler import Draw, Sampler, served
-from epistore.sampling.window_fields import (
+from epistore.sampling.window_rows import (
+    Pattern,
     SampleRows,
-    Wanted,
+    WantedField,
+    WindowRows,
     add_computed,
     add_latest,
     add_next,
     add_stored,
 )
-from epistore.sampling.window_rows import Pattern, WindowRows
 from epistore.sampling.window_spec import FieldWindow
 
 
@@ -107,7 +108,7 @@ class WindowSampler(Sampler):
                 is_present = None
                 if agent is not None:
                     is_present = self._computed.are_present(rows.places())[..., agent]
-                add(plan, Wanted(episodes, name, self.windows[name], rows, valid, is_present))
+                add(plan, WantedField(episodes, name, self.windows[name], rows, valid, is_present))
         writes += [Entry(key, values[places.episode]) for key, values in self._attrs.items()]
         for key, timeline in self._timelines.items():
             texts = [text or "" for text in timeline.at(places.episode, places.step)]
@@ -177,11 +178,14 @@ class WindowSampler(Sampler):
         return Computed(self.episodes)
 
     @cached_property
-    def _adders(self) -> dict[str, tuple[Callable[[Plan, Wanted], None], int | None]]:
+    def _adders(self) -> dict[str, tuple[Callable[[Plan, WantedField], None], int | None]]:
         """For each field, what adds it to a plan, and whose it is if that agent may leave."""
-        return {name: (self._adder(name), self._agent_of(name)) for name in self.windows}
+        return {
+            name: (self._adder(name), self._computed.owner_that_may_leave(name))
+            for name in self.windows
+        }
 
-    def _adder(self, name: str) -> Callable[[Plan, Wanted], None]:
+    def _adder(self, name: str) -> Callable[[Plan, WantedField], None]:
         if name in self.episodes.fields:
             return add_latest if self.windows[name].is_latest else add_stored
         if name == without_next(name):
@@ -196,9 +200,6 @@ class WindowSampler(Sampler):
         return partial(
             add_next, stride=int(stride), has_final=has_final if has_final.any() else None
         )
-
-    def _agent_of(self, name: str) -> int | None:
-        return self._computed.owner_that_may_leave(name)
 
     @cached_property
     def _patterns(self) -> list[tuple[Pattern, list[str]]]:
@@ -238,7 +239,7 @@ class WindowSampler(Sampler):
         return {key: attr_values(self.episodes, key) for key in keys}
 
     @cached_property
-    def _timelines(self) -> dict[str, Timeline]:
+    def _timelines(self) -> dict[str, ChangingAttr]:
         """The attrs that change within an episode."""
         fields = self.episodes.fields
         keys = (key for key in self._attr_keys if key in TASKS or fields.get(key) == TEXT)

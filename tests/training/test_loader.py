@@ -58,7 +58,7 @@ def test_batches_are_the_windows_and_stay_the_callers(path, workers):
 
 
 def test_buffers_are_used_again(path, monkeypatch):
-    monkeypatch.setattr("epistore.loading.staffing._MAX_GROUP_SIZE", 1)
+    monkeypatch.setattr("epistore.loading.workers._MAX_GROUP_SIZE", 1)
     store, _ = make_store(path, [200], "raw", size=48)
     assert len({b["frames/top"].data_ptr() for b in Loader(store.windows(4), 4, workers=2)}) <= 5
 

@@ -1,4 +1,4 @@
-"""Loops on one Loader that overlap: on two threads, across a fork, or around a refresh."""
+"""Loops on one Loader that overlap: on two threads, across a fork, a refresh or Ctrl-C."""
 
 import os
 import signal
@@ -92,3 +92,25 @@ def test_an_overtaken_epoch_goes_on_after_an_append_and_stops_after_a_drop(path)
     loader.refresh()
     with pytest.raises(epistore.EpistoreError, match="Start a new loop"):
         next(batches)
+
+
+@pytest.mark.parametrize("shuffle_buffer", ["60kB", "1MB"])
+def test_the_next_loop_is_right_wherever_ctrl_c_struck_the_shuffle_buffer(path, shuffle_buffer):
+    store, episodes = make_store(path, [12] * 2, "raw", size=32)
+    frames, windows = np.stack([each[CAMERA] for each in episodes]), store.windows(1, CAMERA)
+    calls_left = 0
+
+    def interrupt(frame, event, _):
+        nonlocal calls_left
+        if event == "c_return" and frame.f_code.co_filename.endswith("shuffle_buffer.py"):
+            calls_left -= 1
+            if not calls_left:
+                raise KeyboardInterrupt
+
+    for calls_left in range(1, 100, 3):  # noqa: B007
+        loader = Loader(windows, 2, workers=0, shuffle_buffer=shuffle_buffer, numpy=True)
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            list(loader)
+        for batch in loader:
+            assert_same(batch[CAMERA][:, 0], frames[batch["episode"], batch["step"]])

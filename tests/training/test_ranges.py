@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epistore.sampling.ranges import Ranges
+from epistore.sampling.anchors import Ranges
 
 
 @given(st.lists(st.sampled_from([0, 1, 2, 7, 64, 1000]), min_size=1).filter(any))

@@ -44,7 +44,9 @@ def excerpt_rows(field: Field) -> int:
     """It follows from the record alone, so all processes cut a column alike."""
     if field.kind == "text":
         return _EXCERPT_BYTES // TEXT_STEP_BYTES or 1
-    return _EXCERPT_BYTES // max(1, field.step_bytes) or 1 if is_narrow(field) else 1
+    if not is_narrow(field):
+        return 1
+    return _EXCERPT_BYTES // max(1, field.step_bytes) or 1
 
 
 class CachedPart(Part):
