@@ -13,7 +13,7 @@ from epistore.core.errors import SourceError, StoreError
 from epistore.core.fields import Field
 from epistore.core.rows import Encoded, Rows, blocks_of, field_of, to_array
 from epistore.core.video import EncodedVideo
-from epistore.ingesting.plan import Plan, Span
+from epistore.ingesting.plan import IngestPlan, UnitSpan
 from epistore.ingesting.summary import keeping_note
 from epistore.ingesting.task import EpisodeReader
 from epistore.ingesting.units import count_episodes
@@ -43,7 +43,7 @@ class Estimate:
     notes: list[str]
 
 
-def estimate(plan: Plan, skip_bad: bool, codecs: Iterable[str] = CODEC_CHOICES) -> Estimate:
+def estimate(plan: IngestPlan, skip_bad: bool, codecs: Iterable[str] = CODEC_CHOICES) -> Estimate:
     """For these codecs, and for the plan's own."""
     meant = {codec: codec for codec in codecs} | {plan.settings.codec: plan.codec}
     reader = EpisodeReader(plan, skip_bad)
@@ -84,7 +84,7 @@ def camera_sizes(store: View, name: str, codecs: Iterable[str]) -> dict[str, int
     return {codec: size * steps for codec, size in _bytes_per_step(name, frames, codecs).items()}
 
 
-def check_room(plan: Plan, root: Path, skip_bad: bool) -> None:
+def check_room(plan: IngestPlan, root: Path, skip_bad: bool) -> None:
     """Refuse an ingest that clearly will not fit on the disk, before it starts."""
     if not plan.is_repeatable or plan.settings.transform:
         return
@@ -104,7 +104,7 @@ def check_room(plan: Plan, root: Path, skip_bad: bool) -> None:
         )
 
 
-def _count(span: Span, request: Request) -> int:
+def _count(span: UnitSpan, request: Request) -> int:
     return (count_episodes(span.unit, request) if span.stop is None else span.stop) - span.start
 
 

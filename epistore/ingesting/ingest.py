@@ -25,7 +25,7 @@ from epistore.format.record import FieldEntry, PendingIngest, Record, TaskResult
 from epistore.format.widening import joined
 from epistore.ingesting.estimate import check_room
 from epistore.ingesting.executors import Executor
-from epistore.ingesting.plan import Plan, Source, make_plan
+from epistore.ingesting.plan import IngestPlan, Source, make_plan
 from epistore.ingesting.receipts import (
     check_same_meaning,
     differences,
@@ -94,7 +94,7 @@ def run_ingest(
         ingest.run(executor, skip_bad, trust_video, Path(scratch), progress)
 
 
-def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) -> None:
+def _require_done(transaction: Transaction, plan: IngestPlan, earlier: list[Receipt]) -> None:
     """Raise unless the store already holds exactly this ingest."""
     cause = "the store exists"
     if earlier and plan.is_repeatable:
@@ -109,7 +109,9 @@ def _require_done(transaction: Transaction, plan: Plan, earlier: list[Receipt]) 
 
 
 class _Ingest:
-    def __init__(self, transaction: Transaction, plan: Plan, mode: Mode, may_restart: bool) -> None:
+    def __init__(
+        self, transaction: Transaction, plan: IngestPlan, mode: Mode, may_restart: bool
+    ) -> None:
         self._transaction = transaction
         self._plan = plan
         self._start = time.monotonic()

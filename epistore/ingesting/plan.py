@@ -45,7 +45,7 @@ _EPISODES_TO_FIND_DROPPED = 200
 
 
 @dataclass(frozen=True)
-class Span:
+class UnitSpan:
     """The episodes `start:stop` of a unit."""
 
     unit: Unit
@@ -60,10 +60,10 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Plan:
+class IngestPlan:
     settings: Settings
     """With the detected format and all of its options filled in."""
-    spans: list[Span]
+    spans: list[UnitSpan]
     notes: list[str]
     offered: tuple[str, ...]
     """The names of fields that planning met. Reading may never meet those that are dropped."""
@@ -88,12 +88,12 @@ class Plan:
     def file_sizes(self) -> dict[str, int]:
         return {name: size for span in self.spans for name, size in span.unit.file_sizes().items()}
 
-    def tasks(self) -> list["Plan"]:
+    def tasks(self) -> list["IngestPlan"]:
         times = self._shrinkage()
         target = min(
             max(self.size // _TASKS_WANTED, times * MIN_TASK_BYTES), times * _MAX_TASK_BYTES
         )
-        tasks: list[list[Span]] = []
+        tasks: list[list[UnitSpan]] = []
         size = target
         for span in self.spans:
             if size >= target:
@@ -121,7 +121,7 @@ class Plan:
             earlier_resizes=store_source.resizes_in(span.unit for span in self.spans) or UNSET,
         )
 
-    def sliced(self, shard: str, skip_bad: bool) -> "Plan":
+    def sliced(self, shard: str, skip_bad: bool) -> "IngestPlan":
         """The I-th of N consecutive runs of about equal size. Every job computes the same runs."""
         if not self.is_repeatable:
             raise UsageError(
@@ -131,7 +131,7 @@ class Plan:
         request = Request(split=self.settings.split, skip_bad=skip_bad)
         sizes = [max(1, span.unit.size) * count for span in self.spans]
         low, high = (sum(sizes) // count * edge for edge in (number, number + 1))
-        spans: list[Span] = []
+        spans: list[UnitSpan] = []
         for span, size, end in zip(self.spans, sizes, accumulate(sizes), strict=True):
             first, last = (Fraction(edge - end + size, size) for edge in (low, high))
             if first < 1 and last > 0:
@@ -152,7 +152,7 @@ def make_plan(
     scratch: Path,
     skip_bad: bool = False,
     taken: frozenset[str] = frozenset(),
-) -> Plan:
+) -> IngestPlan:
     shard, settings = settings.shard, dataclasses.replace(settings, shard=None)
     notes: list[str] = []
     shaper = Shaper(settings, notes.append)
@@ -168,7 +168,7 @@ def make_plan(
     size = round(sum(span.unit.size * span.share for span in spans))
     with closing(sound_episodes(units, request)) as episodes:
         keeps_video = reason_in_source(settings, size, episodes)
-    plan = Plan(settings, spans, notes, tuple(shaper.offered), "", keeps_video)
+    plan = IngestPlan(settings, spans, notes, tuple(shaper.offered), "", keeps_video)
     return plan if shard is None or not plan.spans else plan.sliced(shard, skip_bad)
 
 
@@ -242,17 +242,19 @@ def _units_of(
     return dataclasses.replace(settings, format=format.name, options=options), units
 
 
-def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iterator[Span]:
+def _limited(units: Sequence[Unit], limit: int | None, request: Request) -> Iterator[UnitSpan]:
     for unit in units:
         if limit is None:
-            yield Span(unit)
+            yield UnitSpan(unit)
         elif limit > 0:
             count = count_episodes(unit, request) if unit.is_foreign else limit + 1
-            yield Span(unit, 0, limit if count > limit else None)
+            yield UnitSpan(unit, 0, limit if count > limit else None)
             limit -= count
 
 
-def _share_of(span: Span, low: Fraction, high: Fraction, request: Request | None) -> list[Span]:
+def _share_of(
+    span: UnitSpan, low: Fraction, high: Fraction, request: Request | None
+) -> list[UnitSpan]:
     """The episodes of a span from the fraction `low` to `high`, each placed by its middle.
 
     If their number is unknown and there is no request to count them with, it is all or none.
@@ -263,4 +265,4 @@ def _share_of(span: Span, low: Fraction, high: Fraction, request: Request | None
     if not count:
         return [span] if low <= Fraction(1, 2) < high else []
     start, stop = (min(max(math.ceil(s * count - Fraction(1, 2)), 0), count) for s in (low, high))
-    return [Span(span.unit, start, stop if stop < count else span.stop)] if start < stop else []
+    return [UnitSpan(span.unit, start, stop if stop < count else span.stop)] if start < stop else []

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from epistore.core.errors import SourceError, some_of
 from epistore.format.receipt import Receipt
-from epistore.ingesting.plan import Plan, Span, stamps_of
+from epistore.ingesting.plan import IngestPlan, UnitSpan, stamps_of
 from epistore.ingesting.settings import Settings, chosen_settings
 from epistore.ingesting.store_source import FORMAT as STORE_FORMAT
 from epistore.sources import registry
@@ -43,7 +43,7 @@ def differences(before: Receipt, now: Receipt) -> str:
     return "files of other shards changed" if is_other else ""
 
 
-def check_same_meaning(plan: Plan, receipts: Sequence[Receipt]) -> None:
+def check_same_meaning(plan: IngestPlan, receipts: Sequence[Receipt]) -> None:
     """Episodes must not join those of a release that read the same format otherwise."""
     for receipt, span in product(receipts, plan.spans[:1]):
         is_same_format = receipt.settings.get("format") == plan.settings.format
@@ -54,7 +54,7 @@ def check_same_meaning(plan: Plan, receipts: Sequence[Receipt]) -> None:
             )
 
 
-def with_failed(receipt: Receipt, plan: Plan, failed: set[str]) -> Receipt:
+def with_failed(receipt: Receipt, plan: IngestPlan, failed: set[str]) -> Receipt:
     """The receipt, saying which units gave nothing: once they are whole, append takes them."""
     units = [span.unit for span in plan.spans]
     read = {str(file) for unit in units if unit.name not in failed for file in unit.files}
@@ -70,7 +70,7 @@ def taken_files(receipts: Sequence[Receipt]) -> frozenset[str]:
     return frozenset().union(*(set(r.files).difference(*r.failed.values()) for r in receipts))
 
 
-def without_taken(plan: Plan, receipts: Sequence[Receipt]) -> Plan:
+def without_taken(plan: IngestPlan, receipts: Sequence[Receipt]) -> IngestPlan:
     """The plan for an append: only the episodes that no earlier ingest took."""
     now = plan.receipt()
     receipts = [
@@ -132,7 +132,7 @@ def _settings_of(receipt: Receipt, now: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _without_repaired(receipt: Receipt, plan: Plan, now: Receipt) -> Receipt:
+def _without_repaired(receipt: Receipt, plan: IngestPlan, now: Receipt) -> Receipt:
     """As if it had never met the failed units whose files have changed since."""
     units = {span.unit.name: span.unit.files for span in plan.spans} if receipt.failed else {}
     repaired = {
@@ -149,7 +149,7 @@ def _without_repaired(receipt: Receipt, plan: Plan, now: Receipt) -> Receipt:
     )
 
 
-def _copies_among(spans: list[Span], stamps: dict[str, tuple[int, int]]) -> list[str]:
+def _copies_among(spans: list[UnitSpan], stamps: dict[str, tuple[int, int]]) -> list[str]:
     """A note if a new file looks like a copy of an ingested one. One that was moved is refused."""
     known = {(os.path.basename(name), *stamp): name for name, stamp in stamps.items() if stamp[1]}
     for span in spans:
@@ -169,17 +169,17 @@ def _copies_among(spans: list[Span], stamps: dict[str, tuple[int, int]]) -> list
     return []
 
 
-def _rest_of(span: Span, taken: list[tuple[int, int | None]]) -> list[Span]:
+def _rest_of(span: UnitSpan, taken: list[tuple[int, int | None]]) -> list[UnitSpan]:
     """What is left of a span without some ranges of its unit's episodes."""
     rest, start, end = [], span.start, math.inf if span.stop is None else span.stop
     for low, high in sorted(taken, key=lambda episodes: episodes[0]):
         if start < min(low, end):
-            rest.append(Span(span.unit, start, int(min(low, end))))
+            rest.append(UnitSpan(span.unit, start, int(min(low, end))))
         if high is None:
             break
         start = max(start, high)
     else:
-        rest += [Span(span.unit, start, span.stop)] if start < end else []
+        rest += [UnitSpan(span.unit, start, span.stop)] if start < end else []
     if len(rest) > 1:  # a receipt has room for one range of each unit
         raise SourceError(
             f"{span.unit.name}: the store holds episodes from the middle of it. "
@@ -188,7 +188,9 @@ def _rest_of(span: Span, taken: list[tuple[int, int | None]]) -> list[Span]:
     return rest
 
 
-def _check_no_overlap(span: Span, settings: dict[str, Any], receipts: Sequence[Receipt]) -> None:
+def _check_no_overlap(
+    span: UnitSpan, settings: dict[str, Any], receipts: Sequence[Receipt]
+) -> None:
     """Under other options of a format, the same episodes may make a unit of another name."""
     names = list(map(str, span.unit.files))
     for receipt in receipts if names else ():

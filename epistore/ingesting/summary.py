@@ -8,7 +8,7 @@ from epistore.core.sizes import byte_size
 from epistore.format.codecs import VIDEO
 from epistore.format.column import Column
 from epistore.format.part import Part
-from epistore.ingesting.plan import Plan
+from epistore.ingesting.plan import IngestPlan
 
 # From so many frames decoded in vain for each one that is read, shuffled reads are slow.
 _LONG_LEAD_IN = 5
@@ -17,7 +17,7 @@ _INFLATED_RATIO, _INFLATED_BYTES = 2, 2**18
 _VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 
 
-def camera_summary(plan: Plan, parts: Sequence[Part]) -> tuple[list[str], list[str]]:
+def camera_summary(plan: IngestPlan, parts: Sequence[Part]) -> tuple[list[str], list[str]]:
     """The lines and the notes for the parts that an ingest wrote. No frame is decoded."""
     names = list(parts[0].fields) if parts else []
     cameras = {n: [part.column(n) for part in parts] for n in names if is_frames(without_next(n))}
@@ -32,7 +32,7 @@ def camera_summary(plan: Plan, parts: Sequence[Part]) -> tuple[list[str], list[s
     return lines, [*notes, *remarks]
 
 
-def keeping_note(plan: Plan) -> str:
+def keeping_note(plan: IngestPlan) -> str:
     return f"the video is kept as it is, since {plan.keeps_video}; --codec raw decodes it"
 
 

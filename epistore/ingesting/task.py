@@ -12,13 +12,13 @@ from epistore.core.fields import Field
 from epistore.core.video import EncodedVideo
 from epistore.format.record import TaskResult, to_entries
 from epistore.format.widening import check_joinable
-from epistore.ingesting.plan import Plan, Span
+from epistore.ingesting.plan import IngestPlan, UnitSpan
 from epistore.ingesting.shaping import Shaper
 from epistore.ingesting.transforming import TransformError
 from epistore.ingesting.units import blaming
 from epistore.ingesting.video_check import VideoCheck
 from epistore.sources.source import Request, SourceEpisode
-from epistore.writing.pipeline import OtherFieldsError, Pipeline
+from epistore.writing.pipeline import EpisodePipeline, OtherFieldsError
 
 Tick = Callable[[int, int], None]
 """Takes how many of a task's bytes and episodes are done."""
@@ -31,7 +31,7 @@ Results = Generator[tuple[int, TaskResult], None, None]
 class EpisodeReader:
     """The valid episodes of spans. Bad ones raise, or with `skip_bad` are listed and passed."""
 
-    def __init__(self, plan: Plan, skip_bad: bool) -> None:
+    def __init__(self, plan: IngestPlan, skip_bad: bool) -> None:
         self.notes: dict[str, None] = {}
         self.skipped: list[str] = []
         self.has_met_video = False
@@ -44,7 +44,7 @@ class EpisodeReader:
     def note(self, line: str) -> None:
         self.notes[line] = None
 
-    def read(self, span: Span) -> Iterator[tuple[str, ValidEpisode]]:
+    def read(self, span: UnitSpan) -> Iterator[tuple[str, ValidEpisode]]:
         """Each episode with its place. Read its rows inside `guard`."""
         for item in self._items(span):
             if isinstance(item, SourceError):
@@ -64,7 +64,7 @@ class EpisodeReader:
             self._shaper.check_dropped()
 
     @contextmanager
-    def guard(self, span: Span, place: str) -> Iterator[None]:
+    def guard(self, span: UnitSpan, place: str) -> Iterator[None]:
         """Add the episode's place to an error in the block. `skip_bad` lists it and goes on."""
         try:
             with _blaming_files(span, place):
@@ -77,7 +77,7 @@ class EpisodeReader:
         except EpisodeError as error:
             self._fail(EpisodeError(f"{place}: {error}"))
 
-    def _items(self, span: Span) -> Iterator[SourceEpisode | SourceError]:
+    def _items(self, span: UnitSpan) -> Iterator[SourceEpisode | SourceError]:
         try:
             with _blaming_files(span, span.unit.name):
                 yield from islice(span.unit.read(self._request), span.start, span.stop)
@@ -94,7 +94,7 @@ class EpisodeReader:
         self.skipped.append(str(error))
 
 
-def _blaming_files(span: Span, place: str) -> AbstractContextManager[None]:
+def _blaming_files(span: UnitSpan, place: str) -> AbstractContextManager[None]:
     return blaming(place) if span.unit.is_foreign else nullcontext()
 
 
@@ -102,7 +102,7 @@ def _blaming_files(span: Span, place: str) -> AbstractContextManager[None]:
 class Task:
     root: Path
     owner: str
-    plan: Plan
+    plan: IngestPlan
     """With only this task's spans."""
     skip_bad: bool
     fields: dict[str, Field]
@@ -118,7 +118,7 @@ class Task:
     def run(self, tick: Tick) -> TaskResult:
         """`tick` is called before each write, so it can stop the task by raising."""
         reader = EpisodeReader(self.plan, self.skip_bad)
-        pipeline = Pipeline(self.root, self.owner, self.plan.codec, self.fields, reader.note)
+        pipeline = EpisodePipeline(self.root, self.owner, self.plan.codec, self.fields, reader.note)
         check = VideoCheck(self.threads, waits_for_each=self.skip_bad)
         first, size_done, failed_units = "", 0, []
         try:

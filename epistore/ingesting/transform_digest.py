@@ -27,7 +27,8 @@ def transform_digest(transform: object) -> str:
 def _describe(value: Any, depth: int) -> str:
     if isinstance(value, set | frozenset) and depth:
         return repr(sorted(_describe(item, depth - 1) for item in value))
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    if is_tensor:
         value = value.detach().cpu().double().numpy()
     if isinstance(value, _TOLD_BY_REPR):
         return repr(value)

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw
 
 from epistore.core.progress import Progress
-from epistore.inspection.pixels import Camera, captioned, step_captions
+from epistore.inspection.pixels import ShownCamera, captioned, step_captions
 from epistore.inspection.sheet import LEFT, TITLE_HEIGHT, Sheet
 from epistore.inspection.wording import printable
 from epistore.reading.view import View
@@ -98,7 +98,7 @@ class _Film:
             episode, (-0.5, length - 0.5), [int(tick) for tick in ticks if 0 <= tick < length], ()
         )
         pictures = {
-            name: Camera(self._view, episode, name).pictures(steps, width, height)
+            name: ShownCamera(self._view, episode, name).pictures(steps, width, height)
             for name, (_, _, width, height) in self._boxes.items()
         }
         for step, number in zip(steps, step_captions(self._view, episode, steps), strict=True):

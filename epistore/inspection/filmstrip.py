@@ -7,7 +7,7 @@ from PIL import Image
 
 from epistore.core.errors import UsageError
 from epistore.core.progress import Progress
-from epistore.inspection.pixels import Camera, captioned, step_captions
+from epistore.inspection.pixels import ShownCamera, captioned, step_captions
 from epistore.inspection.sheet import LEFT, TITLE_HEIGHT, Sheet, right_margin, wrapped
 from epistore.reading.view import View
 
@@ -51,7 +51,7 @@ def _draw_episode(
     steps = np.linspace(0, length - 1, count).round().astype(int).tolist()
     # Half a tile beyond both ends, so that each tile's middle is above its step.
     overhang = (length - 1) / (count - 1) / 2 if count > 1 else 0.5
-    cameras = [Camera(view, episode, name) for name in sizes]
+    cameras = [ShownCamera(view, episode, name) for name in sizes]
     tops = np.cumsum([TITLE_HEIGHT, *(height + _GAP for _, height in sizes.values())]).tolist()
     labels = [
         (LEFT - 8, top + sizes[camera.name][1] / 2, f"{wrapped(camera.name)}\n{camera.remark}")

@@ -16,7 +16,7 @@ from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import check_same_fields
 from epistore.core.progress import Progress
 from epistore.core.rows import Array, EncodedImages, Rows, blocks_of, to_array
-from epistore.ingesting.plan import Plan, Source, Span, make_plan
+from epistore.ingesting.plan import IngestPlan, Source, UnitSpan, make_plan
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.task import EpisodeReader
 from epistore.inspection.checks.cohort import Cohort
@@ -80,8 +80,8 @@ def inspect_source(
 
 
 def _episodes(
-    plan: Plan, reader: EpisodeReader
-) -> Generator[tuple[float, Span, str, ValidEpisode], None, None]:
+    plan: IngestPlan, reader: EpisodeReader
+) -> Generator[tuple[float, UnitSpan, str, ValidEpisode], None, None]:
     """Each episode, after the share of the source that is done once it has been read."""
     done, total = 0, max(1, plan.size)
     for span in plan.spans:

@@ -15,7 +15,7 @@ from epistore.reading.view import View
 _NOT_FINITE = (255, 0, 255)
 
 
-class Camera:
+class ShownCamera:
     """One episode of a camera. A sample of it sets one scale for all of its frames."""
 
     def __init__(self, view: View, episode: int, name: str) -> None:

@@ -33,7 +33,7 @@ from epistore.format.codecs import VIDEO
 from epistore.format.h264 import fits_h264
 from epistore.format.part import KEPT_ID
 from epistore.format.receipt import Receipt, read_receipt
-from epistore.ingesting.plan import Plan, Source, make_plan
+from epistore.ingesting.plan import IngestPlan, Source, make_plan
 from epistore.ingesting.settings import Settings, Transform
 from epistore.ingesting.task import EpisodeReader
 from epistore.reading.timeline import Timeline, list_keys
@@ -93,9 +93,9 @@ def find_differences(
 
 def _plan_as_ingested(
     source: Source, receipts: list[Receipt], transform: Transform | None, scratch: Path
-) -> tuple[Plan, bool]:
+) -> tuple[IngestPlan, bool]:
     """Planned as by the last ingest that read these files, and whether there was such a one."""
-    plans: dict[str, Plan | EpistoreError] = {}
+    plans: dict[str, IngestPlan | EpistoreError] = {}
     for receipt in reversed(receipts):
         key = _unsharded(receipt)
         if key not in plans:
@@ -106,7 +106,9 @@ def _plan_as_ingested(
             except EpistoreError as error:  # an ingest of another format, perhaps
                 plans[key] = error
         plan = plans[key]
-        if isinstance(plan, Plan) and not receipt.files.keys().isdisjoint(plan.receipt().files):
+        if isinstance(plan, IngestPlan) and not receipt.files.keys().isdisjoint(
+            plan.receipt().files
+        ):
             return plan, _are_all_here(plan, receipt, receipts)
     if not plans:
         return make_plan(source, Settings(transform=transform), scratch, skip_bad=True), False
@@ -116,7 +118,7 @@ def _plan_as_ingested(
     return last, False
 
 
-def _are_all_here(plan: Plan, shard: Receipt, receipts: list[Receipt]) -> bool:
+def _are_all_here(plan: IngestPlan, shard: Receipt, receipts: list[Receipt]) -> bool:
     """False if another job of the same array read its own copy of the source."""
     files = plan.receipt().files.keys()
     jobs = [r for r in receipts if shard.whole and r.whole == shard.whole and r.files]
@@ -127,7 +129,7 @@ def _unsharded(receipt: Receipt) -> str:
     return repr(receipt.settings | {"shard": None})
 
 
-def _only(shards: list[Any], plan: Plan) -> Plan:
+def _only(shards: list[Any], plan: IngestPlan) -> IngestPlan:
     """The plan cut down to these shards. A merged store holds several."""
     if None in shards:
         return plan

@@ -126,9 +126,9 @@ def _visible(
     """Frames as RGB, and how they differ from the stored values."""
     if _is_rgb(store.fields[camera]):
         return iter(store.read(episode, steps, [camera])[camera]), ""
-    from epistore.inspection.pixels import Camera  # imports matplotlib
+    from epistore.inspection.pixels import ShownCamera  # imports matplotlib
 
-    scaled = Camera(store, episode, camera)
+    scaled = ShownCamera(store, episode, camera)
     pictures = scaled.pictures(steps, scaled.width, scaled.height)
     return map(np.asarray, pictures), scaled.remark.replace("\n", ", ")
 

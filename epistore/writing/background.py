@@ -17,7 +17,7 @@ _Jobs = SimpleQueue[tuple[Work, Future[None]] | None]
 _MAX_THREADS = 8
 
 
-class Background:
+class WriterThreads:
     """Each thread does its jobs in order, and starts with its first.
 
     A `ThreadPoolExecutor` does not do: it takes no jobs from an `atexit` handler that closes a

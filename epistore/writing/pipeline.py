@@ -17,7 +17,7 @@ class OtherFieldsError(EpisodeError):
     """An episode whose fields are not those of the episodes before it."""
 
 
-class Pipeline:
+class EpisodePipeline:
     """Checks an episode against the earlier ones, encodes it and writes it to `parts`."""
 
     def __init__(

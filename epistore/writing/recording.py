@@ -17,13 +17,13 @@ from epistore.format.codecs import encode_jpeg
 from epistore.format.record import PartEntry
 from epistore.format.widening import check_joinable
 from epistore.writing.assembly import Assembly
-from epistore.writing.background import Background, without_interruption
+from epistore.writing.background import WriterThreads, without_interruption
 from epistore.writing.encoding import Encoder
 from epistore.writing.step_stream import StepStream
 
 
 @dataclass(frozen=True)
-class Schema:
+class KnownFields:
     """What a Writer knows of the fields. All episodes that it has open share this."""
 
     stored: Callable[[], dict[str, Field]]
@@ -54,8 +54,8 @@ class Recording:
         self,
         part: Assembly,
         encoder: Encoder,
-        background: Background,
-        schema: Schema,
+        background: WriterThreads,
+        schema: KnownFields,
         commit: Callable[[PartEntry, dict[str, Field]], None],
     ) -> None:
         self.attrs: dict[str, Any] = {}

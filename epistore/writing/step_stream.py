@@ -13,7 +13,7 @@ from epistore.core.fields import FLAG, MASKS, Field, is_frames, without_next
 from epistore.core.rows import EncodedImages, LazyRows, Rows, field_of, object_rows
 from epistore.format.column import ColumnWriter
 from epistore.writing.assembly import Assembly
-from epistore.writing.background import Background, Work
+from epistore.writing.background import Work, WriterThreads
 from epistore.writing.encoding import Encoder
 
 # Two cameras of 640x480 at 30 Hz fill this in two and a half seconds.
@@ -45,7 +45,7 @@ class StepStream:
     """
 
     def __init__(
-        self, part: Assembly, encoder: Encoder, background: Background, fields: dict[str, Field]
+        self, part: Assembly, encoder: Encoder, background: WriterThreads, fields: dict[str, Field]
     ) -> None:
         self.fields = fields
         """An array among them may become ragged on the way."""

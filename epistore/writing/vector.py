@@ -18,7 +18,7 @@ from epistore.core.rows import Array, Rows, object_rows, to_array, to_numpy
 from epistore.format.widening import check_joinable
 from epistore.writing.autoreset import ResetSteps
 from epistore.writing.background import without_interruption
-from epistore.writing.recording import Schema, as_cell, copied, difference
+from epistore.writing.recording import KnownFields, as_cell, copied, difference
 
 _COMMIT_SECONDS = 2.0
 # Steps are sorted into episodes a block at a time. As many again may wait for their turn.
@@ -52,7 +52,7 @@ class VectorRecording:
         self,
         attrs: list[dict[str, Any]],
         resets: ResetSteps,
-        schema: Schema,
+        schema: KnownFields,
         store: Callable[[ValidEpisode], None],
         commit: Callable[[], None],
     ) -> None:

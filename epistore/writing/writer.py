@@ -19,11 +19,11 @@ from epistore.format.record import PartEntry, to_fields
 from epistore.format.widening import check_joinable, joined, labels_beyond, with_blanks
 from epistore.writing.assembly import Assembly
 from epistore.writing.autoreset import ResetSteps
-from epistore.writing.background import Background
+from epistore.writing.background import WriterThreads
 from epistore.writing.encoding import Encoder
 from epistore.writing.joining import Joiner
-from epistore.writing.pipeline import Pipeline
-from epistore.writing.recording import Recording, Schema
+from epistore.writing.pipeline import EpisodePipeline
+from epistore.writing.recording import KnownFields, Recording
 from epistore.writing.transaction import Transaction
 from epistore.writing.vector import VectorRecording
 
@@ -70,13 +70,13 @@ class Writer:
         record = self._transaction.record
         fields = to_fields(record.fields) if record.parts else {}
         root, owner = self._transaction.root, self._transaction.owner
-        self._pipeline = Pipeline(root, owner, codec, fields, self._note)
+        self._pipeline = EpisodePipeline(root, owner, codec, fields, self._note)
         self._joiner = Joiner(self._transaction)
         self._uncommitted = 0
         self._recordings: list[Recording | VectorRecording] = []
-        self._background = Background()
+        self._background = WriterThreads()
         varying = {ragged} if isinstance(ragged, str) else set(ragged)
-        self._schema = Schema(lambda: self._pipeline.fields, self._names, varying)
+        self._schema = KnownFields(lambda: self._pipeline.fields, self._names, varying)
 
     def add(
         self,

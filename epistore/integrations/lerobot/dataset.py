@@ -10,7 +10,7 @@ from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.indices import as_positions
 from epistore.core.rows import Array
 from epistore.integrations.lerobot.features import Feature
-from epistore.integrations.lerobot.metadata import Metadata
+from epistore.integrations.lerobot.metadata import ServedMetadata
 from epistore.integrations.lerobot.steps import TOLERANCE_SECONDS, Steps
 from epistore.loading.buffers import BufferPool
 from epistore.loading.collate import worker_buffers
@@ -37,7 +37,7 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
         tolerance_s: float = TOLERANCE_SECONDS,
     ) -> None:
         self._steps = steps
-        self.meta = Metadata(steps, depth_output_unit)
+        self.meta = ServedMetadata(steps, depth_output_unit)
         self.fps, self.features = self.meta.fps, self.meta.features
         self.image_transforms = image_transforms
         self.delta_timestamps = delta_timestamps

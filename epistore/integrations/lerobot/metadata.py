@@ -37,7 +37,7 @@ class EpisodeTable:
         }
 
 
-class Metadata:
+class ServedMetadata:
     """Of the whole store or view, whichever of its episodes a dataset serves."""
 
     def __init__(self, steps: Steps, depth_output_unit: str | None = None) -> None:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from epistore.core.errors import StoreError, UsageError
 from epistore.integrations.lerobot import meta_folder
 from epistore.integrations.lerobot.dataset import LeRobotDataset
-from epistore.integrations.lerobot.metadata import Metadata
+from epistore.integrations.lerobot.metadata import ServedMetadata
 from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.cached.snapshot import open_cached
 from epistore.reading.episodes import StoredEpisodes
@@ -31,7 +31,7 @@ _served: dict[Path, tuple[Steps, TemporaryDirectory[str]]] = {}
 def serve(steps: Steps) -> Path:
     """A folder that LeRobot takes as the `root` of these steps."""
     folder = TemporaryDirectory(prefix="epistore-lerobot-")
-    root, meta = Path(folder.name), Metadata(steps)
+    root, meta = Path(folder.name), ServedMetadata(steps)
     meta_folder.write_json(root / "meta/info.json", meta.info | {"storage_format": STORAGE_FORMAT})
     meta_folder.write_json(root / "meta/stats.json", meta.stats)
     meta_folder.write_texts(root, "task", meta.tasks)

@@ -9,11 +9,11 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import SourceError
 from epistore.core.fields import is_storable
 from epistore.core.rows import Array, decode_text, object_rows

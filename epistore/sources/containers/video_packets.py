@@ -2,12 +2,12 @@
 
 import zlib
 from collections.abc import Iterable
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.clips import CLIP_BYTES, Clip, Packet, Stream, VideoCodec, keyframes_for
 from epistore.core.colours import DepthScale
 from epistore.core.orientation import Orientation

@@ -17,7 +17,7 @@ from epistore.core.orientation import UPRIGHT
 from epistore.core.rows import Array, Encoded, Rows, blocks_of, field_of
 from epistore.core.video import EncodedVideo
 from epistore.format.h264 import encode_h264
-from epistore.integrations.lerobot.export.mp4 import Footage
+from epistore.integrations.lerobot.export.mp4 import CameraPackets
 from epistore.integrations.lerobot.export.splicing import (
     SETTINGS_NUMBER,
     joint_extradata,
@@ -42,7 +42,7 @@ class _Stretch(NamedTuple):
     delay: int = 0
 
 
-def copied(video: EncodedVideo, fps: float) -> Footage | None:
+def copied(video: EncodedVideo, fps: float) -> CameraPackets | None:
     """The stored packets, with the cut groups encoded again. None if these would not fit together.
 
     An export holds no frame but those of its steps, since it is made to be handed on.
@@ -69,7 +69,7 @@ def copied(video: EncodedVideo, fps: float) -> Footage | None:
 
     delay = max(each.delay for each in stretches if each.stream == main)
     has_own_h264 = main.codec == "h264" and bool(anew or main.crf)  # whose delay is 1
-    return Footage(stream, packets(), max(delay, has_own_h264), anew)
+    return CameraPackets(stream, packets(), max(delay, has_own_h264), anew)
 
 
 def _stretches(video: EncodedVideo) -> Iterator[_Stretch]:
@@ -125,14 +125,14 @@ def keyframe_steps(video: EncodedVideo) -> Array:
     return np.flatnonzero(list(flags))
 
 
-def encoded(rows: Rows, fps: float) -> Footage:
+def encoded(rows: Rows, fps: float) -> CameraPackets:
     """AV1, or H.264 for the small and odd sizes that its encoder does not take."""
     frames = chain.from_iterable(blocks_of(rows))
     height, width, _ = field_of(rows).shape
     if not _fits_av1(rows):
         clips = map(Clip, encode_h264(frames))
         first = next(clips)
-        return Footage(first.stream, _end_to_end(chain([first], clips)), 1, len(rows))
+        return CameraPackets(first.stream, _end_to_end(chain([first], clips)), 1, len(rows))
     os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every episode
     encoder = av.CodecContext.create("libsvtav1", "w")
     encoder.height, encoder.width, encoder.pix_fmt = height, width, "yuv420p"
@@ -141,7 +141,7 @@ def encoded(rows: Rows, fps: float) -> Footage:
     encoder.options = {**_AV1_OPTIONS, "flags": "+global_header"}
     encoder.open()
     stream = Stream("av1", encoder.extradata or b"", BT601, LIMITED_RANGE)
-    return Footage(stream, _av1_packets(encoder, frames), 0, len(rows))
+    return CameraPackets(stream, _av1_packets(encoder, frames), 0, len(rows))
 
 
 def _fits_av1(rows: Rows) -> bool:
@@ -159,7 +159,7 @@ def _av1_packets(encoder: "VideoCodecContext", frames: Iterable[Array]) -> Itera
 
 
 def _delay(clip: Clip, is_first: bool) -> int | None:
-    """As in `Footage`. None unless LeRobot finds each step in these packets.
+    """As in `CameraPackets`. None unless LeRobot finds each step in these packets.
 
     It takes the steps to be consecutive frames. It also never finds a frame of an open group, which
     comes after a keyframe and is shown before it, since its decoder seeks to that keyframe.

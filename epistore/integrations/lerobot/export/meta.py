@@ -16,7 +16,7 @@ from epistore.format import disk
 from epistore.integrations.lerobot import meta_folder
 from epistore.integrations.lerobot.export.episodes import DATA_PATHS, VIDEO_PATHS, Written
 from epistore.integrations.lerobot.meta_folder import CHUNK_FILES, as_json, file_address
-from epistore.integrations.lerobot.metadata import Metadata
+from epistore.integrations.lerobot.metadata import ServedMetadata
 from epistore.integrations.lerobot.statistics import Stats, feature_stats, pixel_stats
 from epistore.integrations.lerobot.steps import Steps
 from epistore.reading.timeline import list_keys
@@ -31,7 +31,7 @@ _PLACED_ATTRS |= {SOURCE_KEYS, DEPTH_UNITS, SCORES, TOOLS}
 class MetaWriter:
     def __init__(self, root: Path, steps: Steps, version: str, note: Callable[[str], None]) -> None:
         self._root, self._steps, self._version = root, steps, version
-        self._meta = Metadata(steps)
+        self._meta = ServedMetadata(steps)
         attrs = list(steps.episodes.all_attrs())
         self._splits = _ranges([each.get("splits") for each in attrs], note)
         placed = {key for name in steps.tables for key in (name, f"{name}s", *list_keys(name))}

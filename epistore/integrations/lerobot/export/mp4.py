@@ -17,7 +17,7 @@ _IVF_TAGS = {"av1": b"AV01", "vp9": b"VP90"}
 _IVF_HEADER = struct.Struct("<4sHH4sHHIIQ")
 
 
-class Footage(NamedTuple):
+class CameraPackets(NamedTuple):
     """One camera of one episode."""
 
     stream: Stream
@@ -30,7 +30,9 @@ class Footage(NamedTuple):
 
 
 class Mp4File:
-    def __init__(self, path: Path, first: Footage, shape: tuple[int, ...], fps: float) -> None:
+    def __init__(
+        self, path: Path, first: CameraPackets, shape: tuple[int, ...], fps: float
+    ) -> None:
         self.frames = 0
         self._settings, self._delay = first.stream, first.delay
         self._tick = 1 / Fraction(fps).limit_denominator(10_000)
@@ -46,7 +48,7 @@ class Mp4File:
         context.extradata = first.stream.extradata or None
         context.colorspace, context.color_range = first.stream.colorspace, first.stream.color_range
 
-    def takes(self, footage: Footage) -> bool:
+    def takes(self, footage: CameraPackets) -> bool:
         """Whether this may follow what the file has.
 
         A keyframe of H.264 or HEVC may open a group that is numbered on from the frames before it,
@@ -56,7 +58,7 @@ class Mp4File:
         starts_afresh = stream.codec in _IVF_TAGS or stream.crf is not None
         return starts_afresh and stream == self._settings and footage.delay <= self._delay
 
-    def write(self, footage: Footage) -> None:
+    def write(self, footage: CameraPackets) -> None:
         first = self.frames
         for data, order, is_key, _ in footage.packets:
             packet = av.Packet(data)

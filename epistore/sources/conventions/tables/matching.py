@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.sources.conventions.step_table import Note, squeezed

@@ -7,11 +7,11 @@ read and unpacked once, and memory holds only each message's time and place.
 import os
 from array import array
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import IO
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import EpisodeError, counted, some_of
 from epistore.core.rows import BLOCK_BYTES, Array
 from epistore.io.stream import write_scratch
