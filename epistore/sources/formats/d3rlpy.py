@@ -155,10 +155,10 @@ def _plan_episodes(root: Group, request: Request) -> list[Unit]:
 
 
 def _reader(root: Group, request: Request) -> ReadEpisode:
-    return lambda member: _episode(root, *member, request)
+    return lambda member: _episode(root, request, *member)
 
 
-def _episode(root: Group, number: int, names: dict[str, str], request: Request) -> SourceEpisode:
+def _episode(root: Group, request: Request, number: int, names: dict[str, str]) -> SourceEpisode:
     """`names` has, for each of its columns, the array's name in the file."""
     place = f"{root.file}, episode {number}"
     columns = {key: root.array(name) for key, name in names.items() if key != "terminated"}
