@@ -208,7 +208,7 @@ def test_a_long_episode_is_not_held_in_memory(tmp_path, path):
 
 def test_units_of_a_table_join_up_also_from_a_zip(tmp_path, path, monkeypatch, small_tasks):
     monkeypatch.setattr("epistore.sources.containers.hdf5._READ_AHEAD_BYTES", 64)
-    monkeypatch.setattr("epistore.sources.formats.d4rl.UNIT_BYTES", 1)
+    monkeypatch.setattr("epistore.sources.conventions.hdf5_episodes.UNIT_BYTES", 1)
     arrays = flat(100, 7)
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.write(write(tmp_path / "data.hdf5", arrays), "data.hdf5")

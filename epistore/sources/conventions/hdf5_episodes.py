@@ -1,8 +1,9 @@
 """Episodes of an HDF5 file whose format states what each array is, so that nothing is guessed."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from statistics import mode
 from typing import Any
 
@@ -59,13 +60,8 @@ def row_units(
     root: Group, arrays: Collection[SourceArray], starts: Array, stops: Array, cutter: Cutter
 ) -> list[Unit]:
     """For episodes that lie end to end: the rows `starts[i]:stops[i]` of these arrays."""
-    columns = [array for array in arrays if isinstance(array, Hdf5Array)]
-    step_bytes = sum(column.nbytes // max(1, column.shape[0]) for column in columns)
-    # A chunk that lies across two units is decompressed by both, so a unit spans several.
-    stride = max(columns, key=lambda column: column.nbytes).stride if columns else 1
-    unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * stride)
-    lengths = stops - starts
-    borders = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // unit_rows)) + 1
+    step_bytes, runs = episode_runs(arrays, stops - starts)
+    rows = np.column_stack([starts, stops])
     return [
         Hdf5Unit(
             name=f"{root.file}, from row {spans[0, 0]}",
@@ -75,9 +71,19 @@ def row_units(
             reader=partial(_rows_reader, cutter),
             keys=spans.tolist(),
         )
-        for spans in np.split(np.column_stack([starts, stops]), borders)
-        if len(spans)
+        for spans in (rows[run.start : run.stop] for run in runs)
     ]
+
+
+def episode_runs(arrays: Iterable[SourceArray], lengths: Array) -> tuple[int, list[range]]:
+    """The bytes of a step, and the episodes of each unit."""
+    columns = [array for array in arrays if isinstance(array, Hdf5Array)]
+    step_bytes = sum(column.nbytes // max(1, column.shape[0]) for column in columns)
+    # A chunk that lies across two units is decompressed by both, so a unit spans several.
+    stride = max(columns, key=lambda column: column.nbytes).stride if columns else 1
+    unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * stride)
+    firsts = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // unit_rows, prepend=-1))
+    return step_bytes, [range(*pair) for pair in pairwise([*firsts.tolist(), len(lengths)])]
 
 
 def _rows_reader(cutter: Cutter, root: Group, request: Request) -> ReadEpisode:

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, starmap
 from typing import ClassVar
 
 import numpy as np
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Group, Hdf5Array, is_hdf5
+from epistore.sources.containers.hdf5 import Group, is_hdf5
+from epistore.sources.conventions.hdf5_episodes import episode_runs
 from epistore.sources.conventions.hdf5_format import hdf5_files
 from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.cameras import Whole
@@ -18,7 +18,6 @@ from epistore.sources.conventions.tables.steps import Steps
 from epistore.sources.conventions.tables.table import Table
 from epistore.sources.conventions.tables.unit import TablesUnit
 from epistore.sources.conventions.tables.values import AnyGroup
-from epistore.sources.conventions.units import UNIT_BYTES
 
 _KEYS = {"observations", "actions", "rewards", "terminals"}
 _VISUAL_KEYS = {"observation", "action", "reward", "discount", "step_type"}
@@ -50,14 +49,7 @@ class D4rl(TableFormat):
         """Its arrays are compressed, so units follow their chunks."""
         if table.steps.is_reordered or not table.length or not isinstance(root, Group):
             return {}
-        arrays = [
-            a for a in root.arrays(skip=("metadata",)).values() if a.shape[:1] == (table.length,)
-        ]
-        columns = [array for array in arrays if isinstance(array, Hdf5Array)]
-        step_bytes = sum(column.nbytes for column in columns) // table.length
-        # A chunk that lies across two units is decompressed by both, so a unit spans several.
-        stride = max(columns, key=lambda column: column.nbytes).stride
-        unit_rows = max(UNIT_BYTES // max(1, step_bytes), 4 * stride)
-        firsts = np.flatnonzero(np.diff(table.bounds.edges[:-1] // unit_rows, prepend=-1)).tolist()
-        runs = starmap(range, pairwise([*firsts, len(table)]))
+        arrays = root.arrays(skip=("metadata",)).values()
+        per_step = (array for array in arrays if array.shape[:1] == (table.length,))
+        _, runs = episode_runs(per_step, np.diff(table.bounds.edges))
         return {f"{unit.name}, from row {table.rows(run[0]).start}": run for run in runs}
