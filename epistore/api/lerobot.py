@@ -10,7 +10,7 @@ from epistore.core.errors import UsageError
 from epistore.core.machine import usable_cores
 from epistore.core.progress import LISTENER
 from epistore.format.record import looks_like_url
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.view import episodes_of
 from epistore.store import Store
@@ -77,8 +77,8 @@ def export(
     return target
 
 
-def served_steps(store: StorePath | Store, fps: float | None) -> Steps:
-    steps = Steps(_episodes(store), fps)
+def served_steps(store: StorePath | Store, fps: float | None) -> ServedSteps:
+    steps = ServedSteps(_episodes(store), fps)
     for name in steps.left_out:
         field = steps.episodes.fields[name]
         LISTENER.get().note(f"{name} is left out: LeRobot has no type for {field}")

@@ -9,9 +9,9 @@ import torch
 from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.indices import as_positions
 from epistore.core.rows import Array
-from epistore.integrations.lerobot.features import Feature
+from epistore.integrations.lerobot.features import ServedFeature
 from epistore.integrations.lerobot.metadata import ServedMetadata
-from epistore.integrations.lerobot.steps import TOLERANCE_SECONDS, Steps
+from epistore.integrations.lerobot.steps import TOLERANCE_SECONDS, ServedSteps
 from epistore.loading.buffers import BufferPool
 from epistore.loading.collate import worker_buffers
 from epistore.loading.items import Item, to_items
@@ -28,7 +28,7 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __init__(
         self,
-        steps: Steps,
+        steps: ServedSteps,
         episodes: Iterable[int] | None,
         image_transforms: Callable[[Any], Any] | None,
         delta_timestamps: Mapping[str, Sequence[float]] | None,
@@ -109,7 +109,7 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return batch
 
     def _values(
-        self, key: str, feature: Feature, episodes: Array, steps: Array, allocate: Allocate
+        self, key: str, feature: ServedFeature, episodes: Array, steps: Array, allocate: Allocate
     ) -> Array:
         if not feature.is_camera:
             values = self._steps.read(key, episodes, steps)
@@ -128,7 +128,7 @@ class LeRobotDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return np.moveaxis(frames, -1, -3)
 
 
-def _offsets(steps: Steps, key: str, seconds: Sequence[float], tolerance: float) -> Array:
+def _offsets(steps: ServedSteps, key: str, seconds: Sequence[float], tolerance: float) -> Array:
     if key not in steps.features:
         raise UnknownFieldError(
             f"delta_timestamps: there is no feature {key!r}. {suggest(str(key), steps.features)}"

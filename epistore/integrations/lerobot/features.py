@@ -21,7 +21,7 @@ _RESERVED = (*BOOKKEEPING, "task", PERSISTENT, EVENTS)
 _MAX_AXES = 5
 
 
-class Feature(NamedTuple):
+class ServedFeature(NamedTuple):
     name: str | None
     """The field that holds it, or None if it is computed."""
     field: Field
@@ -55,20 +55,22 @@ class Feature(NamedTuple):
         return {"dtype": self.dtype, "shape": self.shape, "names": names and list(names), **info}
 
 
-def features_of(fields: Mapping[str, Field], source_keys: Mapping[str, str]) -> dict[str, Feature]:
+def features_of(
+    fields: Mapping[str, Field], source_keys: Mapping[str, str]
+) -> dict[str, ServedFeature]:
     """The fields that LeRobot has a type for, by key, and then the columns that it computes."""
     keys = dict(source_keys)
     if not {"observations", "observations/state"} & fields.keys():
         keys.setdefault("states", "observation.state")
-    features: dict[str, Feature] = {}
+    features: dict[str, ServedFeature] = {}
     for name, field in fields.items():
         if dtype := _dtype(name, field):
             # A camera's key becomes the name of a folder, so none has a slash.
             key = str(keys.get(name) or usual_key(name)).replace("/", ".")
             while key in features or key in _RESERVED:
                 key = f"extra.{key}"
-            features[key] = Feature(name, field, dtype)
-    return features | {key: Feature(None, f, f.dtype.name) for key, f in BOOKKEEPING.items()}
+            features[key] = ServedFeature(name, field, dtype)
+    return features | {key: ServedFeature(None, f, f.dtype.name) for key, f in BOOKKEEPING.items()}
 
 
 def _dtype(name: str, field: Field) -> str | None:

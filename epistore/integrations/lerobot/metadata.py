@@ -6,7 +6,7 @@ from typing import Any
 from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.integrations.lerobot.statistics import Stats, feature_stats
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 
 _MILLIMETRES = {"mm": 1, "m": 1000}
 
@@ -14,7 +14,7 @@ _MILLIMETRES = {"mm": 1, "m": 1000}
 class EpisodeTable:
     """`table[3]` is an episode's row, and `table["length"]` a column."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: ServedSteps) -> None:
         self._steps = steps
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class EpisodeTable:
 class ServedMetadata:
     """Of the whole store or view, whichever of its episodes a dataset serves."""
 
-    def __init__(self, steps: Steps, depth_output_unit: str | None = None) -> None:
+    def __init__(self, steps: ServedSteps, depth_output_unit: str | None = None) -> None:
         """Without a unit, the statistics of depth are in the unit that it is stored in."""
         if depth_output_unit not in (None, *_MILLIMETRES):
             raise UsageError(f'depth_output_unit takes "mm" or "m", not {depth_output_unit!r}.')

@@ -16,7 +16,7 @@ from epistore.core.errors import StoreError, UsageError
 from epistore.integrations.lerobot import meta_folder
 from epistore.integrations.lerobot.dataset import LeRobotDataset
 from epistore.integrations.lerobot.metadata import ServedMetadata
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 from epistore.reading.cached.snapshot import open_cached
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.origin import origin_of
@@ -25,10 +25,10 @@ from epistore.reading.snapshot import Snapshot
 STORAGE_FORMAT = "epistore"
 
 # A temporary folder is deleted when its object goes, so each is held until the process ends.
-_served: dict[Path, tuple[Steps, TemporaryDirectory[str]]] = {}
+_served: dict[Path, tuple[ServedSteps, TemporaryDirectory[str]]] = {}
 
 
-def serve(steps: Steps) -> Path:
+def serve(steps: ServedSteps) -> Path:
     """A folder that LeRobot takes as the `root` of these steps."""
     folder = TemporaryDirectory(prefix="epistore-lerobot-")
     root, meta = Path(folder.name), ServedMetadata(steps)
@@ -53,8 +53,8 @@ def localize_root(repo_id: str | None, root: str | Path, *_: Any, **__: Any) -> 
 def _serve_url(url: str) -> Path:
     origin = origin_of(url)
     if isinstance(origin, Path):
-        return serve(Steps(StoredEpisodes(Snapshot.open(origin))))
-    return serve(Steps(StoredEpisodes(open_cached(origin, None, None, partial=False))))
+        return serve(ServedSteps(StoredEpisodes(Snapshot.open(origin))))
+    return serve(ServedSteps(StoredEpisodes(open_cached(origin, None, None, partial=False))))
 
 
 class DatasetReader(LeRobotDataset):

@@ -7,8 +7,8 @@ import numpy as np
 
 from epistore.core.rows import Array
 from epistore.core.stats import statistics
-from epistore.integrations.lerobot.features import Feature
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.features import ServedFeature
+from epistore.integrations.lerobot.steps import ServedSteps
 
 Stats = dict[str, Array]
 
@@ -16,7 +16,7 @@ _SAMPLED_FRAMES = 200
 _SAMPLED_SIDE = 100
 
 
-def feature_stats(steps: Steps, key: str, indices: range) -> Stats:
+def feature_stats(steps: ServedSteps, key: str, indices: range) -> Stats:
     """Over the valid ones of these steps. As in LeRobot, a matrix has one for each column."""
     feature = steps.features[key]
     if feature.is_camera:
@@ -35,7 +35,7 @@ def feature_stats(steps: Steps, key: str, indices: range) -> Stats:
     return stats | {"count": np.array([count])}
 
 
-def sampled_pixels(steps: Steps, key: str, indices: Array) -> Array:
+def sampled_pixels(steps: ServedSteps, key: str, indices: Array) -> Array:
     """An even grid of the pixels of some frames, as (pixels, channels)."""
     field = steps.features[key].field
     stride = max(1, max(field.shape[:2]) // _SAMPLED_SIDE)
@@ -49,7 +49,7 @@ def sampled_pixels(steps: Steps, key: str, indices: Array) -> Array:
     return np.concatenate(list(grids()))
 
 
-def pixel_stats(feature: Feature, pixels: Array, count: int) -> Stats:
+def pixel_stats(feature: ServedFeature, pixels: Array, count: int) -> Stats:
     """Per channel, in the unit of an item. `count` is how many steps the sample stands for."""
     rows, channels = pixels.shape
     stats = statistics(lambda chosen: iter([pixels[:, chosen]]), rows, channels, pixels.dtype)

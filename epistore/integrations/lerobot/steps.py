@@ -12,7 +12,7 @@ from epistore.core.fields import COUNT, FLAG, MASKS, TEXT
 from epistore.core.lerobot_keys import DEPTH_UNITS, SOURCE_KEYS, usual_depth_unit
 from epistore.core.rows import Array
 from epistore.core.slots import Read, Slots
-from epistore.integrations.lerobot.features import BOOKKEEPING, Feature, features_of
+from epistore.integrations.lerobot.features import BOOKKEEPING, ServedFeature, features_of
 from epistore.integrations.lerobot.tasks import TextTable
 from epistore.reading.episodes import StoredEpisodes
 from epistore.sampling.plan import Allocate, fresh
@@ -23,7 +23,7 @@ TOLERANCE_SECONDS = 1e-4
 _BLOCK_BYTES = 2**22
 
 
-class Steps:
+class ServedSteps:
     """Episodes count from 0 within the view, and `index` counts the steps of all of them.
 
     With `for_files` it also meets what LeRobot demands of a folder: tasks are numbered without
@@ -62,9 +62,11 @@ class Steps:
         source_keys = attrs[0].get(SOURCE_KEYS)
         self.features = features_of(fields, source_keys if isinstance(source_keys, dict) else {})
         if has_times:
-            self.features["timestamp"] = Feature("timestamp", BOOKKEEPING["timestamp"], "float32")
+            self.features["timestamp"] = ServedFeature(
+                "timestamp", BOOKKEEPING["timestamp"], "float32"
+            )
         if "subtask" in self.tables:
-            self.features.setdefault("subtask_index", Feature(None, COUNT, "int64"))
+            self.features.setdefault("subtask_index", ServedFeature(None, COUNT, "int64"))
         self.depth_units = _depth_units(self.features, attrs, is_from_lerobot)
         """By key, "m" or "mm" for each depth camera whose unit is known."""
         served = {feature.name for feature in self.features.values()}
@@ -154,7 +156,7 @@ class Steps:
 
 
 def _depth_units(
-    features: dict[str, Feature], attrs: list[dict[str, Any]], is_from_lerobot: bool
+    features: dict[str, ServedFeature], attrs: list[dict[str, Any]], is_from_lerobot: bool
 ) -> dict[str, str]:
     given = [each[DEPTH_UNITS] if isinstance(each.get(DEPTH_UNITS), dict) else {} for each in attrs]
     units = {}

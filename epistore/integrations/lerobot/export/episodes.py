@@ -21,7 +21,7 @@ from epistore.integrations.lerobot.statistics import (
     pixel_stats,
     sampled_pixels,
 )
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 
 DATA_PATHS = {
     "2.1": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
@@ -52,7 +52,7 @@ class Written:
 
 
 class RunWriter:
-    def __init__(self, root: Path, steps: Steps, version: str) -> None:
+    def __init__(self, root: Path, steps: ServedSteps, version: str) -> None:
         self._root, self._steps, self._version = root, steps, version
         self._videos: dict[str, tuple[int, Mp4File]] = {}
         """Each camera's open file, which is numbered after its first episode."""
@@ -125,7 +125,7 @@ class RunWriter:
         return self._root / template.format(video_key=camera, **v2, **file_address(number))
 
 
-def checked_rows(steps: Steps, name: str, episode: int) -> Rows:
+def checked_rows(steps: ServedSteps, name: str, episode: int) -> Rows:
     """An export has no checksums, so damage that got into it would never be found."""
     part, number = steps.episodes.snapshot.locate(int(steps.episodes.indices[episode]))
     deque(part.checked_pieces(name, number), maxlen=0)

@@ -20,7 +20,7 @@ from epistore.integrations.lerobot.export.meta import DATA_FILE_MB, VIDEO_FILE_M
 from epistore.integrations.lerobot.export.scores import move_scores
 from epistore.integrations.lerobot.export.tables import image_format
 from epistore.integrations.lerobot.features import BOOKKEEPING
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.selection import REJECTED
 
@@ -41,7 +41,7 @@ def export_lerobot(
     listener: Listener,
 ) -> None:
     _check_target(target, episodes)
-    steps = Steps(episodes, fps, for_files=True)
+    steps = ServedSteps(episodes, fps, for_files=True)
     _choose_features(steps, videos, listener.note)
     encoded: Counter[str] = Counter()
     with _draft_of(target, listener.note) as root:
@@ -75,7 +75,7 @@ def _check_target(target: Path, episodes: StoredEpisodes) -> None:
         raise UsageError(f"{target}: this lies inside the store. Name another folder.")
 
 
-def _choose_features(steps: Steps, videos: bool, note: Callable[[str], None]) -> None:
+def _choose_features(steps: ServedSteps, videos: bool, note: Callable[[str], None]) -> None:
     """Drop the cameras that no image file holds, and say all that LeRobot has no place for."""
     stored, left_out = steps.episodes, list(steps.left_out)
     for key, feature in list(steps.features.items()):
@@ -100,7 +100,7 @@ def _choose_features(steps: Steps, videos: bool, note: Callable[[str], None]) ->
         note(f"the observations after each episode's last action are left out: {some_of(finals)}")
 
 
-def _runs(steps: Steps, workers: int) -> Iterator[range]:
+def _runs(steps: ServedSteps, workers: int) -> Iterator[range]:
     """Consecutive episodes that make files of at most about LeRobot's sizes."""
     table_bytes, video_bytes = 0, 1.0
     for name, field, dtype in steps.features.values():
@@ -127,7 +127,7 @@ class _Pool(ThreadPoolExecutor):
     """Threads will do, since codecs and Parquet work without the interpreter's lock."""
 
     def __init__(
-        self, root: Path, steps: Steps, version: str, workers: int, progress: Progress
+        self, root: Path, steps: ServedSteps, version: str, workers: int, progress: Progress
     ) -> None:
         super().__init__(workers, thread_name_prefix="epistore-export")
         self._new_writer = partial(RunWriter, root, steps, version)

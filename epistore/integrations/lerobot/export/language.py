@@ -16,8 +16,8 @@ from epistore.core.lerobot_language import (
     timed_messages,
 )
 from epistore.core.rows import Array
-from epistore.integrations.lerobot.features import Feature
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.features import ServedFeature
+from epistore.integrations.lerobot.steps import ServedSteps
 
 _TEXTS = [(key, pa.string()) for key in ("role", "content", "style")]
 _REST = [("camera", pa.string()), ("tool_calls", pa.list_(pa.string()))]
@@ -27,7 +27,7 @@ TYPES = {
 }
 
 
-def declare_language(steps: Steps) -> None:
+def declare_language(steps: ServedSteps) -> None:
     """Give the stored columns their own keys back, and let subtasks be messages.
 
     Only subtasks that came with a `subtask_index` go back as one: LeRobot 0.7 reads none.
@@ -37,10 +37,10 @@ def declare_language(steps: Steps) -> None:
             steps.features[feature.name] = steps.features.pop(key)._replace(dtype="language")
     if "subtask" in steps.tables and "subtask_index" not in steps.episodes.fields:
         del steps.features["subtask_index"]
-        steps.features.setdefault(PERSISTENT, Feature(None, TEXT, "language"))
+        steps.features.setdefault(PERSISTENT, ServedFeature(None, TEXT, "language"))
 
 
-def language_column(steps: Steps, key: str, episodes: Array, at: Array) -> Any:
+def language_column(steps: ServedSteps, key: str, episodes: Array, at: Array) -> Any:
     """At one step of each of these episodes."""
     try:
         if key == EVENTS:
@@ -56,7 +56,7 @@ def language_column(steps: Steps, key: str, episodes: Array, at: Array) -> Any:
         ) from error
 
 
-def _persistent(steps: Steps, episode: int) -> list[Message]:
+def _persistent(steps: ServedSteps, episode: int) -> list[Message]:
     """The messages that hold at some step, each at the export's time of the first such step."""
     length, messages = len(steps.indices_of(episode)), []
     if steps.features[PERSISTENT].name is not None:

@@ -18,7 +18,7 @@ from epistore.integrations.lerobot.export.episodes import DATA_PATHS, VIDEO_PATH
 from epistore.integrations.lerobot.meta_folder import CHUNK_FILES, as_json, file_address
 from epistore.integrations.lerobot.metadata import ServedMetadata
 from epistore.integrations.lerobot.statistics import Stats, feature_stats, pixel_stats
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 from epistore.reading.timeline import list_keys
 
 DATA_FILE_MB, VIDEO_FILE_MB = 100, 200
@@ -29,7 +29,9 @@ _PLACED_ATTRS |= {SOURCE_KEYS, DEPTH_UNITS, SCORES, TOOLS}
 
 
 class MetaWriter:
-    def __init__(self, root: Path, steps: Steps, version: str, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, root: Path, steps: ServedSteps, version: str, note: Callable[[str], None]
+    ) -> None:
         self._root, self._steps, self._version = root, steps, version
         self._meta = ServedMetadata(steps)
         attrs = list(steps.episodes.all_attrs())

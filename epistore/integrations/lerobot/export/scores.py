@@ -14,10 +14,12 @@ from epistore.core.lerobot_keys import IS_SCORED, SCORE_FORMAT, SCORE_KEYS, SCOR
 from epistore.format import disk
 from epistore.integrations.lerobot.export.episodes import checked_rows
 from epistore.integrations.lerobot.export.tables import column_of, type_of
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.steps import ServedSteps
 
 
-def move_scores(root: Path, steps: Steps, repo_id: str | None, note: Callable[[str], None]) -> None:
+def move_scores(
+    root: Path, steps: ServedSteps, repo_id: str | None, note: Callable[[str], None]
+) -> None:
     """Write the score files, and take their columns out of the features."""
     scores: dict[str, dict[str, str]] = defaultdict(dict)
     for key, feature in steps.features.items():
@@ -40,7 +42,7 @@ def move_scores(root: Path, steps: Steps, repo_id: str | None, note: Callable[[s
             del steps.features[key]
 
 
-def _write(path: Path, steps: Steps, keys: dict[str, str], marks: dict[str, str]) -> None:
+def _write(path: Path, steps: ServedSteps, keys: dict[str, str], marks: dict[str, str]) -> None:
     """`keys` has the feature of each column. A step that is not scored gets no row."""
     features = steps.features
     for episode in range(len(steps.episodes)):
@@ -59,7 +61,7 @@ def _write(path: Path, steps: Steps, keys: dict[str, str], marks: dict[str, str]
             writer.write_table(table.filter(steps.read(flags, *place)[:, 0]) if flags else table)
 
 
-def _about(steps: Steps, name: str) -> dict[str, Any]:
+def _about(steps: ServedSteps, name: str) -> dict[str, Any]:
     """What the source's file said of itself, if the score came from one."""
     for attrs in steps.episodes.all_attrs():
         match attrs.get(SCORES):

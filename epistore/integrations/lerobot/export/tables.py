@@ -14,8 +14,8 @@ from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.format import disk
 from epistore.integrations.lerobot.export.language import TYPES, language_column
-from epistore.integrations.lerobot.features import Feature
-from epistore.integrations.lerobot.steps import Steps
+from epistore.integrations.lerobot.features import ServedFeature
+from epistore.integrations.lerobot.steps import ServedSteps
 
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 # By dtype and channels. LeRobot reads float depth from TIFF, as it writes it.
@@ -30,7 +30,7 @@ def image_format(field: Field) -> str | None:
     return _IMAGE_FORMATS.get((field.dtype.name, field.shape[2]))
 
 
-def write_steps(path: Path, steps: Steps, indices: range) -> None:
+def write_steps(path: Path, steps: ServedSteps, indices: range) -> None:
     """All features but the videos."""
     features = {key: f for key, f in steps.features.items() if f.dtype != "video"}
     images = {key: {"_type": "Image"} for key, feature in features.items() if feature.is_camera}
@@ -50,14 +50,14 @@ def write_steps(path: Path, steps: Steps, indices: range) -> None:
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
-def column_of(steps: Steps, key: str, episodes: Array, at: Array) -> Any:
+def column_of(steps: ServedSteps, key: str, episodes: Array, at: Array) -> Any:
     """A feature at one step of each of these episodes."""
     if (feature := steps.features[key]).dtype == "language":
         return language_column(steps, key, episodes, at)
     return _column(feature, steps.read(key, episodes, at)[:, 0])
 
 
-def type_of(feature: Feature) -> Any:
+def type_of(feature: ServedFeature) -> Any:
     if feature.is_camera:
         return _IMAGE
     if feature.dtype == "string":
@@ -65,7 +65,7 @@ def type_of(feature: Feature) -> Any:
     return _column(feature, np.empty((0, *feature.shape), feature.field.dtype)).type
 
 
-def _column(feature: Feature, values: Array) -> Any:
+def _column(feature: ServedFeature, values: Array) -> Any:
     if feature.is_camera:
         return pa.array([{"bytes": _image(frame, feature.field)} for frame in values], _IMAGE)
     if feature.dtype == "string":
