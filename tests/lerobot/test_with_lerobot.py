@@ -120,7 +120,9 @@ def test_lerobot_reads_what_we_export(root, version, path, tmp_path):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_lerobot_finds_the_steps_of_video_that_was_cut_within_groups(encoding, tmp_path):
     store, _ = cut_from_one_video(tmp_path, encoding)
-    compare(store, epistore.export(store, tmp_path / "out", workers=1), "open" in encoding)
+    folder = epistore.export(store, tmp_path / "out", workers=1)
+    compare(store, folder, is_lossy=True)  # the cut groups are encoded anew
+    compare(epistore.ingest(folder, tmp_path / "again.zarr", codec="keep", workers=1), folder)
 
 
 def test_lerobot_reads_our_own_h264_at_a_fractional_fps(path, tmp_path):
