@@ -1,7 +1,8 @@
 """Faults to plant in an episode, each at three strengths.
 
 A function changes the episode in place and returns the steps that it spoilt, or None if the
-episode has nothing to plant that fault in.
+episode has nothing to plant that fault in. It also says, from the data alone, if a plot would not
+show the fault: see `Site.is_visible`.
 """
 
 import numpy as np
@@ -29,6 +30,18 @@ class Site:
         self.main_state = max(self.state, key=lambda name: "state" in name, default=None)
         self.cameras = [name for name in episode if name.startswith("frames/")]
         self._peers = peers
+        self.is_visible = True
+        """Not if it lasts under 4 steps, or is no larger than what most untouched episodes have."""
+
+    def must_exceed(self, size, measure):
+        self.is_visible = size > np.median([measure(peer) for peer in self._peers])
+
+    def show(self, name, frames):
+        """Replace a camera's frames, which shows if they differ by more than the peers' do."""
+        first = self.episode[name][0].astype(np.float32)
+        change = np.abs(frames[0] - first).mean()
+        self.must_exceed(change, lambda peer: np.abs(peer[name][0] - first).mean())
+        self.episode[name] = frames
 
     def share(self, share):
         return max(1, round(share * self.usual_length))
@@ -46,6 +59,7 @@ class Site:
         values = self.episode[name].reshape(self.length, -1)[:, :: 7 if "frames" in name else 1]
         speeds = np.abs(np.diff(values.astype(np.float32), axis=0)).sum(axis=1)
         size = min(size, self.length - 3)
+        self.is_visible = size >= 4
         means = np.convolve(speeds, np.ones(size) / size, "valid")[1:-1]
         start = 2 + self.random.choice(np.flatnonzero(means >= min(speeds.mean() / 2, means.max())))
         return int(start), int(start + size)
@@ -68,6 +82,7 @@ class Site:
     def rest(self, at, share):
         """One step repeats, under a sensor's noise."""
         size = self.share(share)
+        self.is_visible = size >= 4
         self.take(np.insert(np.arange(self.length), at, np.full(size, at)))
         for name in self.state:
             values = self.episode[name]
@@ -97,6 +112,7 @@ def _leap(site, name, share, lasts):
     (at, low, high), step = site.dimension(name), int(site.random.integers(2, site.length - 2))
     sign = 1 if site.episode[name][step, at] < (low + high) / 2 else -1
     site.episode[name][step : None if lasts else step + 1, at] += sign * share * (high - low)
+    site.must_exceed(share * (high - low), lambda peer: np.abs(np.diff(peer[name][:, at])).max())
     return step, step + 1
 
 
@@ -199,7 +215,8 @@ def cameras_swapped(site, _):
     if len(site.cameras) < 2:
         return None
     one, other = site.random.choice(site.cameras, 2, replace=False)
-    site.episode[one], site.episode[other] = site.episode[other], site.episode[one]
+    frames, site.episode[other] = site.episode[other], site.episode[one]
+    site.show(one, frames)
     return 0, site.length
 
 
@@ -210,7 +227,7 @@ def camera_moved(site, share):
         return None
     frames = site.episode[site.cameras[0]]
     rows, columns = ((np.arange(n) - round(share * n)).clip(0) for n in frames.shape[1:3])
-    frames[:] = frames[:, rows][:, :, columns]
+    site.show(site.cameras[0], frames[:, rows][:, :, columns])
     return 0, site.length
 
 
