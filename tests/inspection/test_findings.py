@@ -14,7 +14,7 @@ from epistore.cli.app import app
 from epistore.inspection.checks import cohort
 from epistore.inspection.finding import KINDS
 from epistore.inspection.of_store import StoreInspection
-from tests.inspection.demos import TASK, demo, spoilt_demos
+from tests.inspection.demos import TASK, demo, late, spoilt_demos
 
 
 def run(*arguments):
@@ -120,6 +120,44 @@ def test_one_episode_is_held_against_itself():
     episode["actions"][150, 0] += 1.5
     episode["frames/top"][200:220] = episode["frames/top"][199]
     assert kinds_of([episode]) == {(0, "idle"), (0, "spike"), (0, "frozen")}
+
+
+@pytest.mark.parametrize(("wait", "is_long"), [(12, False), (30, True), (150, True)])
+def test_a_long_wait_is_masked_though_every_episode_has_it(path, wait, is_long):
+    steps = np.r_[[0] * wait, :100, [99] * wait]
+    epistore.ingest(without_cameras([demo(n, 100, steps) for n in range(12)]), path)
+    run("edit", path, "--mask", "idle")
+    store = epistore.open(path)
+    assert len(store) == 12
+    for number in range(12):
+        kept = np.flatnonzero(store.read(number)["masks"])
+        ends = (wait, wait + 101) if is_long else (0, len(steps) - 1)
+        assert (kept[0], kept[-1]) == pytest.approx(ends, abs=4)
+        assert len(kept) == kept[-1] + 1 - kept[0]
+
+
+def test_a_steady_action_without_a_state_may_be_a_velocity():
+    steps = np.r_[[0] * 30, :100]
+    assert kinds_of([{"actions": demo(n, 100, steps)["actions"]} for n in range(12)]) == set()
+
+
+def test_a_camera_that_lags_velocities_is_found_without_a_state():
+    episodes = []
+    for number in range(10):
+        whole = demo(number)
+        velocities = np.diff(whole["observations/state"][:, :2], axis=0)
+        frames = late(whole["frames/top"][:-1], 2 * (number == 4))
+        episodes.append({"actions": velocities, "frames/top": frames})
+    assert kinds_of(episodes) == {(4, "camera_lag")}
+
+
+def test_an_action_may_glide_to_its_limit_and_stay_a_little():
+    episodes = [{"actions": demo(n, 100)["actions"]} for n in range(12)]
+    for episode in episodes:
+        episode["actions"][:, 0] = np.linspace(0, 1, 100)
+    episodes[2]["actions"][:, 0] = np.linspace(0, 1.1, 100).clip(0, 1)
+    episodes[5]["actions"][:, 0] = np.linspace(0, 1.5, 100).clip(0, 1)
+    assert kinds_of(episodes) == {(5, "stuck")}
 
 
 def test_wrapping_angles_a_trembling_arm_and_a_clock_in_nanoseconds_are_no_faults():

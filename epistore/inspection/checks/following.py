@@ -108,7 +108,7 @@ def not_following(cohort: Cohort, stalled: Array) -> Iterator[Finding]:
     lasting = off & np.roll(off, 1) & np.roll(off, -1)
     off = lasting | np.roll(lasting, 1) | np.roll(lasting, -1)
     counts = cohort.sums(off)
-    most = max(min(_MIN_STEPS, cohort.moment), 3 * float(cohort.usual(counts)))
+    most = max(min(_MIN_STEPS, cohort.moment), cohort.moment / 3, 3 * float(cohort.usual(counts)))
     for episode in sorted(set(np.flatnonzero(counts >= most).tolist()) - lagging):
         own = cohort.rows_of(episode)
         for start, stop in spans(own.start + np.flatnonzero(off[own]), gap=cohort.moment):

@@ -10,7 +10,7 @@ from epistore.core.rows import Array
 
 SAMPLE_FRAMES = 8
 
-# Only a grid of so many pixels each way is looked at, which costs far less than reading the frame.
+# Up to so many pixels each way are looked at, which costs less than reading the frame.
 GRID = 32
 # A covered lens gives noise up to about here. Depth, labels and grid worlds mean something by
 # such values, so they are black only at zero.
@@ -48,30 +48,28 @@ class Footage:
         self.still_frames = steps_to_check(np.ones(len(steps), bool), everything=False)
         """Which of the frames are kept as `stills`."""
         self._is_photo = is_photo(field)
-        self._grid, colours = _grid(field.shape)
-        stills, done, last = [np.empty((0, *colours.shape), field.dtype)], 0, None
-        for block in blocks:
-            frames, own = block.reshape(len(block), -1), slice(done, done + len(block))
+        places = _places(field.shape)
+        stills, done, last = [np.empty((0, *places.shape), field.dtype)], 0, None
+        for frames in blocks:
+            own = slice(done, done + len(frames))
             self._measure(frames, frames[0] if last is None else last, own)
             kept = self.still_frames[(self.still_frames >= done) & (self.still_frames < own.stop)]
-            stills += [frames[at].take(colours)[None] for at in (kept - done).tolist()]
+            stills += [frames[at].take(places)[None] for at in (kept - done).tolist()]
             done, last = own.stop, frames[-1].copy()
         self.is_repeat[:1] = False
         self.stills = np.concatenate(stills)
         """By still, colour and pixel of the grid."""
 
     def _measure(self, frames: Array, before: Array, own: slice) -> None:
-        points = np.empty((len(frames) + 1, len(self._grid)), frames.dtype)
-        points[0] = before[self._grid]
-        np.take(frames, self._grid, axis=1, out=points[1:], mode="wrap")  # the mode without a copy
+        points = np.concatenate([_points(before[None]), _points(frames)])
         now, then = points[1:], points[:-1]
         brightest = now.max(axis=1)
         if self._is_photo:
             change = np.maximum(now, then)
             change -= np.minimum(now, then)
             # Noise changes many pixels a little, and motion changes some by much.
-            change = change.clip(_CODEC_NOISE, _CODEC_NOISE + _FULL_CHANGE, out=change)
-            totals = np.add.reduce(change, axis=1, dtype=np.uint16) / len(self._grid)
+            change.clip(np.uint8(_CODEC_NOISE), np.uint8(_CODEC_NOISE + _FULL_CHANGE), out=change)
+            totals = np.add.reduce(change, axis=1, dtype=np.uint16) / change.shape[1]
             self.motion[own] = (totals - _CODEC_NOISE) / _FULL_CHANGE
             self.contrast[own] = brightest - now.min(axis=1)
         else:
@@ -80,23 +78,30 @@ class Footage:
         level = _BLACK_LEVEL if self._is_photo else 0
         for at in np.flatnonzero(brightest <= level).tolist():
             self.is_black[own.start + at] = frames[at].max() <= level and frames[at].min() >= 0
-        quiet = np.flatnonzero(self.motion[own] == 0)
-        for at in quiet[(now[quiet] == then[quiet]).all(axis=1)].tolist():
+        for at in np.flatnonzero((now == then).all(axis=1)).tolist():
             previous = frames[at - 1] if at else before
             self.is_repeat[own.start + at] = np.array_equal(frames[at], previous)
 
 
-@cache
-def _grid(shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Places in a flattened frame: of one colour of each grid pixel, and of up to three.
+def _colours(channels: int) -> range:
+    """Up to three. Of stacked frames these are in the last, which is the newest."""
+    return range(channels)[-3:] if channels % 3 == 0 else range(channels)[:3]
 
-    Of stacked frames these are in the last, which is the newest.
-    """
+
+def _points(frames: Array) -> Array:
+    """Evenly spaced pixels, each row in one colour. Slices are faster than an index."""
+    down, across = (-(-side // GRID) for side in frames.shape[1:3])
+    pixels = frames[:, down // 2 :: down, across // 2 :: across]
+    colours, points = _colours(frames.shape[3]), np.empty(pixels.shape[:3], frames.dtype)
+    for first, colour in enumerate(colours):
+        points[:, first :: len(colours)] = pixels[:, first :: len(colours), :, colour]
+    return points.reshape(len(frames), -1)
+
+
+@cache
+def _places(shape: tuple[int, ...]) -> Array:
+    """By colour, where the pixels of a still are in a flattened frame."""
     height, width, channels = shape
-    rows, columns = (
-        (np.arange(count := min(side, GRID)) * 2 + 1) * side // (2 * count)
-        for side in (height, width)
-    )
-    pixels = (rows[:, None] * width + columns).reshape(-1) * channels
-    shown = np.arange(channels)[-3:] if channels % 3 == 0 else np.arange(min(3, channels))
-    return pixels + shown[np.arange(len(pixels)) % len(shown)], pixels + shown[:, None]
+    rows, columns = ((np.arange(GRID) * 2 + 1) * side // (2 * GRID) for side in (height, width))
+    places: Array = np.add.outer(_colours(channels), (rows[:, None] * width + columns) * channels)
+    return places.reshape(len(places), -1)

@@ -23,6 +23,8 @@ def spikes_and_jumps(cohort: Cohort) -> Iterator[Finding]:
     leaps = cohort.moves - np.maximum(before, after)
     np.maximum(leaps, np.minimum(before, after) - cohort.moves, out=leaps)
     np.minimum(leaps, cohort.speeds, out=leaps)
+    # What precedes an episode's first move is unknown, so it may only be setting off.
+    leaps[:, ~np.roll(cohort.follows, 1)] /= 2
     if cohort.has_peers:
         usual = cohort.usual(np.maximum.reduceat(leaps, cohort.starts, axis=1))
     elif (size := leaps.shape[1] // _STRETCHES) >= _MIN_STRETCH:
@@ -93,7 +95,10 @@ def stuck_actions(cohort: Cohort, resting: Array) -> Iterator[Finding]:
             starts, stops = cohort.runs(held & (signed >= edge))
             sizes = stops - starts + 1
             longest = max(least, 3 * cohort.usual_greatest(starts, sizes))
-            for start, size in zip(starts[sizes > longest], sizes[sizes > longest], strict=True):
+            # One that glides to its limit, as a joint does that folds away, may stay twice as long.
+            edges = cohort.speeds[curve].take([starts - 1, stops], mode="clip").max(axis=0)
+            is_long = sizes > longest * np.where(edges > cohort.ranges[curve] / 10, 1, 2)
+            for start, size in zip(starts[is_long], sizes[is_long], strict=True):
                 time = cohort.duration(int(size))
                 message = f"stays at its {limit} limit, {values[start]:.4g}, for {time}."
                 rows = slice(start - 1, start - 1 + size)

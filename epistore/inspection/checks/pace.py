@@ -13,6 +13,7 @@ from epistore.inspection.finding import Finding
 _WINDOW = 4
 # The robot is at rest below this share of its mean pace.
 _RESTING_PACE = 0.08
+_LONG_WAIT_SECONDS = 2
 
 
 def rests_and_stalls(cohort: Cohort) -> Array:
@@ -39,18 +40,24 @@ def rests_and_stalls(cohort: Cohort) -> Array:
         return paces
 
     actions, state = pace(cohort.is_action), pace(~cohort.is_action)
-    rests = np.maximum(actions, state) < _RESTING_PACE
+    either = np.maximum(actions, state)
+    # Much rest lowers the mean pace, against which a sensor's noise would pass for motion.
+    rests = either * np.clip(np.mean(either > 0.3) / 0.75, 0.2, 1) < _RESTING_PACE
     stalls = ~rests & (state < np.minimum(actions / 10, _RESTING_PACE))
     # A state always sets off a few steps after its actions, so a stall must outlast a window.
     lasts = np.convolve(stalls, np.ones(_WINDOW), "full") == _WINDOW
     stalls = np.convolve(lasts, np.ones(_WINDOW), "valid") > 0
     for n in range(_WINDOW + 1):
         flags[:, n : n + count] |= np.stack([rests, stalls]) & unbroken
+    # A live sensor never repeats itself exactly, so there even a short stall is sure.
+    if not cohort.is_action.all():
+        repeats = ~cohort.speeds[~cohort.is_action].any(axis=0) & cohort.follows
+        flags[1] |= repeats & ~flags[0]
     return flags
 
 
 def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
-    """Starts, ends and pauses are each held against their like, as many tasks end in a wait."""
+    """Starts, ends and pauses are each held against their like in the peers."""
     starts, stops = cohort.runs(resting)
     sizes, owners = stops - starts, cohort.owners[starts]
     is_start = starts == cohort.starts[owners]
@@ -64,6 +71,10 @@ def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
     for place, there in places.items():
         usual = cohort.usual_greatest(starts[there], sizes[there])
         limit = max(least, 2.5 * usual)
+        # A long wait teaches a policy to wait, however many episodes have it. Without a state,
+        # a steady action may as well be a velocity.
+        if place != "in mid-episode" and not cohort.is_action.all():
+            limit = min(limit, _LONG_WAIT_SECONDS * cohort.second)
         for run in np.flatnonzero(there & (sizes > limit)):
             size, rows = int(sizes[run]), slice(starts[run], stops[run])
             where = "in the whole episode" if is_start[run] and is_end[run] else place

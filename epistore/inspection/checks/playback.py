@@ -92,6 +92,8 @@ class Playback:
         # Roots, as the change of a picture levels off with speed. The fit has no constant
         # term, so a robot at rest explains no motion.
         speeds = np.sqrt(cohort.speeds[curves])
+        if cohort.is_action.all():  # they may be velocities, which move the arm into the next step
+            speeds = np.r_[speeds, np.roll(np.sqrt(np.abs(cohort.values)), 1, axis=1)]
         (weights,) = least_squares(speeds[:, rows], np.sqrt(self.motion[None, rows]))
         expected: Array = (weights @ speeds).clip(0)
         return expected
@@ -149,13 +151,15 @@ class Playback:
         lags = np.arange(-reach, reach + 1)
         fits = np.stack([cohort.sums(shown * padded[places - lag]) for lag in lags], axis=1)
         usual = int(fits[long_enough].mean(axis=0).argmax())
-        if (usual_fit := float(np.median(fits[long_enough, usual]))) < 0.3:
+        if (usual_fit := float(np.median(fits[long_enough, usual]))) < 0.2:
             return  # this camera does not show the robot's motion well enough to tell
         best = fits.argmax(axis=1)
         # How far a correlation over so many steps strays by chance.
         chance = 1 / np.sqrt(np.maximum(counts, 1))
-        excess = (fits.max(axis=1) - fits[:, usual]) / np.maximum(0.15, 2 * chance)
-        is_clear = fits.max(axis=1) > np.maximum(0.6 * usual_fit, 4 * chance)
+        # In Fisher's z, as a step from 0.8 to 0.9 says more than one from 0.3 to 0.4.
+        scores = np.arctanh(fits.clip(-0.99, 0.99))
+        excess = (scores.max(axis=1) - scores[:, usual]) / np.maximum(0.15, 2.5 * chance)
+        is_clear = scores.max(axis=1) > np.maximum(0.6 * usual_fit, 3.3 * chance)
         for episode in long_enough[(is_clear & (excess > 1))[long_enough]].tolist():
             lag = int(best[episode]) - usual
             how = "behind" if lag > 0 else "ahead of"

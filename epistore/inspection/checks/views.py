@@ -36,8 +36,6 @@ class View:
                 SAMPLE_FRAMES
             )
             """By episode, colour and pixel."""
-            some = self.means[:: len(self.means) // _MAX_STILLS + 1]
-            self.usual: Array = np.sort(some, axis=0)[len(some) // 2]
 
     @property
     def has_peers(self) -> bool:
@@ -45,16 +43,7 @@ class View:
 
     def swapped_colours(self) -> Iterator[Finding]:
         """Where the peers are reddish an episode is bluish, and the other way round."""
-        tints = self.means[:, 0] - self.means[:, 2]
-        norms = np.linalg.norm(tints, axis=1)
-        if np.median(norms) < np.sqrt(tints.shape[1]):  # grey, to within a level
-            return
-        tints /= norms[:, None] + 1e-9
-        total = tints.sum(axis=0)
-        agreement = (tints @ total - 1) / (len(tints) - 1)
-        middle, deviation = spread(agreement)
-        limit = min(-middle / 2, middle - 4 * deviation)
-        for at in np.flatnonzero((agreement < limit) & (middle > 0)).tolist():
+        for at in _reversed(self.means[:, 0] - self.means[:, 2]):
             rows = self._cohort.rows_of(self.episodes[at])
             message = "has red and blue swapped, compared with its peers."
             yield self._cohort.finding("colours_swapped", rows, np.inf, message, self.name)
@@ -113,16 +102,23 @@ def odd_views(cohort: Cohort, views: list[View]) -> Iterator[Finding]:
 
 
 def _swapped(cohort: Cohort, one: View, other: View) -> Iterator[Finding]:
-    """Each of two cameras is far more like the other's usual view than like its own."""
-    episodes, *positions = np.intersect1d(one.episodes, other.episodes, True, True)
-    ratios = [
-        np.abs(own.means[at] - own.usual).mean(axis=(1, 2))
-        / (np.abs(own.means[at] - foreign.usual).mean(axis=(1, 2)) + 1)
-        for own, foreign, at in zip((one, other), (other, one), positions, strict=True)
-    ]
-    excess = np.minimum(*ratios) / 1.25
-    for at in np.flatnonzero(excess > 1).tolist():
+    """The difference between two cameras' pictures is the reverse of that in the peers."""
+    episodes, ones, others = np.intersect1d(one.episodes, other.episodes, True, True)
+    for at in _reversed(one.means[ones] - other.means[others]) if len(ones) >= MIN_PEERS else ():
         for own, foreign in ((one, other), (other, one)):
             rows = cohort.rows_of(episodes[at])
             message = f"shows what {foreign.name} does in its peers, and the other way round."
-            yield cohort.finding("cameras_swapped", rows, excess[at], message, own.name)
+            yield cohort.finding("cameras_swapped", rows, np.inf, message, own.name)
+
+
+def _reversed(differences: Array) -> list[int]:
+    """The episodes whose differences have the opposite signs to those of most others."""
+    flat = differences.reshape(len(differences), -1)
+    norms = np.linalg.norm(flat, axis=1)
+    if np.median(norms) < np.sqrt(flat.shape[1]):  # there are none, to within a level
+        return []
+    flat /= norms[:, None] + 1e-9
+    agreement = (flat @ flat.sum(axis=0) - 1) / (len(flat) - 1)
+    middle, deviation = spread(agreement)
+    limit = min(-middle / 2, middle - 4 * deviation)
+    return np.flatnonzero((agreement < limit) & (middle > 0)).tolist()
