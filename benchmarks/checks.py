@@ -121,10 +121,11 @@ def load(folder, work, sample):
 def trials(episodes, names):
     random = np.random.default_rng(0)
     waiting = [(name, strength) for strength in range(3) for name in names]
+    roomy = [number for number, episode in enumerate(episodes) if len(episode["actions"]) >= 10]
     while waiting:
         changed, planted = list(episodes), {}
         count = max(1, round(_FAULTY_SHARE * len(episodes)))
-        for number in random.choice(len(episodes), count, replace=False).tolist():
+        for number in random.choice(roomy, count, replace=False).tolist():
             while waiting and number not in planted:
                 name, strength = waiting.pop()
                 plant, strengths, _ = FAULTS[name]

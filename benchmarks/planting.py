@@ -112,7 +112,8 @@ def _leap(site, name, share, lasts):
     (at, low, high), step = site.dimension(name), int(site.random.integers(2, site.length - 2))
     sign = 1 if site.episode[name][step, at] < (low + high) / 2 else -1
     site.episode[name][step : None if lasts else step + 1, at] += sign * share * (high - low)
-    site.must_exceed(share * (high - low), lambda peer: np.abs(np.diff(peer[name][:, at])).max())
+    size = share * (high - low)
+    site.must_exceed(size, lambda peer: np.abs(np.diff(peer[name][:, at])).max(initial=0))
     return step, step + 1
 
 
