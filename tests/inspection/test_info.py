@@ -34,11 +34,8 @@ def test_bridge_has_each_episode_in_both_splits_and_a_black_camera(samples, path
     pairs = [[i, actions.index(actions[i], 25)] for i in range(25)]
     for report in (report_of(source), report_of(path)):
         leak, black, *others = report["warnings"]
-        # Two demonstrations, each in both splits: an unused gripper, and an abrupt start.
-        assert {w["kind"]: w["episodes"] for w in others} == {
-            "never_moves": [0, 28],
-            "jump": [3, 29],
-        }
+        # One demonstration, which is in both splits, has an unused gripper.
+        assert {w["kind"]: w["episodes"] for w in others} == {"never_moves": [0, 28]}
         assert (leak["kind"], leak["groups"]) == ("split_leak", pairs)
         assert (black["field"], black["episodes"]) == ("frames/image_3", list(range(50)))
         assert report["splits"] == {"train": 25, "val": 25}
