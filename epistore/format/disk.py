@@ -19,7 +19,7 @@ Bytes: TypeAlias = bytes | Array
 
 _BUFFER_BYTES = 2**18
 _WRITEBACK_BYTES = 2**23
-_SYNCS_AT_ONCE = 16
+_SYNCS_AT_ONCE = 8
 _MAX_HELD_FILES = 32
 _APPENDING = os.O_WRONLY | os.O_APPEND
 

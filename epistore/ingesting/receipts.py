@@ -85,12 +85,20 @@ def without_taken(plan: IngestPlan, receipts: Sequence[Receipt]) -> IngestPlan:
     # The same files may make other units when fewer of them are named.
     settings = plan.settings.to_json() | {"limit": None, "shard": None}
     whole = {name for receipt in receipts if receipt.settings == settings for name in receipt.files}
+    divided_otherwise = [
+        receipt
+        for receipt in receipts
+        if plan.settings.to_json() == settings
+        and receipt.files.keys() <= now.files.keys()
+        and not receipt.units.keys() <= now.units.keys()
+    ]
     spans = []
     for span in plan.spans:
         files = stamps_of(span.unit.files)
         changed = [name for name, stamp in files.items() if stamps.get(name, stamp) != stamp]
         if span.unit.name not in taken and not (files and whole.issuperset(files)):
             _check_no_overlap(span, settings, receipts)
+            _check_same_division(span, divided_otherwise)
             spans.append(span)
         elif changed:
             raise SourceError(
@@ -200,6 +208,16 @@ def _check_no_overlap(
                 f"{names[0]}: it was ingested with the options {options}, so appending it with "
                 "others might store episodes twice. Ingest it to a store of its own and merge."
             )
+
+
+def _check_same_division(span: UnitSpan, divided_otherwise: Sequence[Receipt]) -> None:
+    """An earlier release, or an ingest of fewer files, may have cut a file into other units."""
+    names = list(map(str, span.unit.files))
+    if names and any(all(name in each.files for name in names) for each in divided_otherwise):
+        raise SourceError(
+            f"{names[0]}: the store holds a part of it, which was divided differently then, so "
+            "appending the rest might store episodes twice. Ingest it again with --overwrite."
+        )
 
 
 def _changed_settings(before: dict[str, Any], now: dict[str, Any], *but: str) -> Iterator[str]:

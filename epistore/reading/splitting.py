@@ -104,7 +104,7 @@ def _coarse_frames(episodes: StoredEpisodes, position: int, name: str) -> Array:
     """An episode's first, middle and last frame, as the means of 8x8 regions."""
     parts, first_rows = episodes.locations(slice(position, position + 1))
     steps = np.linspace(0, episodes.lengths[position] - 1, 3).astype(np.int64)
-    means = episodes.take(name, Slots(parts, (first_rows + steps)[None]))[0]
+    means: Array = episodes.take(name, Slots(parts, (first_rows + steps)[None]))[0]
     for axis in (1, 2):
         strips = np.array_split(means, min(8, means.shape[axis]), axis)
         means = np.stack([strip.mean(axis) for strip in strips], axis)

@@ -95,7 +95,9 @@ def test_a_damaged_chunk_decodes_as_it_does_alone_or_not_at_all(codec):
     assert 0 < accepted < 3000
 
 
-def test_damage_in_a_batch_is_named_by_its_row(path, codec):
+def test_damage_in_a_batch_is_named_by_its_row(path, codec, monkeypatch):
+    """As in a large field, whose checksums may not have been reached yet."""
+    monkeypatch.setattr("epistore.reading.checking.Checker.check", lambda *_: None)
     write(path, [{"frames/top": FRAMES}], codec)
     file, start = shard_of(path, "frames/top"), sum(map(len, chunks_of(codec)[:5]))
     data = bytearray(file.read_bytes())

@@ -41,6 +41,15 @@ def test_a_moved_source_is_not_appended_again_and_a_copy_is_noted(source, path, 
     assert "if it is a copy" in caplog.text
 
 
+def test_the_rest_of_a_file_that_was_divided_differently_is_not_appended(source, path):
+    source.mkdir()
+    np.savez(source / "a.npz", obs=np.arange(6), actions=np.arange(6), terminals=np.ones(6, bool))
+    epistore.ingest(source, path, limit=2)
+    edit_receipts(path, lambda r: r.update(units={f"{k} 0": v for k, v in r["units"].items()}))
+    with pytest.raises(EpistoreError, match=r"a.npz.*divided differently.*twice"):
+        epistore.ingest(source, path, append=True)
+
+
 def test_a_file_that_was_skipped_is_appended_once_it_is_whole(source, path):
     expected = npz_source(source, range(3))
     whole = (source / "2.npz").read_bytes()

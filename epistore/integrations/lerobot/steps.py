@@ -158,7 +158,7 @@ class ServedSteps:
 def _depth_units(
     features: dict[str, ServedFeature], attrs: list[dict[str, Any]], is_from_lerobot: bool
 ) -> dict[str, str]:
-    given = [each[DEPTH_UNITS] if isinstance(each.get(DEPTH_UNITS), dict) else {} for each in attrs]
+    given = [own if isinstance(own := each.get(DEPTH_UNITS), dict) else {} for each in attrs]
     units = {}
     for key, camera in ((key, each) for key, each in features.items() if each.is_depth):
         usual = usual_depth_unit(camera.field) if is_from_lerobot else None
