@@ -1,17 +1,19 @@
 """What loading video costs a trainer: its interpreter's lock, and its process's time."""
 
 import os
-import statistics
 import time
 from itertools import islice
+from statistics import median
 
+import numpy as np
 import psutil
 
 import epistore
 from benchmarks import footage
 from benchmarks.data import warm
-from benchmarks.isolated import isolated
+from benchmarks.isolated import in_turns
 from benchmarks.report import Section, Target
+from benchmarks.trial import timed_turns
 
 _BUSY = 0.7
 _BUFFER = "500MB"
@@ -30,19 +32,13 @@ def batches_of(kind, path, resize, batch, workers):
 
 
 def throughput(kind, path, resize, batch, workers, seconds):
-    """Batches a second, and this process's share of all the processor time."""
+    """In each turn, the batches a second, and the processor time so far, here and in workers."""
     import torch
 
     torch.set_num_threads(1)
     batches = batches_of(kind, path, resize, batch, workers)
-    for duration in (seconds, 3 * seconds):  # the first round warms up
-        next(batches)
-        start, own, others, count = time.perf_counter(), time.process_time(), _workers_time(), 0
-        while time.perf_counter() - start < duration or count % 16:
-            next(batches)
-            count += 1
-    own, others = time.process_time() - own, _workers_time() - others
-    return count / (time.perf_counter() - start), own / (own + others)
+    for rate in timed_turns(batches, seconds):
+        yield rate, time.process_time(), _workers_time()
 
 
 def _workers_time():
@@ -50,10 +46,7 @@ def _workers_time():
 
 
 def time_lost(kind, path, resize, batch, step_seconds, seconds):
-    """The share of its time that a trainer loses, against the same steps without any loading.
-
-    Stretches with and without take turns, since a shared machine's speed drifts.
-    """
+    """In each turn, the share of its time that a trainer loses against steps without loading."""
     import torch
 
     torch.set_num_threads(1)
@@ -68,13 +61,10 @@ def time_lost(kind, path, resize, batch, step_seconds, seconds):
 
     calls = round(step_seconds / steps(range(1), 100_000) * 100_000)
     count = 16 * max(1, round(seconds / step_seconds / 16))
-    steps(islice(batches, count), calls)
-    shares = []
-    for _ in range(5):
+    while True:
         loading = steps(islice(batches, count), calls)
-        time.sleep(0.3)  # for the worker to finish what it was given
-        shares.append(1 - steps(range(count), calls) / loading)
-    return statistics.median(shares)
+        time.sleep(seconds / 2)  # for the worker to finish what it was given
+        yield 1 - steps(range(count), calls) / loading
 
 
 def feeding(options):
@@ -90,23 +80,25 @@ def feeding(options):
     targets, seconds = [], options.seconds
     for label, video in videos.items():
         warm(video[0])
-        rounds = [
-            {
-                (kind, workers): isolated(throughput, kind, *video, workers, seconds / 2)
-                for kind in ("loader", "stock")
-                for workers in (1, 2)
-            }
-            for _ in range(options.rounds)
-        ]
-        rates = {key: statistics.median(each[key][0] for each in rounds) for key in rounds[0]}
+        settings = ("loader", 1), ("loader", 2), ("stock", 1), ("stock", 2), ("buffered", 2)
+        contenders = {
+            (kind, workers): (throughput, (kind, *video, workers, seconds / 2), None)
+            for kind, workers in settings
+        }
+        turns = in_turns(contenders, 1 + 2 * options.rounds)
+        rates = {key: median(each[key][0] for each in turns) for key in settings}
+        gains = {
+            kind: median(each[kind, 2][0] / each[kind, 1][0] for each in turns)
+            for kind in ("loader", "stock")
+        }
+        own = {}
+        for how, kind in (("", "loader"), (", with a buffer", "buffered")):
+            _, here, there = np.subtract(turns[-1][kind, 2], turns[0][kind, 2])
+            own[how] = here / (here + there)
         step, is_large = 1 / rates["loader", 1] / _BUSY, video[0] == large
-        lost = {
-            kind: isolated(time_lost, kind, *video, step, seconds) for kind in ("loader", "stock")
-        }
-        own = {
-            "": statistics.median(each["loader", 2][1] for each in rounds),
-            ", with a buffer": isolated(throughput, "buffered", *video, 2, 2 * seconds)[1],
-        }
+        trainers = {kind: (time_lost, (kind, *video, step, seconds / 4), None) for kind in gains}
+        turns = in_turns(trainers, 3 * options.rounds)
+        lost = {kind: median(each[kind] for each in turns) for kind in gains}
         targets += [
             Target(f"{label}: trainer's time lost, Loader", lost["loader"], at_most=0.05),
             Target(f"{label}: trainer's time lost, DataLoader", lost["stock"]),
@@ -114,10 +106,10 @@ def feeding(options):
             Target(f"{label}: windows/s, DataLoader with 2", rates["stock", 2] * video[2]),
             Target(
                 f"{label}: 2 workers / 1, Loader",
-                rates["loader", 2] / rates["loader", 1],
+                gains["loader"],
                 None if is_large else 1.8,
             ),
-            Target(f"{label}: 2 workers / 1, DataLoader", rates["stock", 2] / rates["stock", 1]),
+            Target(f"{label}: 2 workers / 1, DataLoader", gains["stock"]),
             *(
                 Target(
                     f"{label}: trainer's share of all processor time{how}",

@@ -2,9 +2,7 @@
 
 import statistics
 import subprocess
-import sys
 import tarfile
-import time
 from io import BytesIO
 
 import numpy as np
@@ -12,8 +10,9 @@ import numpy as np
 import epistore
 from benchmarks import footage
 from benchmarks.data import warm
-from benchmarks.isolated import ROOT, isolated
+from benchmarks.isolated import ROOT, in_turns
 from benchmarks.report import Section, Target
+from benchmarks.trial import timed_turns
 
 RELEASE = "01addc8"
 
@@ -30,13 +29,8 @@ def samples_per_second(path, kind, batch, stock_workers, seconds):
     else:
         stock = torch.utils.data.DataLoader(samples, batch, True, num_workers=stock_workers)
         batches = (each for _ in range(10**6) for each in stock)
-    for duration in (seconds / 2, seconds):  # the first round warms up
-        next(batches)
-        start, count = time.perf_counter(), 0
-        while time.perf_counter() - start < duration or count % 16:
-            next(batches)
-            count += 1
-    return count * batch / (time.perf_counter() - start)
+    next(timed_turns(batches, 5 * seconds))  # long enough to fault a small store in
+    yield from (rate * batch for rate in timed_turns(batches, seconds))
 
 
 def _stores(options):
@@ -83,12 +77,10 @@ def against_release(options):
         "transitions, Loader": ("rl", "transitions", 256, None),
     }.items():
         warm(paths[store])
-        call = samples_per_second, paths[store], *settings, options.seconds
-        rounds = [
-            (isolated(*call), isolated(*call, first_on_path=options.work / RELEASE))
-            for _ in range(options.rounds)
-        ]
-        print(f"  {label}: {np.round(rounds).tolist()}", file=sys.stderr)
-        targets.append(Target(label, statistics.median(now / then for now, then in rounds), 0.95))
-    about = f"Speed now / speed at {RELEASE}. The two take turns, and the median round counts."
+        arguments = paths[store], *settings, options.seconds / 6
+        code = {"now": None, "then": options.work / RELEASE}
+        contenders = {name: (samples_per_second, arguments, path) for name, path in code.items()}
+        ratios = [each["now"] / each["then"] for each in in_turns(contenders, 5 * options.rounds)]
+        targets.append(Target(label, statistics.median(ratios), 0.95))
+    about = f"Speed now / speed at {RELEASE}. The two take short turns, and the median counts."
     return Section("Against the latest release", about, targets)

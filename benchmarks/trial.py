@@ -13,6 +13,8 @@ from benchmarks.data import Data, size_of, warm
 from benchmarks.isolated import PEERS_PYTHON, isolated
 
 _LAPS = 5
+# Batches arrive in groups, so a turn counts a multiple of the largest.
+_LARGEST_GROUP = 16
 
 
 @dataclass
@@ -72,6 +74,19 @@ class Workload:
             workers,
         )
         return isolated(function, spec, *more, python=python)
+
+
+def timed_turns(batches, seconds):
+    """Batches a second in each turn. What was prepared between two turns is taken off the clock."""
+    while True:
+        for duration in (seconds / 4, seconds):
+            start, count = time.perf_counter(), 0
+            while time.perf_counter() - start < duration or count % _LARGEST_GROUP:
+                next(batches)
+                count += 1
+        rate = count / (time.perf_counter() - start)
+        time.sleep(seconds / 2)  # for the workers to finish what they were given
+        yield rate
 
 
 def make_reader(spec):

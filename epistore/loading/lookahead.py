@@ -17,6 +17,7 @@ from epistore.core.slots import Slots, StoredValues, positions_or_all
 from epistore.loading.ordering import Ordering
 from epistore.loading.shuffle_buffer import ShuffleBuffer
 from epistore.loading.workers import Staffing, Workers
+from epistore.reading.field_reader import FieldReader
 from epistore.sampling.lane_choice import is_buffered
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.plan import Plan
@@ -157,9 +158,9 @@ class Lookahead:
         for sample, number in enumerate(runs.tolist()):
             if number not in self._waiting:
                 self._waiting[number], is_first[sample] = _Run(group.number), True
-        first_reads = []
+        first_reads: list[tuple[StoredValues, Slots]] = []
         for rows, samples in plan.rows():
-            if rows.is_near_anchor and isinstance(values := rows.values, StoredValues):
+            if rows.is_near_anchor and isinstance(values := rows.values, FieldReader):
                 own = positions_or_all(samples)
                 first_reads.append((values, rows.slots.only(np.flatnonzero(is_first[own]))))
                 if is_buffered(values.field):

@@ -7,7 +7,7 @@ processes get places in a table, which stay theirs until their batch has been ha
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
@@ -18,6 +18,7 @@ from epistore.core.fields import Field
 from epistore.core.rows import Array, as_bytes
 from epistore.core.slots import Read, Slots, StoredValues
 from epistore.io.shared_memory import HUGE_PAGE, use_huge_pages
+from epistore.loading.decoders import Decoders
 from epistore.loading.workers import Started, Workers
 from epistore.reading.row_table import RowTable, zeroed_bytes
 from epistore.sampling.lane_choice import BOOKKEEPING_BYTES
@@ -27,36 +28,52 @@ WantedRows = Mapping[StoredValues, Mapping[int, float]]
 """For each field, the keys of some rows, and the last batch that needs each."""
 
 # Short runs are read several at a time, since each job has a fixed cost.
-_JOB_BYTES = 2**21
+_JOB_BYTES = 2**22
 _NOT_HELD = 0
+_FREE = -1.0
 
 
 class _Pool:
     """Room for rows of one type. Only the places that were ever used take up memory."""
 
-    def __init__(self, field: Field, size: int, workers: Workers, values: StoredValues) -> None:
+    def __init__(self, field: Field, size: int, decoders: Decoders | None) -> None:
         self.row_bytes = field.step_bytes + BOOKKEEPING_BYTES
-        decoders = workers.decoders_of(values)
+        count = 1 + size // self.row_bytes
         new_memory = partial(decoders.new_memory, is_reserved=False) if decoders else zeroed_bytes
-        self.table = RowTable(field, 1 + size // self.row_bytes, new_memory)
+        self.table = RowTable(field, count, new_memory)
         self._small_pages = as_bytes(self.table.rows)[: None if decoders else 0]
         """The shared memory that is not in use yet. It gets huge pages as it comes into use."""
-        self.last_batches: list[float] = [-1]
-        """For each place that was ever used, the last batch that needs its row, or inf for good."""
-        self.loads: list[Started[None] | None] = [None]
-        """For each place, the work that writes its row."""
+        self.used = 0
+        """How many places were ever used, besides place 0, which is for padding."""
         self.free: list[int] = []
+        self.last_batches = np.full(count, _FREE)
+        """For each place, the last batch that needs its row, or inf if that is held for good."""
+        self.loads = np.full(count, None)
+        """For each place, the work that writes its row."""
+        self._keys, self._indexes = np.zeros(count, np.int64), np.full(count, None)
+        """For each place, its row's key, and the dict in which that key leads to it."""
 
-    def take_place(self) -> int:
-        if not self.free:
-            self.free.append(len(self.last_batches))
-            self.last_batches.append(-1)
-            self.loads.append(None)
-            unused = (len(self.table.rows) - len(self.last_batches)) * self.table.field.step_bytes
-            while len(self._small_pages) > unused:
-                use_huge_pages(self._small_pages[:HUGE_PAGE])
-                self._small_pages = self._small_pages[HUGE_PAGE:]
-        return self.free.pop()
+    def add(self, keys: list[int], index: dict[int, int]) -> None:
+        """Give places to these rows, and enter them in the index of their field."""
+        more = max(0, len(keys) - len(self.free))
+        self.free += range(self.used + 1, self.used + 1 + more)
+        self.used += more
+        unused_bytes = (len(self.table.rows) - 1 - self.used) * self.table.field.step_bytes
+        while len(self._small_pages) > unused_bytes:
+            use_huge_pages(self._small_pages[:HUGE_PAGE])
+            self._small_pages = self._small_pages[HUGE_PAGE:]
+        places = self.free[len(self.free) - len(keys) :]
+        del self.free[len(self.free) - len(keys) :]
+        self._keys[places], self._indexes[places] = keys, index
+        index.update(zip(keys, places, strict=True))
+
+    def drop(self, places: Array) -> None:
+        for load in set(self.loads[places]):
+            _succeeds(load)  # nothing may be writing to a place that is free
+        for index, key in zip(self._indexes[places], self._keys[places].tolist(), strict=True):
+            index.pop(key, None)  # Ctrl-C may have cut an earlier attempt short
+        self.last_batches[places], self.loads[places] = _FREE, None
+        self.free += places.tolist()
 
 
 class ShuffleBuffer:
@@ -67,24 +84,20 @@ class ShuffleBuffer:
         """For each field, the place in its pool of each row that is held, by the row's key."""
         self._unread: defaultdict[StoredValues, list[int]] = defaultdict(list)
         """The keys of the rows that have a place, and no job yet."""
-        self._expiring: defaultdict[float, list[tuple[StoredValues, int]]] = defaultdict(list)
-        """For each batch, the rows that it may be the last to need."""
         self.readers = deque[Started[object]]()
         """The batches that may still be taking rows."""
 
     def hold(self, wanted: WantedRows, workers: Workers) -> bool:
         """Give places to the rows that have none. False, and nothing done, if there is no room."""
-        new = {v: sorted(keys.keys() - self._places[v].keys() - {-1}) for v, keys in wanted.items()}
+        new = {v: sorted(self._lacking(v, keys)) for v, keys in wanted.items()}
         if not self._has_room(new, workers):
             return False
         for values, last_batches in wanted.items():
-            places, pool = self._places[values], self._pools[values.field]
-            places.update((key, pool.take_place()) for key in new[values])
-            for key, last_batch in last_batches.items():
-                if key >= 0 and last_batch > pool.last_batches[place := places[key]]:
-                    pool.last_batches[place] = last_batch
-                    if last_batch < math.inf:
-                        self._expiring[last_batch].append((values, key))
+            pool = self._pools[values.field]
+            pool.add(new[values], self._places[values])
+            places = self._places_of(values, last_batches)
+            lasts = np.maximum(pool.last_batches[places], list(last_batches.values()))
+            pool.last_batches[places], pool.last_batches[_NOT_HELD] = lasts, _FREE
             self._unread[values] += new[values]
             if len(self._unread[values]) * pool.row_bytes >= _JOB_BYTES:
                 self._read(values, workers)
@@ -103,60 +116,56 @@ class ShuffleBuffer:
                 continue
             for read in pending.reads.pop(values):
                 keys = read.slots.keys()
-                places = list(map(self._places[values].get, keys.flat, repeat(_NOT_HELD)))
-                is_held = [pool.last_batches[place] >= batch for place in places]
-                is_whole = (np.reshape(is_held, keys.shape) | (keys < 0)).all(axis=1)
-                index = np.reshape(places, keys.shape)
+                places = self._places_of(values, keys.ravel().tolist()).reshape(keys.shape)
+                is_whole = ((pool.last_batches[places] >= batch) | (keys < 0)).all(axis=1)
                 if not is_whole.all():
                     missed = read.only(np.flatnonzero(~is_whole))
                     pending.reads.setdefault(values, []).append(missed)
-                    read, index = read.only(np.flatnonzero(is_whole)), index[is_whole]
-                loads = {pool.loads[place] for place in index.flat}
-                copies.append(_Copy(pool.table, index, read, [job for job in loads if job]))
+                    read, places = read.only(np.flatnonzero(is_whole)), places[is_whole]
+                loads = set(pool.loads[places].flat) - {None}
+                copies.append(_Copy(pool.table, places, read, loads))
         return copies
 
     def release(self, batch: int) -> None:
         """This batch and all before it have been handed over."""
         self.readers.popleft()
-        for values, key in self._expiring.pop(batch, ()):
-            if self._pools[values.field].last_batches[self._places[values][key]] == batch:
-                self._drop(values, key)
+        for pool in self._pools.values():
+            pool.drop(np.flatnonzero(pool.last_batches[: 1 + pool.used] == batch))
 
     def start_over(self) -> None:
         """Keep only the rows that are held for good, and that were read whole."""
         while self.readers:
             _succeeds(self.readers.pop())
-        self._expiring.clear()
         self._unread.clear()
-        for values, places in self._places.items():
-            for key, place in list(places.items()):
-                pool = self._pools[values.field]
-                if pool.last_batches[place] < math.inf or not _succeeds(pool.loads[place]):
-                    self._drop(values, key)
+        for pool in self._pools.values():
+            held = np.flatnonzero(pool.last_batches != _FREE)
+            pool.drop(held[pool.last_batches[held] < math.inf])
+            held = held[pool.last_batches[held] == math.inf]
+            failed = {load for load in set(pool.loads[held]) if not _succeeds(load)}
+            pool.drop(held[np.array([load in failed for load in pool.loads[held]], bool)])
+
+    def _lacking(self, values: StoredValues, keys: Iterable[int]) -> Iterable[int]:
+        places = self._places[values]
+        return [key for key in keys if key not in places and key >= 0]
+
+    def _places_of(self, values: StoredValues, keys: Iterable[int]) -> Array:
+        return np.fromiter(map(self._places[values].get, keys, repeat(_NOT_HELD)), np.int64)
 
     def _read(self, values: StoredValues, workers: Workers) -> None:
         keys, pool = self._unread.pop(values), self._pools[values.field]
-        places = [self._places[values][key] for key in keys]
+        places = self._places_of(values, keys)
         slots = Slots.of_keys(np.array(keys), are_kept=pool.last_batches[places[0]] == math.inf)
-        read = Read(slots, pool.table.rows[:, None], np.array(places))
-        load = workers.start_reading(values, read)
-        for place in places:
-            pool.loads[place] = load
-
-    def _drop(self, values: StoredValues, key: int) -> None:
-        pool, place = self._pools[values.field], self._places[values].pop(key)
-        _succeeds(pool.loads[place])  # nothing may be writing to a place that is free
-        pool.last_batches[place], pool.loads[place] = -1, None
-        pool.free.append(place)
+        read = Read(slots, pool.table.rows[:, None], places)
+        pool.loads[places] = workers.start_reading(values, read)
 
     def _has_room(self, new: Mapping[StoredValues, list[int]], workers: Workers) -> bool:
         needed: dict[Field, int] = defaultdict(int)
         for values, keys in new.items():
-            needed[values.field] += len(keys)
-            if values.field not in self._pools:
-                self._pools[values.field] = _Pool(values.field, self._size, workers, values)
+            needed[field := values.field] += len(keys)
+            if field not in self._pools:
+                self._pools[field] = _Pool(field, self._size, workers.decoders_of(values))
         return self._size >= sum(
-            (len(pool.last_batches) - 1 + max(0, needed[field] - len(pool.free))) * pool.row_bytes
+            (pool.used + max(0, needed[field] - len(pool.free))) * pool.row_bytes
             for field, pool in self._pools.items()
         )
 
@@ -165,7 +174,7 @@ class _Copy:
     """From a table into a batch, once the rows are there."""
 
     def __init__(
-        self, table: RowTable, index: Array, read: Read, loads: list[Started[None]]
+        self, table: RowTable, index: Array, read: Read, loads: Iterable[Started[None]]
     ) -> None:
         self._table, self._index, self._read, self._loads = table, index, read, loads
 

@@ -26,8 +26,8 @@ _THREADED_FRAME_BYTES = 2**18
 # An epoch with fewer bytes of frames is decoded sooner than a process starts.
 _MIN_EPOCH_BYTES_FOR_PROCESSES = 2**24
 # Small batches cost more in calls than in copying, so several are gathered as one group.
-# Workers gain from larger groups, since each handing over has a fixed cost.
-_GROUP_BYTES, _WORKERS_GROUP_BYTES = 2**22, 2**24
+# Workers gain from larger groups, since each handing over has a fixed cost, and so does a buffer.
+_GROUP_BYTES, _WORKERS_GROUP_BYTES, _BUFFERED_GROUP_BYTES = 2**22, 2**24, 2**25
 _MAX_GROUP_SIZE = 16
 _MIN_GROUPS_PER_BUFFER = 16
 _MAX_THREADS, _MAX_PROCESSES = 16, 32
@@ -85,7 +85,7 @@ class Staffing:
             threads = min(threads, workers) if processes else workers
         group_bytes = _WORKERS_GROUP_BYTES if threads or processes else _GROUP_BYTES
         if buffer_bytes:  # the groups that are under way hold on to their rows
-            group_bytes = min(group_bytes, buffer_bytes // _MIN_GROUPS_PER_BUFFER)
+            group_bytes = min(_BUFFERED_GROUP_BYTES, buffer_bytes // _MIN_GROUPS_PER_BUFFER)
         group_size = max(1, min(_MAX_GROUP_SIZE, group_bytes // sum(sizes.values())))
         ahead = min(processes + 1, _GROUPS_AHEAD_OF_PROCESSES) if processes else threads
         if is_weighted:  # so that few batches are drawn before they are due
