@@ -25,7 +25,10 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensors(batch: Mapping[str, Array]) -> dict[str, Any]:
     """Text and ragged fields, which torch cannot hold, become nested lists."""
-    return {
-        key: array.tolist() if array.dtype.hasobject else to_tensor(array)
-        for key, array in batch.items()
-    }
+    tensors: dict[str, Any] = {}
+    for key, array in batch.items():
+        if array.dtype.kind in "biufc":  # first, since a call for each key slows small batches
+            tensors[key] = torch.from_numpy(array)
+        else:
+            tensors[key] = array.tolist() if array.dtype.hasobject else to_tensor(array)
+    return tensors

@@ -71,6 +71,7 @@ class FieldReader:
         self.field = field if resize is None else resize.field(field)
         self._name, self._parts, self._resize = name, parts, resize
         self._fetcher = kind(name, field, parts, resize is None and field.kind == "array")
+        self._is_narrow = 0 < self.field.step_bytes <= _NARROW_ROW_BYTES
         is_large = sum(self._fetcher.rows) * field.step_bytes >= _MIN_READ_AHEAD_BYTES
         self.warmth = Warmth() if is_large and field.kind == "array" else None
 
@@ -137,10 +138,9 @@ class FieldReader:
 
     def _take(self, read: Read, is_cold: bool) -> None:
         (slots, out, at), fetcher = read, self._fetcher
-        is_narrow = 0 < self.field.step_bytes <= _NARROW_ROW_BYTES
-        if is_narrow and not is_cold and (windows := slots.consecutive()) is not None:
+        if self._is_narrow and not is_cold and (windows := slots.consecutive()) is not None:
             if len(windows.exceptions) < len(slots):
-                first_rows = windows.first_rows + fetcher.first_rows[slots.parts]
+                first_rows = windows.first_rows + self._first_rows(slots)
                 first_rows[windows.exceptions] = 0  # these may start outside, and are taken again
                 fetcher.table.take_windows(first_rows, out, at)
             if not len(windows.exceptions):
@@ -151,8 +151,13 @@ class FieldReader:
             fetcher.read_ahead(index)
         fetcher.table.take(index, out, at)
 
+    def _first_rows(self, slots: Slots) -> Array:
+        """Where each sample's part starts in the table, or one number if there is one part."""
+        first_rows = self._fetcher.first_rows
+        return first_rows[:1] if len(self._parts) == 1 else first_rows.take(slots.parts)
+
     def _index(self, slots: Slots) -> Array:
-        index: Array = slots.rows + self._fetcher.first_rows[slots.parts][:, None]
+        index: Array = slots.rows + self._first_rows(slots)[:, None]
         if slots.real is not None:
             index *= slots.real
         return index

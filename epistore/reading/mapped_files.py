@@ -67,9 +67,13 @@ class MappedFiles(Fetcher):
     def fetch(self, slots: Slots) -> Array | bool:
         parts = slots.parts
         self.open(parts)
-        touched = np.flatnonzero(np.bincount(parts)) if len(self.parts) > 1 else parts[:1]
-        size = len(parts) * slots.width * self.field.step_bytes
-        for part in touched[: 2 + size // _BYTES_PER_SIZE_CHECK].tolist():
+        touched = [0]
+        if len(self.parts) > 1:
+            size = len(parts) * slots.width * self.field.step_bytes
+            touched = np.flatnonzero(np.bincount(parts))[
+                : 2 + size // _BYTES_PER_SIZE_CHECK
+            ].tolist()
+        for part in touched if len(parts) else ():
             self.parts[part].column(self.name).check_not_cut()
         self._checker.check(slots)
         return self._are_all_in_table or self._is_in_table[parts]

@@ -139,7 +139,8 @@ class PendingBatch:
     def _add_read(self, rows: StoredRows, out: Array, at: Array | None) -> None:
         slots, values = rows.slots, rows.values
         if len(slots):
-            out = out.reshape(len(out), slots.width, *values.field.array_shape)
+            if out.ndim != 2 + len(shape := values.field.array_shape):  # not one axis of slots
+                out = out.reshape(len(out), slots.width, *shape)
             self.reads.setdefault(values, []).append(Read(slots, out, at))
             if rows.fill is not None and slots.real is not None:
                 samples, padded = np.nonzero(~slots.real)

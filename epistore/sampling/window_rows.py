@@ -141,6 +141,8 @@ class WantedField(NamedTuple):
 
     def write(self, key: str, values: Array) -> Entry:
         """From a row of slots to the shape of the offsets."""
+        if self.window.offsets.ndim == 1:
+            return Entry(key, values)
         shape = (len(values), *self.window.offsets.shape, *values.shape[2:])
         return Entry(key, values.reshape(shape))
 
