@@ -33,13 +33,16 @@ def epoch(path, frames, batch, shuffle_buffer, seconds=None, epochs=1):
     windows = epistore.open(path).windows({"frames/*": frames, "actions": 16})
     count = 0
     loader = epistore.Loader(windows, batch, shuffle_buffer=shuffle_buffer)
-    for each in (each for _ in range(epochs) for each in loader):
-        count += len(each["step"])
-        if seconds and time.perf_counter() - start > seconds:
-            break
+    for _ in range(epochs):
+        last_start = time.perf_counter()
+        for each in loader:
+            count += len(each["step"])
+            if seconds and time.perf_counter() - start > seconds:
+                break
     read = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks)
     return {
         "rate": count / (time.perf_counter() - start),
+        "last_rate": len(windows) / (time.perf_counter() - last_start),
         "read": read,
         "gained": peak_memory() - memory,
     }
@@ -84,14 +87,17 @@ def buffered_video(options):
         targets += [
             Target(f"{label}: windows/s", ours["rate"]),
             Target(f"{label}: / decoding in order", ours["rate"] / in_order, of_decoding),
+            Target(f"{label}: the same, second epoch", ours["last_rate"] / in_order),
             Target(f"{label}: GB of memory gained", ours["gained"] / 1e9),
         ]
         if has_peer:
             lerobot = workload.run("LeRobot", lossy_peers.LeRobotVideo, CORES).rate
             targets.append(Target(f"{label}: / LeRobot", ours["rate"] / lerobot, of_lerobot))
+            targets.append(Target(f"{label}: the same, second epoch", ours["last_rate"] / lerobot))
     about = (
         f'About 6,000 frames of kept 640x480 video in a Loader with `shuffle_buffer="{BUFFER}"`, '
-        "batch 16. Two whole epochs, from opening the store and with the buffer empty."
+        "batch 16. Two whole epochs, from opening the store and with the buffer empty. "
+        "The first also pays for touching the buffer's memory, which is slow in a virtual machine."
     )
     return Section("Video through a shuffle buffer", about, targets)
 

@@ -27,7 +27,9 @@ from epistore.io.shared_memory import new_shared_memory
 from epistore.loading.decoder_process import AddMemory, AddReader, Decode, Forget, SharedArray
 
 # With more, answers could fill the socket while the trainer waits to send, and both would hang.
-_MAX_JOBS_PER_PROCESS = 32
+_MAX_JOBS_PER_PROCESS = 128
+# Work that can wait is held back beyond this, since a job cannot move to a process that is idle.
+_JOBS_WHEN_BUSY = 8
 _START = "from epistore.loading.decoder_process import main; main()"
 
 
@@ -69,6 +71,10 @@ class Decoders:
     @property
     def are_alive(self) -> bool:
         return all(process.is_alive for process in self._processes)
+
+    @property
+    def are_busy(self) -> bool:
+        return all(len(process.jobs) >= _JOBS_WHEN_BUSY for process in self._processes)
 
     def new_memory(self, size: int, is_reserved: bool = True) -> Array:
         """Bytes that the processes can write to."""
@@ -193,9 +199,15 @@ class _Process:
 
 
 def _environment() -> dict[str, str]:
-    """This process's way to find modules, and no pools of threads for NumPy to start."""
-    paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    return {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    return {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        # No pools of threads for NumPy to start.
+        "OPENBLAS_NUM_THREADS": "1",
+        "OMP_NUM_THREADS": "1",
+        # glibc would give each frame's memory back to the kernel, and fault it in for the next.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    }
 
 
 def _end_all(processes: list[_Process]) -> None:

@@ -114,7 +114,7 @@ class Lookahead:
             yield coming.popleft()[0]
 
     def load(self, batch: int, workers: Workers, can_wait: bool) -> bool:
-        """Load runs in the order of need, as far as there is room.
+        """Load runs in the order of need, as far as there is room and the workers can take them.
 
         Returns False if this batch's own rows lack room and `can_wait` says that earlier batches
         are still under way, which will free some.
@@ -126,7 +126,7 @@ class Lookahead:
         is_ready, unfitting = True, {}
         while self._waiting:
             number, run = next(iter(self._waiting.items()))
-            if run.first_batch > batch + self._reach.lead:
+            if run.first_batch > batch + (0 if workers.are_busy else self._reach.lead):
                 break
             if not buffer.hold(run.rows, workers):
                 if run.first_batch > batch or can_wait:

@@ -134,6 +134,10 @@ class Workers:
         if self._pool is not None and not self._is_finalizing():
             self._pool.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def are_busy(self) -> bool:
+        return self._decoders is not None and self._decoders.are_busy
+
     def decoders_of(self, values: Values) -> Decoders | None:
         return self._decoders if values in self._encoded else None
 
