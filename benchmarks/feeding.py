@@ -46,25 +46,29 @@ def _workers_time():
 
 
 def time_lost(kind, path, resize, batch, step_seconds, seconds):
-    """In each turn, the share of its time that a trainer loses against steps without loading."""
+    """In each turn, the share of its time in which a trainer's thread is not computing its step.
+
+    Against a run without loading it would be lost in the noise, where a core's speed wavers.
+    """
     import torch
 
     torch.set_num_threads(1)
     tensor, batches = torch.zeros(8), batches_of(kind, path, resize, batch, 1)
 
-    def steps(source, calls):
-        start = time.perf_counter()
-        for _ in source:
-            for _ in range(calls):
+    def step():
+        start = time.thread_time()
+        while (computed := time.thread_time() - start) < step_seconds:
+            for _ in range(100):
                 tensor.add_(1)
-        return time.perf_counter() - start
+        return computed
 
-    calls = round(step_seconds / steps(range(1), 100_000) * 100_000)
     count = 16 * max(1, round(seconds / step_seconds / 16))
     while True:
-        loading = steps(islice(batches, count), calls)
+        start = time.perf_counter()
+        computed = sum(step() for _ in islice(batches, count))
+        lost = 1 - computed / (time.perf_counter() - start)
         time.sleep(seconds / 2)  # for the worker to finish what it was given
-        yield 1 - steps(range(count), calls) / loading
+        yield lost
 
 
 def feeding(options):
@@ -121,7 +125,8 @@ def feeding(options):
         ]
     about = (
         "Two frames a window, fully shuffled, in batches of 16 and of 64. The trainer is a loop of "
-        f"tiny torch calls, whose step keeps one worker {_BUSY:.0%} busy. The buffer is {_BUFFER}. "
-        f"The machine has {os.cpu_count()} cores."
+        f"tiny torch calls, whose step keeps one worker {_BUSY:.0%} busy. Its lost time is all that "
+        "it spends fetching a batch, or waiting for a core or for the interpreter's lock. "
+        f"The buffer is {_BUFFER}. The machine has {os.cpu_count()} cores."
     )
     return Section("What video costs the trainer", about, targets)
