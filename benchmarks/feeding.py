@@ -125,7 +125,7 @@ def feeding(options):
         ]
     about = (
         "Two frames a window, fully shuffled, in batches of 16 and of 64. The trainer is a loop of "
-        f"tiny torch calls, whose step keeps one worker {_BUSY:.0%} busy. Its lost time is all that "
+        f"tiny torch calls, whose step keeps one worker {_BUSY:.0%} busy. Its lost time is what "
         "it spends fetching a batch, or waiting for a core or for the interpreter's lock. "
         f"The buffer is {_BUFFER}. The machine has {os.cpu_count()} cores."
     )
