@@ -27,7 +27,9 @@ _THREADED_FRAME_BYTES = 2**18
 _MIN_EPOCH_BYTES_FOR_PROCESSES = 2**24
 # Small batches cost more in calls than in copying, so several are gathered as one group.
 # Workers gain from larger groups, since each handing over has a fixed cost, and so does a buffer.
-_GROUP_BYTES, _WORKERS_GROUP_BYTES, _BUFFERED_GROUP_BYTES = 2**22, 2**24, 2**25
+_GROUP_BYTES, _PROCESSES_GROUP_BYTES, _BUFFERED_GROUP_BYTES = 2**22, 2**24, 2**25
+# Each thread fills a group of its own, while one more waits and one is with the trainer.
+_BYTES_OF_ALL_THREADED_GROUPS = 2**28
 _MAX_GROUP_SIZE = 16
 _MIN_GROUPS_PER_BUFFER = 16
 _MAX_THREADS, _MAX_PROCESSES = 16, 32
@@ -83,7 +85,9 @@ class Staffing:
         threads = max(_threads_for(copied, spare_cores, bool(buffer_bytes)), int(is_copied_ahead))
         if workers is not None:
             threads = min(threads, workers) if processes else workers
-        group_bytes = _WORKERS_GROUP_BYTES if threads or processes else _GROUP_BYTES
+        group_bytes = _PROCESSES_GROUP_BYTES if processes else _GROUP_BYTES
+        if threads and not processes:
+            group_bytes = _BYTES_OF_ALL_THREADED_GROUPS // (threads + 2)
         if buffer_bytes:  # the groups that are under way hold on to their rows
             group_bytes = min(_BUFFERED_GROUP_BYTES, buffer_bytes // _MIN_GROUPS_PER_BUFFER)
         group_size = max(1, min(_MAX_GROUP_SIZE, group_bytes // sum(sizes.values())))

@@ -1,5 +1,6 @@
 """Loops on one Loader that overlap: on two threads, across a fork, a refresh or Ctrl-C."""
 
+import itertools
 import os
 import signal
 import sys
@@ -107,10 +108,17 @@ def test_the_next_loop_is_right_wherever_ctrl_c_struck_the_shuffle_buffer(path, 
             if not calls_left:
                 raise KeyboardInterrupt
 
-    for calls_left in range(1, 100, 3):  # noqa: B007
+    for calls in itertools.count(1, 3):
+        calls_left = calls
         loader = Loader(windows, 2, workers=0, shuffle_buffer=shuffle_buffer, numpy=True)
         sys.setprofile(interrupt)
-        with pytest.raises(KeyboardInterrupt):
+        try:
             list(loader)
+            break  # it makes no more calls than these
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
         for batch in loader:
             assert_same(batch[CAMERA][:, 0], frames[batch["episode"], batch["step"]])
+    assert calls > 20
