@@ -1,6 +1,7 @@
 """The processes that decode for a Loader: their values, their failures and their end."""
 
 import ast
+import gc
 import os
 import signal
 import subprocess
@@ -26,6 +27,7 @@ def decoders():
 
 @pytest.fixture(autouse=True)
 def no_decoders_of_other_tests():
+    gc.collect()  # an error that a test caught holds its loader in a cycle, through the traceback
     assert eventually(lambda: not decoders())
 
 
