@@ -1,0 +1,68 @@
+"""Every public name's docstring describes its arguments, and has an example that runs."""
+
+import doctest
+import inspect
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import epistore
+
+TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
+
+
+def public_names():
+    for name in epistore.__all__:
+        value = getattr(epistore, name)
+        yield name, value
+        for base in value.__mro__ if inspect.isclass(value) else ():
+            if base.__module__.startswith("epistore."):
+                for key in vars(base):
+                    member = inspect.getattr_static(value, key)
+                    is_documented = callable(member) or hasattr(member, "__get__")
+                    if is_documented and not key.startswith("_"):
+                        yield f"{name}.{key}", getattr(value, key)
+
+
+PUBLIC = dict(public_names())
+
+
+@pytest.fixture(scope="module")
+def tutorial_data(tmp_path_factory):
+    """The folder `demos` and the store `demos.zarr`, as the tutorial makes them."""
+    folder = tmp_path_factory.mktemp("tutorial")
+    script = re.search(r'title="reaching.py"\n(.*?)```', TUTORIAL.read_text(), re.S)[1]
+    (folder / "reaching.py").write_text(script)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        runpy.run_path("reaching.py", run_name="__main__")
+        epistore.ingest("demos", "demos.zarr", fps=10)
+    return folder
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "EpistoreError"])
+def test_every_argument_is_described(name):
+    value = PUBLIC[name]
+    arguments = set(inspect.signature(value).parameters) - {"self"} if callable(value) else set()
+    section = re.search(r"^Args:\n((?:    .*\n)+)", f"{inspect.getdoc(value)}\n", re.M)
+    assert set(re.findall(r"^    \**(\w+):", section[1], re.M) if section else ()) == arguments
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_runs(name, tutorial_data, tmp_path, monkeypatch):
+    if name == "ray_dataset":  # starts Ray, so tests/on_ray runs it in a network of its own
+        assert ">>> " in PUBLIC[name].__doc__
+        return
+    (tmp_path / "demos").symlink_to(tutorial_data / "demos")
+    shutil.copytree(tutorial_data / "demos.zarr", tmp_path / "demos.zarr")
+    monkeypatch.chdir(tmp_path)
+    given = {"epistore": epistore, "np": np, "store": epistore.open("demos.zarr")}
+    text = inspect.getdoc(PUBLIC[name]) or ""
+    example = doctest.DocTestParser().get_doctest(text, given, name, None, 0)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried
+    assert not failed
