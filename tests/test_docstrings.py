@@ -29,6 +29,7 @@ def public_names():
 
 
 PUBLIC = dict(public_names())
+NEVER_CONSTRUCTED = ("EpistoreError", "Normalizer", "Preprocessing", "Store", "Windows")  # by users
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def tutorial_data(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "EpistoreError"])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in NEVER_CONSTRUCTED])
 def test_every_argument_is_described(name):
     value = PUBLIC[name]
     arguments = set(inspect.signature(value).parameters) - {"self"} if callable(value) else set()
