@@ -21,6 +21,7 @@ _MODULES = {
     "Store": "epistore.store",
     "Windows": "epistore.loading.datasets",
     "Writer": "epistore.writing.writer",
+    "__version__": "epistore.core.version",
     "add_field": "epistore.api.upkeep",
     "clean": "epistore.api.upkeep",
     "compact": "epistore.api.upkeep",
@@ -39,7 +40,7 @@ _MODULES = {
     "tf_dataset": "epistore.loading.tf_data",
     "verify": "epistore.api.upkeep",
 }
-__all__ = list(_MODULES)
+__all__ = [name for name in _MODULES if name != "__version__"]
 
 if TYPE_CHECKING:  # the same names, for type checkers and editors
     from epistore.api.ingesting import ingest as ingest
@@ -57,6 +58,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from epistore.api.upkeep import verify as verify
     from epistore.core.episode import Episode as Episode
     from epistore.core.errors import EpistoreError as EpistoreError
+    from epistore.core.version import __version__ as __version__
     from epistore.integrations.ray.dataset import ray_dataset as ray_dataset
     from epistore.loading.augment import Augment as Augment
     from epistore.loading.datasets import Windows as Windows
@@ -79,4 +81,4 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *_MODULES})

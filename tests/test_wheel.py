@@ -3,6 +3,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import epistore
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -16,4 +18,5 @@ def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
     page = ROOT.glob("epistore/viewer/page/**/*")
     sources |= {str(path.relative_to(ROOT)) for path in page if path.is_file()}
     assert {name for name in names if ".dist-info/" not in name} == {*sources, "epistore/py.typed"}
+    assert wheel.name.startswith(f"epistore-{epistore.__version__}-")
     assert any(name.endswith("/LICENSE") for name in names)

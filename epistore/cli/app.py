@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +18,7 @@ from epistore.cli.show import show
 from epistore.cli.upkeep import clean, compact, merge, repair, stage, verify
 from epistore.cli.view import view
 from epistore.core.errors import EpistoreError
+from epistore.core.version import __version__
 from epistore.io.url import is_url, shown
 
 
@@ -65,7 +65,7 @@ app.command(context_settings=PASSES_ARGUMENTS_ON)(lerobot_train)
 
 def _say_version(asked: bool) -> None:
     if asked:
-        say(f"epistore {version('epistore')}")
+        say(f"epistore {__version__}")
         raise typer.Exit
 
 

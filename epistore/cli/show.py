@@ -37,7 +37,7 @@ def show(
     ] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="A .png, .jpg, .mp4 or .gif to write."),
+        Option(metavar="FILE", help="A .png, .jpg, .mp4 or .gif to write."),
     ] = None,
     field: Annotated[
         list[str] | None,
@@ -51,11 +51,14 @@ def show(
     ] = None,
     cache: Cache = None,
     cache_size: CacheSize = None,
+    # Left out of the help, where -o always stands for an option of a format.
+    short_output: Annotated[Path | None, Option("-o", hidden=True)] = None,
 ) -> None:
     """Draw episodes as a picture or a video. Frames go above the curves of actions and rewards.
 
-    Example: epistore show pusht.zarr --episodes 0,3,10-12 -o pusht.mp4
+    Example: epistore show pusht.zarr --episodes 0,3,10-12 --output pusht.mp4
     """
+    output = output or short_output
     if output is not None and looks_like_url(output):  # it may hold a secret
         raise UsageError("--output cannot be a URL. Give a local path.")
     if cache or cache_size or is_store_at(path):

@@ -12,6 +12,7 @@ from epistore.core.episode import NamingField
 from epistore.core.errors import StoreError
 from epistore.core.fields import groups_of
 from epistore.core.rows import Array, as_bytes
+from epistore.core.version import __version__
 from epistore.format import disk, nodes
 from epistore.format.array_file import crc32c
 from epistore.format.array_writer import write_array
@@ -89,7 +90,15 @@ class PartWriter:
         lengths = np.array(self._lengths)
         finish_part(self._folder, self._checksums, self._has_final, lengths, is_addition)
         packed = pack_lengths(lengths)
-        return PartEntry(self.path, len(self), steps, self._masked, format=format, lengths=packed)
+        return PartEntry(
+            self.path,
+            len(self),
+            steps,
+            self._masked,
+            format=format,
+            lengths=packed,
+            written_by=__version__,
+        )
 
     def abandon(self) -> None:
         for column in self._columns.values():

@@ -33,6 +33,7 @@ _REQUIRED_KEYS = {"format", "lineage", "complete", "fields", "parts", "ingests",
 _NAME = r"[0-9A-Za-z][0-9A-Za-z_-]{0,99}"
 Name = Annotated[str, Meta(pattern=rf"\A{_NAME}\Z")]
 PartPath = Annotated[str, Meta(pattern=rf"\A{PARTS}/{_NAME}\Z")]
+Release = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z.+!_-]{0,100}\Z")]
 Count = Annotated[int, Meta(ge=1, le=2**48)]
 
 
@@ -125,6 +126,8 @@ class PartEntry(Struct, frozen=True, omit_defaults=True):
     blank: tuple[str, ...] = ()
     """Fields of labels that have no array here. Their steps are empty or zero, unless amended."""
     amendments: tuple[Amendment, ...] = ()
+    written_by: Release = ""
+    """The release of epistore that wrote the folder. Those before 0.3 did not say."""
 
     @property
     def folders(self) -> list[str]:
@@ -339,7 +342,7 @@ def _checked(values: dict[str, Any]) -> Record:
         raise ValueError(f"the record lacks {', '.join(sorted(missing))}")
     record = _converted(values)
     if _CHECKSUM not in values:
-        # Only the first release writes no checksum, and it has no key that is unknown here.
+        # Only release 0.1 writes no checksum, and it has no key that is unknown here.
         for key in _unknown_keys(values, record):
             raise ValueError(f"the record has the unknown key {key!r}")
     elif values[_CHECKSUM] != _checksum(_canonical(values)):

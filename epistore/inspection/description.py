@@ -21,6 +21,7 @@ def describe(store: View) -> dict[str, Any]:
         "path": str(store.path),
         "format": "epistore",
         "format_version": snapshot.record.format,
+        "written_by": sorted({part.written_by or "unknown" for part in snapshot.record.parts}),
         "unfinished": not snapshot.record.complete or snapshot.record.pending is not None,
         "episodes": len(store),
         "steps": int(store.seq_lengths.sum()),

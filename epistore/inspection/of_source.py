@@ -64,6 +64,7 @@ def inspect_source(
         "path": _shared_folder(list(files)),
         "format": plan.settings.format,
         "format_version": None,
+        "written_by": None,
         "unfinished": False,
         "episodes": len(tally.lengths) if is_whole else listed,
         "steps": sum(tally.lengths) if is_whole else None,

@@ -16,6 +16,7 @@ from epistore.core.episode import NamingField
 from epistore.core.errors import StoreError
 from epistore.core.fields import FINAL, MASKS, Field
 from epistore.core.rows import Array, blank_rows
+from epistore.core.version import __version__
 from epistore.format import disk, nodes
 from epistore.format.codecs import RAW, Codec
 from epistore.format.column import ColumnWriter
@@ -96,7 +97,13 @@ class Assembly:
         finish_part(self._folder, self._checksums, self._has_final, lengths, is_addition)
         counts = len(lengths), int(lengths.sum()), masked
         format = max(self._formats)
-        return PartEntry(self._path, *counts, format=format, lengths=pack_lengths(lengths))
+        return PartEntry(
+            self._path,
+            *counts,
+            format=format,
+            lengths=pack_lengths(lengths),
+            written_by=__version__,
+        )
 
     def finish_in_place_of(self, part: Part, names: Mapping[str, str]) -> PartEntry:
         """Finish with these fields of a part, and with its masks and its attrs if none are here."""

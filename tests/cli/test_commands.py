@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import epistore
+from epistore.cli.app import app
 from tests.expected import Expected
 from tests.stores import cli, episode, make_store, npz_source, python, write
 
@@ -144,3 +146,9 @@ def test_a_misplaced_url_is_named_without_its_credentials(before):
     assert done.returncode == 2
     assert "https://127.0.0.1:1/data" in done.stderr
     assert "secret" not in done.stderr
+
+
+def test_o_means_one_thing_in_every_commands_help():
+    commands = typer.main.get_command(app).commands.values()
+    shown = [each.opts for c in commands for each in c.params if not getattr(each, "hidden", False)]
+    assert {names[0] for names in shown if "-o" in names} == {"--option"}

@@ -52,7 +52,15 @@ def test_a_source_is_described_as_its_store_is_and_left_alone(path, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
     assert list(source) == list(store)
     different = {key for key in source if source[key] != store[key]} - {"notes"}
-    assert different == {"path", "format", "format_version", "parts", "bytes", "fields"}
+    assert different == {
+        "path",
+        "format",
+        "format_version",
+        "written_by",
+        "parts",
+        "bytes",
+        "fields",
+    }
     assert (source["path"], source["format"]) == (str(tmp_path / "source"), "episode_npz")
     assert info(tmp_path / "source").stdout.endswith("Checked every step of 4 episodes.\n")
 
