@@ -276,3 +276,22 @@ def test_few_real_demonstrations_get_a_finding(samples, path):
     found = kinds_of(store)
     assert {kind for _, kind in found} == {"jump", "short"}  # flicks of the mouse, and 49 steps
     assert len(found) <= 0.05 * len(store)
+
+
+def reaching(seed, level=None):
+    """A hand goes to a random target, and its unnamed gripper closes. `level` is its way in y."""
+    hand, target = np.random.default_rng(seed).uniform(6, 58, (2, 2))
+    target[1] = target[1] if level is None else hand[1] + level
+    steps = np.arange(41)
+    places = np.c_[target + (hand - target) * 0.9 ** steps[:, None], (steps - 15).clip(0, 10) * 3]
+    return {"observations": np.float32(places[:-1, :2]), "actions": np.float32(places[1:])}
+
+
+@pytest.mark.parametrize("count", [20, 60, 600])
+def test_a_hand_that_starts_level_with_its_target_is_no_fault_but_a_weak_gripper_is(count):
+    episodes = [reaching(0, level=0.1), *map(reaching, range(1, count))]
+    episodes[3]["actions"][:, 2] /= 100
+    episodes[5]["actions"][:, 0] = episodes[5]["actions"][0, 0]  # a dead axis of the controller
+    findings = epistore.info(episodes)["findings"]
+    unmoved = [(f["episode"], f["dimensions"]) for f in findings if f["kind"] == "never_moves"]
+    assert unmoved == [(3, [2]), (5, [0])]

@@ -93,9 +93,13 @@ def never_moving(cohort: Cohort, resting: Array) -> Iterator[Finding]:
     shares = np.mean(ranges > typical / 4, axis=1, keepdims=True)
     # An episode that is cut short or idle has that finding instead.
     had_time = cohort.sums(~resting) >= cohort.usual_length / 3
-    # A part of the state may well stay where it began, but a live sensor is never quite still.
-    tolerance = typical / 50 * (cohort.is_action | cohort.is_gripper)[:, None]
-    unmoved = (ranges <= tolerance) & (shares >= 0.8) & had_time
+    tremble = typical / 50
+    # A gripper goes about as far in every episode. How far a hand goes along one axis depends on
+    # where the target lies: many peers then go only a short way, and some will hardly go at all.
+    goes_alike = np.mean((ranges > tremble) & (ranges < typical / 2), axis=1) <= 0.1
+    # Any other curve must be exactly still, which a live sensor or controller never is.
+    may_tremble = cohort.is_gripper | (cohort.is_action & goes_alike)
+    unmoved = (ranges <= tremble * may_tremble[:, None]) & (shares >= 0.8) & had_time
     for episode in np.flatnonzero(unmoved.any(axis=0)).tolist():
         curves = np.flatnonzero(unmoved[:, episode]).tolist()
         message = f"never moves, though it does in {shares[curves[0], 0]:.0%} of the peers."
