@@ -13,10 +13,10 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from multiprocessing.connection import Connection
-from typing import NoReturn
 
 import numpy as np
 
@@ -147,13 +147,11 @@ class _Process:
         return self._owner == os.getpid() and self._child.poll() is None
 
     def send(self, order: object, file: int | None = None, job: Job | None = None) -> None:
-        try:
+        with self._ending_on_error():
             self.jobs.extend([job] if job else [])
             self._connection.send(order)
             if file is not None:
                 socket.send_fds(self._socket, [b"."], [file])
-        except BaseException as error:
-            self._give_up(error)
 
     def take_answer(self, awaited: Job | None = None) -> None:
         """Wait for the next one, unless another thread has meanwhile taken the `awaited`."""
@@ -180,22 +178,25 @@ class _Process:
         self._socket.close()
 
     def _read_answer(self) -> None:
-        try:
+        with self._ending_on_error():
             answer = self._connection.recv()
             self.jobs.popleft().set_answer(answer)
-        except BaseException as error:
-            self._give_up(error)
 
-    def _give_up(self, error: BaseException) -> NoReturn:
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
         """After half a message, as on Ctrl-C, the two ends would be out of step for good."""
-        self.end()
-        if not isinstance(error, EOFError | OSError):
-            raise error
-        raise EpistoreError(
-            f"a process that decodes for this Loader has ended (status {self._child.returncode}). "
-            "If the machine ran out of memory, use fewer workers or a smaller shuffle_buffer. "
-            "The next loop starts new processes, and workers=0 needs none."
-        ) from error
+        try:
+            yield
+        except BaseException as error:
+            self.end()
+            if not isinstance(error, EOFError | OSError):
+                raise
+            status = self._child.returncode
+            raise EpistoreError(
+                f"a process that decodes for this Loader has ended (status {status}). "
+                "If the machine ran out of memory, use fewer workers or a smaller shuffle_buffer. "
+                "The next loop starts new processes, and workers=0 needs none."
+            ) from error
 
 
 def _environment() -> dict[str, str]:

@@ -151,7 +151,8 @@ class Pipeline:
             if jobs := workers.start_decoding(values, reads):
                 awaited += jobs
                 del pending.reads[values]
-        work = workers.start(partial(self._finish, group, pending, awaited))
+        subclass = self._dataset if self._is_by_sample else None
+        work = workers.start(partial(_finish, group, pending, awaited, subclass, self._delivery))
         if buffer:
             buffer.readers.append(work)
         return work
@@ -160,28 +161,37 @@ class Pipeline:
         may_be_frames = len(shape) > 3
         return (self._frame_buffers if may_be_frames else self._buffers).allocate(key, shape, dtype)
 
-    def _finish(
-        self, group: Group, pending: PendingBatch, awaited: list[Started[None]]
-    ) -> list[ReadyBatch]:
-        """Do what is left of a group, and cut it into its batches."""
-        for work in awaited:
-            work.result()
-        if self._is_by_sample:
-            items = own_samples(self._dataset, group.draw)
-            gathered = {key: _stacked([item[key] for item in items]) for key in items[0]}
-        else:
-            gathered = pending.finish()
-        ready, stop = [], 0
-        for scheduled in group.batches:
-            rows = slice(stop, stop := stop + len(scheduled.draw.indices))
-            batch = {key: values[rows] for key, values in gathered.items()}
-            if (probabilities := scheduled.picks.probabilities) is not None:
-                batch["window"] = scheduled.draw.indices.copy()
-                batch["probability"] = probabilities.astype(np.float32)
-            elif scheduled.is_filler:  # draws with replacement never run out, and so need none
-                _blank(batch)
-            ready.append((scheduled, self._delivery.send(batch)))
-        return ready
+
+def _finish(
+    group: Group,
+    pending: PendingBatch,
+    awaited: list[Started[None]],
+    subclass: Dataset | None,
+    delivery: Delivery,
+) -> list[ReadyBatch]:
+    """Do what is left of a group, and cut it into its batches.
+
+    `subclass` is a dataset with its own `__getitem__`, whose samples replace the planned ones.
+    This is no method, since the Pipeline holds the work, which must not hold the Pipeline in turn.
+    """
+    for work in awaited:
+        work.result()
+    if subclass is not None:
+        items = own_samples(subclass, group.draw)
+        gathered = {key: _stacked([item[key] for item in items]) for key in items[0]}
+    else:
+        gathered = pending.finish()
+    ready, stop = [], 0
+    for scheduled in group.batches:
+        rows = slice(stop, stop := stop + len(scheduled.draw.indices))
+        batch = {key: values[rows] for key, values in gathered.items()}
+        if (probabilities := scheduled.picks.probabilities) is not None:
+            batch["window"] = scheduled.draw.indices.copy()
+            batch["probability"] = probabilities.astype(np.float32)
+        elif scheduled.is_filler:  # draws with replacement never run out, and so need none
+            _blank(batch)
+        ready.append((scheduled, delivery.send(batch)))
+    return ready
 
 
 def _stacked(values: list[Any]) -> Array:

@@ -1,5 +1,6 @@
 """Who does a loader's work, and how many of them: processes decode, and threads copy."""
 
+import copy
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from epistore.core.errors import EpistoreError
 from epistore.core.fields import is_frames
 from epistore.core.machine import cores_of_this_rank
 from epistore.core.slots import Read, StoredValues, Values
@@ -146,8 +148,8 @@ class Workers:
         return self._decoders if values in self._encoded else None
 
     def start(self, work: Callable[[], T]) -> Started[T]:
-        """Without threads, it is done by whoever first asks for the result."""
-        return _Postponed(work) if self._pool is None else self._pool.submit(work)
+        """Start work on a thread. Without threads, whoever first asks for the result does it."""
+        return _Postponed(work if self._pool is None else self._pool.submit(work).result)
 
     def start_reading(self, values: StoredValues, read: Read) -> Started[None]:
         if (decoders := self.decoders_of(values)) and decoders.can_write_to(read.out):
@@ -174,13 +176,19 @@ def _start_job(decoders: Decoders, values: StoredValues, reads: Sequence[Read]) 
 def _finish_job(job: Job, values: StoredValues, reads: Sequence[Read]) -> None:
     if (error := job.wait()) is not None:
         if values.cost().cache_size is None:
-            raise error
+            raise copy.copy(error)  # for the reason that `_Postponed` gives
         # A store at a URL may lie in a file system that only this process has set up.
         values.gather(*reads)
 
 
 class _Postponed(Generic[T]):
-    """Done once, even if it fails: by a second time, a shuffle buffer may have reused its rows."""
+    """Work that is done when its result is first asked for.
+
+    It is done only once, even if it fails: by a second time, a shuffle buffer may have reused its
+    rows. An error that was raised is never kept, only a copy without a traceback. The traceback
+    leads to the Loader, which would then be in a cycle, and keep its processes and memory until the
+    next garbage collection.
+    """
 
     _value: T
 
@@ -195,8 +203,16 @@ class _Postponed(Generic[T]):
                 try:
                     self._value = self._work()
                 except Exception as error:
-                    self._error = error
+                    self._work, self._error = None, _without_traceback(error)
+                    raise
                 self._work = None
         if self._error is not None:
-            raise self._error
+            raise _without_traceback(self._error)
         return self._value
+
+
+def _without_traceback(error: Exception) -> Exception:
+    try:
+        return copy.copy(error)
+    except Exception:  # a user's own class may need other arguments than those that it keeps
+        return EpistoreError(f"a batch could not be made: {error!r}.")

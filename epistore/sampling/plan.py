@@ -101,10 +101,9 @@ class PendingBatch:
 
     def __init__(self, plan: Plan, allocate: Allocate = fresh) -> None:
         self.reads: dict[Values, list[Read]] = {}
-        self._allocate = allocate
         self._writes: list[tuple[Array, Any, Any]] = []
         self._given: dict[Call, Batch] = {}
-        self._batch = self._lay_out(plan, "")
+        self._batch = self._lay_out(plan, allocate, "")
 
     def finish(self) -> Batch:
         for values, reads in self.reads.items():
@@ -118,10 +117,10 @@ class PendingBatch:
             out[index] = source
         return self._batch
 
-    def _lay_out(self, plan: Plan, prefix: str) -> Batch:
+    def _lay_out(self, plan: Plan, allocate: Allocate, prefix: str) -> Batch:
         """The prefix tells an allocator the arrays of a call from those of the batch."""
         batch = {
-            key: self._allocate(prefix + key, (plan.size, *field.shape), field.dtype)
+            key: allocate(prefix + key, (plan.size, *field.shape), field.dtype)
             for key, field in plan.layout.items()
         }
         for key, rows, at, within in plan.reads:
@@ -132,7 +131,8 @@ class PendingBatch:
                 self._add_overwrite(source, out, at)
                 continue
             if type(source) is Result and source.call not in self._given:
-                self._given[source.call] = self._lay_out(source.call.plan, f"{prefix}{key}:")
+                given = self._lay_out(source.call.plan, allocate, f"{prefix}{key}:")
+                self._given[source.call] = given
             self._writes.append((out, ... if at is None else at, source))
         return batch
 

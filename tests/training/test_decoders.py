@@ -6,6 +6,8 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -20,15 +22,18 @@ from tests.stores import episode, flip_bit, make_store, shard_of, write
 CAMERA = "frames/top"
 
 
+@pytest.fixture
 def decoders():
-    children = psutil.Process().children()
-    return [c for c in children if not has_ended(c) and "decoder_process" in " ".join(c.cmdline())]
+    """Lists the living processes that this test has started."""
+    earlier = set(psutil.Process().children())
+    return lambda: [c for c in set(psutil.Process().children()) - earlier if not has_ended(c)]
 
 
-@pytest.fixture(autouse=True)
-def no_decoders_of_other_tests():
-    gc.collect()  # an error that a test caught holds its loader in a cycle, through the traceback
-    assert eventually(lambda: not decoders())
+@pytest.fixture
+def no_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,7 @@ def stores(tmp_path_factory):
 
 
 @pytest.mark.parametrize("shuffle_buffer", [None, "100kB", "10MB"])
-def test_batches_equal_those_decoded_by_the_caller(stores, shuffle_buffer, monkeypatch):
+def test_batches_equal_those_decoded_by_the_caller(stores, shuffle_buffer, decoders):
     goals = {"goal": epistore.Goals(future=0.5, random=0.5)}
     options = {"resize": (20, 24), "fit": "pad", "goals": goals}
     windows = {
@@ -78,14 +83,14 @@ def test_by_default_the_callers_process_decodes_nothing(path, shuffle_buffer, mo
         assert_same(batch[CAMERA][:, 0], frames[batch["episode"], batch["step"]])
 
 
-def test_raw_frames_and_vectors_start_no_process(path):
+def test_raw_frames_and_vectors_start_no_process(path, decoders):
     store, _ = make_store(path, [9], "raw")
     loader = Loader(store.windows(2), 4, workers=2, numpy=True)
     assert (len(list(loader)), decoders()) == (3, [])
 
 
 @pytest.mark.parametrize("shuffle_buffer", [None, "100kB"])
-def test_a_process_that_dies_is_an_error_and_the_next_loop_works(stores, shuffle_buffer):
+def test_a_process_that_dies_is_an_error_and_the_next_loop_works(stores, shuffle_buffer, decoders):
     windows = stores["zstd"].windows(1)
     frames = {(each["episode"], each["step"]): each[CAMERA] for each in windows}
     loader = Loader(windows, 2, workers=1, numpy=True, shuffle_buffer=shuffle_buffer)
@@ -110,6 +115,52 @@ def test_damage_that_a_process_finds_is_named(path):
         list(Loader(store.windows(1), 2, workers=1, numpy=True))
 
 
+class NoGoodError(Exception):
+    def __init__(self, *, step):
+        super().__init__(f"step {step} is no good")
+
+
+@pytest.mark.parametrize("shuffle_buffer", [None, "100kB"])
+@pytest.mark.parametrize("fault", ["damage", "damage at a URL", "map", "kill", "Ctrl-C"])
+@pytest.mark.usefixtures("no_garbage_collection")
+def test_a_loader_whose_error_was_caught_ends_its_processes_once_dropped(
+    path, tmp_path, fault, shuffle_buffer, decoders, monkeypatch
+):
+    store, _ = make_store(path, [40, 40], "h264", per_part=1, size=32)
+    if fault.startswith("damage"):
+        flip_bit(shard_of(path, CAMERA, part=1), 20)
+    if fault == "damage at a URL":
+        import fsspec
+
+        fsspec.filesystem("memory").put(str(path), f"/{tmp_path.name}.zarr", recursive=True)
+        store = epistore.open(f"memory://{tmp_path.name}.zarr", cache=tmp_path / "cache")
+
+    def refuse_last_step(batch):
+        if fault == "map" and 39 in batch["step"]:
+            raise NoGoodError(step=39)
+        return batch
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def train(loader):
+        for _ in loader.forever():
+            if fault == "kill":
+                for process in decoders():
+                    process.kill()
+            if fault == "Ctrl-C":
+                monkeypatch.setattr("multiprocessing.connection.Connection.recv", interrupt)
+
+    windows = store.windows(1).map(refuse_last_step)
+    loader = Loader(windows, 2, workers=2, numpy=True, shuffle_buffer=shuffle_buffer)
+    expected = {"map": NoGoodError, "Ctrl-C": KeyboardInterrupt}.get(fault, epistore.EpistoreError)
+    with suppress(expected):
+        train(loader)
+    alive = weakref.ref(loader)
+    del loader
+    assert eventually(lambda: alive() is None and not decoders())
+
+
 def test_a_file_system_that_only_the_caller_knows_is_still_read(stores, tmp_path):
     import fsspec
 
@@ -132,7 +183,7 @@ def test_rows_that_the_caller_read_for_a_process_do_not_overwrite_later_ones(pat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of mappings")
-def test_the_processes_free_the_memory_of_batches_that_were_kept(stores):
+def test_the_processes_free_the_memory_of_batches_that_were_kept(stores, decoders):
     def mappings():
         [process] = decoders()
         return sum("epistore-batch" in each.path for each in process.memory_maps(grouped=False))
@@ -146,7 +197,7 @@ def test_the_processes_free_the_memory_of_batches_that_were_kept(stores):
     assert mappings() < 10
 
 
-def test_a_store_that_grows_large_gets_processes(path):
+def test_a_store_that_grows_large_gets_processes(path, decoders):
     store, _ = make_store(path, [10], "lz4", size=64)
     loader = Loader(store.windows(1), 4, numpy=True)
     batches = loader.forever()
