@@ -48,7 +48,12 @@ def test_a_folder_and_its_archives_give_what_they_do_on_disk(sample, tmp_path, r
 
 
 def test_a_failure_at_any_request_is_neither_damage_nor_skipped(sample, path, web, monkeypatch):
-    """Small pages that are not kept bring a request into every corner of the parsers."""
+    """Small pages that are not kept bring a request into every corner of the parsers.
+
+    The order of a replay buffer's checking threads decides which pages stay in so small a cache,
+    and with that the number of requests. With one thread, each run makes the same ones.
+    """
+    monkeypatch.setattr("epistore.sources.formats.replay_buffer.fields._CHECKING_THREADS", 1)
     monkeypatch.setattr("epistore.io.pages.PAGE_BYTES", 2**12)
     monkeypatch.setattr("epistore.io.pages.CACHE_BYTES", 2**15)
     root, episodes = sample
