@@ -136,6 +136,15 @@ def test_several_episodes_are_not_taken_for_one(folder, path, key, flags):
     assert epistore.ingest(folder, path).seq_lengths.tolist() == [2, 2, 2]
 
 
+def test_plain_files_get_one_note_on_episodes_and_one_on_names(folder, path, caplog):
+    for number in range(2):
+        np.savez(folder / f"{number}.npz", state=np.eye(4), action=np.eye(4), reward=np.ones(4))
+    assert epistore.ingest(folder, path).seq_lengths.tolist() == [4, 4]
+    assert caplog.text.count("each file is one episode") == 1
+    assert caplog.text.count("stored under other names") == 1
+    assert "action as actions, state as observations, reward as rewards" in caplog.text
+
+
 def test_stray_files_change_nothing(folder, path):
     episodes = build(folder)
     np.savez(folder / "stats.npz", mean=np.ones(3), action=np.ones(3))

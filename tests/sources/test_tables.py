@@ -56,6 +56,9 @@ def column(store, name):
     [
         {"dones": DONES},
         {"not_done": 1.0 - DONES[:, None]},
+        {"Not Done": ~DONES},
+        {"not-dones": ~DONES},
+        {"meta/not_done": ~DONES},
         {"episode_ends": ENDS},
         {"episode_ends": ENDS - 1},
         {"episode_starts": ENDS - LENGTHS, "episode_lengths": LENGTHS},
@@ -80,7 +83,7 @@ def test_dones_is_termination_unless_the_step_is_truncated(ingest, caplog):
 @pytest.mark.parametrize("name", ["a.npz", "a.h5"])
 def test_a_file_without_marks_is_said_to_be_one_episode(ingest, name, caplog):
     assert ingest(STEPS, name).seq_lengths.tolist() == [19]
-    assert "is one episode" in caplog.text
+    assert "each file is one episode" in caplog.text
     assert ingest(STEPS, name, max_steps=10).seq_lengths.tolist() == [10, 9]
 
 
@@ -155,6 +158,29 @@ def test_stacked_arrays_in_doubt_are_refused_with_each_reading(ingest):
     assert_same(ingest(arrays, layout="steps_first").read(4)["actions"], arrays["actions"][:, 4])
     arrays["dones"] = np.arange(30) >= np.arange(12)[:, None]
     assert ingest(arrays, layout="padded").seq_lengths.tolist() == list(range(1, 13))
+
+
+def test_padding_is_found_by_a_negated_flag_in_any_spelling(ingest):
+    goes_on = np.arange(8) < np.array(LENGTHS)[:, None] - 1
+    actions = noise(3, 8, 2)
+    store = ingest(
+        {"obs": noise(3, 8, 3), "actions": actions, "not done": goes_on}, layout="padded"
+    )
+    assert store.seq_lengths.tolist() == LENGTHS
+    assert_same(store.read(2)["actions"], actions[2, :6])
+    assert_same(column(store, "terminated"), DONES)
+
+
+def test_a_layout_does_not_hide_that_the_named_actions_are_missing(ingest):
+    content = {"obs": noise(3, 8, 3), "control/arm": noise(3, 8, 2)}
+    with pytest.raises(SourceError, match=r"no array is named like actions.*control/arm"):
+        ingest(content, "a.h5", actions="control/hand", layout="episodes_first")
+
+
+@pytest.mark.parametrize("key", ["step", "timestep", "Time Step", "time-step"])
+def test_interleaved_step_numbers_are_refused_in_any_spelling(ingest, key):
+    with pytest.raises(SourceError, match="interleaved"):
+        ingest(STEPS | {key: np.arange(19) // 2})
 
 
 def test_two_agents_are_not_two_steps(ingest):

@@ -15,7 +15,7 @@ from epistore.sources.conventions.step_table import (
     limited,
     squeezed,
 )
-from epistore.sources.conventions.tables.marks import EndFlags, find_marks
+from epistore.sources.conventions.tables.marks import EndFlags, find_marks, mark_name
 from epistore.sources.conventions.tables.options import AmbiguousError
 from epistore.sources.conventions.tables.order import (
     against_previous,
@@ -28,6 +28,7 @@ from epistore.sources.conventions.tables.steps import Steps
 from epistore.sources.source import Request
 
 _OPTIONS = "-o ends=KEY, starts=KEY, lengths=KEY, ids=KEY or max_steps=N"
+_STEP_NUMBERS = ("step", "timestep", "time_step")
 
 Readings = dict[str, Array]
 """The edges that some marks give, each under the option that names it, such as "ids=episode"."""
@@ -84,9 +85,10 @@ class BoundsFinder:
         elif len(np.setdiff1d(np.flatnonzero(is_end) + 1, edges)):
             names = ",".join(keys)
             self._note(f"{names} is also set within episodes. To cut there, use -o ends={names}")
-        if len(edges) == 2 and not (is_settled or options.max_steps):
+        if len(edges) == 2 and not (is_settled or options.max_steps or is_end[-1:].any()):
             self._note(
-                f"a table that marks no second episode is one episode. Cut it with {_OPTIONS}"
+                f"each {'file' if self._steps.is_whole_file else 'table'} is one episode, as no "
+                "array in it marks another. To cut it, use -o ends=KEY or -o max_steps=N"
             )
         has_only_flags = not self._steps.is_episode and set(readings) <= {f"starts={self._counter}"}
         if options.max_steps:
@@ -143,7 +145,7 @@ class BoundsFinder:
         known = reduce(np.union1d, self._by_ids().values(), self._streams)[:-1]
         falls[known] = repeats[known] = False
         is_irregular, repeated = (falls & is_later).any(), (repeats & is_later).sum()
-        is_steps = is_whole(column) and key.lower().removeprefix("time").strip("_") == "step"
+        is_steps = is_whole(column) and mark_name(key) in _STEP_NUMBERS
         if is_steps and not self._options.ids and (is_irregular or 3 * repeated > is_later.sum()):
             raise self._steps.unsure(
                 f"{key} neither counts up nor starts anew from row to row, as if several episodes "

@@ -15,7 +15,7 @@ from epistore.io.listing import natural_key
 from epistore.sources.containers.arrays import BadArray, DerivedArray, SourceArray, described
 from epistore.sources.containers.hdf5 import Group
 from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.marks import FLAGS, find_marks
+from epistore.sources.conventions.tables.marks import FLAGS, find_marks, is_negated
 from epistore.sources.conventions.tables.options import AmbiguousError, Layout, TableOptions
 from epistore.sources.conventions.tables.roles import (
     EPISODE,
@@ -261,7 +261,7 @@ def _end_flags(arrays: Arrays, shape: tuple[int, int]) -> Array:
     flags = np.zeros(shape, bool)
     for kind, key in find_marks(arrays).items():
         if kind in FLAGS and arrays[key].shape in (shape, (*shape, 1)):
-            flags |= (arrays[key][:].reshape(shape) != 0) ^ key.lower().startswith("not_")
+            flags |= (arrays[key][:].reshape(shape) != 0) ^ is_negated(key)
     return flags
 
 
@@ -269,7 +269,9 @@ def _along_axis(steps: Steps, layout: Layout, note: Note) -> Iterator[Steps]:
     arrays, options = dict(steps.arrays), steps.options
     if layout == "steps_first":  # rows are the only thing that can be read alone
         arrays = {k: np.swapaxes(a[:], 0, 1) if a.shape[1:] else a for k, a in arrays.items()}
-    leading = arrays[next(iter(keys_of(leading_role(options), arrays, options)))]
+    if not (keys := keys_of(leading_role(options), arrays, options)):
+        raise SourceError(without_actions(steps.place, arrays))
+    leading = arrays[next(iter(keys))]
     if len(leading.shape) < 2 and leading.dtype != object:
         raise SourceError(f"{steps.place}: it has no axis of episodes: {described(arrays)}.")
     count, width = (*leading.shape, 0)[:2]

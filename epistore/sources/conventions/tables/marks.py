@@ -45,6 +45,16 @@ def find_marks(keys: Collection[str]) -> dict[str, str]:
     return {mark.kind: mark.key for mark in reversed(_marks(tuple(keys))) if not mark.agent}
 
 
+def mark_name(key: str) -> str:
+    """A key as it is compared with the usual names: `not_done` for `meta/Not Done/red`."""
+    return re.sub("[ .-]", "_", key.removeprefix("meta/").partition("/")[0].lower())
+
+
+def is_negated(key: str) -> bool:
+    """Whether a flag is set while its episode goes on, as `not_done` is."""
+    return mark_name(key).startswith("not_")
+
+
 def _read_flags(key: str, array: SourceArray, place: str) -> Array:
     """As (rows, agents) bool. A flag that all agents share has one column."""
     values = array[:] if array.shape else np.ravel(whole(array))
@@ -53,7 +63,7 @@ def _read_flags(key: str, array: SourceArray, place: str) -> Array:
         flags = np.column_stack([as_flags(agent, place) for agent in values.swapaxes(0, 1)])
     else:
         flags = as_flags(values, place)[:, None]
-    return ~flags if key.lower().startswith("not_") else flags
+    return ~flags if is_negated(key) else flags
 
 
 class EndFlags:
@@ -167,8 +177,8 @@ def _any(flags: Iterable[Array]) -> Array:
 def _marks(keys: tuple[str, ...]) -> list[_Mark]:
     found = []
     for key in keys:
-        word, slash, agent = key.removeprefix("meta/").partition("/")
+        _, slash, agent = key.removeprefix("meta/").partition("/")
         for kind, pattern in _NAMES.items():
-            if re.fullmatch(pattern, re.sub("[ .-]", "_", word), re.I):
+            if re.fullmatch(pattern, mark_name(key)):
                 found += [_Mark(kind, key, slash + agent)] * (kind in FLAGS or not slash)
     return found

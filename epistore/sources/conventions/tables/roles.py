@@ -117,6 +117,7 @@ def name_fields(steps: Steps, arrays: Arrays, note: Note) -> Transitions:
     place, options, rest = steps.place, steps.options, dict(arrays)
     series: dict[str, Series] = {}
     nexts: dict[str, SourceArray] = {}
+    renamed: list[str] = []
     for role in _WORDS:
         keys = keys_of(role, rest, options)
         patterns = [each for each in getattr(options, role) if each != "none"]
@@ -143,10 +144,14 @@ def name_fields(steps: Steps, arrays: Arrays, note: Note) -> Transitions:
                 series[key] = Series(f"{role}/{below}" if below and len(keys) > 1 else role, array)
             if key in after:
                 nexts[key] = rest.pop(after[key])
-        if renamed := [f"{key} as {series[key].name}" for key in own if key != series[key].name]:
-            note(f"stored under other names: {some_of(renamed, 8)}. Choose others with -o {role}=")
+        renamed += [f"{key} as {series[key].name}" for key in own if key != series[key].name]
         if not keys and role == "observations":
             note("no array is named like observations. Say which are with -o observations=NAME")
+    if renamed:
+        note(
+            f"stored under other names: {some_of(renamed, 12)}. Choose other arrays with "
+            "-o actions=, observations= or rewards="
+        )
     taken = tuple({each.name.partition("/")[0] for each in series.values()} - {"observations"})
     tasks = [] if "task" in rest else [key for key in rest if key.lower() == "task"][:1]
     for key, array in rest.items():

@@ -19,6 +19,8 @@ class Steps:
     options: TableOptions
     is_episode: bool = False
     """Whether the layout, such as a group for each episode, makes it one episode."""
+    is_whole_file: bool = False
+    """Whether it is all that one file holds. Only messages depend on this."""
     late: str | None = None
     """None if every row is a step. Otherwise an episode's last row is its final observation, and
     this pattern matches the fields that have a step's value in the row after it."""

@@ -88,7 +88,8 @@ class TablesUnit(Unit):
                 is_episode = any(map(EPISODE_NAME.fullmatch, path))
                 if is_episode:
                     request.note("each group or list item that has actions is one episode")
-                steps = Steps(group.place, group.arrays(), self.producer, is_episode)
+                is_whole_file = not path and len(self.whole) == 1
+                steps = Steps(group.place, group.arrays(), self.producer, is_episode, is_whole_file)
                 steps = with_columns_picked(unflattened(steps, request.note))
                 for each in each_episode(table, split(steps, request.note)):
                     yield path, attrs, each
