@@ -1,4 +1,4 @@
-"""The Store: a view of episodes, joined to what training builds on one."""
+"""The Store: reading episodes as `View` does, and making datasets of them for training."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
@@ -21,7 +21,17 @@ if TYPE_CHECKING:
 class Store(View):
     """A read-only snapshot of a store, or a view of some of its episodes.
 
-    It pickles as its address, never as data. `epistore.open` and `epistore.ingest` return one.
+    `epistore.open` and `epistore.ingest` return one, and `select`, `split` and `shard` return
+    views, which copy nothing. `len(store)` is the number of episodes, and `store[i]` is
+    `get_frames` of a whole episode. Wherever fields are named, a group such as `"frames"` or a glob
+    works too.
+
+    A store pickles as its address, never as data, so it is cheap to send to other processes.
+
+    Examples:
+        >>> store = epistore.open("demos.zarr")
+        >>> len(store), sorted(store.fields)
+        (60, ['actions', 'frames/image', 'observations', 'rewards'])
     """
 
     def windows(
@@ -39,20 +49,43 @@ class Store(View):
         goals: Mapping[str, Goals] | None = None,
         latest: Mapping[str, int] | None = None,
     ) -> Windows:
-        """One window per anchor step t, as a dataset for a DataLoader or a Loader.
+        """A dataset with one window of steps around each anchor step t.
 
-        `offsets` is a length n for the steps t .. t+n-1, a list of offsets from t, or a dict of
-        these by field. `pad` is "zeros", "edge", a number, a dict of these by field, or None to
-        keep only the windows that lie wholly inside. `anchors` is a slice of each episode's steps,
-        the name of a bool field, or one bool per step. `align="right"` moves the real steps to the
-        end. `attrs` adds values such as "task". `resize` is the (height, width) at which frames
-        are served, and `fit` is "stretch", "pad" or "crop". With `rate`, offsets count ticks of so
-        many Hz. Each entry of `goals` adds the observations of another step, as "<name>/<field>".
-        `latest` serves each step of a fast sensor's field as so many of its latest samples.
+        A window never leaves its episode: what lies outside is padding. It holds each field,
+        `"masks/<field>"` (true where the step is inside the episode and valid), `"episode"`
+        (counted within this view) and `"step"`. Frames stay uint8 and channels last. The fields
+        `"next/<field>"`, `"timesteps"`, `"returns_to_go"` and `"agents_present"` are computed when
+        they are named.
 
-        A window holds each field, "masks/<field>" (true where the step is real), "episode" and
-        "step". The fields "next/<field>", "timesteps", "returns_to_go" and "agents_present" are
-        worked out when named.
+        Args:
+            offsets: A length n for the steps t .. t+n-1, a list of offsets from t (nested or not),
+                or a dict of these by field.
+            fields: Which fields, unless `offsets` is a dict. By default all arrays, and also
+                actions and observations that are text or ragged.
+            pad: `"zeros"`, `"edge"`, a number, or a dict of these by field. None keeps only the
+                windows that lie wholly inside their episode.
+            anchors: The steps that get a window: a slice of each episode's steps, `"masks"`, the
+                name of a bool field, or one bool for each step of the view.
+            align: `"right"` moves the steps that are inside the episode to the window's end.
+            attrs: Attrs to add to each window, such as the `"task"` at the anchor.
+            resize: The `(height, width)` at which frames are served.
+            fit: How a frame gets that size: `"stretch"`, `"pad"` with black bars, or `"crop"` to
+                its centre.
+            rate: Makes offsets count ticks of so many Hz, by each episode's `attrs["fps"]`.
+            goals: `Goals` by name. Each adds the observations and frames of another step, as
+                `"<name>/<field>"`.
+            latest: For the field of a sensor that is faster than the steps, how many of its latest
+                samples each step gets.
+
+        Returns:
+            A dataset for a `Loader` or for torch's `DataLoader`, ordered by episode and step.
+
+        Examples:
+            >>> windows = store.windows({"frames/image": [-1, 0], "actions": 16}, pad="edge")
+            >>> len(windows), windows[0]["actions"].shape
+            (2400, (16, 2))
+            >>> windows[0]["masks/frames/image"].tolist()  # no step comes before the first
+            [False, True]
         """
         return Windows(
             self,
@@ -77,10 +110,25 @@ class Store(View):
         resize: str | tuple[int, int] | None = None,
         fit: str = "stretch",
     ) -> Sequences:
-        """`length` steps from every step on, running on into the next episode, as Dreamer needs.
+        """A dataset with one sequence from each step on, which runs on into the next episode.
 
-        The last episode runs on into the first, so nothing is padded. "is_first" and "is_last"
-        mark each slot that begins or ends an episode. The rest is as for `windows`.
+        Recurrent world models such as Dreamer train on these. The last episode runs on into the
+        first, so nothing is padded. `"is_first"` and `"is_last"` mark the steps that begin and end
+        an episode, and `"episode"` and `"step"` say where the sequence starts.
+
+        Args:
+            length: The number of steps in a sequence.
+            fields: Which fields, as for `windows`.
+            resize: The `(height, width)` at which frames are served.
+            fit: `"stretch"`, `"pad"` or `"crop"`, as for `windows`.
+
+        Returns:
+            A dataset with the methods of `Windows`.
+
+        Examples:
+            >>> sequence = store.sequences(4, ["observations", "actions"])[38]
+            >>> sequence["is_first"].tolist()
+            [False, False, True, False]
         """
         return Sequences(
             SequenceSampler(self._stored.resized(Resize.parse(resize, fit)), length, fields)
@@ -97,14 +145,34 @@ class Store(View):
         goals: Mapping[str, Goals] | None = None,
         next_actions: bool = False,
     ) -> Transitions:
-        """One transition per step: observations, actions, "rewards", "discount", "next/<field>".
+        """A dataset with one transition per step, for temporal-difference learning.
 
-        The rewards of up to `n_step` steps are discounted and summed. The discount is 0 on
-        termination, and else gamma to the power of the steps taken. Past an episode's end the
-        next observation is the final one, or zeros with "masks/next/<field>" false. `fields`
-        names the observations, by default all frames and observations. `next_actions` adds
-        "next/actions". With rewards or end flags per agent, each has its own discount.
-        `resize`, `fit` and `goals` are as for `windows`.
+        A transition has no time axis. It holds the observations and their `"next/<field>"`, the
+        actions, `"rewards"`, `"discount"` and the masks of all. The discount is 0 on termination,
+        and otherwise `gamma` to the power of the steps taken. With rewards or end flags per agent,
+        each agent has its own.
+
+        Past an episode's end, the next observation is the final one. If there is none, it is zeros
+        and `"masks/next/<field>"` is false.
+
+        Args:
+            n_step: The most steps whose rewards are discounted and summed. A transition stops early
+                at its episode's end, and at a `terminated` or `truncated` flag.
+            gamma: The discount per step.
+            fields: The fields that count as observations. By default all frames and observations.
+            resize: The `(height, width)` at which frames are served.
+            fit: `"stretch"`, `"pad"` or `"crop"`, as for `windows`.
+            goals: `Goals` by name, as for `windows`.
+            next_actions: Also serve `"next/actions"`, as SARSA needs.
+
+        Returns:
+            A dataset with the methods of `Windows`.
+
+        Examples:
+            >>> transitions = store.transitions(n_step=2, gamma=0.5, fields="observations")
+            >>> batch = transitions[[0, 39]]  # an episode's first and last step
+            >>> batch["discount"].tolist(), batch["masks/next/observations"].tolist()
+            ([0.25, 0.5], [True, False])
         """
         episodes = self._stored.resized(Resize.parse(resize, fit))
         sampler = TransitionSampler(episodes, n_step, gamma, fields, next_actions)
@@ -119,11 +187,25 @@ class Store(View):
         resize: str | tuple[int, int] | None = None,
         fit: str = "stretch",
     ) -> "tuple[Tensor, Tensor, Tensor]":
-        """`(obs, act, mask)` of some steps, as DynaMo's `TrajectoryDataset` gives them.
+        """Some steps of an episode as tensors, as DynaMo's `TrajectoryDataset` gives them.
 
-        `obs` is float32 (T, V, C, H, W), pixel / 255 with one V per camera, or the observations
-        if there are no frames. `fields` chooses what goes into it, which the actions never do.
-        `resize` and `fit` are as for `windows`.
+        Args:
+            idx: The episode's number in this view.
+            frames: The step numbers, or None for all. A step outside the episode is zeros with a
+                false mask.
+            fields: What goes into `obs`. By default the frames, or the observations if there are no
+                frames. Actions never do.
+            resize: The `(height, width)` at which frames are served.
+            fit: `"stretch"`, `"pad"` or `"crop"`, as for `windows`.
+
+        Returns:
+            The tuple `(obs, act, mask)`. Frames are float32 `(T, cameras, C, H, W)`, and uint8 ones
+            are divided by 255. Several observations or actions are joined along their last axis.
+
+        Examples:
+            >>> obs, act, mask = store.get_frames(0, [38, 39, 40])
+            >>> tuple(obs.shape), tuple(act.shape), mask.tolist()
+            ((3, 1, 3, 64, 64), (3, 2), [True, True, False])
         """
         from epistore.loading.trajectory import get_frames  # imports torch
 
@@ -133,10 +215,24 @@ class Store(View):
         return self.get_frames(idx, None)
 
     def get_seq_length(self, idx: int) -> int:
+        """The number of steps of an episode, as DynaMo's `TrajectoryDataset` gives it.
+
+        Args:
+            idx: The episode's number in this view.
+
+        Examples:
+            >>> store.get_seq_length(0)
+            40
+        """
         return int(self._lengths[self._position(idx)])
 
     def get_all_actions(self) -> "Tensor":
-        """The actions of this view's episodes, end to end."""
+        """The actions of this view's episodes, end to end in one tensor.
+
+        Examples:
+            >>> tuple(store.get_all_actions().shape)
+            (2400, 2)
+        """
         from epistore.loading.trajectory import get_all_actions  # imports torch
 
         return get_all_actions(self)

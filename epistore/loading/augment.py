@@ -24,11 +24,23 @@ _CPU_VALUES = 2**18
 
 
 class Augment:
-    """Crops each sample's frames at random to `crop`, a (height, width), and changes their colour.
+    """Random crops and changes of colour for the frames of a batch, on the batch's device.
 
-    Brightness, contrast and saturation are each scaled by a factor within 1 ± `color`. There is one
-    draw for each sample and camera, which a window's frames, next frames and goals share. Frames
-    stay uint8 and channels last. Depth, and whatever else is not RGB, is only cropped.
+    Give it to a `Loader` as `transform`, or call it with a batch. It draws once for each sample and
+    camera, so a window's frames, next frames and goals change alike. Frames stay uint8 and channels
+    last, and frames of zeros, such as padding, stay zeros. Depth is only cropped: that is any
+    camera that is not uint8 RGB, or has "depth" in its name.
+
+    Args:
+        crop: The `(height, width)` of a crop at a random place.
+        color: Brightness, contrast and saturation are each scaled by a factor from 1 - `color` to 1
+            + `color`.
+
+    Examples:
+        >>> augment = epistore.Augment(crop=(56, 56), color=0.3)
+        >>> batch = store.windows({"frames/image": 2})[:4]
+        >>> augment(batch, seed=0)["frames/image"].shape
+        (4, 2, 56, 56, 3)
     """
 
     def __init__(self, crop: tuple[int, int] | None = None, color: float = 0.0) -> None:
@@ -41,9 +53,11 @@ class Augment:
         self._color = float(color)
 
     def __call__(self, batch: Mapping[str, Any], seed: int | None = None) -> dict[str, Any]:
-        """A new dict, of tensors or NumPy arrays as the batch is.
+        """A new dict with the frames changed, of tensors or NumPy arrays as the batch is.
 
-        A Loader gives the seed. Without one it comes from torch's global generator.
+        Args:
+            batch: A batch with keys named `frames/<camera>`.
+            seed: A `Loader` gives one. By default it comes from torch's global generator.
         """
         import torch
 

@@ -39,6 +39,8 @@ _DRAWN: ContextVar[tuple[int, int] | None] = ContextVar("drawn", default=None)
 
 
 class Dataset:
+    """What windows, sequences, transitions and mixes share: a sampler, indexed like a list."""
+
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._buffers = BufferPool(spares=2)
@@ -46,9 +48,14 @@ class Dataset:
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """Each key of a sample, with its `dtype` and `shape`. A batch has one more axis, in front.
+        """By each key of a sample, its `dtype` and `shape`. A batch has one more axis, in front.
 
         Where they are known, `names` are those of the last axis and `offsets` those of the steps.
+
+        Examples:
+            >>> field = store.windows({"actions": [-1, 0, 1]}).fields["actions"]
+            >>> field.shape, field.offsets
+            ((3, 2), (-1, 0, 1))
         """
         return MappingProxyType(self._sampler.layout)
 
@@ -68,42 +75,100 @@ class Dataset:
         return {key: v.reshape(indices.shape + v.shape[1:]) for key, v in batch.items()}
 
     def map(self, function: BatchFunction, fields: str | Iterable[str] | None = None) -> Self:
-        """The same samples, as `function(batch)` changes them. It runs where they are gathered.
+        """The same samples, as a function of a batch changes them.
 
-        It is given NumPy batches of `fields` and their masks, by default of all but frames, and
-        what it returns takes their place. It must treat each sample by itself, and is tried on a
-        few right away. Other fields go straight into the batch.
+        The function runs where batches are gathered, so its batches are not the loader's, and
+        several threads may call it. It must treat each sample by itself. It is tried on three
+        samples right away, and must give the same keys, dtypes and shapes from then on.
+
+        Args:
+            function: Takes a dict of NumPy arrays, and returns the dict that takes their place. So
+                it must return the masks too.
+            fields: What the function is given, each with its masks, `next/` values and goals. By
+                default all but frames. Other fields go straight into the batch.
+
+        Examples:
+            >>> def with_speed(batch):
+            ...     moves = np.diff(batch["actions"], axis=1)
+            ...     return batch | {"speed": np.linalg.norm(moves, axis=-1)}
+            >>> store.windows({"actions": 8}).map(with_speed)[0]["speed"].shape
+            (7,)
         """
         return self._of(MappedSampler(self._plain_sampler("map"), function, fields))
 
     def rename(self, names: Mapping[str, str]) -> Self:
-        """The same samples with some fields or groups renamed, their masks and goals included."""
+        """The same samples under other keys. Nothing is copied.
+
+        Args:
+            names: The new name of each field, group or attr. Its masks, `next/` values and goals
+                are renamed with it. Only what is named `frames/...` counts as a camera.
+
+        Examples:
+            >>> sorted(store.windows({"observations": 2}).rename({"observations": "state"}).fields)
+            ['episode', 'masks/state', 'state', 'step']
+        """
         return self._of(RenamedSampler(self._plain_sampler("rename"), names))
 
     def stats(self, field: str, per_offset: bool = False) -> dict[str, Array]:
-        """As `Store.stats`, but of the values that are served with a true mask.
+        """Statistics of the values as they are served, where their mask is true.
 
-        The steps of a window are pooled, unless `per_offset` keeps them apart.
+        Unlike `Store.stats`, these come after `map`, and at the weights of a mix.
+
+        Args:
+            field: One key of real numbers.
+            per_offset: Keep the steps of a window apart. By default they are pooled.
+
+        Returns:
+            Arrays under the same keys as from `Store.stats`.
+
+        Examples:
+            >>> windows = store.windows({"actions": 16})
+            >>> windows.stats("actions", per_offset=True)["std"].shape
+            (16, 2)
         """
         return sample_statistics(self._plain_sampler("stats"), field, per_offset)
 
     def preprocessing(
         self, source: str | None = None, *, augment: Augment | None = None, fps: float | None = None
     ) -> Preprocessing:
-        """What prepares a robot's steps as these samples are prepared, and turns its actions back.
+        """A `Preprocessing`, which prepares a robot's steps just as these samples are prepared.
 
-        A mix needs the name of the `source`. With the `augment` that training used, the robot gets
-        the centre of each frame. With a `rate`, `fps` says how often the robot takes a step, if
-        that is not the store's frame rate.
+        Sequences, and windows with `latest`, have none.
+
+        Args:
+            source: For a mix, the name of the source whose robot it is for.
+            augment: The `Augment` that training used. The robot then gets the centre of each frame,
+                at the size of the crop.
+            fps: For windows with a `rate`, how often the robot takes a step, if that is not the
+                store's frame rate.
+
+        Examples:
+            >>> windows = store.windows({"frames/image": [-1, 0], "actions": 16})
+            >>> robot = windows.preprocessing(augment=epistore.Augment(crop=(56, 56)))
+            >>> picture = np.zeros((64, 64, 3), np.uint8)
+            >>> robot.observe({"frames/image": picture})["frames/image"].shape
+            (2, 56, 56, 3)
         """
         sampler = self._plain_sampler("preprocessing")
         crops = {} if augment is None else crop_sizes(augment, sampler.layout)
         return preprocessing_of(sampler, source, crops, fps)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make indexing and DataLoaders draw this epoch's goals, until it is called again.
+        """Hold indexing and torch's DataLoaders at one epoch, until this is called again.
 
-        Without any call, each pass of a DataLoader is the next epoch. A Loader has its own.
+        The epoch decides the goals, and which windows a mix repeats. Without any call, each pass of
+        a DataLoader is the next epoch, and plain indexing is epoch 0. A `Loader` counts its own
+        epochs.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Examples:
+            >>> windows = store.windows(1, "observations", goals={"goal": epistore.Goals(random=1)})
+            >>> before = windows[:8]["goal/step"].tolist()
+            >>> windows.set_epoch(1)
+            >>> windows[:8]["goal/step"].tolist() == before
+            False
         """
         if not isinstance(epoch, int | np.integer) or epoch < 0:
             raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
@@ -162,7 +227,20 @@ class Dataset:
 
 
 class Windows(Dataset):
-    """One window per anchor step, ordered by episode and then by step. See `Store.windows`."""
+    """A dataset with one window of steps per anchor step, ordered by episode and then by step.
+
+    `Store.windows` makes one. `windows[i]` is one window, and `windows[indices]` or a slice is a
+    batch, as a dict of NumPy arrays. Give it to a `Loader`, or to torch's `DataLoader`. Sequences,
+    transitions and mixes have the same methods.
+
+    A subclass, which takes a store and the arguments of `Store.windows`, may change samples in its
+    own `__getitem__`. `map` is faster, and unlike a subclass it works with every option.
+
+    Examples:
+        >>> windows = store.windows({"observations": [-1, 0], "actions": 16})
+        >>> windows[5]["actions"].shape, windows[[0, 5, 9]]["actions"].shape
+        ((16, 2), (3, 16, 2))
+    """
 
     def __init__(
         self,
@@ -209,14 +287,31 @@ def mix(
     pad_to: Mapping[str, int] | None = None,
     exact: bool = False,
 ) -> Mix:
-    """Windows or transitions of several stores, in the proportions of `weights`.
+    """The windows, sequences or transitions of several stores as one dataset.
 
-    An epoch is the shortest one that holds every window of every source, so smaller sources
-    repeat. Without weights each window comes once. `"source"` is the index of a window's source.
-    Absent cameras and the rest of shorter windows are zeros with a false mask. Narrower vectors
-    are padded with zeros, to the widest or to `pad_to`, and `"masks/dims/<field>"` then tells which
-    dimensions are real. Dimensions of one name line up, in the order of the widest source. With
-    `exact`, every batch of a Loader has the proportions of the weights.
+    `"source"` is the index of a sample's source. Absent cameras, and the rest of shorter windows,
+    are zeros with a false mask. Narrower vectors are padded with zeros, and `"masks/dims/<field>"`
+    then marks the real dimensions. Dimensions of one name line up, in the order of the widest
+    source. Any other difference is refused.
+
+    Args:
+        sources: The datasets, by names of your choice.
+        weights: Each source's share of an epoch, by its name. An epoch is the shortest that holds
+            every sample of every source, so smaller sources repeat. Without weights each sample
+            comes once.
+        pad_to: By field, a width to pad its vectors to. By default that of the widest source.
+        exact: Give every batch of a `Loader` the proportions of the weights. Otherwise only the
+            epoch has them.
+
+    Returns:
+        A dataset with the methods of `Windows`.
+
+    Examples:
+        >>> few, many = store.select(slice(10)), store.select(slice(10, None))
+        >>> sources = {"few": few.windows({"actions": 8}), "many": many.windows({"actions": 8})}
+        >>> mixed = epistore.mix(sources, {"few": 1, "many": 1}, pad_to={"actions": 4})
+        >>> len(mixed), mixed[0]["masks/dims/actions"].tolist()
+        (4000, [True, True, False, False])
     """
     if not isinstance(sources, Mapping) or not sources:
         raise UsageError('mix takes a dict of windows, such as {"a": store.windows(16)}.')

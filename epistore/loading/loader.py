@@ -54,18 +54,46 @@ class _WaitingShare:
 
 
 class Loader:
-    """Batches of windows as torch tensors. A batch belongs to the caller for as long as it is held.
+    """Shuffled batches of a dataset, in an order that can be saved and resumed exactly.
 
-    Each `for` is the next epoch, whose order depends on `seed` and its number alone. `rank` and
-    `world_size` default to those of torch.distributed, JAX or torchrun when the loop starts.
-    `workers` is the number of processes that decode frames or, where nothing is decoded, of threads
-    that copy. By default it follows from the batch and from this rank's share of the cores.
-    `transform(batch, seed)` may change each batch. With `numpy=True` batches are NumPy arrays and
-    torch is not imported. With `resident=True` all the data is kept on the device.
+    Each `for` is the next epoch. A batch is a dict of torch tensors, with text as lists of strings.
+    It belongs to the caller: its memory is used again only when nothing refers to it.
 
-    `shuffle_buffer`, such as "2GB", serves windows that share frames while those are in a buffer of
-    that size, so that each frame is read and decoded about once an epoch. `weights`, one for each
-    window, draws windows with replacement.
+    Args:
+        windows: Windows, sequences, transitions or a mix.
+        batch_size: The samples in a batch, on each rank.
+        shuffle: Whether to shuffle. An epoch's order depends only on the seed and its number.
+        seed: Decides the orders, the goals and the seeds of `transform`. Give every rank the same.
+        workers: The number of processes that decode frames or, where nothing is decoded, of threads
+            that copy. By default it follows from the batch and from this rank's share of the cores.
+            With 0, the calling thread does everything.
+        device: The torch device where batches arrive. For `"cuda"` they are copied ahead of time,
+            and `"mps"` gets float64 as float32.
+        rank: This process's number among those that share each epoch. By default that of
+            `torch.distributed`, JAX or torchrun, looked up when a loop starts.
+        world_size: The number of ranks, with the same default. Each gets other samples, and all get
+            equally many batches.
+        drop_last: Whether to drop an epoch's last, smaller batch. By default only several ranks
+            that shuffle do. Otherwise a rank that is left with nothing gets one blank sample, with
+            `"episode"` -1 and false masks.
+        transform: `transform(batch, seed)` returns the batch to hand out, as an `Augment` does. It
+            is called on your thread, with the batch on its device and a seed that is the same in
+            every run.
+        numpy: Serve NumPy arrays, as for JAX, and do not import torch.
+        resident: Keep all the data on the device, so that only indices and masks travel.
+        shuffle_buffer: A size per rank, such as `"2GB"` or a number of bytes. Windows that share
+            frames are then served while those are in a buffer of that size, so that each frame is
+            read and decoded about once an epoch. Use it for video, and for data larger than memory.
+        weights: One number for each sample. An epoch is then `len(windows)` draws with replacement.
+            A batch also has `"window"`, each sample's index, and `"probability"`, its chance in one
+            draw.
+
+    Examples:
+        >>> loader = epistore.Loader(store.windows({"actions": 16}), batch_size=64)
+        >>> len(loader)
+        38
+        >>> tuple(next(iter(loader))["actions"].shape)
+        (64, 16, 2)
     """
 
     def __init__(
@@ -135,11 +163,30 @@ class Loader:
         return self._run(_Loop(is_endless=False))
 
     def forever(self) -> Iterator[Any]:
-        """Full batches without end, going on from the last batch, in a new order each epoch."""
+        """Full batches without end, going on from the last batch, in a new order each epoch.
+
+        A batch may hold the end of one epoch and the start of the next, unless `drop_last=True`.
+
+        Examples:
+            >>> batches = epistore.Loader(store.windows({"actions": 16}), 1000).forever()
+            >>> [len(next(batches)["actions"]) for _ in range(4)]
+            [1000, 1000, 1000, 1000]
+        """
         return self._run(_Loop(is_endless=True))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop this epoch. A state of this epoch that was just loaded is kept."""
+        """Make the next loop this epoch. A state of this epoch that was just loaded is kept.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Examples:
+            >>> loader = epistore.Loader(store.windows({"actions": 16}), 64)
+            >>> first = next(iter(loader))
+            >>> loader.set_epoch(0)
+            >>> next(iter(loader))["step"].tolist() == first["step"].tolist()
+            True
+        """
         if not isinstance(epoch, int | np.integer) or epoch < 0:
             raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
         if self._loop is not None or epoch != self._cursor.position.epoch:
@@ -147,18 +194,41 @@ class Loader:
             self._loop = None
 
     def set_weights(self, indices: Any, weights: Any) -> None:
-        """Change the weights of some windows, such as `batch["window"]`.
+        """Change the weights of some samples, in a Loader that was made with `weights`.
 
-        Four batches, and one more for each worker, may already be drawn with the old ones.
+        Four batches, and one more for each worker, may already be drawn with the old weights. Each
+        rank has weights of its own, and they are not part of `state_dict`.
+
+        Args:
+            indices: Which samples, such as `batch["window"]`: an array, or a tensor on any device.
+            weights: A new weight for each of them, or one for all.
+
+        Examples:
+            >>> transitions = store.transitions(fields="observations")
+            >>> loader = epistore.Loader(transitions, 64, weights=np.ones(len(transitions)))
+            >>> loader.set_weights(range(40, len(transitions)), 0)  # leaves the first episode
+            >>> next(iter(loader))["episode"].unique().tolist()
+            [0]
         """
         self._cursor.set_weights(indices, weights)
 
     def refresh(self) -> int:
-        """Take in what was committed since, and return how many windows are new.
+        """Take in the episodes that were added, dropped or edited since the store was opened.
 
         Drops and edits count from the next batch on. So do added episodes, except in a `for`
-        without weights, which first ends its epoch. With several ranks, all must call this at the
-        same step.
+        without weights, which first ends its epoch. The samples must be of a whole store, not of a
+        view. With several ranks, all must call this at the same step.
+
+        Returns:
+            The number of new samples.
+
+        Examples:
+            >>> replay = epistore.ingest([{"actions": np.zeros((10, 2))}], "replay.zarr")
+            >>> loader = epistore.Loader(replay.windows(4), 8)
+            >>> with epistore.Writer("replay.zarr", append=True) as writer:
+            ...     writer.add({"actions": np.ones((5, 2))})
+            >>> loader.refresh()
+            5
         """
         if has_own_getitem(self._dataset):
             raise UsageError("refresh() cannot go with a subclass's own __getitem__.")
@@ -173,20 +243,62 @@ class Loader:
 
     @property
     def waiting(self) -> float:
-        """The share of about the last 10 seconds that the loop spent waiting for a batch."""
+        """The share of about the last 10 seconds that the loop spent waiting for a batch.
+
+        If it stays above a few percent, loading holds training back.
+
+        Examples:
+            >>> loader = epistore.Loader(store.windows({"actions": 16}), 64)
+            >>> for batch in loader:
+            ...     pass  # a training step
+            >>> 0 < loader.waiting <= 1
+            True
+        """
         return self._waiting.value
 
     @property
     def sampler(self) -> Self:
-        """The loader itself. Lightning calls `loader.sampler.set_epoch`."""
+        """The loader itself, since Lightning calls `loader.sampler.set_epoch`.
+
+        Examples:
+            >>> loader = epistore.Loader(store.windows({"actions": 16}), 64)
+            >>> loader.sampler.set_epoch(3)
+            >>> loader.state_dict()["epoch"]
+            3
+        """
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as JSON values. Equal on every rank."""
+        """The position after the last batch that was handed out, to be saved with the model.
+
+        Returns:
+            A small dict of JSON values, which is the same on every rank.
+
+        Examples:
+            >>> loader = epistore.Loader(store.windows({"actions": 16}), 64)
+            >>> batch = next(iter(loader))
+            >>> loader.state_dict()["consumed"]
+            64
+        """
         return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, with any number of ranks, batch size and workers."""
+        """Go on from a saved position, with any number of ranks, batch size and workers.
+
+        The next loop finishes that epoch in the saved order. Episodes that were appended since join
+        in the epoch after. A state from other data or other windows is refused.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Examples:
+            >>> windows = store.windows({"actions": 16})
+            >>> loader, resumed = epistore.Loader(windows, 400), epistore.Loader(windows, 100)
+            >>> batch = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> len(windows), sum(len(batch["actions"]) for batch in resumed)
+            (2400, 2000)
+        """
         self._cursor.load(state)
         self._loop = None
 

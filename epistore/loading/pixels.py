@@ -8,10 +8,21 @@ from epistore.core.errors import UsageError
 
 
 def float_frames(frames: Any, dtype: Any = None) -> Any:
-    """uint8 frames (..., H, W, C) as floats from 0 to 1 (..., C, H, W), wherever they are.
+    """Turn uint8 frames `(..., H, W, C)` into floats from 0 to 1, `(..., C, H, W)`.
 
-    Takes a tensor on any device, or a NumPy array. `dtype` defaults to float32. The result is
-    channels last in memory, the layout that convolutions are fastest in.
+    The result stays channels last in memory, the layout that convolutions are fastest in.
+
+    Args:
+        frames: A NumPy array, or a tensor on any device.
+        dtype: The type of the floats. By default float32.
+
+    Returns:
+        An array for an array, and for a tensor a tensor on the same device.
+
+    Examples:
+        >>> frames = epistore.float_frames(store.read(0)["frames/image"])
+        >>> frames.shape, float(frames.max())
+        ((40, 3, 64, 64), 1.0)
     """
     if str(frames.dtype).removeprefix("torch.") != "uint8" or frames.ndim < 3:
         raise UsageError(f"expected uint8 frames, not {frames.dtype} {tuple(frames.shape)}.")

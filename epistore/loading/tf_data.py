@@ -10,9 +10,20 @@ from epistore.loading.loader import Loader, has_full_batches
 
 
 def tf_dataset(windows: Dataset, batch_size: int, **options: Any) -> Any:
-    """Batches as a `tf.data.Dataset` with a full element spec. Each pass is the next epoch.
+    """A Loader's batches as a `tf.data.Dataset` with a full element spec.
 
-    `options` are the Loader's: shuffle, seed, workers, rank, world_size and drop_last.
+    Each pass is the next epoch. This needs the extra `epistore[tensorflow]`.
+
+    Args:
+        windows: Windows, sequences, transitions or a mix.
+        batch_size: The samples in a batch, on each rank.
+        **options: Arguments of `Loader`: `shuffle`, `seed`, `workers`, `rank`, `world_size`,
+            `drop_last` and `shuffle_buffer`.
+
+    Examples:
+        >>> dataset = epistore.tf_dataset(store.windows({"actions": 16}), 64, drop_last=True)
+        >>> dataset.element_spec["actions"].shape.as_list()
+        [64, 16, 2]
     """
     tf = require("tensorflow", "tensorflow", "tf_dataset")
     if "transform" in options or (isinstance(windows, Dataset) and has_own_getitem(windows)):

@@ -26,7 +26,7 @@ from epistore.reading.splitting import held_out
 
 
 class View:
-    """The part of `Store` that needs only NumPy."""
+    """The base of `Store`: reading and choosing episodes, without anything for training."""
 
     def __init__(self, episodes: Snapshot | StoredEpisodes) -> None:
         self._stored = StoredEpisodes(episodes) if isinstance(episodes, Snapshot) else episodes
@@ -41,32 +41,71 @@ class View:
 
     @property
     def path(self) -> Path:
-        """For a store at a URL, a pure path that holds its address, without any credentials."""
+        """Where the store lies. For a URL, this is a pure path without any credentials.
+
+        Examples:
+            >>> store.path.name
+            'demos.zarr'
+        """
         return self._snapshot.root
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """Each field's name, and the `shape`, `dtype` and `kind` of one step."""
+        """By each field's name, the `shape`, `dtype` and `kind` of one step.
+
+        The kind is `"array"`, `"ragged"`, `"text"` or `"bytes"`. `names` holds the names of the
+        last axis, where the source gave some.
+
+        Examples:
+            >>> field = store.fields["frames/image"]
+            >>> field.shape, field.dtype.name, field.kind
+            ((64, 64, 3), 'uint8', 'array')
+        """
         return MappingProxyType(self._snapshot.fields)
 
     @property
     def seq_lengths(self) -> Array:
-        """The number of steps of each episode."""
+        """The number of steps of each episode.
+
+        Examples:
+            >>> store.seq_lengths[:3].tolist()
+            [40, 40, 40]
+        """
         return _read_only(self._lengths)
 
     @property
     def indices(self) -> Array:
-        """The store's own number of each episode of this view."""
+        """For each episode of this view, its number in the whole store.
+
+        Examples:
+            >>> store.select(slice(10, 13)).indices.tolist()
+            [10, 11, 12]
+        """
         return _read_only(self._stored.indices)
 
     @cached_property
     def ids(self) -> tuple[str, ...]:
-        """For each episode, a name that it keeps when the store is edited, merged or copied."""
+        """For each episode, a name that it keeps when the store is edited, merged or copied.
+
+        Examples:
+            >>> name = store.ids[7]
+            >>> store.select([name]).indices.tolist()
+            [7]
+        """
         return tuple(ids_of(self._snapshot).texts(self._stored.indices))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with this view's episodes, their order, their values and their attrs."""
+        """A short string that changes with this view's episodes, their order, values and attrs.
+
+        It does not depend on where the store lies. Log it to record what a run was trained on.
+
+        Examples:
+            >>> store.fingerprint == store.select(slice(None)).fingerprint
+            True
+            >>> store.fingerprint == store.select(slice(1, None)).fingerprint
+            False
+        """
         return fingerprint_of(self._stored)
 
     @cached_property
@@ -74,6 +113,11 @@ class View:
         """The sum of each episode's rewards over its valid steps.
 
         With rewards per agent it has a column for each, in the order of their axis or fields.
+
+        Examples:
+            >>> best = store.select(store.returns >= np.quantile(store.returns, 0.9))
+            >>> len(best)
+            6
         """
         select_fields(REWARDS, self.fields)
         agents = agents_in(REWARDS, self.fields)
@@ -84,11 +128,29 @@ class View:
         return _read_only(returns if agents else returns[:, 0])
 
     def attrs(self, idx: int) -> Attrs:
-        """What is known about the episode as a whole, such as `task`, `splits` and `source`."""
+        """What is known about an episode as a whole, such as `task`, `splits` and `source`.
+
+        Args:
+            idx: The episode's number in this view.
+
+        Examples:
+            >>> int(store.attrs(0)["fps"])
+            10
+        """
         return self._stored.attrs(self._position(idx))
 
     def final(self, idx: int) -> dict[str, Any]:
-        """The observations after the episode's last action. Empty if there are none."""
+        """The observations after an episode's last action, by field. Empty if it has none.
+
+        Args:
+            idx: The episode's number in this view.
+
+        Examples:
+            >>> steps = {"observations": np.array([0.0, 1.0])}
+            >>> episode = epistore.Episode(steps, final={"observations": 2.0})
+            >>> float(epistore.ingest([episode], "one.zarr").final(0)["observations"])
+            2.0
+        """
         return self._stored.final(self._position(idx))
 
     def read(
@@ -97,10 +159,22 @@ class View:
         frames: Iterable[int] | slice | None = None,
         fields: str | Iterable[str] | None = None,
     ) -> dict[str, Array]:
-        """The given steps of an episode (default: all), as stored, and their `masks`.
+        """Some steps of an episode as they are stored, in NumPy.
 
-        A step outside 0..T-1 is padding: zeros, with a false mask. So -1 is the step before the
-        first, not the last.
+        Args:
+            idx: The episode's number in this view.
+            frames: Step numbers, or a slice of the steps. By default all. A number outside 0..T-1
+                gives zeros with a false mask, so -1 is the step before the first, not the last.
+            fields: Which fields. By default all.
+
+        Returns:
+            An array for each field, and `"masks"`, which is true for real and valid steps. Text and
+            ragged fields are arrays of objects.
+
+        Examples:
+            >>> steps = store.read(0, [-1, 0, 1], "actions")
+            >>> steps["actions"].shape, steps["masks"].tolist()
+            ((3, 2), [False, True, True])
         """
         position = self._position(idx)
         length = int(self._lengths[position])
@@ -115,12 +189,21 @@ class View:
         return {name: self._stored.take(name, slots)[0] for name in (*names, MASKS)}
 
     def select(self, which: Any = None, /, *, split: Any = None, **attrs: Any) -> Self:
-        """A view of some episodes.
+        """A view of the episodes that meet all the given conditions.
 
-        `which` is indices or ids, a slice, one bool per episode, or a function of an episode's
-        attrs. `split` and other keywords keep the episodes whose attrs have those values. A list
-        means any of its values, and a task or a text label counts if it holds at any step.
-        `rejected=False` also keeps the episodes that lack that attr.
+        Args:
+            which: Numbers or ids, a slice, one bool per episode, or a function that is given an
+                episode's attrs and says whether to keep it.
+            split: The name of one of the source's splits, such as `"train"`, or a list of names.
+            **attrs: The values that attrs must have. A list means any of its values, and a task or
+                a text label counts if it holds at any step. `rejected=False` also keeps the
+                episodes that lack that attr.
+
+        Examples:
+            >>> store.select([3, 1]).indices.tolist()
+            [3, 1]
+            >>> len(store.select(store.seq_lengths >= 40, rejected=False))
+            60
         """
         chosen = self._stored
         if which is not None:
@@ -132,16 +215,34 @@ class View:
         return self if chosen is self._stored else type(self)(chosen)
 
     def split(self, val: float | int = 0.05, seed: int = 0) -> tuple[Self, Self]:
-        """Training and validation views that share no episode. `val` is a share or a count.
+        """Training and validation views that share no episode.
 
         Episodes are ranked by a hash of the seed and their id, so dropping or adding k of them
         moves k others at most. Copies of an episode fall on the same side.
+
+        Args:
+            val: The share of the episodes to hold out, as a float, or their number, as an int.
+            seed: Another seed gives another split.
+
+        Examples:
+            >>> train, val = store.split(val=0.1)
+            >>> len(train), len(val)
+            (54, 6)
         """
         is_held_out = held_out(self._stored, val, seed)
         return self._at(np.flatnonzero(~is_held_out)), self._at(np.flatnonzero(is_held_out))
 
     def shard(self, i: int, n: int) -> Self:
-        """The i-th of n views that hold every episode once and about equally many steps."""
+        """One of n views that together hold every episode once, with about equally many steps each.
+
+        Args:
+            i: Which view, counted from 0.
+            n: How many views there are.
+
+        Examples:
+            >>> [len(store.shard(i, 4)) for i in range(4)]
+            [15, 15, 15, 15]
+        """
         if not 0 <= i < n:
             raise UsageError(f"there is no shard {i} of {n}. Count from 0.")
         # The longest episode first, each to the shard that has the fewest steps so far.
@@ -156,10 +257,23 @@ class View:
         return self._at(np.sort(np.array(mine, np.int64)))
 
     def stats(self, field: str) -> dict[str, Array]:
-        """Statistics over the valid steps of this view, per dimension; for frames, per channel.
+        """Statistics of a field over the valid steps of this view.
 
-        The keys are "mean", "std" (of the population), "min", "max", and the exact quantiles
-        "q01", "q10", "q50", "q90" and "q99". NaN values are left out.
+        They are per dimension, or per channel for frames, and leave NaN out. Values count as they
+        are stored, so uint8 frames give 0..255. A large field is read in several passes, so it need
+        not fit in memory.
+
+        Args:
+            field: The name of one field of real numbers.
+
+        Returns:
+            Arrays under the keys `"mean"`, `"std"` (of the population), `"min"`, `"max"`, and the
+            exact quantiles `"q01"`, `"q10"`, `"q50"`, `"q90"` and `"q99"`.
+
+        Examples:
+            >>> stats = store.stats("actions")
+            >>> stats["mean"].shape, bool((stats["q01"] < stats["q99"]).all())
+            ((2,), True)
         """
         names = select_fields(field, self.fields)
         spec = self.fields[names[0]]
@@ -195,7 +309,7 @@ class View:
 
 
 def episodes_of(view: View) -> StoredEpisodes:
-    """What the package itself reads a store by. As a method it would be public for ever."""
+    """The episodes behind a Store, for use within the package. A method would be public."""
     if not isinstance(view, View):
         raise UsageError(
             f"expected a store, not a {type(view).__name__}. Call epistore.open first."

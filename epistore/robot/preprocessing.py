@@ -25,9 +25,21 @@ _ONE_SAMPLE = Draw(np.zeros(1, np.int64))
 
 
 class Preprocessing:
-    """`observe` turns the robot's steps into what training served, and `act` turns actions back.
+    """Prepares a robot's steps just as training did, and turns the policy's actions back.
 
-    `windows.preprocessing()` makes one. It holds one episode's history, so take one for each robot.
+    `Windows.preprocessing` and `Preprocessing.load` make one. It covers the history, padding,
+    resizing, `rename`, `map`, a mix's wider vectors and the crop, and needs only NumPy and Pillow.
+    It holds one episode's history, so take a `copy.copy` for each further robot. Printing it lists
+    the fields that `observe` needs.
+
+    Examples:
+        >>> windows = store.windows({"observations": [-1, 0], "actions": 16}, pad="edge")
+        >>> windows = windows.map(epistore.Relative({"actions": "observations"}, dims=[0, 1]))
+        >>> robot = windows.preprocessing()
+        >>> inputs = robot.observe({"observations": [10, 20, 50, 50]})
+        >>> chunk = np.ones((16, 2))  # what a policy makes of the inputs
+        >>> robot.act({"actions": chunk})["actions"][0].tolist()
+        [11.0, 21.0]
     """
 
     def __init__(self, document: Mapping[str, Any], functions: Mapping[str, BatchFunction]) -> None:
@@ -57,7 +69,21 @@ class Preprocessing:
     def load(
         cls, path: str | os.PathLike[str], functions: Mapping[str, BatchFunction] | None = None
     ) -> Self:
-        """`functions` has, by name, each function of your own that the windows were mapped with."""
+        """Read what `save` wrote. This needs no store.
+
+        Args:
+            path: The JSON file.
+            functions: By name, each function of your own that the windows were mapped with, since
+                the file holds no code.
+
+        Examples:
+            >>> def halved(batch):
+            ...     return batch | {"observations": batch["observations"] / 2}
+            >>> store.windows({"observations": [0]}).map(halved).preprocessing().save("policy.json")
+            >>> robot = epistore.Preprocessing.load("policy.json", functions={"halved": halved})
+            >>> robot.observe({"observations": [2, 4, 6, 8]})["observations"].tolist()
+            [[1.0, 2.0, 3.0, 4.0]]
+        """
         functions = functions or {}
         with reading_json(path, cls.__name__) as document:
             is_newer = document["format"] > FORMAT
@@ -74,19 +100,53 @@ class Preprocessing:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to a JSON file, to be kept beside the policy's weights.
+
+        Args:
+            path: The file to write.
+
+        Examples:
+            >>> store.windows({"observations": [-1, 0]}).preprocessing().save("policy.json")
+            >>> epistore.Preprocessing.load("policy.json")
+            <Preprocessing of steps with {observations: float32[4]}>
+        """
         write_json(path, self._document)
 
     def reset(self) -> None:
-        """Forget the steps so far. Call it at the start of each episode."""
+        """Forget the steps so far. Call it at the start of each episode.
+
+        Examples:
+            >>> robot = store.windows({"observations": [-1, 0]}).preprocessing()
+            >>> inputs = robot.observe({"observations": [1, 1, 9, 9]})
+            >>> robot.reset()
+            >>> robot.observe({"observations": [2, 2, 9, 9]})["masks/observations"].tolist()
+            [False, True]
+        """
         self._history.clear()
 
     def observe(
         self, step: Mapping[str, Any], previous: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """The window at this step, which is the next of the episode, for the fields that it holds.
+        """Take the episode's next step, and return the window that is anchored there.
 
-        `step` has one value for each field, under the store's names. `previous` replaces values of
-        the step before, such as its action and reward, which were not known then.
+        Call it at every step, also while a chunk is being carried out, since it keeps the history.
+        Offsets after the anchor are padding.
+
+        Args:
+            step: One value for each field, under the store's names and in its units. Every step of
+                an episode must have the same fields.
+            previous: New values for the step before, such as its action and reward, which were not
+                known then.
+
+        Returns:
+            One window in NumPy, as `windows[i]` is, with the keys that follow from those fields.
+
+        Examples:
+            >>> robot = store.windows({"observations": [-1, 0]}, pad="edge").preprocessing()
+            >>> for x in (1, 2, 3):
+            ...     inputs = robot.observe({"observations": [x, 0, 9, 9]})
+            >>> inputs["observations"][:, 0].tolist()
+            [2.0, 3.0]
         """
         values, corrected = self._prepared(step), self._prepared(previous or {})
         history = self._history
@@ -108,9 +168,26 @@ class Preprocessing:
         return {key: values[0, *self._crops.get(key, ())] for key, values in batch.items()}
 
     def act(self, outputs: Mapping[str, Any]) -> dict[str, Array]:
-        """A chunk as training served it, or a batch of them, in the store's names, units and width.
+        """Turn a policy's outputs into the robot's commands, by undoing what training did to them.
 
-        Relative actions count from the step that was observed last. Tensors may be on any device.
+        Relative actions count from the step that was observed last. A function of your own is
+        undone by its attribute `invert`.
+
+        Args:
+            outputs: By the key that training served, a whole chunk or a batch of them, as arrays or
+                as tensors on any device.
+
+        Returns:
+            NumPy arrays with the store's names, units, dtypes, width and order of dimensions.
+
+        Examples:
+            >>> windows = store.windows({"observations": [0], "actions": 16})
+            >>> normalize = epistore.Normalizer.fit(store, {"actions": "zscore"})
+            >>> robot = windows.map(normalize).preprocessing()
+            >>> inputs = robot.observe({"observations": [10, 20, 50, 50]})
+            >>> commands = robot.act({"actions": np.zeros((16, 2))})["actions"]
+            >>> np.allclose(commands, store.stats("actions")["mean"])
+            True
         """
         if not self._history.count:
             raise UsageError("act needs the step that the policy saw. Call observe first.")

@@ -27,10 +27,26 @@ _KIND_BITS = 24
 
 @dataclass(frozen=True)
 class Goals:
-    """The chances that a goal is the anchor step, a later step of its episode, or any step.
+    """How a goal is drawn, for `goals=` of `Store.windows` and `Store.transitions`.
 
-    A future goal lies a geometric number of steps ahead, with a mean of 1 / (1 - `discount`), or
-    with `discount=None` anywhere up to the episode's end. It is at most `max_distance` steps ahead.
+    A goal is one step. Under its name, a sample gets that step's observations and frames, its
+    `episode` and `step`, and `reached`, which says whether it is the anchor step. Each epoch has
+    new goals. The three chances must add up to 1.
+
+    Args:
+        current: The chance that the goal is the anchor step.
+        future: The chance that it is a later step of the same episode.
+        random: The chance that it is any step of the view.
+        discount: A future goal lies a geometric number of steps ahead, 1 / (1 - `discount`) on
+            average, and at most at the episode's last step. With None, every later step is about as
+            likely.
+        max_distance: The most steps that a future goal lies ahead.
+
+    Examples:
+        >>> goals = {"goal": epistore.Goals(future=1, max_distance=5)}
+        >>> sample = store.transitions(fields="observations", goals=goals)[0]
+        >>> sample["goal/observations"].shape, 1 <= int(sample["goal/step"]) <= 5
+        ((4,), True)
     """
 
     current: float = 0.0

@@ -40,7 +40,19 @@ class Samples(Protocol):
 
 
 class Normalizer(Saved):
-    """Maps each value of a field to `(value - center) / scale`, for NumPy and torch alike."""
+    """Scales fields by their statistics: each value becomes `(value - center) / scale`.
+
+    `Normalizer.fit` and `Normalizer.load` make one. Call it with a dict of NumPy arrays or of
+    tensors on any device, or give it to `Windows.map`. It also scales a field's `next/` values and
+    goals. Padding is scaled like any value, so use the masks. `field in normalizer` says whether it
+    knows a field.
+
+    Examples:
+        >>> normalize = epistore.Normalizer.fit(store, {"actions": "minmax"})
+        >>> stats = store.windows({"actions": 1}).map(normalize).stats("actions")
+        >>> stats["min"].round(3).tolist(), stats["max"].round(3).tolist()
+        ([-1.0, -1.0], [1.0, 1.0])
+    """
 
     def __init__(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
         """Takes each field's "center", "scale" and maybe "clip". See `fit` and `load`."""
@@ -65,11 +77,22 @@ class Normalizer(Saved):
         clip: bool = False,
         per_offset: bool = False,
     ) -> Self:
-        """From a store, view or windows, and for each field "zscore", "minmax" or "quantile".
+        """A normaliser from the statistics of a store, a view or a dataset.
 
-        The last two map the range, or the 1st and 99th percentile, to -1 and 1, and `clip` cuts
-        off what lies beyond. A dimension that is constant, or varies only by rounding, is shifted
-        and not scaled. With `per_offset` each step of a window has a scale of its own.
+        A dimension that is constant, or varies only by rounding, is shifted and not scaled.
+
+        Args:
+            store: A store or a view. Or windows, transitions or a mix, whose values count as they
+                are served, so after `map`.
+            methods: By field, `"zscore"` for a mean of 0 and a standard deviation of 1, `"minmax"`
+                to map the range to -1..1, or `"quantile"` to map the 1st and 99th percentile there.
+            clip: Cut off what `"minmax"` and `"quantile"` map beyond -1 and 1.
+            per_offset: Give each step of a window a scale of its own.
+
+        Examples:
+            >>> normalize = epistore.Normalizer.fit(store, {"actions": "quantile"}, clip=True)
+            >>> float(normalize(store.read(7))["actions"].max()) <= 1
+            True
         """
         if clip and not any(method in _RANGES for method in methods.values()):
             raise UsageError('clip cuts at -1 and 1, so it needs "minmax" or "quantile".')
@@ -105,7 +128,17 @@ class Normalizer(Saved):
         return self._map(batch, inverse=False)
 
     def invert(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """A new dict with the known fields in their own units again."""
+        """A new dict in which the known fields are in their own units again.
+
+        Args:
+            batch: Normalised arrays or tensors by field, such as a policy's actions.
+
+        Examples:
+            >>> normalize = epistore.Normalizer.fit(store, {"actions": "zscore"})
+            >>> steps = store.read(0, fields="actions")
+            >>> np.allclose(normalize.invert(normalize(steps))["actions"], steps["actions"])
+            True
+        """
         return self._map(batch, inverse=True)
 
     def __contains__(self, field: str) -> bool:

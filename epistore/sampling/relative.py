@@ -21,13 +21,30 @@ _UNIT_TOLERANCE = 0.05
 
 
 class Relative(Saved):
-    """Takes every step of a field relative to its reference at the window's anchor.
+    """Makes every step of a field relative to a reference field's step at the window's anchor.
 
-    A reference without the offset 0 gives its last step before the anchor, and never a later one.
-    `fields` maps each field to its reference. `dims` are numbers or names, by default all, and
-    `reference_dims` are the reference's if they lie elsewhere. They are subtracted, unless `pose`
-    names the form of a rotation: then they are one or more poses, each a position and a rotation,
-    and become inverse(reference) @ pose.
+    Give it to `Windows.map` before any `Normalizer`, or call it with a batch. A reference without
+    the offset 0 gives its last step before the anchor, and never a later one. Padding is moved like
+    any value. Tensors are computed on the host, without gradients.
+
+    Args:
+        fields: For each field, the name of its reference.
+        dims: The dimensions to make relative, as numbers or names. By default all. The others, such
+            as a gripper, stay absolute.
+        reference_dims: The reference's dimensions, if they lie elsewhere. By default those of the
+            same names, or of the same numbers if either field has no names.
+        pose: By default the reference is subtracted. With the form of a rotation, `dims` are one or
+            more poses, each 3 of position and then the rotation, and become `inverse(reference) @
+            pose`. The forms are `"quaternion_xyzw"`, `"quaternion_wxyz"`, `"rotation_vector"`,
+            `"rotation_6d"`, and Euler angles with SciPy's axes, such as `"euler_xyz"` or
+            `"euler_ZYX"`.
+
+    Examples:
+        >>> relative = epistore.Relative({"actions": "observations"}, dims=[0, 1])
+        >>> windows = store.windows({"observations": [0], "actions": 16})
+        >>> before, after = windows[0], windows.map(relative)[0]
+        >>> np.allclose(after["actions"], before["actions"] - before["observations"][0, :2])
+        True
     """
 
     def __init__(
@@ -51,9 +68,21 @@ class Relative(Saved):
         self._is_for_windows = False
 
     def for_fields(self, fields: Mapping[str, Field]) -> Self:
-        """A copy for one robot's `windows.fields`, in which names of dimensions are numbers.
+        """A copy for one robot, in which the dimensions and the anchor's step are looked up.
 
-        `store.fields` will do, unless the windows renamed them.
+        Mapping does this by itself. Call it if the Relative was never mapped, or was mapped over
+        several robots whose dimensions or anchors lie in different places.
+
+        Args:
+            fields: That robot's `windows.fields`. `store.fields` will do, unless the windows
+                renamed them.
+
+        Examples:
+            >>> windows = store.windows({"observations": [0, 1], "actions": 16})
+            >>> relative = epistore.Relative({"actions": "observations"}, dims=[0, 1])
+            >>> batch = {"observations": [[[1, 1], [5, 5]]], "actions": [[[3, 3]]]}
+            >>> relative.for_fields(windows.fields)(batch)["actions"].tolist()  # from offset 0
+            [[[2.0, 2.0]]]
         """
         for name in self:
             if name not in fields:
@@ -99,7 +128,21 @@ class Relative(Saved):
         return changed
 
     def invert(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """A new dict with the fields absolute again. References must be in their own units."""
+        """A new dict in which the fields are absolute again.
+
+        A rotation comes back as the same one, but may have the other sign of its quaternion, or
+        other Euler angles.
+
+        Args:
+            batch: The relative fields and their references, all in their own units, so with any
+                `Normalizer` undone.
+
+        Examples:
+            >>> relative = epistore.Relative({"actions": "state"})
+            >>> batch = {"state": np.array([10.0, 20.0]), "actions": np.array([[1.0, 2.0]])}
+            >>> relative.invert(batch)["actions"].tolist()
+            [[11.0, 22.0]]
+        """
         pairs, changed = self._pairs_in(batch), dict(batch)
         references = {pair.reference for pair in pairs.values()}
         for name, pair in pairs.items():

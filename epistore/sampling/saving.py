@@ -13,14 +13,34 @@ from epistore.core.errors import UsageError
 
 
 class Saved(ABC):
-    """What has a file of its own, and can also be a part of another's."""
+    """The base of `Normalizer` and `Relative`: saved alone, or as a part of a `Preprocessing`."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote. This needs no store.
+
+        Args:
+            path: The JSON file.
+
+        Examples:
+            >>> epistore.Normalizer.fit(store, {"actions": "minmax"}).save("normalizer.json")
+            >>> "actions" in epistore.Normalizer.load("normalizer.json")
+            True
+        """
         with reading_json(path, cls.__name__) as document:
             return cls._from_json(document)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this object to a JSON file, which `load` of its class reads.
+
+        Args:
+            path: The file to write.
+
+        Examples:
+            >>> epistore.Relative({"actions": "observations"}, dims=[0, 1]).save("relative.json")
+            >>> list(epistore.Relative.load("relative.json"))
+            ['actions', 'observations']
+        """
         write_json(path, self._to_json())
 
     @classmethod
@@ -32,7 +52,7 @@ class Saved(ABC):
 
 
 def to_json(saved: Saved) -> dict[str, Any]:
-    """What `save` writes. As a method it would be public for ever."""
+    """What `save` writes, for use within the package. A method would be public."""
     return saved._to_json()  # noqa: SLF001
 
 
@@ -50,7 +70,7 @@ def write_json(path: str | os.PathLike[str], document: Mapping[str, Any]) -> Non
 
 @contextmanager
 def reading_json(path: str | os.PathLike[str], what: str) -> Iterator[Any]:
-    """Gives the document. If it is not what the body takes it for, the error names the file."""
+    """Yields a file's JSON. Errors from using it in the `with` block become one that names it."""
     try:
         yield json.loads(Path(path).read_bytes())
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
