@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, get_origin, get_type_hints
 
 import msgspec
@@ -13,7 +13,7 @@ from epistore.io.archives import is_archive
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.io.transfer import TransferError
-from epistore.sources.source import Format, Request
+from epistore.sources.source import Format, Note, Request
 
 # Module and class, in the order of detection: a file goes to the first format that claims it,
 # so those recognised by a whole folder come before those recognised by one file.
@@ -61,7 +61,7 @@ def formats() -> dict[str, type[Format]]:
     return {format.name: format for format in classes}
 
 
-def detect(listing: Listing, name: str | None, note: Callable[[str], None]) -> Detected:
+def detect(listing: Listing, name: str | None, note: Note) -> Detected:
     """The one format of the listed files. Archives are opened if nothing else is recognised."""
     known = formats()
     if name is not None and name not in known:
@@ -81,7 +81,7 @@ def detect(listing: Listing, name: str | None, note: Callable[[str], None]) -> D
     if not found:
         raise _unrecognised(listing, candidates)
     if len(found) > 1:
-        examples = "; ".join(f"{claim.format.name} in {claim.files[0]}" for claim in found)
+        examples = "; ".join(f"{each.format.name} in {each.files[0]}" for each in found)
         raise SourceError(
             f"the source holds several formats: {examples}. "
             "Point at one dataset, or choose with --format."

@@ -10,15 +10,18 @@ from epistore.core.rows import Array, Rows
 from epistore.io.file import File
 from epistore.io.listing import Listing
 
+Note = Callable[[str], None]
+Wants = Callable[[str], bool]
+
 
 @dataclass(frozen=True)
 class Request:
     """What a format may know of the ingest that it serves."""
 
-    wants: Callable[[str], bool] = lambda name: True
+    wants: Wants = lambda name: True
     """Whether a field is kept. Unwanted ones are dropped later anyway: ask in order to skip reading
     them, and so that damage in them cannot fail the ingest."""
-    note: Callable[[str], None] = lambda line: None
+    note: Note = lambda line: None
     """Adds a line to the summary, for whatever is dropped, renamed or decided. Equal lines are
     shown once, so leave the episode out of the wording."""
     split: str | None = None

@@ -8,7 +8,7 @@ import epistore
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.formats.minari.arrow_episode import read_arrays
-from epistore.sources.formats.minari.metadata import Metadata
+from epistore.sources.formats.minari.metadata import MinariMetadata
 from epistore.sources.source import Request
 from tests.expected import assert_holds
 from tests.sources.builders.rllib import episode, expected
@@ -29,7 +29,7 @@ def test_in_minari(tmp_path):
     with pa.ipc.new_file(file, table.schema) as writer:
         writer.write(table)
     file.write_bytes(file.read_bytes().replace(b"word", b"\xff" * 4))
-    parts, metadata = [File.on_disk(file)], Metadata(None, {}, {})
+    parts, metadata = [File.on_disk(file)], MinariMetadata(None, {}, {})
     with pytest.raises(SourceError, match="infos.*corrupt"):
         read_arrays(parts, metadata, Request())
     assert list(read_arrays(parts, metadata, Request(lambda name: name != "infos"))) == ["rewards"]

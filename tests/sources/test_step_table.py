@@ -13,8 +13,8 @@ from epistore.sources.conventions import step_table
 def test_bounds_agree_with_a_loop(flags):
     ends = [t + 1 for t, flag in enumerate(flags) if flag or t == len(flags) - 1]
     starts = [t for t, flag in enumerate(flags) if flag or t == 0]
-    assert step_table.bounds_from_ends(np.array(flags)).tolist() == [0, *ends]
-    assert step_table.bounds_from_starts(np.array(flags)).tolist() == [*starts, len(flags)]
+    assert step_table.edges_from_ends(np.array(flags)).tolist() == [0, *ends]
+    assert step_table.edges_from_starts(np.array(flags)).tolist() == [*starts, len(flags)]
 
 
 @given(st.lists(st.tuples(*[st.sampled_from([0.0, np.nan])] * 2, st.booleans()), min_size=1))
@@ -23,7 +23,7 @@ def test_repetition_agrees_with_a_loop(rows):
     expected = all(a[2] or str(a[1]) == str(b[0]) for a, b in pairwise(rows))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(step_table, "BLOCK_BYTES", 24)
-        found = step_table.repeats_following_row(now, after, step_table.bounds_from_ends(ends))
+        found = step_table.repeats_following_row(now, after, step_table.edges_from_ends(ends))
     assert found == expected
 
 

@@ -15,7 +15,7 @@ from epistore.core.rows import object_rows
 from epistore.ingesting.settings import Settings
 from epistore.io.listing import Listing
 from epistore.sources import registry
-from epistore.sources.formats.rllib.spool import Spool
+from epistore.sources.formats.rllib.spool import SpooledTables
 from epistore.sources.iterable import IterableUnit
 from epistore.sources.source import Request, Unit
 
@@ -47,7 +47,7 @@ def units_of_dataset(
     if settings.split is not None:
         raise UsageError(f"{_NAME}: RLlib's rows have no split {settings.split!r}. Leave it out.")
     format = registry.configure(registry.formats()["rllib"], settings.options)
-    spool = Spool.of(_NAME, tables, scratch)
+    spool = SpooledTables.of(_NAME, tables, scratch)
     return format.plan([spool], Listing([spool], scratch), request)
 
 

@@ -13,6 +13,9 @@ from epistore.core.rows import Array
 # Joining writes across the whole block for each part, so the block must stay in the cache.
 _JOINED_BYTES = 2**19
 
+ColumnTest = Callable[[str], bool]
+"""A question about a column, such as whether it is dropped, that is answered by its name."""
+
 
 class SourceArray(Protocol):
     """Anything that is sliced like an array along its first axis."""

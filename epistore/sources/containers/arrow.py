@@ -5,7 +5,7 @@ This module imports pyarrow, so import it where it is used.
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,9 +22,6 @@ from epistore.io.limits import check_expansion
 INFOS = ("info", "infos")
 """Columns whose keys vary from step to step, so that they stay JSON text."""
 
-Choice = Callable[[str], bool]
-"""Whether the column of a name is among those meant."""
-
 
 class Block(NamedTuple):
     """Some rows of a table. A column that was not read is None."""
@@ -38,7 +35,7 @@ def open_parquet(file: File) -> Iterator[Any]:
     """A `pyarrow.parquet.ParquetFile`. What pyarrow raises in the block names the file."""
     with (
         file.seekable() as content,
-        _naming(file),
+        _reporting_damage(file),
         content.open("rb") if isinstance(content, Path) else nullcontext(content) as stream,
         # Without a buffer size, a row group is read whole, and a file may be one row group.
         pq.ParquetFile(
@@ -67,7 +64,7 @@ def read_table(file: File, columns: Sequence[str] | None = None, checked: bool =
         with open_parquet(file) as parquet:
             return parquet.read(columns, use_threads=False)
     data = file.read()
-    with _naming(file):
+    with _reporting_damage(file):
         open_ipc = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
         table = open_ipc(data).read_all()
         table.validate(full=checked)
@@ -75,7 +72,7 @@ def read_table(file: File, columns: Sequence[str] | None = None, checked: bool =
 
 
 def check_column(column: Any, place: object) -> None:
-    with _naming(place):
+    with _reporting_damage(place):
         column.validate(full=True)
 
 
@@ -154,7 +151,7 @@ def _cell(values: Any, place: object) -> Array:
 
 
 @contextmanager
-def _naming(file: object) -> Iterator[None]:
+def _reporting_damage(file: object) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:

@@ -12,11 +12,10 @@ import pyarrow as pa
 from epistore.core.errors import SourceError
 from epistore.core.rows import BLOCK_BYTES
 from epistore.io.file import File
-from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.arrays import ColumnTest, SourceArray
 from epistore.sources.containers.arrow import (
     INFOS,
     Block,
-    Choice,
     open_parquet,
     read_table,
     unpacked_bytes,
@@ -35,8 +34,8 @@ def table_arrays(
     files: Sequence[File],
     place: str,
     scratch: Scratch,
-    is_dropped: Choice,
-    is_number: Choice = lambda name: False,
+    is_dropped: ColumnTest,
+    is_number: ColumnTest = lambda name: False,
 ) -> dict[str, SourceArray]:
     """The columns of files that are one table together, with those of a struct below its name."""
     texts: set[str] = set()
@@ -63,7 +62,7 @@ def table_arrays(
 
 
 def _blocks(
-    files: Sequence[File], is_text: Choice, is_dropped: Choice, is_number: Choice
+    files: Sequence[File], is_text: ColumnTest, is_dropped: ColumnTest, is_number: ColumnTest
 ) -> Iterator[Block]:
     file, suffix = files[0], unpacked_suffix(files[0])
     if suffix == ".parquet":
@@ -77,7 +76,7 @@ def _blocks(
         yield from json_blocks(files, is_text, is_dropped)
 
 
-def _parquet_blocks(file: File, is_dropped: Choice) -> Iterator[Block]:
+def _parquet_blocks(file: File, is_dropped: ColumnTest) -> Iterator[Block]:
     with open_parquet(file) as parquet:
         rows = BLOCK_BYTES * parquet.metadata.num_rows // max(1, unpacked_bytes(parquet))
         names = parquet.schema_arrow.names

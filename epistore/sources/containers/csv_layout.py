@@ -26,7 +26,7 @@ _QUOTES_OR_BRACKETS = re.compile(r'(?<!\w)"[^"]*+(?:"|\Z)|[\[(][^\n;\t|\[\]()]*+
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES - 1))  # it is 128 KiB otherwise
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     delimiter: str
     decimal_mark: str
     is_padded: bool
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     """The first line of values."""
 
 
-def layout_of(file: File) -> Layout:
+def layout_of(file: File) -> CsvLayout:
     lines = _sample(file)
     texts = [line.data.decode(errors="replace") for line in lines]
     comments = list(takewhile(re.compile(r"#\s").match, texts))
@@ -63,7 +63,7 @@ def layout_of(file: File) -> Layout:
         header = next(csv.reader(last, delimiter=delimiter, skipinitialspace=True), [])
         header = header if len(header) in (filled, width) else list(map(str, range(filled)))
     names = [name.strip() for name in (header[0].removeprefix("#"), *header[1:])]
-    return Layout(
+    return CsvLayout(
         delimiter,
         _decimal_mark(file, values, delimiter),
         delimiter == " " or _is_padded(texts[:_SNIFFED_LINES], delimiter, names),

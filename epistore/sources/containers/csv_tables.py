@@ -12,17 +12,18 @@ import pyarrow.csv
 from epistore.core.errors import SourceError
 from epistore.core.rows import BLOCK_BYTES
 from epistore.io.file import File
-from epistore.sources.containers.arrow import Block, Choice
-from epistore.sources.containers.csv_layout import EMPTY, Layout, layout_of
+from epistore.sources.containers.arrays import ColumnTest
+from epistore.sources.containers.arrow import Block
+from epistore.sources.containers.csv_layout import EMPTY, CsvLayout, layout_of
 from epistore.sources.containers.lines import line_blocks
-from epistore.sources.containers.text_cells import unrounded
+from epistore.sources.containers.text_cells import keeping_large_integers
 
 # A quote that is never closed would otherwise draw the rest of the file into memory.
 _MAX_QUOTED_BYTES = 2**27
 _OPEN_QUOTE = rb'"[^"]*+(?:""[^"]*+)*+'
 
 
-def csv_blocks(file: File, is_text: Choice, is_number: Choice) -> Iterator[Block]:
+def csv_blocks(file: File, is_text: ColumnTest, is_number: ColumnTest) -> Iterator[Block]:
     """Each block has its own types. pyarrow's own stream would fix them by the first.
 
     Digits with leading zeros are text, as a serial number is, unless the column `is_number`.
@@ -31,7 +32,7 @@ def csv_blocks(file: File, is_text: Choice, is_number: Choice) -> Iterator[Block
     names = (layout.names + [""] * layout.width)[: layout.width]
     are_text = [bool(name) and is_text(name) for name in names]
     may_be_codes = {str(at) for at, name in enumerate(names) if name and not is_number(name)}
-    for number, text in _whole_rows(file, layout):
+    for number, text in _row_blocks(file, layout):
         columns = _columns(file, number, text, layout, are_text, may_be_codes)
         may_have_empty_row = all(each.null_count or each.type == pa.string() for each in columns)
         if may_have_empty_row and (tidy := _tidied(text, layout)) != text:
@@ -49,7 +50,7 @@ def csv_blocks(file: File, is_text: Choice, is_number: Choice) -> Iterator[Block
         yield Block(len(columns[0]), block)
 
 
-def _whole_rows(file: File, layout: Layout) -> Iterator[tuple[int, bytes]]:
+def _row_blocks(file: File, layout: CsvLayout) -> Iterator[tuple[int, bytes]]:
     """Runs of rows, each with the number of its first line. A row may go on within quotes."""
     if layout.start is None:
         return
@@ -74,7 +75,7 @@ def _whole_rows(file: File, layout: Layout) -> Iterator[tuple[int, bytes]]:
         )
 
 
-def _tidied(text: bytes, layout: Layout) -> bytes:
+def _tidied(text: bytes, layout: CsvLayout) -> bytes:
     """Without padding, and without the rows of bare delimiters that a spreadsheet leaves."""
     delimiter = layout.delimiter.encode()
     empty_row = rb'(?<![^\r\n])(?:"")?(?:[%b](?:""| +)?)++(?![^\r\n])' % delimiter
@@ -87,7 +88,7 @@ def _columns(
     file: File,
     number: int,
     text: bytes,
-    layout: Layout,
+    layout: CsvLayout,
     are_text: list[bool],
     may_be_codes: set[str],
 ) -> Any:
@@ -132,7 +133,9 @@ def _columns(
         written = read(dict.fromkeys(altered, pa.string()), altered)
         for key in altered:
             is_date = pa.types.is_temporal(columns[key].type)
-            columns[key] = written[key] if is_date else unrounded(columns[key], written[key])
+            columns[key] = (
+                written[key] if is_date else keeping_large_integers(columns[key], written[key])
+            )
     whole = [key for key in may_be_codes if pa.types.is_integer(columns[key].type)]
     if whole and _has_leading_zero(text):
         written = read(dict.fromkeys(whole, pa.string()), whole)

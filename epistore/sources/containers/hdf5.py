@@ -1,7 +1,7 @@
 """Reading an HDF5 file without ever leaving it.
 
 HDF5 can name other files of the machine in three ways: external links, external storage and
-virtual datasets. h5py follows all three unasked, so formats reach members only through `Group`.
+virtual datasets. h5py follows all three unasked, so formats reach members only through `Hdf5Group`.
 """
 
 import importlib
@@ -21,7 +21,7 @@ from epistore.io.file import File
 from epistore.io.limits import MAX_NESTING, MAX_RECORD_BYTES, check_expansion
 from epistore.io.listing import natural_key
 from epistore.sources.containers.arrays import BadArray
-from epistore.sources.containers.json_lines import plain
+from epistore.sources.containers.json_lines import json_compatible
 
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 
@@ -44,7 +44,7 @@ def has_hdf5_signature(file: File) -> bool:
 
 
 @contextmanager
-def open_hdf5(file: File) -> Iterator["Group"]:
+def open_hdf5(file: File) -> Iterator["Hdf5Group"]:
     """The root group, for the length of the block."""
     import h5py
 
@@ -62,10 +62,10 @@ def open_hdf5(file: File) -> Iterator["Group"]:
         except _DAMAGE as error:
             raise _damaged(file, error) from error
         with handle:
-            yield Group(file, "", handle)
+            yield Hdf5Group(file, "", handle)
 
 
-class Group:
+class Hdf5Group:
     def __init__(self, file: File, path: str, group: Any) -> None:
         self.file = file
         self.path = path
@@ -73,22 +73,25 @@ class Group:
         self._group = group
 
     def __contains__(self, name: str) -> bool:
-        with _blaming(self.place):
+        with _reporting_damage(self.place):
             return bool(self._group.id.links.exists(_as_bytes(name)))
 
     def names(self) -> list[str]:
         """The members in natural order: `demo_2` before `demo_10`."""
-        with _blaming(self.place):
+        with _reporting_damage(self.place):
             return sorted((decode_text(name) for name in self._group.id), key=natural_key)
 
     def attrs(self) -> dict[str, Any]:
         """The attributes as JSON values."""
-        with _blaming(self.place):
-            return {plain(name): plain(value) for name, value in self._group.attrs.items()}
+        with _reporting_damage(self.place):
+            return {
+                json_compatible(name): json_compatible(value)
+                for name, value in self._group.attrs.items()
+            }
 
-    def group(self, name: str) -> "Group":
+    def group(self, name: str) -> "Hdf5Group":
         member = self.member(name)
-        if not isinstance(member, Group):
+        if not isinstance(member, Hdf5Group):
             raise SourceError(f"{member.place}: expected a group, found an array. Check --format.")
         return member
 
@@ -98,7 +101,7 @@ class Group:
             raise SourceError(f"{member.place}: expected an array, found a group. Check --format.")
         return member
 
-    def member(self, name: str) -> "Group | Hdf5Array":
+    def member(self, name: str) -> "Hdf5Group | Hdf5Array":
         import h5py
 
         if "/" in name or name not in self:
@@ -108,7 +111,7 @@ class Group:
             )
         path = f"{self.path}/{name}" if self.path else name
         place = f"{self.file}, {path}"
-        with _blaming(place):
+        with _reporting_damage(place):
             link = self._group.id.links.get_info(_as_bytes(name))
             if link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
                 raise _leads_outside(place, "an external link")
@@ -122,7 +125,7 @@ class Group:
                     raise
                 raise _leads_outside(place, "a link to nothing or to another link") from error
             if isinstance(found, h5py.h5g.GroupID):
-                return Group(self.file, path, h5py.Group(found))
+                return Hdf5Group(self.file, path, h5py.Group(found))
             return Hdf5Array(self.file, place, h5py.Dataset(found, readonly=True))
 
     def array(self, name: str) -> "Hdf5Array | BadArray":
@@ -132,9 +135,9 @@ class Group:
         except SourceError as error:
             return BadArray(str(error))
 
-    def datasets(self, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:
+    def datasets(self) -> dict[str, "Hdf5Array"]:
         """Like `arrays`, but all of them must open."""
-        arrays = self.arrays(skip)
+        arrays = self.arrays()
         for array in arrays.values():
             if isinstance(array, BadArray):
                 raise SourceError(array.message)
@@ -211,7 +214,7 @@ class Hdf5Array:
 
     def value(self) -> Any:
         """All of it as a JSON value."""
-        return plain(self._read(()))
+        return json_compatible(self._read(()))
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
@@ -272,7 +275,7 @@ class Hdf5Array:
 
     def _as_cells(self, strings: Array) -> Array:
         if strings.ndim > 1 and strings.shape[1:] != (1,):
-            return object_rows([json.dumps(plain(row)) for row in strings])
+            return object_rows([json.dumps(json_compatible(row)) for row in strings])
         cells = strings.reshape(-1).tolist()
         return object_rows(cells if self._is_binary else list(map(decode_text, cells)))
 
@@ -287,7 +290,7 @@ def _as_bytes(name: str) -> bytes:
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _reporting_damage(place: str) -> Iterator[None]:
     try:
         yield
     except SourceError:

@@ -88,17 +88,19 @@ def json_text(value: object) -> str:
     """Text stays as it is, so that it reads the same whatever the other steps hold."""
     if isinstance(value, dict) and not value:  # most of RLlib's infos
         return "{}"
-    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
+    return (
+        value if isinstance(value, str) else json.dumps(json_compatible(value), ensure_ascii=False)
+    )
 
 
-def plain(value: Any) -> Any:
+def json_compatible(value: Any) -> Any:
     """A value in JSON's own types."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(plain(key)): plain(item) for key, item in value.items()}
+        return {str(json_compatible(key)): json_compatible(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_compatible(item) for item in value]
     if isinstance(value, bytes):
         return decode_text(value)
     return value if isinstance(value, str | int | float | None) else str(value)

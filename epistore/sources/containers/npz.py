@@ -46,7 +46,7 @@ def first_key(file: File) -> str:
     return decode_text(found[1]) if found else ""
 
 
-def claim(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[File]:
+def claim_npz_files(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[File]:
     """The `.npz` files whose arrays have fitting names, and the damaged ones among them."""
     keys = {file: array_names(file) for file in listing if file.suffix == ".npz"}
     keys_nearby: dict[PurePosixPath, set[str]] = defaultdict(set)
@@ -65,24 +65,24 @@ def claim(listing: Listing, fits: Callable[[Collection[str]], bool]) -> list[Fil
 
 
 @contextmanager
-def open_npz(file: File) -> Iterator[dict[str, "Member"]]:
+def open_npz(file: File) -> Iterator[dict[str, "NpyArray"]]:
     """The arrays by name, of which only the headers are read so far."""
     with file.seekable() as content, ExitStack() as stack:
-        with _naming(str(file)):
+        with _reporting_damage(str(file)):
             archive = stack.enter_context(zipfile.ZipFile(content))
             entries = _entries(archive)
             check_expansion(file, file.size, sum(entry.file_size for entry in entries.values()))
         yield {
-            key: Member(f"{file}, {key}", partial(archive.open, entry), entry.file_size, stack)
+            key: NpyArray(f"{file}, {key}", partial(archive.open, entry), entry.file_size, stack)
             for key, entry in entries.items()
         }
 
 
-def open_npy(file: File, stack: ExitStack) -> "Member":
-    return Member(str(file), file.open, file.size, stack)
+def open_npy(file: File, stack: ExitStack) -> "NpyArray":
+    return NpyArray(str(file), file.open, file.size, stack)
 
 
-class Member:
+class NpyArray:
     """One array of an open file. If its header is bad, `error` says so, and reading it raises."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Member:
         self.shape: tuple[int, ...] = ()
         self.dtype: np.dtype[Any] = np.dtype(np.uint8)
         try:
-            with _naming(place):
+            with _reporting_damage(place):
                 self._stream = stream = stack.enter_context(open())
                 self.shape, self._is_fortran, self.dtype = (
                     np.lib.format.read_array_header_1_0(stream)
@@ -114,7 +114,7 @@ class Member:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def whole(self) -> Array:
+    def read_all(self) -> Array:
         if self.error:
             raise SourceError(self.error)
         if self._is_fortran:
@@ -132,7 +132,7 @@ class Member:
 
         def decode(number: int) -> Array:
             if len(starts) == 1:
-                return self.whole()
+                return self.read_all()
             count = length - starts[number] if number == len(starts) - 1 else stride
             return self._read(starts[number] * step_bytes, (count, *step_shape))
 
@@ -143,9 +143,9 @@ class Member:
         if self.error:
             return BadArray(self.error)
         if not self.dtype.hasobject:
-            return self._streamed() if self.shape else self.whole()
+            return self._streamed() if self.shape else self.read_all()
         try:
-            with _naming(self.place):
+            with _reporting_damage(self.place):
                 self._stream.seek(self._offset)
                 return unpickle(self._stream.read(), self.place)
         except SourceError as error:
@@ -158,7 +158,7 @@ class Member:
                 f"{self.place}: {size:,} bytes would have to be in memory at once. "
                 "Save it in C order with one row per step."
             )
-        with _naming(self.place):
+        with _reporting_damage(self.place):
             if self._stream.tell() != self._offset + at:
                 self._stream.seek(self._offset + at)
             return np.ndarray(shape, self.dtype, self._stream.read(size))
@@ -170,7 +170,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _reporting_damage(place: str) -> Iterator[None]:
     try:
         yield
     except SourceError:

@@ -24,7 +24,7 @@ _MAX_ATTRIBUTES = 256  # each is copied, and a pickle may give one state to many
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-class Blank:
+class Unbuilt:
     """An object that a pickle makes first and gives its state later."""
 
     __slots__ = ("build", "value")
@@ -34,8 +34,8 @@ class Blank:
         self.value: object = self
 
 
-class Unknown:
-    """A class or function that has no stand-in. A `Record` can be made from it, but no call.
+class UnknownGlobal:
+    """A class or function that has no stand-in. A `Attributes` can be made from it, but no call.
 
     If it `defers`, it also stands for what a call would give, and fails only when that is used.
     """
@@ -47,7 +47,7 @@ class Unknown:
             "could run code. Save the data as plain lists, dicts and arrays."
         )
 
-    def __call__(self, *_arguments: object) -> "Unknown":
+    def __call__(self, *_arguments: object) -> "UnknownGlobal":
         if not self.defers:
             raise SourceError(self.message)
         return self
@@ -56,7 +56,7 @@ class Unknown:
         raise SourceError(self.message)
 
 
-class Record(dict[Any, Any]):
+class Attributes(dict[Any, Any]):
     """The attributes of an instance of an unknown class."""
 
     def take(self, state: object) -> None:
@@ -69,11 +69,11 @@ class Record(dict[Any, Any]):
             self.update(part or {})
 
 
-def instance_of(cls: object, _base: object, items: object) -> Record | tuple[Any, ...]:
+def instance_of(cls: object, _base: object, items: object) -> Attributes | tuple[Any, ...]:
     """What stands for a new instance. `items` are those of a named tuple, or else empty."""
-    if type(cls) is not Unknown or not (items is None or type(items) is tuple):
+    if type(cls) is not UnknownGlobal or not (items is None or type(items) is tuple):
         raise TypeError
-    return items or Record()
+    return items or Attributes()
 
 
 def array_from(buffer: Any, dtype: Any, shape: Any, order: Any = "C", axes: Any = None) -> Array:
@@ -137,9 +137,9 @@ def check_structure(root: object, limit: int) -> None:
             children = [*value, *value.values()]
         elif isinstance(value, list | tuple):
             children = value
-        elif type(value) is Unknown:
+        elif type(value) is UnknownGlobal:
             value()
-        elif callable(value) or type(value) is Blank:
+        elif callable(value) or type(value) is Unbuilt:
             raise ValueError("it holds a function or an unfinished array")
         if children:
             size += 8 * len(children)
@@ -208,17 +208,17 @@ def _objects(cells: object) -> Array:
     return object_rows(cells)
 
 
-def _blank_dtype(code: object, *_flags: object) -> Blank:
+def _blank_dtype(code: object, *_flags: object) -> Unbuilt:
     def build(state: Any) -> np.dtype[Any]:
         if not isinstance(code, str) or not isinstance(state[1], str):
             raise ValueError("a dtype has no name")
         return dtype_from(state[1] + code)
 
-    return Blank(build)
+    return Unbuilt(build)
 
 
-def _blank_array(*_placeholders: object) -> Blank:
-    return Blank(_array_from_state)
+def _blank_array(*_placeholders: object) -> Unbuilt:
+    return Unbuilt(_array_from_state)
 
 
 def _array_from_state(state: Any) -> Array:

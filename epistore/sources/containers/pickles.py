@@ -23,9 +23,9 @@ from epistore.io.file import File
 from epistore.io.limits import expansion_limit
 from epistore.sources.containers.pickled_values import (
     GLOBALS,
-    Blank,
-    Record,
-    Unknown,
+    Attributes,
+    Unbuilt,
+    UnknownGlobal,
     check_structure,
     dict_from,
     instance_of,
@@ -42,9 +42,10 @@ def unpickle(data: bytes, place: object, packed_bytes: int | None = None) -> Any
 
 
 def unpickle_table(file: File) -> Any:
-    """What only code could make is left in the value as an `Unknown`, so that it can be dropped."""
+    """The value of a pickle. A part that only code could make stays in it as an `UnknownGlobal`, so
+    that the rest can be read if that part is dropped."""
     value = Unpickler(content_of(file), file, defers=True).load()
-    if type(value) is Unknown:
+    if type(value) is UnknownGlobal:
         raise SourceError(value.message)
     return value
 
@@ -75,7 +76,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         defers: bool = False,
     ) -> None:
         self._data, self._place, self._defers = data, place, defers
-        self._deferred: Unknown | None = None
+        self._deferred: UnknownGlobal | None = None
         self._stream = io.BytesIO(data) if isinstance(data, bytes) else data
         super().__init__(self._stream, encoding="latin-1")
         self.read, self.readline = self._stream.read, self._stream.readline
@@ -126,7 +127,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         return (
             self._globals[path]
             if path in self._globals
-            else Unknown(path, self._place, self._defers)
+            else UnknownGlobal(path, self._place, self._defers)
         )
 
     def load_floats(self) -> None:
@@ -150,7 +151,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def load_reduce(self) -> None:
         arguments = self._pop_arguments()
         self.stack[-1] = self.stack[-1](*arguments)
-        if type(self.stack[-1]) is Unknown:
+        if type(self.stack[-1]) is UnknownGlobal:
             self._deferred = self.stack[-1]
 
     def load_newobj(self) -> None:
@@ -159,15 +160,15 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def load_build(self) -> None:
         # A dict is given an OrderedDict's attributes, as on torch's state dicts.
-        if type(self.stack[-2]) in (dict, Unknown):
+        if type(self.stack[-2]) in (dict, UnknownGlobal):
             self.stack.pop()
             return
-        if type(self.stack[-2]) is Record:
+        if type(self.stack[-2]) is Attributes:
             state = self.stack.pop()
             self.stack[-1].take(state)
             return
         state, blank = self._pop_arguments(), self.stack[-1]
-        if type(blank) is not Blank:
+        if type(blank) is not Unbuilt:
             raise TypeError
         self.stack[-1] = blank.value = blank.build(state)
 
@@ -189,7 +190,7 @@ class _Memo(dict[int, Any]):
 
     def __getitem__(self, index: int) -> Any:
         value = dict.__getitem__(self, index)
-        return value.value if type(value) is Blank else value
+        return value.value if type(value) is Unbuilt else value
 
 
 # These make instances of classes, or reach for objects outside the pickle.

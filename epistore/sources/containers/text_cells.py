@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from epistore.core.errors import SourceError
 from epistore.io.file import File
-from epistore.sources.containers.arrow import INFOS, Block, Choice
+from epistore.sources.containers.arrays import ColumnTest
+from epistore.sources.containers.arrow import INFOS, Block
 from epistore.sources.containers.json_lines import MEND, json_text, objects_of, parse_line
 from epistore.sources.containers.lines import Line, read_text
 
@@ -52,8 +53,8 @@ def printed_vectors(column: Any, place: str) -> Any:
     try:
         words = pa.array([cell and _nested_words(cell) for cell in cells.to_pylist()])
         if pc.any(pc.match_substring_regex(cells, "(?i)true|false")).as_py():
-            return words.cast(_holding(words.type, pa.bool_()))
-        return unrounded(words.cast(_holding(words.type, pa.float64())), words)
+            return words.cast(_with_item_type(words.type, pa.bool_()))
+        return keeping_large_integers(words.cast(_with_item_type(words.type, pa.float64())), words)
     except (ValueError, IndexError, pa.ArrowException) as error:
         odd = column.filter(pc.invert(are_numbers))[:1].to_pylist() or [str(error)]
         raise SourceError(
@@ -61,7 +62,7 @@ def printed_vectors(column: Any, place: str) -> Any:
         ) from error
 
 
-def unrounded(floats: Any, words: Any) -> Any:
+def keeping_large_integers(floats: Any, words: Any) -> Any:
     """`floats`, unless they round the whole numbers in `words`: then integers, or the words."""
     flat = words
     while pa.types.is_list(flat.type):
@@ -72,11 +73,13 @@ def unrounded(floats: Any, words: Any) -> Any:
         return floats
     for integer in (pa.int64(), pa.uint64()):
         with suppress(pa.ArrowInvalid):
-            return words.cast(_holding(words.type, integer))
+            return words.cast(_with_item_type(words.type, integer))
     return words
 
 
-def json_blocks(files: Sequence[File], is_text: Choice, is_dropped: Choice) -> Iterator[Block]:
+def json_blocks(
+    files: Sequence[File], is_text: ColumnTest, is_dropped: ColumnTest
+) -> Iterator[Block]:
     """A row for each line, or for each of several JSON documents. Nested keys are joined by "/"."""
 
     def columns(prefix: str, rows: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -107,7 +110,7 @@ def _column(cells: list[Any]) -> Any:
             return pa.array(cells)
         except OverflowError:  # pyarrow does not try uint64 by itself
             words = pa.array(_as_words(cells))
-            return words.cast(_holding(words.type, pa.uint64()))
+            return words.cast(_with_item_type(words.type, pa.uint64()))
     return _texts(cells)
 
 
@@ -136,6 +139,6 @@ def _nested_words(text: str) -> Any:
     return value
 
 
-def _holding(kind: Any, item: Any) -> Any:
+def _with_item_type(kind: Any, item: Any) -> Any:
     """The type of lists as deep as those of `kind`, with other items."""
-    return pa.list_(_holding(kind.value_type, item)) if pa.types.is_list(kind) else item
+    return pa.list_(_with_item_type(kind.value_type, item)) if pa.types.is_list(kind) else item

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +16,11 @@ from epistore.core.errors import SourceError
 from epistore.core.fields import Field
 from epistore.core.images import MAX_PIXELS
 from epistore.core.orientation import UPRIGHT, Orientation
-from epistore.core.rows import Array, Encoded, identical
+from epistore.core.rows import Array, identical
 from epistore.core.video import EncodedVideo, decode
 from epistore.io.file import File
 from epistore.sources.containers.video_packets import CannotKeepError, ClipPlan, PacketTable
+from epistore.sources.containers.video_rows import VideoRows
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -52,7 +54,7 @@ class Video:
             if codec.height * codec.width > MAX_PIXELS:
                 raise self._damaged(f"it claims {codec.height}x{codec.width} pixels")
             tick_seconds = float(stream.time_base)
-            self._orientation, first_tick = self._beginning(packets)
+            self._orientation, first_tick = self._orientation_and_first_tick(packets)
             sides = self._orientation.sides(codec.height, codec.width)
             self.field = video_field(pixels, *sides, is_depth)
             self.bits = pixels.components[0].bits if self.field.dtype == np.uint16 else 8
@@ -83,7 +85,7 @@ class Video:
         self._next = 0
         self._demuxer: Generator[bytes, None, None] | None = None
         self._next_packet = 0
-        self._proven: set[Stream] = set()
+        self._verified_streams: set[Stream] = set()
 
     def __len__(self) -> int:
         return len(self.times)
@@ -103,7 +105,9 @@ class Video:
                 f"{positions[0]} to {positions[-1]}. Fetch it again, or leave such episodes out "
                 "with --skip-bad."
             )
-        return _VideoRows(self, positions, depth)
+        field = self.field if depth is None else Field(np.dtype(np.float32), self.field.shape)
+        pictures, clips = partial(self.pictures, depth=depth), partial(self.clips, depth=depth)
+        return VideoRows(np.array(positions, np.int64), field, pictures, clips, str(self.file))
 
     def pictures(self, positions: Iterable[int], depth: DepthScale | None) -> Iterator[Array]:
         from av.video.reformatter import VideoReformatter
@@ -119,12 +123,12 @@ class Video:
             pixels = self._orientation.apply(frame_pixels(frame, self.field, reformatter))
             yield pixels if depth is None else depth.metres(pixels)
 
-    def clips(self, positions: Sequence[int], depth: DepthScale | None) -> Iterator[Clip]:
+    def clips(self, positions: Array, depth: DepthScale | None) -> Iterator[Clip]:
         """The same frames as their packets. Raises `CannotKeepError` at once, or not at all."""
-        plans = self._table.plan(self._ticks[list(positions)], depth, self._orientation)
+        plans = self._table.plan(self._ticks[positions], depth, self._orientation)
         clips = map(self._clip, plans)
         first = next(clips)
-        if first.stream not in self._proven:
+        if first.stream not in self._verified_streams:
             # A container can tell a decoder more than a clip does, so one frame is compared.
             [expected] = self.pictures(positions[:1], depth)
             self._close_decoder()
@@ -134,7 +138,7 @@ class Video:
                 raise CannotKeepError(f"its packets do not decode alone ({error})") from error
             if not identical(found, expected):
                 raise CannotKeepError("its packets alone decode to other pixels")
-            self._proven.add(first.stream)
+            self._verified_streams.add(first.stream)
         return chain([first], clips)
 
     def close(self) -> None:
@@ -149,7 +153,9 @@ class Video:
             self._decoder.close()
             self._decoder = None
 
-    def _beginning(self, packets: list[tuple[int, bool]]) -> tuple[Orientation, int]:
+    def _orientation_and_first_tick(
+        self, packets: list[tuple[int, bool]]
+    ) -> tuple[Orientation, int]:
         """The rotation tag, which PyAV tells only with a decoded frame, and the first tick.
 
         A file that was cut at an open group starts with frames that are shown before its keyframe
@@ -285,30 +291,3 @@ class Video:
             f"{self.file}: the video is cut off or corrupt ({cause}). Fetch it again, or leave "
             "its episodes out with --skip-bad."
         )
-
-
-class _VideoRows(EncodedVideo):
-    def __init__(self, video: Video, positions: Sequence[int], depth: DepthScale | None) -> None:
-        self._video, self._positions, self._depth = video, positions, depth
-        self.origin = str(video.file)
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @property
-    def field(self) -> Field:
-        decoded = self._video.field
-        return decoded if self._depth is None else Field(np.dtype(np.float32), decoded.shape)
-
-    def clips(self) -> Iterator[Clip] | None:
-        try:
-            return self._video.clips(self._positions, self._depth)
-        except CannotKeepError as error:
-            self.obstacle = f"some videos cannot be kept, since {error}"
-            return None
-
-    def frames(self) -> Iterator[Array]:
-        return self._video.pictures(self._positions, self._depth)
-
-    def between(self, start: int, stop: int) -> Encoded:
-        return _VideoRows(self._video, self._positions[start:stop], self._depth)

@@ -18,15 +18,13 @@ from epistore.core.rows import Array, Rows, field_of, object_rows
 from epistore.sources.containers.json_lines import json_text
 from epistore.sources.conventions.observations import classify
 from epistore.sources.conventions.step_table import (
-    Note,
-    Wants,
     add_next_observations,
     as_flags,
     repeats_following_row,
     squeezed,
     unless_dropped,
 )
-from epistore.sources.source import Request, SourceEpisode
+from epistore.sources.source import Note, Request, SourceEpisode, Wants
 
 FieldArrays = dict[str, Array]
 """By field name. Images are still among "observations", and "next/<name>" follows "<name>"."""
@@ -62,7 +60,7 @@ def columns_from(
     if (numbers := _numbers(cells)) is not None:
         if not (is_json and is_core(name) and numbers.dtype == np.float64):
             return {name: numbers}
-        with forgiving(name, cells, wants):
+        with unless_field_dropped(name, cells, wants):
             return {name: _narrowed(numbers, f"{place}, {name}")}
         return {}
     if not is_core(name) or all(isinstance(cell, np.ndarray) for cell in cells):
@@ -73,7 +71,7 @@ def columns_from(
     if (parts := _parts(cells)) is not None:
         groups = (columns_from(f"{name}/{k}", v, place, is_json, wants) for k, v in parts)
         return merged(groups, place)
-    with forgiving(name, cells, wants):
+    with unless_field_dropped(name, cells, wants):
         raise SourceError(
             f"{place}: {name} is not numbers of one shape at every step (it has {_oddity(cells)}). "
             + _REMEDY
@@ -90,7 +88,7 @@ def stacked_columns(name: str, value: Any, place: str, is_json: bool, wants: Wan
         return merged(groups, place)
     if length_of(value):
         return columns_from(name, value, place, is_json, wants)
-    with forgiving(name, (), wants):
+    with unless_field_dropped(name, (), wants):
         raise SourceError(f"{place}: {name} has no steps. {_REMEDY}")
     return {}
 
@@ -112,7 +110,7 @@ def checked(
     fitting = {}
     for name, rows in columns.items():
         if len(rows) != steps:
-            with forgiving(name, rows, wants):
+            with unless_field_dropped(name, rows, wants):
                 raise SourceError(
                     f"{place}: there are {steps} {counted}, but {name} has {len(rows)} rows. "
                     + _REMEDY
@@ -124,7 +122,7 @@ def checked(
     return fitting
 
 
-def forgiving(
+def unless_field_dropped(
     name: str, cells: Sequence[Any] | Array, wants: Wants
 ) -> AbstractContextManager[None]:
     """`unless_dropped`, by the name that the first step suggests the field would be stored under.
@@ -185,7 +183,7 @@ class SchemaSurvey:
     def __init__(self) -> None:
         self._steps = 0
         self._forms: dict[str, Counter[Field]] = defaultdict(Counter)
-        self._not_repeating: set[str] = set()
+        self._needing_next: set[str] = set()
 
     def observe(self, columns: FieldArrays) -> None:
         """Take a run of steps of any episodes."""
@@ -196,7 +194,7 @@ class SchemaSurvey:
 
     def observe_succession(self, columns: FieldArrays) -> None:
         """Take a run of consecutive steps of one episode."""
-        for name in without_next(columns) - self._not_repeating:
+        for name in fields_with_next(columns) - self._needing_next:
             rows, nexts = columns[name], columns[f"next/{name}"]
             dtype = np.promote_types(rows.dtype, nexts.dtype)
             if not repeats_following_row(np.asarray(rows, dtype), np.asarray(nexts, dtype)):
@@ -204,7 +202,7 @@ class SchemaSurvey:
 
     def observe_break(self, name: str) -> None:
         """Take a step at which a field is not what "next/" said at the step before."""
-        self._not_repeating.add(name)
+        self._needing_next.add(name)
 
     def schema(self, note: Note) -> Schema:
         fields = {}
@@ -214,7 +212,7 @@ class SchemaSurvey:
             else:
                 note(f"{name} is left out, because most steps do not have it")
         repeating = set()
-        for name in without_next(fields) - self._not_repeating:
+        for name in fields_with_next(fields) - self._needing_next:
             pair = fields[name], fields[f"next/{name}"]
             if (pair[0].kind, pair[0].shape) == (pair[1].kind, pair[1].shape):
                 fields[name] = fields[f"next/{name}"] = replace(pair[0], dtype=_widest(pair))
@@ -222,7 +220,7 @@ class SchemaSurvey:
         return Schema(fields, frozenset(repeating))
 
 
-def without_next(names: Collection[str]) -> set[str]:
+def fields_with_next(names: Collection[str]) -> set[str]:
     """The fields that have a "next/" field."""
     return {name[5:] for name in names if name.startswith("next/") and name[5:] in names}
 

@@ -13,23 +13,22 @@ from epistore.core.errors import SourceError
 from epistore.core.fields import in_group
 from epistore.core.rows import Array
 from epistore.sources.containers.arrays import BadArray, SourceArray
-from epistore.sources.containers.hdf5 import Group, Hdf5Array, open_hdf5
+from epistore.sources.containers.hdf5 import Hdf5Array, Hdf5Group, open_hdf5
 from epistore.sources.conventions.series import Series, as_attrs
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.units import UNIT_BYTES, each_episode, in_runs
-from epistore.sources.source import Request, SourceEpisode, Unit
+from epistore.sources.conventions.units import UNIT_BYTES, each_episode, split_for_units
+from epistore.sources.source import Note, Request, SourceEpisode, Unit
 
 ReadEpisode = Callable[[Any], SourceEpisode]
-Reader = Callable[[Group, Request], ReadEpisode]
+OpenReader = Callable[[Hdf5Group, Request], ReadEpisode]
 """Opens what the episodes of a file share. It is pickled."""
-Cut = Callable[[str, range], SourceEpisode]
+CutEpisode = Callable[[str, range], SourceEpisode]
 """Makes the episode at some rows, given its place."""
-Cutter = Callable[[Group, Request], Cut]
+OpenCutter = Callable[[Hdf5Group, Request], CutEpisode]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hdf5Unit(Unit):
-    reader: Reader
+    reader: OpenReader
     keys: Sequence[Any]
     """What the reader finds each episode by, such as the name of its group."""
 
@@ -39,7 +38,7 @@ class Hdf5Unit(Unit):
 
 
 def episode_units(
-    root: Group, keys: Mapping[str, Any], episode_bytes: int, reader: Reader, **more: Any
+    root: Hdf5Group, keys: Mapping[str, Any], episode_bytes: int, reader: OpenReader, **more: Any
 ) -> list[Unit]:
     """For episodes of about one size. Each key is under the name of a unit that starts with it."""
     return [
@@ -52,12 +51,16 @@ def episode_units(
             keys=[keys[name] for name in run],
             **more,
         )
-        for run in in_runs(list(keys), episode_bytes)
+        for run in split_for_units(list(keys), episode_bytes)
     ]
 
 
 def row_units(
-    root: Group, arrays: Collection[SourceArray], starts: Array, stops: Array, cutter: Cutter
+    root: Hdf5Group,
+    arrays: Collection[SourceArray],
+    starts: Array,
+    stops: Array,
+    cutter: OpenCutter,
 ) -> list[Unit]:
     """For episodes that lie end to end: the rows `starts[i]:stops[i]` of these arrays."""
     step_bytes, runs = episode_runs(arrays, stops - starts)
@@ -86,7 +89,7 @@ def episode_runs(arrays: Iterable[SourceArray], lengths: Array) -> tuple[int, li
     return step_bytes, [range(*pair) for pair in pairwise([*firsts.tolist(), len(lengths)])]
 
 
-def _rows_reader(cutter: Cutter, root: Group, request: Request) -> ReadEpisode:
+def _rows_reader(cutter: OpenCutter, root: Hdf5Group, request: Request) -> ReadEpisode:
     cut, attrs = cutter(root, request), as_attrs(root.attrs(), request.note)
 
     def episode(span: list[int]) -> SourceEpisode:

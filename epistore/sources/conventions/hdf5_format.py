@@ -1,6 +1,5 @@
 """What the formats that come as single HDF5 files share: detection, and planning file by file."""
 
-import re
 import shutil
 import tempfile
 from abc import abstractmethod
@@ -15,18 +14,19 @@ from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.hdf5 import (
     HDF5_SUFFIXES,
-    Group,
+    Hdf5Group,
     has_hdf5_signature,
     is_hdf5,
     open_hdf5,
 )
+from epistore.sources.conventions.numbering import without_numbers
 from epistore.sources.conventions.units import Unreadable
 from epistore.sources.source import Format, Request, Unit
 
-_TELLING_GROUPS = ("data", "observations")
+_OUTLINED_GROUPS = ("data", "observations")
 
 Outline = frozenset[str]
-"""A file's top-level names and those in `_TELLING_GROUPS`, numbers as "#": `data/demo_#`."""
+"""A file's top-level names and those in `_OUTLINED_GROUPS`, numbers as "#": `data/demo_#`."""
 
 # Every format asks about every file. An entry lasts as long as the listing that holds its key.
 _outlines: WeakKeyDictionary[File, Outline | None] = WeakKeyDictionary()
@@ -42,7 +42,7 @@ def outline_of(file: File) -> Outline | None:
     return _outlines[file]
 
 
-def is_cut(file: File) -> bool:
+def _is_damaged(file: File) -> bool:
     """Whether a file is evidently HDF5, or stands for such a file, and cannot be opened."""
     is_unreadable = file.suffix in HDF5_SUFFIXES and outline_of(file) is None
     return is_unreadable and (has_hdf5_signature(file) or file.is_lfs_pointer)
@@ -52,8 +52,14 @@ def hdf5_files(listing: Listing, recognises: Callable[[Outline], bool]) -> list[
     """The recognised files and, if there are any, those that look like damaged ones."""
     files = [file for file in listing if file.suffix in HDF5_SUFFIXES]
     outlines = zip(files, map(outline_of, files), strict=True)
-    series = {_series(file) for file, outline in outlines if outline and recognises(outline)}
-    return [file for file in files if series and (_series(file) in series or is_cut(file))]
+    patterns = {
+        _name_pattern(file) for file, outline in outlines if outline and recognises(outline)
+    }
+    return [
+        file
+        for file in files
+        if patterns and (_name_pattern(file) in patterns or _is_damaged(file))
+    ]
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class Hdf5Format(Format):
     def recognises(cls, outline: Outline) -> bool: ...
 
     @abstractmethod
-    def plan_file(self, root: Group, request: Request) -> list[Unit]: ...
+    def plan_file(self, root: Hdf5Group, request: Request) -> list[Unit]: ...
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
@@ -74,7 +80,7 @@ class Hdf5Format(Format):
         return [file for file in listing if is_hdf5(file)]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        def plan_file(root: Group) -> list[Unit]:
+        def plan_file(root: Hdf5Group) -> list[Unit]:
             if not self.recognises(outline_of(root.file) or frozenset()):
                 raise SourceError(
                     f"{root.file}: it is not in the {self.name} format. Check --format, "
@@ -86,7 +92,7 @@ class Hdf5Format(Format):
 
 
 def units_of(
-    file: File, plan: Callable[[Group], list[Unit]], listing: Listing, request: Request
+    file: File, plan: Callable[[Hdf5Group], list[Unit]], listing: Listing, request: Request
 ) -> list[Unit]:
     """What `plan` makes of a file."""
     # What cannot be read in parts is copied once, and not again by each of its units.
@@ -103,17 +109,13 @@ def units_of(
     return units
 
 
-def _outline(root: Group) -> Outline:
+def _outline(root: Hdf5Group) -> Outline:
     names = root.names()
-    for name in _TELLING_GROUPS:
+    for name in _OUTLINED_GROUPS:
         with suppress(SourceError):
             names += [f"{name}/{inner}" for inner in root.group(name).names()]
-    return frozenset(map(_without_numbers, names))
+    return frozenset(map(without_numbers, names))
 
 
-def _series(file: File) -> tuple[PurePosixPath, str]:
-    return file.path.parent, _without_numbers(file.name)
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"[0-9]+", "#", name)
+def _name_pattern(file: File) -> tuple[PurePosixPath, str]:
+    return file.path.parent, without_numbers(file.name)

@@ -1,7 +1,6 @@
 """Telling images from other observations, and giving them the store's name and axis order."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from epistore.core.fields import Field
 from epistore.core.rows import Array, EncodedImages, LazyRows, Rows, field_of
+from epistore.sources.source import Note
 
 _PICTURE = re.compile(r"image|img|rgb|pixel|cam|frame", re.I)
 _DEPTH = re.compile(r"depth", re.I)
@@ -19,7 +19,7 @@ _MAX_STACKED_CHANNELS = 32
 _MIN_SIDE = 4
 _MIN_UNNAMED_PLANE_SIDE = 32
 
-Layout = Literal["HWC", "CHW", "HW"]
+AxisOrder = Literal["HWC", "CHW", "HW"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Observation:
 
     name: str
     """The store's name for it."""
-    layout: Layout | None = None
+    layout: AxisOrder | None = None
     """The source's axis order, if it is an image."""
 
     def rows(self, rows: Rows) -> Rows:
@@ -47,7 +47,7 @@ class Observation:
         return np.ascontiguousarray(np.moveaxis(steps, 1, -1))
 
 
-def classify(name: str, steps: Rows | Field, note: Callable[[str], None]) -> Observation:
+def classify(name: str, steps: Rows | Field, note: Note) -> Observation:
     """Decide between `frames/<name>` and `observations/<name>`, without reading any step.
 
     `name` comes without the source's prefix, and is empty for a source's only observation, which
@@ -73,7 +73,7 @@ def names_a_camera(name: str) -> bool:
     return bool(_PICTURE.search(name) or _DEPTH.search(name))
 
 
-def image_layout(name: str, shape: tuple[int, ...]) -> Layout | None:
+def image_layout(name: str, shape: tuple[int, ...]) -> AxisOrder | None:
     """The axis order that a step of this shape would have as an image, whatever its dtype."""
     is_named = names_a_camera(name)
     if len(shape) == 2:

@@ -1,12 +1,14 @@
 """Frames whose pixels a source holds in another type, or in another order of colours."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from epistore.core.errors import EpisodeError, SourceError
 from epistore.core.rows import Array, EncodedImages, LazyRows, Rows
+from epistore.sources.source import Note
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
 def as_uint8(pixels: Array) -> Array | None:
@@ -28,7 +30,7 @@ def uint8_rows(rows: LazyRows, message: str) -> LazyRows:
     return LazyRows(len(rows), field, lambda: map(convert, rows.blocks()))
 
 
-def unswapped(images: Rows, place: str, note: Callable[[str], None]) -> Rows:
+def unswapped(images: Rows, place: str, note: Note) -> Rows:
     """Image files that OpenCV made from RGB, which it takes for BGR. Other rows are left alone."""
     if not (isinstance(images, EncodedImages) and len(images)):
         return images

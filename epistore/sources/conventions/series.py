@@ -21,16 +21,20 @@ from epistore.core.rows import (
 )
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Hdf5Array
-from epistore.sources.containers.json_lines import plain
-from epistore.sources.conventions.observations import Layout, Observation, classify, names_a_camera
+from epistore.sources.containers.json_lines import json_compatible
+from epistore.sources.conventions.observations import (
+    AxisOrder,
+    Observation,
+    classify,
+    names_a_camera,
+)
 from epistore.sources.conventions.step_table import (
-    Note,
     add_next_observations,
-    advising_drop,
     repeats_following_row,
     squeezed,
+    with_drop_hint,
 )
-from epistore.sources.source import Request, SourceEpisode
+from epistore.sources.source import Note, Request, SourceEpisode
 
 # Attrs are parsed whenever episodes are selected by them, so they must stay small.
 _MAX_ATTR_VALUES = 1024
@@ -39,7 +43,7 @@ _RATES = ("fps", "control_freq", "control_frequency", "control_hz", "frame_rate"
 _SMALLEST_IMAGE_FILE = 64
 # JPEG's with the start of its first marker, because two bytes turn up in a vector by chance.
 _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
-_MADE_BY_FORMATS = ("observations", "frames", "next", "terminated", "truncated")
+_RESERVED_GROUPS = ("observations", "frames", "next", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Series:
 
     name: str
     array: SourceArray
-    layout: Layout | None = None
+    layout: AxisOrder | None = None
     is_encoded: bool = False
     """Whether each row is an image file, which may be followed by zeros."""
     is_scalar: bool = False
@@ -57,7 +61,7 @@ class Series:
     """What each of its dimensions is called."""
 
     @classmethod
-    def observed(cls, name: str, array: SourceArray, note: Note) -> "Series":
+    def of_observation(cls, name: str, array: SourceArray, note: Note) -> "Series":
         """An observation or a camera. `name` is without the source's prefix, so may be empty."""
         if _holds_image_files(name, array):
             return cls(classify(name, EncodedImages([]), note).name, array, is_encoded=True)
@@ -66,20 +70,24 @@ class Series:
         return cls(observation.name, array, observation.layout)
 
     @classmethod
-    def own(
+    def under_own_name(
         cls, name: str, array: SourceArray, note: Note, taken: tuple[str, ...] = ()
     ) -> "Series":
         """An array under the source's own name, unless the format gives that to another."""
-        if name.split("/")[0] not in _MADE_BY_FORMATS + taken:
+        if name.split("/")[0] not in _RESERVED_GROUPS + taken:
             return cls(name, array)
         note(f"the file's own {name!r} is stored as extra/{name}")
         return cls(f"extra/{name}", array)
 
     @classmethod
-    def at(cls, path: str, array: SourceArray, note: Note, observations: str) -> "Series":
+    def of_path(cls, path: str, array: SourceArray, note: Note, observations: str) -> "Series":
         """An observation if `path` is in the group `observations`, or else under its own name."""
-        name = below(path, observations)
-        return cls.own(path, array, note) if name is None else cls.observed(name, array, note)
+        name = path_in_group(path, observations)
+        return (
+            cls.under_own_name(path, array, note)
+            if name is None
+            else cls.of_observation(name, array, note)
+        )
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -93,7 +101,7 @@ class Series:
         try:
             return self.array[rows]
         except SourceError as error:
-            raise advising_drop(error, self.name) from error
+            raise with_drop_hint(error, self.name) from error
 
     def rows(self, start: int, stop: int) -> Rows:
         if self.is_encoded:
@@ -111,7 +119,7 @@ class Series:
         return rows[0] if isinstance(rows, np.ndarray) else rows
 
 
-def below(name: str, group: str) -> str | None:
+def path_in_group(name: str, group: str) -> str | None:
     """The rest of a path in a group: "" for the group itself, None for a path outside it."""
     return name[len(group) + 1 :] if in_group(name, group) else None
 
@@ -139,11 +147,11 @@ def as_attrs(values: Mapping[str, Any], note: Note) -> dict[str, Any]:
     return stated_fps(attrs) | attrs
 
 
-def whole(array: SourceArray) -> Any:
+def json_value(array: SourceArray) -> Any:
     """All of an array as a JSON value. It may have no axis at all."""
     if isinstance(array, Hdf5Array):
         return array.value()
-    return plain(array[:] if array.shape else array)
+    return json_compatible(array[:] if array.shape else array)
 
 
 def stated_fps(values: object) -> dict[str, float]:
@@ -187,7 +195,7 @@ def add_field(episode: SourceEpisode, series: Series, rows: range, has_final: bo
         episode.final[series.name] = series.step(rows.stop)
 
 
-class Transitions:
+class TransitionArrays:
     """Arrays in which every row is a step. `next_<key>` holds what followed the array `<key>`."""
 
     def __init__(self, series: Mapping[str, Series], nexts: Mapping[str, SourceArray]) -> None:
@@ -201,41 +209,41 @@ class Transitions:
         self.series = {key: change(each) for key, each in self.series.items()}
         self.nexts = {key: change(each) for key, each in self.nexts.items()}
 
-    def not_repeating(
-        self, request: Request, bounds: Array | None = None, known: Collection[str] = ()
+    def needing_next(
+        self, request: Request, edges: Array | None = None, known: Collection[str] = ()
     ) -> set[str]:
         """The fields whose next observations are not just their following row, bar the `known`."""
         pairs = ((self.series[key], after) for key, after in self.nexts.items())
         return {
             now.name
             for now, after in pairs
-            if now.name not in known and not _repeats(now, after, bounds, request)
+            if now.name not in known and not _repeats(now, after, edges, request)
         }
 
     def cut(
         self,
         place: str,
         steps: range,
-        not_repeating: Collection[str],
+        needing_next: Collection[str],
         request: Request,
-        but: Collection[str] = (),
+        skip: Collection[str] = (),
     ) -> SourceEpisode:
-        series = {key: each for key, each in self.series.items() if key not in but}
+        series = {key: each for key, each in self.series.items() if key not in skip}
         episode = cut_episode(place, wanted(series, request), steps)
         for key, after in self.nexts.items():
             name = self.series[key].name
-            repeats = name not in not_repeating
+            repeats = name not in needing_next
             if steps and request.wants(name if repeats else after.name):
                 rows = after.rows(steps[-1 if repeats else 0], steps.stop)
                 add_next_observations(episode, {name: rows}, [name] * repeats, request.note)
         return episode
 
 
-def _repeats(now: Series, after: Series, bounds: Array | None, request: Request) -> bool:
+def _repeats(now: Series, after: Series, edges: Array | None, request: Request) -> bool:
     if not request.wants(now.name) and (is_frames(now.name) or not request.wants(after.name)):
         return True  # so that the two are dropped together, unread
     try:
-        return repeats_following_row(now, after, bounds)
+        return repeats_following_row(now, after, edges)
     except SourceError:
         if request.wants(now.name) and request.wants(after.name):
             raise

@@ -1,7 +1,7 @@
 """Cutting a table of steps into episodes, and what to do with its next observations."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,13 +9,10 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.rows import BLOCK_BYTES, Array, Rows, blocks_of
 from epistore.sources.containers.arrays import SourceArray
-from epistore.sources.source import SourceEpisode
-
-Note = Callable[[str], None]
-Wants = Callable[[str], bool]
+from epistore.sources.source import Note, SourceEpisode, Wants
 
 
-def advising_drop(error: SourceError, name: str) -> SourceError:
+def with_drop_hint(error: SourceError, name: str) -> SourceError:
     return SourceError(f"{error} Or leave the field out with --drop {name}.")
 
 
@@ -26,7 +23,7 @@ def unless_dropped(name: str, wants: Wants) -> Iterator[None]:
         yield
     except SourceError as error:
         if wants(name):
-            raise advising_drop(error, name) from error
+            raise with_drop_hint(error, name) from error
 
 
 def squeezed(values: Array) -> Array:
@@ -50,23 +47,23 @@ def as_flags(values: Array, place: str) -> Array:
     return flags
 
 
-def bounds_from_starts(starts: Array) -> Array:
+def edges_from_starts(starts: Array) -> Array:
     """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows before the first flag are an episode."""
-    return bounds_from_ends(np.roll(starts, -1))
+    return edges_from_ends(np.roll(starts, -1))
 
 
-def bounds_from_ends(ends: Array) -> Array:
+def edges_from_ends(ends: Array) -> Array:
     """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows after the last flag are an episode."""
     is_bound = np.ones(len(ends) + 1, bool)
     is_bound[1:-1] = ends[:-1]
     return np.flatnonzero(is_bound)
 
 
-def limited(bounds: Array, max_steps: int | None) -> Array:
+def with_step_limit(edges: Array, max_steps: int | None) -> Array:
     """The bounds with one more after every `max_steps` steps of an episode."""
-    long = np.flatnonzero(np.diff(bounds) > max_steps) if max_steps else ()
-    cuts = (np.arange(bounds[at], bounds[at + 1], max_steps) for at in long)
-    return np.unique(np.concatenate([bounds, *cuts]))
+    long = np.flatnonzero(np.diff(edges) > max_steps) if max_steps else ()
+    cuts = (np.arange(edges[at], edges[at + 1], max_steps) for at in long)
+    return np.unique(np.concatenate([edges, *cuts]))
 
 
 def mark_incomplete(episode: SourceEpisode, note: Note) -> None:
@@ -75,11 +72,11 @@ def mark_incomplete(episode: SourceEpisode, note: Note) -> None:
 
 
 def repeats_following_row(
-    observations: SourceArray, nexts: SourceArray, bounds: Array | None = None
+    observations: SourceArray, nexts: SourceArray, edges: Array | None = None
 ) -> bool:
     """Whether `nexts[t]` is `observations[t + 1]`, bit for bit, within every episode.
 
-    The two are read a block at a time. Without `bounds` they are one episode. Arrays of
+    The two are read a block at a time. Without `edges` they are one episode. Arrays of
     different types never repeat each other.
     """
     if (observations.dtype, observations.shape) != (nexts.dtype, nexts.shape):
@@ -90,7 +87,7 @@ def repeats_following_row(
     for start in range(1, length, stride):
         stop = min(start + stride, length)
         differs = _rows_differ(observations[start:stop], nexts[start - 1 : stop - 1])
-        if not np.isin(start + np.flatnonzero(differs), () if bounds is None else bounds).all():
+        if not np.isin(start + np.flatnonzero(differs), () if edges is None else edges).all():
             return False
     return True
 

@@ -31,7 +31,7 @@ class Unreadable(Unit):
         yield SourceError(self.message)
 
 
-def in_runs(items: list[T], item_bytes: int) -> list[tuple[T, ...]]:
+def split_for_units(items: list[T], item_bytes: int) -> list[tuple[T, ...]]:
     """Episodes of about one size, in runs that each make a unit."""
     count = max(1, UNIT_BYTES // max(1, item_bytes))
     return [tuple(items[at : at + count]) for at in range(0, len(items), count)]

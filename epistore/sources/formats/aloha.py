@@ -6,13 +6,12 @@ from typing import ClassVar, Literal
 
 from epistore.core.errors import SourceError
 from epistore.sources.containers.arrays import SourceArray
-from epistore.sources.containers.hdf5 import Group, open_hdf5
+from epistore.sources.containers.hdf5 import Hdf5Group, open_hdf5
 from epistore.sources.conventions.hdf5_episodes import episode_fields
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.pixels import unswapped
-from epistore.sources.conventions.series import Series, as_attrs, below, wanted
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.source import Request, SourceEpisode, Unit
+from epistore.sources.conventions.series import Series, as_attrs, path_in_group, wanted
+from epistore.sources.source import Note, Request, SourceEpisode, Unit
 
 _CAMERAS = "observations/images"
 _PER_STEP = ("action", "observations/qpos", "observations/qvel", _CAMERAS, "base_action")
@@ -31,7 +30,7 @@ class Aloha(Hdf5Format):
     def recognises(cls, outline: Outline) -> bool:
         return outline >= {"observations/qpos", "action"}
 
-    def plan_file(self, root: Group, request: Request) -> list[Unit]:
+    def plan_file(self, root: Hdf5Group, request: Request) -> list[Unit]:
         swaps = self.jpeg_order == "bgr"
         is_decoded = swaps and bool(root.attrs().get("compress"))
         size = root.file.size * (_USUAL_JPEG_RATIO if is_decoded else 1)
@@ -58,14 +57,14 @@ class _EpisodeFile(Unit):
 
 
 def _series(key: str, array: SourceArray, note: Note) -> Series:
-    if (camera := below(key, _CAMERAS)) is not None:
+    if (camera := path_in_group(key, _CAMERAS)) is not None:
         # By rank alone, or a damaged first frame would turn a camera into a vector.
         is_encoded = len(array.shape) < 3
         if is_encoded or (array.dtype == "uint8" and array.shape[3:] == (3,)):
             return Series(f"frames/{camera or 'image'}", array, is_encoded=is_encoded)
-        return Series.observed(camera, array, note)
-    if (name := below(key, "observations")) is not None:
-        return Series.observed(name, array, note)
+        return Series.of_observation(camera, array, note)
+    if (name := path_in_group(key, "observations")) is not None:
+        return Series.of_observation(name, array, note)
     if key == "action":
         return Series("actions", array)
-    return Series.own(key, array, note, ("actions",))
+    return Series.under_own_name(key, array, note, ("actions",))

@@ -10,9 +10,9 @@ import numpy as np
 
 from epistore.core.errors import SourceError, UsageError, some_of, suggest
 from epistore.core.rows import Array
-from epistore.sources.containers.hdf5 import Group
+from epistore.sources.containers.hdf5 import Hdf5Group
 from epistore.sources.conventions.hdf5_episodes import (
-    Cut,
+    CutEpisode,
     ReadEpisode,
     episode_fields,
     episode_units,
@@ -21,19 +21,18 @@ from epistore.sources.conventions.hdf5_episodes import (
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.series import Series, as_attrs, cut_episode, wanted
 from epistore.sources.conventions.step_table import (
-    Note,
     as_flags,
-    bounds_from_ends,
-    limited,
+    edges_from_ends,
     mark_incomplete,
+    with_step_limit,
 )
 from epistore.sources.conventions.tables.steps import Arrays
-from epistore.sources.source import Request, SourceEpisode, Unit
+from epistore.sources.source import Note, Request, SourceEpisode, Unit
 
 _KEYS = ("observations", "actions", "rewards")
 _FLAGS = ("terminals", "episode_terminals")
 
-_named = partial(Series.at, observations="observations")
+_named = partial(Series.of_path, observations="observations")
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class D3rlpy(Hdf5Format):
         is_flat = "observations" in outline and outline & {"episode_terminals", "discrete_action"}
         return bool(is_flat) or outline >= {"num_episodes", "columns"}
 
-    def plan_file(self, root: Group, request: Request) -> list[Unit]:
+    def plan_file(self, root: Hdf5Group, request: Request) -> list[Unit]:
         if "num_episodes" in root:
             if self != D3rlpy():
                 raise UsageError("d3rlpy's options are for version 1 files. Leave them out.")
@@ -60,7 +59,7 @@ class D3rlpy(Hdf5Format):
         length, series = _flat_fields(root, request)
         arrays = {key: each.array for key, each in series.items()}
         ends = self.ends or ("episode_terminals" if "episode_terminals" in arrays else "terminals",)
-        bounds = self._bounds(root.place, arrays, ends, length, request.note)
+        edges = self._edges(root.place, arrays, ends, length, request.note)
         if self.late_rewards:
             request.note("rewards move one row earlier; an episode's last row is its final one")
         elif "version" not in root:
@@ -69,9 +68,9 @@ class D3rlpy(Hdf5Format):
                 "row late: use -o late_rewards=true"
             )
         cutter = partial(self._cutter, ends)
-        return row_units(root, arrays.values(), bounds[:-1], bounds[1:], cutter)
+        return row_units(root, arrays.values(), edges[:-1], edges[1:], cutter)
 
-    def _bounds(
+    def _edges(
         self, place: str, arrays: Arrays, ends: tuple[str, ...], length: int, note: Note
     ) -> Array:
         is_end, keys = np.zeros(length, bool), [key for key in ends if key != "none"]
@@ -87,9 +86,9 @@ class D3rlpy(Hdf5Format):
             f"episodes end {', or '.join(rules) or 'with their file'}. "
             "Choose other flags with -o ends=KEY,KEY and a step limit with -o max_steps=N"
         )
-        return limited(bounds_from_ends(is_end), self.max_steps)
+        return with_step_limit(edges_from_ends(is_end), self.max_steps)
 
-    def _cutter(self, ends: tuple[str, ...], root: Group, request: Request) -> Cut:
+    def _cutter(self, ends: tuple[str, ...], root: Hdf5Group, request: Request) -> CutEpisode:
         series = _flat_fields(root, request)[1]
         flags = {key: series[key].array for key in (*_FLAGS, *ends) if key in series}
         kept = wanted({key: each for key, each in series.items() if key not in _FLAGS}, request)
@@ -117,7 +116,7 @@ class D3rlpy(Hdf5Format):
         return cut
 
 
-def _flat_fields(root: Group, request: Request) -> tuple[int, dict[str, Series]]:
+def _flat_fields(root: Hdf5Group, request: Request) -> tuple[int, dict[str, Series]]:
     model, arrays = root.dataset("terminals"), root.arrays(skip=("version", "discrete_action"))
     if not model.shape:
         raise SourceError(f"{model.place}: it is one value, not one per step. Check --format.")
@@ -127,7 +126,7 @@ def _flat_fields(root: Group, request: Request) -> tuple[int, dict[str, Series]]
     return length, series
 
 
-def _plan_episodes(root: Group, request: Request) -> list[Unit]:
+def _plan_episodes(root: Hdf5Group, request: Request) -> list[Unit]:
     if "version" in root and root.dataset("version").value() == "2.0":
         raise SourceError(
             f"{root.file}: version 2.0 is a layout that d3rlpy itself no longer reads. "
@@ -154,11 +153,13 @@ def _plan_episodes(root: Group, request: Request) -> list[Unit]:
     return episode_units(root, runs, root.file.size // max(1, len(members)), _reader)
 
 
-def _reader(root: Group, request: Request) -> ReadEpisode:
+def _reader(root: Hdf5Group, request: Request) -> ReadEpisode:
     return lambda member: _episode(root, request, *member)
 
 
-def _episode(root: Group, request: Request, number: int, names: dict[str, str]) -> SourceEpisode:
+def _episode(
+    root: Hdf5Group, request: Request, number: int, names: dict[str, str]
+) -> SourceEpisode:
     """`names` has, for each of its columns, the array's name in the file."""
     place = f"{root.file}, episode {number}"
     columns = {key: root.array(name) for key, name in names.items() if key != "terminated"}

@@ -8,16 +8,16 @@ import numpy as np
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Group, is_hdf5
+from epistore.sources.containers.hdf5 import Hdf5Group, is_hdf5
 from epistore.sources.conventions.hdf5_episodes import episode_runs
 from epistore.sources.conventions.hdf5_format import hdf5_files
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.cameras import Whole
+from epistore.sources.conventions.tables.cameras import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
-from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.conventions.tables.plain_group import AnyGroup
+from epistore.sources.conventions.tables.steps import StepArrays
 from epistore.sources.conventions.tables.table import Table
 from epistore.sources.conventions.tables.unit import TablesUnit
-from epistore.sources.conventions.tables.values import AnyGroup
+from epistore.sources.source import Note
 
 _KEYS = {"observations", "actions", "rewards", "terminals"}
 _VISUAL_KEYS = {"observation", "action", "reward", "discount", "step_type"}
@@ -26,7 +26,7 @@ _VISUAL_KEYS = {"observation", "action", "reward", "discount", "step_type"}
 @dataclass(frozen=True)
 class D4rl(TableFormat):
     name: ClassVar[str] = "d4rl"
-    takes_cameras = False
+    takes_cameras_by_default = False
     episode_place = "rows {start}:{stop}"
 
     @classmethod
@@ -37,17 +37,19 @@ class D4rl(TableFormat):
     def assume(cls, listing: Listing) -> list[File]:
         return list(filter(is_hdf5, listing))
 
-    def adapt(self, steps: Steps, files: Whole, note: Note) -> Steps:
+    def adapt(self, steps: StepArrays, files: FileSet, note: Note) -> StepArrays:
         arrays = {key: a for key, a in steps.arrays.items() if not key.startswith("metadata/")}
         if len(arrays) < len(steps.arrays):
             note("metadata is left out: it describes the file, not its steps")
-        if "terminals" in arrays and "timeouts" not in arrays and not self.says_bounds:
+        if "terminals" in arrays and "timeouts" not in arrays and not self.cuts_episodes:
             note("there are no timeouts, so a time limit may be unmarked or counted as terminated")
         return replace(steps, arrays=arrays)
 
-    def runs(self, unit: TablesUnit, root: AnyGroup, table: Table) -> Mapping[str, Sequence[int]]:
+    def episodes_by_unit(
+        self, unit: TablesUnit, root: AnyGroup, table: Table
+    ) -> Mapping[str, Sequence[int]]:
         """Its arrays are compressed, so units follow their chunks."""
-        if table.steps.is_reordered or not table.length or not isinstance(root, Group):
+        if table.steps.is_reordered or not table.length or not isinstance(root, Hdf5Group):
             return {}
         arrays = root.arrays(skip=("metadata",)).values()
         per_step = (array for array in arrays if array.shape[:1] == (table.length,))

@@ -13,15 +13,15 @@ from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.arrays import SourceArray
+from epistore.sources.containers.arrays import ColumnTest, SourceArray
 from epistore.sources.containers.json_lines import parse_json, read_json
 from epistore.sources.containers.lines import lines_of
 from epistore.sources.containers.scratch import Scratch
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.cameras import Whole
-from epistore.sources.conventions.tables.files import IsDropped, load
+from epistore.sources.conventions.tables.cameras import FileSet
+from epistore.sources.conventions.tables.files import load
 from epistore.sources.conventions.tables.format import TableFormat
-from epistore.sources.conventions.tables.values import Values
+from epistore.sources.conventions.tables.plain_group import PlainGroup
+from epistore.sources.source import Note
 
 _PAUSE_MS = 1000  # both record 15 to 20 steps a second
 _PAUSES = "an episode ends where the recording paused for over a second, or began anew"
@@ -40,7 +40,7 @@ class DonkeyCar(TableFormat):
     """A tub is a folder of catalogs with a record on each line, or of one file for each record."""
 
     name: ClassVar[str] = "donkeycar"
-    valid_steps = "valid"
+    mask_key = "valid"
 
     actions: tuple[str, ...] = ("user/angle", "user/throttle")
 
@@ -56,18 +56,20 @@ class DonkeyCar(TableFormat):
         tubs &= {file.path.parent for file in found if file.name not in _ABOUT_RECORDS}
         return [file for file in found if file.path.parent in tubs]
 
-    def wholes(self, files: Sequence[File]) -> list[Whole]:
+    def file_sets(self, files: Sequence[File]) -> list[FileSet]:
         tubs: dict[PurePosixPath, list[File]] = defaultdict(list)
         for file in files:
             tubs[file.path.parent].append(file)
         return list(map(tuple, tubs.values()))
 
-    def name_of(self, whole: Whole) -> str:
-        return str(whole[0].path.parent)  # a tub that has grown must not be appended a second time
+    def unit_name(self, file_set: FileSet) -> str:
+        return str(
+            file_set[0].path.parent
+        )  # a tub that has grown must not be appended a second time
 
     def load(
-        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
-    ) -> Values:
+        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: ColumnTest
+    ) -> PlainGroup:
         from epistore.sources.containers.arrow_tables import table_arrays
 
         tub, by_name = str(files[0].path.parent), {file.name: file for file in files}
@@ -97,7 +99,9 @@ class DonkeyCar(TableFormat):
             note("steps that the autopilot drove are masked, unless you name other -o actions=")
         # An old tub writes null for an input that never had a value.
         arrays = {key: array for key, array in arrays.items() if not _is_all_nan(array)}
-        return Values(tub, arrays | {"episode_starts": starts, "valid": ~(is_erased | is_piloted)})
+        return PlainGroup(
+            tub, arrays | {"episode_starts": starts, "valid": ~(is_erased | is_piloted)}
+        )
 
 
 @dataclass(frozen=True)
@@ -118,8 +122,8 @@ class Udacity(TableFormat):
         return [f for f in listing if f.name.startswith("driving_log") and f.suffix == ".csv"]
 
     def load(
-        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
-    ) -> Values:
+        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: ColumnTest
+    ) -> PlainGroup:
         columns = load(files, scratch, lambda key: False, self).arrays()
         if len(columns) != len(_LOG_COLUMNS):
             raise SourceError(
@@ -131,7 +135,7 @@ class Udacity(TableFormat):
         times = [name.expand(r"\1-\2-\3T\4:\5:\6.\7") if name else "NaT" for name in names]
         starts = _follows_pause(np.array(times, "datetime64[ms]").astype(np.int64))
         note(_PAUSES)
-        return Values(str(files[0]), arrays | {"episode_starts": starts})
+        return PlainGroup(str(files[0]), arrays | {"episode_starts": starts})
 
 
 def _catalogs(tub: str, files: dict[str, File]) -> tuple[list[File], list[int]]:

@@ -17,18 +17,18 @@ from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.chunked import ChunkedArray
-from epistore.sources.containers.npz import Member, array_names, claim, open_npz
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.cameras import Whole
+from epistore.sources.containers.npz import NpyArray, array_names, claim_npz_files, open_npz
+from epistore.sources.conventions.tables.cameras import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.conventions.tables.plain_group import AnyGroup, PlainGroup
 from epistore.sources.conventions.tables.recorders import (
-    OBSERVATIONS,
-    OUTCOMES,
+    OBSERVATION_KEYS,
+    OUTCOME_FIELDS,
+    with_discount_endings,
     with_dreamer_names,
-    with_endings,
 )
-from epistore.sources.conventions.tables.steps import Steps
-from epistore.sources.conventions.tables.values import AnyGroup, Values
+from epistore.sources.conventions.tables.steps import StepArrays
+from epistore.sources.source import Note
 
 _CHUNK_NAME = re.compile(r"[^-]+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)")
 
@@ -36,53 +36,55 @@ _CHUNK_NAME = re.compile(r"[^-]+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)"
 @dataclass(frozen=True)
 class EpisodeNpz(TableFormat):
     name: ClassVar[str] = "episode_npz"
-    takes_cameras = False
+    takes_cameras_by_default = False
     has_file_per_episode = True
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
-        return claim(listing, _is_episode)
+        return claim_npz_files(listing, _is_episode)
 
     @classmethod
     def assume(cls, listing: Listing) -> list[File]:
         return [file for file in listing if file.suffix == ".npz"]
 
-    def wholes(self, files: Sequence[File]) -> list[Whole]:
+    def file_sets(self, files: Sequence[File]) -> list[FileSet]:
         chunks = {file: name for file in files if (name := _chunk_name(file))}
         chains = _chains(chunks)
         return [chains.get(f, (f,)) for f in files if f in chains or f not in chunks]
 
-    def name_of(self, whole: Whole) -> str:
-        return str(whole[0])
+    def unit_name(self, file_set: FileSet) -> str:
+        return str(file_set[0])
 
-    def open(self, files: Whole, stack: ExitStack, note: Note) -> AnyGroup:
+    def open(self, files: FileSet, stack: ExitStack, note: Note) -> AnyGroup:
         if not _chunk_name(files[0]):
             return super().open(files, stack, note)
         lengths = []
-        members: dict[str, Member] = {}
+        members: dict[str, NpyArray] = {}
         for file in files:
             with open_npz(file) as found:
                 members = found | members
-                lengths.append(_written_rows(file, len(found["is_first"].whole()), note))
+                lengths.append(_written_rows(file, len(found["is_first"].read_all()), note))
         *starts, total = accumulate(lengths, initial=0)
         arrays = {}
         for key, member in members.items():
             read = partial(_chunk_rows, files, lengths, key, (member.dtype, member.shape[1:]))
             arrays[key] = ChunkedArray(member.dtype, (total, *member.shape[1:]), starts, read)
-        return Values(f"{files[0]} and its successors", arrays)
+        return PlainGroup(f"{files[0]} and its successors", arrays)
 
-    def adapt(self, steps: Steps, files: Whole, note: Note) -> Steps:
+    def adapt(self, steps: StepArrays, files: FileSet, note: Note) -> StepArrays:
         if not _chunk_name(files[0]):
             return steps
         note(
             "DreamerV3's chunks are joined, each in its longest copy, and cut at is_first; rewards "
             "are moved one row up, and the action in an episode's last row is left out"
         )
-        return with_endings(with_dreamer_names(replace(steps, late=OUTCOMES)))
+        return with_discount_endings(
+            with_dreamer_names(replace(steps, has_final_row=True, late_fields=OUTCOME_FIELDS))
+        )
 
 
 def _is_episode(keys: Collection[str]) -> bool:
-    if not {"action", "actions"}.isdisjoint(keys) and not OBSERVATIONS.isdisjoint(keys):
+    if not {"action", "actions"}.isdisjoint(keys) and not OBSERVATION_KEYS.isdisjoint(keys):
         return True
     return "action" in keys and not {"reward", "rewards"}.isdisjoint(keys) and len(keys) > 2
 
@@ -91,7 +93,7 @@ def _chunk_name(file: File) -> re.Match[str] | None:
     return _CHUNK_NAME.fullmatch(file.path.stem) if "is_first" in array_names(file) else None
 
 
-def _chains(chunks: dict[File, re.Match[str]]) -> dict[File, Whole]:
+def _chains(chunks: dict[File, re.Match[str]]) -> dict[File, FileSet]:
     """Each run of chunks that succeed one another, by its first."""
     # A chunk is saved again, under a new name, each time it has grown.
     growing = sorted(chunks, key=lambda f: (int(chunks[f]["length"]), chunks[f]["successor"]))
@@ -119,9 +121,9 @@ def _written_rows(chunk: File, rows: int, note: Note) -> int:
     return int(name["length"])
 
 
-def _chunk_rows(files: Whole, lengths: list[int], key: str, form: object, number: int) -> Array:
+def _chunk_rows(files: FileSet, lengths: list[int], key: str, form: object, number: int) -> Array:
     with open_npz(files[number]) as members:
-        rows = members[key].whole() if key in members else None
+        rows = members[key].read_all() if key in members else None
         count = members["is_first"].shape[:1]
     if rows is None or rows.shape[:1] != count or (rows.dtype, rows.shape[1:]) != form:
         raise SourceError(

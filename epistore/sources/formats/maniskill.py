@@ -14,18 +14,18 @@ from epistore.sources.conventions.tables.layouts import GroupPath
 @dataclass(frozen=True)
 class ManiSkill(TableFormat):
     name: ClassVar[str] = "maniskill"
-    takes_cameras = False
+    takes_cameras_by_default = False
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
         return hdf5_files(listing, lambda outline: outline == {"traj_#"})
 
-    def description_of(self, file: File, listing: Listing) -> File | None:
+    def sidecar_of(self, file: File, listing: Listing) -> File | None:
         return listing.find(file.path.with_suffix(".json"))
 
-    def described(self, description: Any, path: GroupPath) -> dict[str, Any]:
-        environment = description.get("env_info", {})
+    def sidecar_attrs(self, sidecar: Any, path: GroupPath) -> dict[str, Any]:
+        environment = sidecar.get("env_info", {})
         attrs = {"env_id": environment["env_id"]} if "env_id" in environment else {}
         attrs |= stated_fps(environment.get("env_kwargs", {}).get("sim_config"))
-        episodes = description.get("episodes", ())
+        episodes = sidecar.get("episodes", ())
         return attrs | next((e for e in episodes if (f"traj_{e.get('episode_id')}",) == path), {})

@@ -15,30 +15,35 @@ from epistore.core.caching import cached_property
 from epistore.core.errors import SourceError, some_of
 from epistore.core.fields import in_group, is_frames, without_next
 from epistore.core.rows import LazyRows, Rows, blocks_of, field_of, object_rows, to_array
-from epistore.sources.containers.hdf5 import Group, Hdf5Array
+from epistore.sources.containers.hdf5 import Hdf5Array, Hdf5Group
 from epistore.sources.conventions.hdf5_episodes import ReadEpisode, episode_fields, episode_units
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
-from epistore.sources.conventions.series import Series, Transitions, as_attrs, below, stated_fps
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.source import Request, SourceEpisode, Unit
+from epistore.sources.conventions.series import (
+    Series,
+    TransitionArrays,
+    as_attrs,
+    path_in_group,
+    stated_fps,
+)
+from epistore.sources.source import Note, Request, SourceEpisode, Unit
 
 _PER_STEP = ("actions", "states", "obs", "next_obs", "rewards", "dones")
 _COUNTS = ("total", "num_demos", "num_samples")
 _JSON_ATTRS = ("env_args", "env_info", "problem_info", "ep_meta", "camera_info")
 _INSTRUCTIONS = {"problem_info": "language_instruction", "ep_meta": "lang"}
 
-_named = partial(Series.at, observations="obs")
+_named = partial(Series.of_path, observations="obs")
 
 
 @dataclass
-class _Agreement:
+class _DemoAgreement:
     """What decides the fields of all demos."""
 
-    not_repeating: set[str] = field(default_factory=set)
+    needing_next: set[str] = field(default_factory=set)
     """The fields whose `next_obs` does not just repeat the following row."""
     state_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
-    def add(self, demo: Group, request: Request) -> None:
+    def add(self, demo: Hdf5Group, request: Request) -> None:
         states = demo.array("states")
         if any(states.shape[:1]) and request.wants("states"):
             self.state_shapes.add(states.shape[1:])
@@ -46,7 +51,7 @@ class _Agreement:
             request.note("states has another size in each scene, so it is stored ragged")
         if "next_obs" in demo:
             transitions = _open_demo(demo, request)[1]
-            self.not_repeating |= transitions.not_repeating(request, known=self.not_repeating)
+            self.needing_next |= transitions.needing_next(request, known=self.needing_next)
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,11 @@ class Robomimic(Hdf5Format):
         return "data/demo_#" in outline
 
     @cached_property
-    def _agreed(self) -> _Agreement:
+    def _agreement(self) -> _DemoAgreement:
         """Filled as the files are planned, and complete before any unit is pickled or read."""
-        return _Agreement()
+        return _DemoAgreement()
 
-    def plan_file(self, root: Group, request: Request) -> list[Unit]:
+    def plan_file(self, root: Hdf5Group, request: Request) -> list[Unit]:
         data = root.group("data")
         names = data.names()
         demos = [name for name in names if re.fullmatch(r"demo_[0-9]+", name)]
@@ -83,23 +88,23 @@ class Robomimic(Hdf5Format):
             demo_bytes = max(demo_bytes, sum(a.nbytes for a in arrays if isinstance(a, Hdf5Array)))
         for name in demos:
             with suppress(SourceError) if request.skip_bad else nullcontext():
-                self._agreed.add(data.group(name), request)
+                self._agreement.add(data.group(name), request)
         units: list[Unit] = []
         for shared, neighbours in groupby(demos, splits.__getitem__):
             keys = {f"data/{name}": name for name in neighbours}
             units += episode_units(root, keys, demo_bytes, self._reader, splits=shared)
         return units
 
-    def _reader(self, root: Group, request: Request) -> ReadEpisode:
+    def _reader(self, root: Hdf5Group, request: Request) -> ReadEpisode:
         data = root.group("data")
         shared = root.attrs() | data.attrs()
         return lambda name: self._episode(data.group(name), shared, request)
 
-    def _episode(self, group: Group, shared: dict[str, Any], request: Request) -> SourceEpisode:
+    def _episode(self, group: Hdf5Group, shared: dict[str, Any], request: Request) -> SourceEpisode:
         length, transitions, others = _open_demo(group, request)
-        episode = transitions.cut(group.place, range(length), self._agreed.not_repeating, request)
+        episode = transitions.cut(group.place, range(length), self._agreement.needing_next, request)
         episode.attrs = _attrs(shared | group.attrs(), others, request.note)
-        if len(self._agreed.state_shapes) > 1 and "states" in episode.fields:
+        if len(self._agreement.state_shapes) > 1 and "states" in episode.fields:
             episode.fields["states"] = object_rows(list(to_array(episode.fields["states"])))
         for name, rows in episode.fields.items():
             if self.flip and length and is_frames(without_next(name)):
@@ -113,15 +118,17 @@ def _flipped(rows: Rows) -> LazyRows:
     return LazyRows(len(rows), field_of(rows), lambda: (b[:, ::-1] for b in blocks_of(rows)))
 
 
-def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[str, Hdf5Array]]:
+def _open_demo(
+    group: Hdf5Group, request: Request
+) -> tuple[int, TransitionArrays, dict[str, Hdf5Array]]:
     """The number of steps, the arrays that are fields, and the other arrays."""
     # Isaac Lab writes an empty group for a demo that ended at once.
     if not (arrays := group.arrays(skip=("initial_state",))):
-        return 0, Transitions({"actions": Series("actions", np.empty(0))}, {}), {}
+        return 0, TransitionArrays({"actions": Series("actions", np.empty(0))}, {}), {}
     length, series, others = episode_fields(arrays, _PER_STEP, _named, request)
     if "initial_state" in group:  # one row, which must not pass for a step in a one-step demo
         initial = group.member("initial_state")
-        found = initial.datasets() if isinstance(initial, Group) else {"": initial}
+        found = initial.datasets() if isinstance(initial, Hdf5Group) else {"": initial}
         others |= {f"initial_state/{key}".rstrip("/"): column for key, column in found.items()}
     if "dones" in series:
         request.note(
@@ -129,10 +136,10 @@ def _open_demo(group: Group, request: Request) -> tuple[int, Transitions, dict[s
         )
     seen = [key for key in series if in_group(key, "obs") and f"next_{key}" in series]
     nexts = {key: series.pop(f"next_{key}").array for key in seen}
-    return length, Transitions(series, nexts), others
+    return length, TransitionArrays(series, nexts), others
 
 
-def _splits_by_demo(root: Group, demos: list[str], note: Note) -> dict[str, tuple[str, ...]]:
+def _splits_by_demo(root: Hdf5Group, demos: list[str], note: Note) -> dict[str, tuple[str, ...]]:
     splits: dict[str, tuple[str, ...]] = dict.fromkeys(demos, ())
     masks = root.group("mask").datasets() if "mask" in root else {}
     for split, column in masks.items():
@@ -159,6 +166,6 @@ def _attrs(found: dict[str, Any], others: Mapping[str, Hdf5Array], note: Note) -
     values |= stated_fps(values.get("env_info")) | stated_fps(settings)
     attrs = as_attrs({**values, **others}, note)
     for name in others.keys() & attrs.keys():
-        if below(name, "initial_state") is not None and others[name].shape[:1] == (1,):
+        if path_in_group(name, "initial_state") is not None and others[name].shape[:1] == (1,):
             attrs[name] = attrs[name][0]
     return attrs

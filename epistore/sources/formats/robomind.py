@@ -7,17 +7,17 @@ from typing import ClassVar
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.conventions.hdf5_format import hdf5_files
-from epistore.sources.conventions.step_table import Note
 from epistore.sources.conventions.tables.format import TableFormat
+from epistore.sources.source import Note
 
 # The dataset's card lists the robots whose images OpenCV got as BGR. The others' it got as RGB.
-_IN_ORDER = re.compile(r"/h5_(franka_[13]rgb|ur_1rgb|franka_fr3_dual)/")
+_UNSWAPPED_ROBOTS = re.compile(r"/h5_(franka_[13]rgb|ur_1rgb|franka_fr3_dual)/")
 
 
 @dataclass(frozen=True)
 class RoboMind(TableFormat):
     name: ClassVar[str] = "robomind"
-    takes_cameras = False
+    takes_cameras_by_default = False
 
     actions: tuple[str, ...] = ("master",)
     observations: tuple[str, ...] = ("observations", "puppet")
@@ -31,4 +31,4 @@ class RoboMind(TableFormat):
             return self.jpeg_order == "bgr"
         if "/h5_" not in file.address:
             note("no folder names the robot. If red and blue are swapped, use -o jpeg_order=bgr")
-        return "/h5_" in file.address and not _IN_ORDER.search(file.address)
+        return "/h5_" in file.address and not _UNSWAPPED_ROBOTS.search(file.address)

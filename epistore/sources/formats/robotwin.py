@@ -13,7 +13,7 @@ from epistore.sources.conventions.tables.layouts import GroupPath
 @dataclass(frozen=True)
 class RoboTwin(TableFormat):
     name: ClassVar[str] = "robotwin"
-    takes_cameras = False
+    takes_cameras_by_default = False
 
     actions: tuple[str, ...] = ("joint_action/vector",)
     jpeg_order: Literal["bgr", "rgb"] | None = "bgr"
@@ -22,9 +22,9 @@ class RoboTwin(TableFormat):
     def detect(cls, listing: Listing) -> list[File]:
         return hdf5_files(listing, lambda outline: outline >= {"joint_action", "observation"})
 
-    def description_of(self, file: File, listing: Listing) -> File | None:
+    def sidecar_of(self, file: File, listing: Listing) -> File | None:
         return listing.find(file.path.parent.parent / "instructions" / f"{file.path.stem}.json")
 
-    def described(self, description: Any, path: GroupPath) -> dict[str, Any]:
-        seen = description.get("seen")
-        return {"task": seen[0], "instructions": description} if seen else {}
+    def sidecar_attrs(self, sidecar: Any, path: GroupPath) -> dict[str, Any]:
+        seen = sidecar.get("seen")
+        return {"task": seen[0], "instructions": sidecar} if seen else {}

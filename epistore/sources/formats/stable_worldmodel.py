@@ -11,12 +11,12 @@ from epistore.core.errors import SourceError
 from epistore.core.fields import is_frames
 from epistore.core.rows import Array, to_array
 from epistore.sources.containers.arrays import BadArray, SourceArray
-from epistore.sources.containers.hdf5 import Group
-from epistore.sources.conventions.hdf5_episodes import Cut, row_units
+from epistore.sources.containers.hdf5 import Hdf5Group
+from epistore.sources.conventions.hdf5_episodes import CutEpisode, row_units
 from epistore.sources.conventions.hdf5_format import Hdf5Format, Outline
 from epistore.sources.conventions.series import Series, cut_episode, wanted
-from epistore.sources.conventions.step_table import Note, as_flags
-from epistore.sources.source import Request, SourceEpisode, Unit
+from epistore.sources.conventions.step_table import as_flags
+from epistore.sources.source import Note, Request, SourceEpisode, Unit
 
 _INDEX = ("ep_offset", "ep_len")
 _OBSERVATIONS = {"observation": "", "pixels": "pixels", "proprio": "proprio", "state": "state"}
@@ -36,7 +36,7 @@ class StableWorldModel(Hdf5Format):
     def recognises(cls, outline: Outline) -> bool:
         return outline.issuperset(_INDEX)
 
-    def plan_file(self, root: Group, request: Request) -> list[Unit]:
+    def plan_file(self, root: Hdf5Group, request: Request) -> list[Unit]:
         starts, stops = _episode_rows(root)
         if not len(starts):
             return []
@@ -66,7 +66,7 @@ class StableWorldModel(Hdf5Format):
         return row_units(root, arrays.values(), starts, stops, cutter)
 
 
-def _cutter(length: int, late: tuple[str, ...], root: Group, request: Request) -> Cut:
+def _cutter(length: int, late: tuple[str, ...], root: Hdf5Group, request: Request) -> CutEpisode:
     arrays = _arrays(root, length, request.note)
     kept = wanted({key: _series(key, a, request.note) for key, a in arrays.items()}, request)
 
@@ -101,7 +101,7 @@ def _has_late_rewards(arrays: dict[str, SourceArray], first: int) -> bool:
     return True
 
 
-def _episode_rows(root: Group) -> tuple[Array, Array]:
+def _episode_rows(root: Hdf5Group) -> tuple[Array, Array]:
     arrays = [root.dataset(key) for key in _INDEX]
     for array in arrays:
         if len(array.shape) != 1 or array.shape != arrays[0].shape or array.dtype.kind not in "iu":
@@ -121,7 +121,7 @@ def _episode_rows(root: Group) -> tuple[Array, Array]:
     return starts, stops
 
 
-def _arrays(root: Group, rows: int, note: Note) -> dict[str, SourceArray]:
+def _arrays(root: Hdf5Group, rows: int, note: Note) -> dict[str, SourceArray]:
     """The arrays with a row per step. A recording that was stopped leaves extra rows in some."""
     per_episode = root.dataset("ep_len").shape[0]
     arrays: dict[str, SourceArray] = {}
@@ -145,7 +145,7 @@ def _series(key: str, array: SourceArray, note: Note) -> Series:
     if key in _NAMES:
         return Series(_NAMES[key], array)
     # The file does not say which other arrays are observations, so only pictures are taken as such.
-    observed = Series.observed(_OBSERVATIONS.get(key, key), array, note)
+    observed = Series.of_observation(_OBSERVATIONS.get(key, key), array, note)
     if key in _OBSERVATIONS or is_frames(observed.name):
         return observed
-    return Series.own(key, array, note, ("actions", "rewards"))
+    return Series.under_own_name(key, array, note, ("actions", "rewards"))

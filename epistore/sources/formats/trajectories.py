@@ -7,13 +7,13 @@ from typing import ClassVar
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.containers.arrays import ColumnTest
 from epistore.sources.containers.scratch import Scratch
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.cameras import Whole
-from epistore.sources.conventions.tables.files import IsDropped
+from epistore.sources.conventions.tables.cameras import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
-from epistore.sources.conventions.tables.steps import Steps
-from epistore.sources.conventions.tables.values import Values
+from epistore.sources.conventions.tables.plain_group import PlainGroup
+from epistore.sources.conventions.tables.steps import StepArrays
+from epistore.sources.source import Note
 
 _SUFFIXES = (".pkl", ".pickle", ".pck", ".p")
 # A list whose first item is a dict, in any protocol.
@@ -26,7 +26,7 @@ _SNIFFED_BYTES = 2**24
 @dataclass(frozen=True)
 class Trajectories(TableFormat):
     name: ClassVar[str] = "trajectories"
-    takes_cameras = False
+    takes_cameras_by_default = False
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
@@ -40,8 +40,8 @@ class Trajectories(TableFormat):
         return [file for file in listing if file.suffix in _SUFFIXES]
 
     def load(
-        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
-    ) -> Values:
+        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: ColumnTest
+    ) -> PlainGroup:
         items = super().load(files, scratch, note, is_dropped)
         first = items.member("0") if items.is_list and items.names() else None
         shapes = {key: array.shape for key, array in first.arrays().items()} if first else {}
@@ -50,7 +50,7 @@ class Trajectories(TableFormat):
         items.holds_trajectories = has_rows or shapes.get("rewards", ()) > (1,)
         return items
 
-    def adapt(self, steps: Steps, files: Whole, note: Note) -> Steps:
+    def adapt(self, steps: StepArrays, files: FileSet, note: Note) -> StepArrays:
         """Its converter cuts at time limits, and saves only the terminals."""
         return replace(steps, unflagged_end="truncated") if steps.is_episode else steps
 

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from epistore.io.file import File
 from epistore.io.listing import Listing
+from epistore.sources.containers.arrays import ColumnTest
 from epistore.sources.containers.json_lines import read_json
 from epistore.sources.containers.scratch import Scratch
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.files import IsDropped
 from epistore.sources.conventions.tables.format import TableFormat
-from epistore.sources.conventions.tables.values import Values
+from epistore.sources.conventions.tables.plain_group import PlainGroup
+from epistore.sources.source import Note
 
 _FIRST_STEP = re.compile(rb'"data"\s*:\s*\[\s*\{\s*"idx"\s*:\s*[0-9]+\s*,\s*"colors"')
 
@@ -37,15 +37,15 @@ class Unitree(TableFormat):
         return [file for file in listing if file.name == "data.json"]
 
     def load(
-        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: IsDropped
-    ) -> Values:
+        self, files: Sequence[File], scratch: Scratch, note: Note, is_dropped: ColumnTest
+    ) -> PlainGroup:
         attrs = read_json(files[0])
         steps = [_without_blanks(step) for step in attrs.pop("data")]
         for step in steps:
             step |= step.pop("colors", {}) | step.pop("depths", {})
         task = attrs.get("text", {}).get("goal")
         fps = attrs.get("info", {}).get("image", {}).get("fps")
-        return Values(str(files[0]), steps, attrs | _without_blanks({"task": task, "fps": fps}))
+        return PlainGroup(str(files[0]), steps, attrs | _without_blanks({"task": task, "fps": fps}))
 
 
 def _without_blanks(group: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ A file goes through these modules in turn, once to be surveyed (`format`) and on
 (`unit`). `producer` lists what a format of its own can say differently.
 
     files, opening   files -> nested groups of arrays
-    layouts          a group -> `Steps`: the arrays of one table
-    recorders        `Steps` -> the same, with the conventions of a recorder that they show
+    layouts          a group -> `StepArrays`: the arrays of one table
+    recorders        `StepArrays` -> the same, with the conventions of a recorder that they show
     order            rows of one episode together, in the order of their steps
     marks, bounds    where episodes start, and how they end
     roles            the store's name for each array

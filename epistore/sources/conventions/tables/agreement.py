@@ -16,32 +16,35 @@ from epistore.sources.source import Request
 
 
 @dataclass
-class Agreement:
+class FieldAgreement:
     """Among all tables of a source."""
 
-    not_repeating: set[str] = field(default_factory=set)
+    needing_next: set[str] = field(default_factory=set)
     """The fields whose next observations are more than their following row."""
     dtypes: dict[tuple[str, tuple[int, ...]], np.dtype[Any]] = field(default_factory=dict)
     """The widest of each field, by its name and shape: text does not tell 1 from 1.0."""
-    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    dimension_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The dimensions of each joined vector, which must be in one order throughout."""
-    places: dict[bool, str] = field(default_factory=dict)
+    place_by_final_row: dict[bool, str] = field(default_factory=dict)
     """A table whose episodes end in a final row, and one whose episodes do not."""
     faults: dict[str, str] = field(default_factory=dict)
     """What is wrong with each kept field that cannot be stored."""
 
     def add(self, table: Table, request: Request) -> None:
         place = table.steps.place
-        has_final_row = table.steps.late is not None
-        if other := self.places.get(not has_final_row):
+        has_final_row = table.steps.has_final_row
+        if other := self.place_by_final_row.get(not has_final_row):
             first, second = (place, other) if has_final_row else (other, place)
             raise AmbiguousError(
                 f"{first} looks as if it had a row for the reset or for the final observation, and "
                 f"{second} does not. Say which holds for all with -o reset_row=true or false."
             )
-        self.places.setdefault(has_final_row, place)
+        self.place_by_final_row.setdefault(has_final_row, place)
         for each in wanted(table.fields.series, request).values():
-            if each.names and (usual := self.names.setdefault(each.name, each.names)) != each.names:
+            if (
+                each.names
+                and (usual := self.dimension_names.setdefault(each.name, each.names)) != each.names
+            ):
                 raise AmbiguousError(
                     f"{place}: {each.name} is joined from {some_of(each.names, 20)}, but "
                     f"elsewhere from {some_of(usual, 20)}. Name the columns in one order with "
@@ -57,14 +60,14 @@ class Agreement:
         for each in wanted(table.fields.nexts, request).values():
             if isinstance(each.array, BadArray):
                 self.faults.setdefault(each.name, each.array.message)
-        known_names = self.not_repeating
         try:
-            known_names |= table.fields.not_repeating(request, table.bounds.edges, known_names)
+            edges = table.bounds.edges
+            self.needing_next |= table.fields.needing_next(request, edges, self.needing_next)
         except SourceError:
             if not (request.skip_bad or self.faults):
                 raise
             # Keeping them all loses nothing, and reading finds the damaged episodes.
-            known_names |= {each.name for each in table.fields.series.values()}
+            self.needing_next |= {each.name for each in table.fields.series.values()}
 
     def refuse_faults(self) -> None:
         """Names them all at once, so that one more command is enough."""

@@ -10,27 +10,27 @@ from epistore.core.rows import Array
 from epistore.sources.containers.arrays import BadArray
 from epistore.sources.conventions.step_table import (
     as_flags,
-    bounds_from_ends,
-    bounds_from_starts,
-    limited,
+    edges_from_ends,
+    edges_from_starts,
     squeezed,
+    with_step_limit,
 )
 from epistore.sources.conventions.tables.marks import EndFlags, find_marks, mark_name
 from epistore.sources.conventions.tables.options import AmbiguousError
 from epistore.sources.conventions.tables.order import (
-    against_previous,
-    changes,
+    compare_with_previous,
     counter_key,
+    has_whole_numbers,
     id_keys,
-    is_whole,
+    rows_that_change,
 )
-from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.conventions.tables.steps import StepArrays
 from epistore.sources.source import Request
 
-_OPTIONS = "-o ends=KEY, starts=KEY, lengths=KEY, ids=KEY or max_steps=N"
+_CUT_OPTIONS = "-o ends=KEY, starts=KEY, lengths=KEY, ids=KEY or max_steps=N"
 _STEP_NUMBERS = ("step", "timestep", "time_step")
 
-Readings = dict[str, Array]
+EdgesByOption = dict[str, Array]
 """The edges that some marks give, each under the option that names it, such as "ids=episode"."""
 
 
@@ -42,46 +42,50 @@ class Bounds:
     """`terminated` and `truncated` for every row, as far as the table has them."""
     is_incomplete: Array
     """For each episode, whether the table starts or ends within it."""
-    used: set[str]
+    consumed_keys: set[str]
     """The arrays of which this says all, so that they are no fields."""
 
 
 class BoundsFinder:
     """Takes rows that are in order. Marks that the options name decide, and else all must agree."""
 
-    def __init__(self, steps: Steps, length: int, request: Request) -> None:
+    def __init__(self, steps: StepArrays, length: int, request: Request) -> None:
         self._steps, self._length, self._note = steps, length, request.note
         self._arrays, self._options = steps.arrays, steps.options
         self._marks = find_marks(steps.arrays)
         self._flags = EndFlags(steps, length, request.wants)
-        self._used = set(self._flags.keys)
+        self._consumed_keys = set(self._flags.keys)
         self._ids, environments = id_keys(steps, length)
         # No episode goes on from one environment's rows into the next one's.
-        self._streams = bounds_from_starts(changes(steps, environments, length))
-        if len(self._streams) > 2:
+        self._environment_edges = edges_from_starts(rows_that_change(steps, environments, length))
+        if len(self._environment_edges) > 2:
             self._note(f"each {environments[0]} has episodes of its own. If not, use -o ids=none")
         self._counter = counter_key(steps, length)
-        self._starts_within = False
+        self._lacks_first_start = False
 
     def find(self) -> Bounds:
         options = self._options
-        told = [key for key in options.ends if key != "none"]
-        self._steps.require("ends", told)
-        end_rows = told.pop() if len(told) == 1 and not self._is_per_step(told[0]) else None
-        keys = told if options.ends and not end_rows else self._flags.per_step
+        named_keys = [key for key in options.ends if key != "none"]
+        self._steps.require_arrays("ends", named_keys)
+        end_rows = (
+            named_keys.pop()
+            if len(named_keys) == 1 and not self._is_per_step(named_keys[0])
+            else None
+        )
+        keys = named_keys if options.ends and not end_rows else self._flags.per_step_keys
         is_end = self._flags.ended(keys)
-        readings = self._named_readings(end_rows)
-        if not readings and not self._steps.is_episode and (readings := self._usual_readings()):
-            self._refuse_contradictions(readings, [] if told else keys, is_end)
-        edges = reduce(np.union1d, readings.values(), self._streams)
-        if readings:
-            names = " and ".join(name.partition("=")[2] for name in readings)
-            self._note(f"episodes are cut by {names}. Cut otherwise with {_OPTIONS}")
+        cuts = self._cuts_from_options(end_rows)
+        if not cuts and not self._steps.is_episode and (cuts := self._cuts_from_names()):
+            self._refuse_contradictions(cuts, [] if named_keys else keys, is_end)
+        edges = reduce(np.union1d, cuts.values(), self._environment_edges)
+        if cuts:
+            names = " and ".join(name.partition("=")[2] for name in cuts)
+            self._note(f"episodes are cut by {names}. Cut otherwise with {_CUT_OPTIONS}")
         # Some environments stay done for their last few steps, which starts no other episode.
-        goes_on = len(_restarts(is_end, edges)) or (len(is_end) > 1 and is_end.all())
-        is_settled = bool(readings) or (self._steps.is_episode and not options.max_steps)
-        if told or (not is_settled and (goes_on or options.max_steps)):
-            edges = self._at_flags(keys, is_end, edges)
+        flags_cut_more = len(_rows_after_flags(is_end, edges)) or (len(is_end) > 1 and is_end.all())
+        is_settled = bool(cuts) or (self._steps.is_episode and not options.max_steps)
+        if named_keys or (not is_settled and (flags_cut_more or options.max_steps)):
+            edges = self._cut_at_flags(keys, is_end, edges)
         elif len(np.setdiff1d(np.flatnonzero(is_end) + 1, edges)):
             names = ",".join(keys)
             self._note(f"{names} is also set within episodes. To cut there, use -o ends={names}")
@@ -90,92 +94,104 @@ class BoundsFinder:
                 f"each {'file' if self._steps.is_whole_file else 'table'} is one episode, as no "
                 "array in it marks another. To cut it, use -o ends=KEY or -o max_steps=N"
             )
-        has_only_flags = not self._steps.is_episode and set(readings) <= {f"starts={self._counter}"}
+        has_only_flags = not self._steps.is_episode and set(cuts) <= {f"starts={self._counter}"}
         if options.max_steps:
             self._note(f"episodes end after {options.max_steps} steps at the latest")
-            edges = limited(edges, options.max_steps)
+            edges = with_step_limit(edges, options.max_steps)
         return self._with_endings(edges, is_end, has_only_flags)
 
-    def _named_readings(self, end_rows: str | None) -> Readings:
+    def _cuts_from_options(self, end_rows: str | None) -> EdgesByOption:
         options = self._options
         named = {"lengths": options.lengths, "ends": end_rows, "starts": options.starts}
-        readings = {}
+        cuts = {}
         for kind, key in named.items():
             if key is not None and key != "none":
-                self._steps.require(kind, [key])
-                readings[f"{kind}={key}"] = self._by(kind, key)
+                self._steps.require_arrays(kind, [key])
+                cuts[f"{kind}={key}"] = self._edges_by(kind, key)
         # A step number only adds to the ids, and rows that were gathered by them cannot lose them.
-        needs_ids = self._steps.is_gathered or f"starts={self._counter}" in readings
-        is_named = set(self._ids) & set(options.ids) or (readings and needs_ids)
-        return readings | (self._by_ids() if is_named else {})
+        needs_ids = self._steps.is_gathered or f"starts={self._counter}" in cuts
+        is_named = set(self._ids) & set(options.ids) or (cuts and needs_ids)
+        return cuts | (self._cuts_by_ids() if is_named else {})
 
-    def _usual_readings(self) -> Readings:
+    def _cuts_from_names(self) -> EdgesByOption:
         # One id throughout names the file, and says nothing of its episodes.
-        readings = {name: edges for name, edges in self._by_ids().items() if len(edges) > 2}
+        cuts = {name: edges for name, edges in self._cuts_by_ids().items() if len(edges) > 2}
         for kind in ("lengths", "ends", "starts"):
             if self._is_usable(kind, key := self._marks.get(kind, "")):
                 # A mark that divides nothing is an error, unless the options say how to cut.
-                with suppress(AmbiguousError) if self._options.says_bounds else nullcontext():
-                    readings[f"{kind}={key}"] = self._by(kind, key)
-        if self._counter and len(edges := self._by_counter(self._counter)) > 2:
-            others = next(iter(readings.values()), self._streams)
+                with suppress(AmbiguousError) if self._options.cuts_episodes else nullcontext():
+                    cuts[f"{kind}={key}"] = self._edges_by(kind, key)
+        if self._counter and len(edges := self._edges_by_counter(self._counter)) > 2:
+            others = next(iter(cuts.values()), self._environment_edges)
             # It may also count on through some episodes, so it can only add to what others say.
-            if len(np.setdiff1d(edges, np.union1d(others, self._streams))):
-                readings[f"starts={self._counter}"] = np.union1d(edges, others)
-        return readings
+            if len(np.setdiff1d(edges, np.union1d(others, self._environment_edges))):
+                cuts[f"starts={self._counter}"] = np.union1d(edges, others)
+        return cuts
 
-    def _refuse_contradictions(self, readings: Readings, keys: list[str], is_end: Array) -> None:
-        readings = {name: np.union1d(edges, self._streams) for name, edges in readings.items()}
-        first = next(iter(readings.values()))
-        if keys and len(_restarts(is_end, first)):
-            readings[f"ends={','.join(keys)}"] = np.union1d(first, bounds_from_ends(is_end))
-        if len({edges.tobytes() for edges in readings.values()}) > 1:
-            choices = " or ".join(f"-o {name} ({len(e) - 1})" for name, e in readings.items())
-            raise self._steps.unsure(f"they disagree on the number of episodes. Choose {choices}")
+    def _refuse_contradictions(self, cuts: EdgesByOption, keys: list[str], is_end: Array) -> None:
+        cuts = {name: np.union1d(edges, self._environment_edges) for name, edges in cuts.items()}
+        first = next(iter(cuts.values()))
+        if keys and len(_rows_after_flags(is_end, first)):
+            cuts[f"ends={','.join(keys)}"] = np.union1d(first, edges_from_ends(is_end))
+        if len({edges.tobytes() for edges in cuts.values()}) > 1:
+            choices = " or ".join(f"-o {name} ({len(e) - 1})" for name, e in cuts.items())
+            raise self._steps.ambiguity(
+                f"they disagree on the number of episodes. Choose {choices}"
+            )
 
-    def _by_ids(self) -> Readings:
-        edges = bounds_from_starts(changes(self._steps, self._ids, self._length))
+    def _cuts_by_ids(self) -> EdgesByOption:
+        edges = edges_from_starts(rows_that_change(self._steps, self._ids, self._length))
         return {f"ids={','.join(self._ids)}": edges} if self._ids else {}
 
-    def _by_counter(self, key: str) -> Array:
+    def _edges_by_counter(self, key: str) -> Array:
         """Where a number of steps or a time starts anew. Other columns may have such a name."""
         column = self._arrays[key]
         tests = np.less, np.equal, lambda now, _: now > 1
-        falls, repeats, is_later = (against_previous(column, test) for test in tests)
-        known = reduce(np.union1d, self._by_ids().values(), self._streams)[:-1]
+        falls, repeats, is_past_start = (compare_with_previous(column, test) for test in tests)
+        known = reduce(np.union1d, self._cuts_by_ids().values(), self._environment_edges)[:-1]
         falls[known] = repeats[known] = False
-        is_irregular, repeated = (falls & is_later).any(), (repeats & is_later).sum()
-        is_steps = is_whole(column) and mark_name(key) in _STEP_NUMBERS
-        if is_steps and not self._options.ids and (is_irregular or 3 * repeated > is_later.sum()):
-            raise self._steps.unsure(
+        is_irregular, repeated = (falls & is_past_start).any(), (repeats & is_past_start).sum()
+        is_steps = has_whole_numbers(column) and mark_name(key) in _STEP_NUMBERS
+        if (
+            is_steps
+            and not self._options.ids
+            and (is_irregular or 3 * repeated > is_past_start.sum())
+        ):
+            raise self._steps.ambiguity(
                 f"{key} neither counts up nor starts anew from row to row, as if several episodes "
                 "were interleaved. Name the columns that tell them apart with -o ids=KEY,KEY, or "
                 "take the rows as they lie with -o starts=none"
             )
         if is_irregular or not falls.any():
             return np.array([0, self._length])
-        if is_whole(column) and repeats.any() and not repeated:
+        if has_whole_numbers(column) and repeats.any() and not repeated:
             # Only the first number repeats, as it does after an episode of one step.
             row = int(falls.argmax())
             first = column[row : row + 1].item()
-            falls |= repeats & against_previous(column, lambda now, _: now == first)
-        return bounds_from_starts(falls)
+            falls |= repeats & compare_with_previous(column, lambda now, _: now == first)
+        return edges_from_starts(falls)
 
-    def _by(self, kind: str, key: str) -> Array:
+    def _edges_by(self, kind: str, key: str) -> Array:
         array, length = self._arrays[key], self._length
-        if kind == "starts" and key == self._counter and len(edges := self._by_counter(key)) > 2:
+        if (
+            kind == "starts"
+            and key == self._counter
+            and len(edges := self._edges_by_counter(key)) > 2
+        ):
             return edges
         values = squeezed(array[:]) if array.shape else np.empty((0, 0))
         if values.ndim != 1 or values.dtype.kind not in "biuf":
-            raise self._steps.unsure(f"{key} is no list of {kind}. Name another with {_OPTIONS}")
+            raise self._steps.ambiguity(
+                f"{key} is no list of {kind}. Name another with {_CUT_OPTIONS}"
+            )
         if kind == "starts" and self._is_per_step(key):
             if values.max(initial=0) > 1 or key == self._counter:
-                return bounds_from_starts(against_previous(values, np.less))
-            self._used.add(key)
-            self._starts_within = not values[:1].all()
-            return bounds_from_starts(as_flags(values, f"{self._steps.place}, {key}"))
+                return edges_from_starts(compare_with_previous(values, np.less))
+            self._consumed_keys.add(key)
+            self._lacks_first_start = not values[:1].all()
+            return edges_from_starts(as_flags(values, f"{self._steps.place}, {key}"))
         if kind == "ends" and self._is_per_step(key) and values.max(initial=0) <= 1:
-            return bounds_from_ends(as_flags(values, f"{self._steps.place}, {key}"))
+            return edges_from_ends(as_flags(values, f"{self._steps.place}, {key}"))
         rows = values.astype(np.int64)
         rows = rows.cumsum() if kind == "lengths" else rows
         # `imitation` leaves out the last end. Others give an episode's last row, not the next.
@@ -186,15 +202,15 @@ class BoundsFinder:
         )
         is_ordered = (np.diff(rows, prepend=0, append=length) >= 0).all()
         if not (is_ordered and (is_covered or key == "indices") and (values % 1 == 0).all()):
-            raise self._steps.unsure(
+            raise self._steps.ambiguity(
                 f"{key} does not divide {length} rows into episodes, as their {kind} would. "
-                f"Mend it, or use {_OPTIONS}"
+                f"Mend it, or use {_CUT_OPTIONS}"
             )
-        self._used.add(key)
+        self._consumed_keys.add(key)
         return np.union1d(rows, [0, length])
 
-    def _at_flags(self, keys: list[str], is_end: Array, edges: Array) -> Array:
-        edges = np.union1d(edges, bounds_from_ends(is_end))
+    def _cut_at_flags(self, keys: list[str], is_end: Array, edges: Array) -> Array:
+        edges = np.union1d(edges, edges_from_ends(is_end))
         if keys:
             self._note(
                 f"episodes end where {' or '.join(keys)} is set. Choose other flags with "
@@ -206,7 +222,7 @@ class BoundsFinder:
                 "some episodes have one step. In maze data an end flag can mean 'goal reached' "
                 f"without a reset: if so, use -o ends={remedy}"
             )
-        for key in set(keys) - self._used:
+        for key in set(keys) - self._consumed_keys:
             self._note(
                 f"{key} ends episodes but is not taken as termination, so values are bootstrapped "
                 f"past it. If it is one, add --rename {key}=terminated"
@@ -215,7 +231,7 @@ class BoundsFinder:
 
     def _with_endings(self, edges: Array, is_end: Array, has_only_flags: bool) -> Bounds:
         endings, last = self._flags.endings(edges, self._note), edges[1:] - 1
-        is_open = ~is_end[last]
+        is_incomplete = ~is_end[last]
         truncated = None
         if self._options.max_steps:
             truncated = np.diff(edges) == self._options.max_steps
@@ -226,14 +242,14 @@ class BoundsFinder:
         if truncated is not None:
             rows = endings["truncated"] = endings.get("truncated", np.zeros_like(is_end)).copy()
             rows[last[truncated]] = True
-            is_open &= ~truncated
+            is_incomplete &= ~truncated
         if self._steps.unflagged_end != "incomplete":
             # If all other episodes end with a flag, one without is where the recording stopped.
-            is_last = np.isin(edges[1:], self._streams)
-            has_flags = self._options.max_steps or (has_only_flags and not is_open.all())
-            is_open &= bool(has_flags and (is_last | ~is_open).all())
-        is_open[:1] |= self._starts_within
-        return Bounds(edges, endings, is_open, self._used)
+            is_last = np.isin(edges[1:], self._environment_edges)
+            has_flags = self._options.max_steps or (has_only_flags and not is_incomplete.all())
+            is_incomplete &= bool(has_flags and (is_last | ~is_incomplete).all())
+        is_incomplete[:1] |= self._lacks_first_start
+        return Bounds(edges, endings, is_incomplete, self._consumed_keys)
 
     def _is_usable(self, kind: str, key: str) -> bool:
         """Whether an array of such a name has the form for it. Some names have other uses."""
@@ -252,6 +268,6 @@ class BoundsFinder:
         return self._steps.has_rows(key, self._length)
 
 
-def _restarts(is_end: Array, edges: Array) -> Array:
+def _rows_after_flags(is_end: Array, edges: Array) -> Array:
     """The rows other than edges at which an end flag is no longer set."""
     return np.setdiff1d(np.flatnonzero(is_end[:-1] & ~is_end[1:]) + 1, edges)

@@ -8,22 +8,22 @@ from decimal import Decimal
 from pathlib import PurePosixPath
 
 from epistore.io.file import File
+from epistore.sources.conventions.pixels import IMAGE_SUFFIXES
 from epistore.sources.conventions.tables.files import place_of, stem_path
-from epistore.sources.conventions.tables.roles import EPISODE
+from epistore.sources.conventions.tables.roles import EPISODE_WORD
 
-Whole = tuple[File, ...]
+FileSet = tuple[File, ...]
 
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 # The first group is set where a number tells cameras apart, and not frames or episodes.
 _NUMBER = re.compile(r"((?:cam|camera|view)[_ -]?)?([0-9]+(?:\.[0-9]+)?)", re.I)
-_EPISODE = re.compile(f"(?<![a-z])(?:{EPISODE}|run|trial)[_ -]?([0-9]+)", re.I)
-_SAYS_NOTHING = re.compile(r"(?:video|image|img|frame|camera|step)s?|", re.I)
+_EPISODE = re.compile(f"(?<![a-z])(?:{EPISODE_WORD}|run|trial)[_ -]?([0-9]+)", re.I)
+_GENERIC_WORD = re.compile(r"(?:video|image|img|frame|camera|step)s?|", re.I)
 _SEPARATORS = "_.- "
 
 
 @dataclass(frozen=True)
-class Camera:
+class TableCamera:
     """One video, or the images that stand for one: numbered ones, or those that a column names."""
 
     path: PurePosixPath
@@ -53,11 +53,11 @@ class Camera:
         return f"{first} to {last.path.name}" if self.numbers else str(first)
 
 
-def is_footage(file: File) -> bool:
+def is_video_or_image(file: File) -> bool:
     return file.suffix in _VIDEO_SUFFIXES or file.suffix in IMAGE_SUFFIXES
 
 
-def series_of(image: File) -> str:
+def image_series(image: File) -> str:
     """Its path without the numbers that count frames or episodes."""
     folder, _, name = image.address.rpartition("/")
     return f"{folder}/{_NUMBER.sub(lambda number: number[0] if number[1] else '#', name)}"
@@ -66,51 +66,51 @@ def series_of(image: File) -> str:
 def camera_name(path: str) -> str:
     """Without the parts that any camera could have, such as `videos`."""
     parts = [part.strip(_SEPARATORS) for part in path.split("/")]
-    name = "/".join(part for part in parts if not _SAYS_NOTHING.fullmatch(part)) or "image"
+    name = "/".join(part for part in parts if not _GENERIC_WORD.fullmatch(part)) or "image"
     return f"camera_{name}" if name.isdecimal() else name
 
 
-def find_cameras(files: Iterable[File]) -> list[Camera]:
+def find_cameras(files: Iterable[File]) -> list[TableCamera]:
     cameras = []
     alike: dict[str, list[File]] = defaultdict(list)
     for file in files:
         if file.suffix in _VIDEO_SUFFIXES:
-            cameras.append(Camera(file.path.with_suffix(""), (file,)))
+            cameras.append(TableCamera(file.path.with_suffix(""), (file,)))
         elif file.suffix in IMAGE_SUFFIXES:
-            alike[series_of(file)].append(file)
-    return cameras + [camera for images in alike.values() for camera in _sequences(images)]
+            alike[image_series(file)].append(file)
+    return cameras + [camera for images in alike.values() for camera in _image_sequences(images)]
 
 
-def assign(
-    cameras: Iterable[Camera], wholes: Sequence[Whole]
-) -> tuple[dict[Whole, list[Camera]], list[Camera]]:
+def assign_cameras(
+    cameras: Iterable[TableCamera], file_sets: Sequence[FileSet]
+) -> tuple[dict[FileSet, list[TableCamera]], list[TableCamera]]:
     """The cameras of each table, with their names, and those that belong to none.
 
     The nearest folder above a camera that holds any table decides. Among several tables it is the
     one whose stem is in the camera's path, or else the one with the same number.
     """
-    paths = {whole: place_of(whole) for whole in wholes}
-    paths |= {whole: stem_path(whole[0]) for whole in wholes if len(whole) == 1}
-    below: dict[PurePosixPath, dict[str | int | None, list[Whole]]] = {}
-    for whole, path in paths.items():
+    paths = {file_set: place_of(file_set) for file_set in file_sets}
+    paths |= {file_set: stem_path(file_set[0]) for file_set in file_sets if len(file_set) == 1}
+    below: dict[PurePosixPath, dict[str | int | None, list[FileSet]]] = {}
+    for file_set, path in paths.items():
         numbers = numbers_in(f"{path.parent.name}/{path.name}")[-1:]
-        for folder in (*[path] * (len(whole) > 1), *path.parents):
+        for folder in (*[path] * (len(file_set) > 1), *path.parents):
             for key in (None, path.name, *(int(float(number[2])) for number in numbers)):
-                below.setdefault(folder, defaultdict(list))[key].append(whole)
-    owned: dict[Whole, list[Camera]] = defaultdict(list)
-    strays = []
+                below.setdefault(folder, defaultdict(list))[key].append(file_set)
+    owned: dict[FileSet, list[TableCamera]] = defaultdict(list)
+    unowned = []
     for camera in cameras:
         above = next((each for each in camera.path.parents if each in below), None)
         rest = "/".join(camera.path.parts[len(above.parts) :]) if above else ""
-        found = _owner(rest, below[above], paths) if above else None
-        if found and (named := _named(camera, found[1], paths[found[0]])):
+        found = _owning_table(rest, below[above], paths) if above else None
+        if found and (named := _with_name(camera, found[1], paths[found[0]])):
             owned[found[0]].append(named)
         else:
-            strays.append(camera)
-    return owned, strays
+            unowned.append(camera)
+    return owned, unowned
 
 
-def _sequences(images: list[File]) -> Iterator[Camera]:
+def _image_sequences(images: list[File]) -> Iterator[TableCamera]:
     """Images whose names differ only in numbers. The last counts frames, as in `ep3_0017.png`."""
     stems = {file: file.path.stem for file in images}
     if not numbers_in(stems[images[0]]):
@@ -126,41 +126,45 @@ def _sequences(images: list[File]) -> Iterator[Camera]:
     for rest, run in runs.items():
         if len(run) > 1:
             counted, files = zip(*sorted(run, key=lambda image: image[0]), strict=True)
-            yield Camera(files[0].path.parent / (rest.strip(_SEPARATORS) or "_"), files, counted)
+            yield TableCamera(
+                files[0].path.parent / (rest.strip(_SEPARATORS) or "_"), files, counted
+            )
 
 
-def _owner(
-    rest: str, tables: dict[str | int | None, list[Whole]], paths: dict[Whole, PurePosixPath]
-) -> tuple[Whole, str] | None:
+def _owning_table(
+    rest: str, tables: dict[str | int | None, list[FileSet]], paths: dict[FileSet, PurePosixPath]
+) -> tuple[FileSet, str] | None:
     """The table of the camera at the path `rest`, and that path without what names the table."""
-    stems = sorted(filter(tables.__contains__, _word_runs(rest)), key=len, reverse=True)
+    stems = sorted(filter(tables.__contains__, _possible_stems(rest)), key=len, reverse=True)
     clues = [(tables[stem], _without(stem, rest)) for stem in stems]
     if len(tables[None]) == 1:
-        whole = tables[None][0]
+        file_set = tables[None][0]
         if clues:
-            return whole, clues[0][1]
+            return file_set, clues[0][1]
         # Beside `log_0.csv` alone, `log_1.mp4` is of an episode whose table is missing.
-        series = _NUMBER.sub("#", paths[whole].name)
-        is_other = "#" in series and series in (_NUMBER.sub("#", run) for run in _word_runs(rest))
-        return None if is_other else (whole, rest)
+        series = _NUMBER.sub("#", paths[file_set].name)
+        is_other = "#" in series and series in (
+            _NUMBER.sub("#", run) for run in _possible_stems(rest)
+        )
+        return None if is_other else (file_set, rest)
     if episode := _EPISODE.search(rest):
         clues.append((tables.get(int(episode[1]), []), _without(episode[0], rest)))
     for number in numbers_in(rest)[: not episode]:
         without = rest[: number.start()] + rest[number.end() :]
         clues.append((tables.get(int(float(number[2])), []), without))
     folders = set(rest.split("/"))
-    for wholes, without in clues:
+    for file_sets, without in clues:
         # `videos/push/ep3.mp4` goes with `tables/push/ep3.csv` and not with `tables/lift/ep3.csv`.
-        shared = [folders.intersection(paths[whole].parent.parts) for whole in wholes]
+        shared = [folders.intersection(paths[file_set].parent.parts) for file_set in file_sets]
         counts = list(map(len, shared))
         if counts.count(most := max(counts, default=0)) == 1:
             best = counts.index(most)
             parts = (part for part in without.split("/") if part not in shared[best])
-            return wholes[best], "/".join(parts)
+            return file_sets[best], "/".join(parts)
     return None
 
 
-def _named(camera: Camera, rest: str, table: PurePosixPath) -> Camera | None:
+def _with_name(camera: TableCamera, rest: str, table: PurePosixPath) -> TableCamera | None:
     """None if it is of another episode than the one that the table is named after."""
     episode = None
     if found := _EPISODE.search(rest):
@@ -177,7 +181,7 @@ def numbers_in(text: str) -> list[re.Match[str]]:
     return [number for number in _NUMBER.finditer(text) if not number[1]]
 
 
-def _word_runs(path: str) -> Iterator[str]:
+def _possible_stems(path: str) -> Iterator[str]:
     """Each name in a path, and what it starts with. `ep_3_top` gives `ep`, `ep_3` and itself."""
     for part in path.split("/"):
         yield from (part[: end.start()] for end in re.finditer(r"[_. -]|$", part))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
@@ -11,7 +11,7 @@ from typing import Any
 
 from epistore.core.errors import SourceError
 from epistore.io.file import File
-from epistore.sources.containers.arrays import BadArray, JoinedArray
+from epistore.sources.containers.arrays import BadArray, ColumnTest, JoinedArray
 from epistore.sources.containers.csv_layout import CSV_SUFFIXES, layout_of
 from epistore.sources.containers.hdf5 import HDF5_SUFFIXES
 from epistore.sources.containers.json_lines import is_json_lines, read_json
@@ -22,10 +22,13 @@ from epistore.sources.containers.pth import load_pth
 from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.tables.marks import find_marks
 from epistore.sources.conventions.tables.options import TableOptions
-from epistore.sources.conventions.tables.roles import EPISODE_NAME, has_role, is_known, leading_role
-from epistore.sources.conventions.tables.values import Values
-
-IsDropped = Callable[[str], bool]
+from epistore.sources.conventions.tables.plain_group import PlainGroup
+from epistore.sources.conventions.tables.roles import (
+    EPISODE_NAME,
+    has_role,
+    has_role_name,
+    leading_role,
+)
 
 _PICKLED = (".pkl", ".pickle", ".pck", ".p", ".pt", ".pth")
 _ARROW = (".parquet", ".arrow", ".feather")
@@ -48,7 +51,7 @@ def table_files(files: Iterable[File]) -> list[File]:
     return tables or [f for f in others if unpacked_suffix(f) == ".json" or _holds_numbers(f)]
 
 
-def wholes_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, ...]]:
+def file_sets_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, ...]]:
     """Each file alone, but for those that hold one array each.
 
     Those lie in one folder (`actions.npy`), or in one for each array (`actions/3.npy`).
@@ -60,17 +63,17 @@ def wholes_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, 
         (file.path.parent, file.suffix)
         for file in files
         if has_role(role, stems[file], options)
-        and (file.suffix in _PICKLED or _is_saved_array(file, file.path.parent in observed))
+        and (file.suffix in _PICKLED or _is_savetxt(file, file.path.parent in observed))
     }
-    wholes: dict[object, list[File]] = defaultdict(list)
+    file_sets: dict[object, list[File]] = defaultdict(list)
     for file in files:
         key: object = file
         if (file.path.parent, file.suffix) in folders:
             key = file.path.parent, file.suffix
         elif file.suffix == ".npy" and not _holds_episode(file):
             key = file.path.parents[bool(EPISODE_NAME.fullmatch(file.path.stem))]
-        wholes[key].append(file)
-    return list(map(tuple, wholes.values()))
+        file_sets[key].append(file)
+    return list(map(tuple, file_sets.values()))
 
 
 def stem_path(file: File) -> PurePosixPath:
@@ -86,31 +89,29 @@ def place_of(files: Sequence[File]) -> PurePosixPath:
 
 
 def load(
-    files: Sequence[File], scratch: Scratch, is_dropped: IsDropped, options: TableOptions
-) -> Values:
+    files: Sequence[File], scratch: Scratch, is_dropped: ColumnTest, options: TableOptions
+) -> PlainGroup:
     """A column for which `is_dropped` is true is not parsed."""
     if files[1:] and unpacked_suffix(files[0]) in CSV_SUFFIXES:
-        return as_group(files, [_saved_array(file, scratch) for file in files])
-    is_number = partial(_is_number, options)
+        return as_group(files, [_read_savetxt(file, scratch) for file in files])
+    is_number = partial(_must_be_number, options)
     return as_group(files, [_decoded(file, scratch, is_dropped, is_number) for file in files])
 
 
-def as_group(files: Sequence[File], values: Sequence[Any]) -> Values:
+def as_group(files: Sequence[File], values: Sequence[Any]) -> PlainGroup:
     """The value of a lone file, or those of several under the files' names."""
-    value = dict(zip(_names(files), values, strict=True)) if files[1:] else values[0]
-    return Values(str(place_of(files)), value)
+    value = dict(zip(_array_names(files), values, strict=True)) if files[1:] else values[0]
+    return PlainGroup(str(place_of(files)), value)
 
 
-def _is_number(options: TableOptions, key: str) -> bool:
+def _must_be_number(options: TableOptions, key: str) -> bool:
     """Whether a column has no name, or has a role or a use that takes numbers."""
     named = (options.starts, options.lengths, options.timestamps, *options.ends)
     is_used = key in named or find_marks([key]) or re.search("time|frame", key, re.I)
-    return bool(key.isdigit() or is_used or is_known(key, options))
+    return bool(key.isdigit() or is_used or has_role_name(key, options))
 
 
-def _decoded(
-    file: File, scratch: Scratch, is_dropped: IsDropped, is_number: Callable[[str], bool]
-) -> Any:
+def _decoded(file: File, scratch: Scratch, is_dropped: ColumnTest, is_number: ColumnTest) -> Any:
     suffix = unpacked_suffix(file)
     if suffix == ".json" and not is_json_lines(file):
         return read_json(file)
@@ -123,7 +124,7 @@ def _decoded(
     return unpickle_table(file)
 
 
-def _saved_array(file: File, scratch: Scratch) -> Any:
+def _read_savetxt(file: File, scratch: Scratch) -> Any:
     """The columns of a file as one array, as `np.savetxt` was given it."""
     try:
         columns = _decoded(file, scratch, lambda key: False, lambda key: True)
@@ -141,7 +142,7 @@ def _saved_array(file: File, scratch: Scratch) -> Any:
     return JoinedArray(parts) if parts else None
 
 
-def _is_saved_array(file: File, is_beside_observations: bool) -> bool:
+def _is_savetxt(file: File, is_beside_observations: bool) -> bool:
     """Whether a file that is named like actions holds them alone, and is no table of its own."""
     if unpacked_suffix(file) not in CSV_SUFFIXES or stem_path(file).name.isdecimal():
         return False
@@ -165,7 +166,7 @@ def _holds_episode(file: File) -> bool:
         return file.path.stem[-1].isdigit() and open_npy(file, stack).dtype.hasobject
 
 
-def _names(files: Sequence[File]) -> list[str]:
+def _array_names(files: Sequence[File]) -> list[str]:
     """Their paths without the words that all start with, as in `hopper_0_action.npy`."""
     folder = place_of(files)
     paths = [str(stem_path(file).relative_to(folder)) for file in files]

@@ -13,30 +13,31 @@ from epistore.core.rows import BLOCK_BYTES, Array
 from epistore.io.limits import MAX_NESTING
 from epistore.io.listing import natural_key
 from epistore.sources.containers.arrays import BadArray, DerivedArray, SourceArray, described
-from epistore.sources.containers.hdf5 import Group
-from epistore.sources.conventions.step_table import Note
-from epistore.sources.conventions.tables.marks import FLAGS, find_marks, is_negated
-from epistore.sources.conventions.tables.options import AmbiguousError, Layout, TableOptions
+from epistore.sources.containers.hdf5 import Hdf5Group
+from epistore.sources.conventions.numbering import without_numbers
+from epistore.sources.conventions.tables.marks import END_FLAG_KINDS, find_marks, is_negated
+from epistore.sources.conventions.tables.options import AmbiguousError, TableLayout, TableOptions
+from epistore.sources.conventions.tables.plain_group import AnyGroup, PlainGroup
 from epistore.sources.conventions.tables.roles import (
-    EPISODE,
+    EPISODE_WORD,
     has_role,
     keys_of,
     leading_role,
-    without_actions,
+    no_actions_message,
 )
-from epistore.sources.conventions.tables.steps import Arrays, Steps
-from epistore.sources.conventions.tables.values import AnyGroup, Values
+from epistore.sources.conventions.tables.steps import Arrays, StepArrays
+from epistore.sources.source import Note
 
 GroupPath = tuple[str, ...]
 
-_MAX_DEPTH = 4
+_MAX_GROUP_DEPTH = 4
 _MAX_ACTION_SIZE = 64
 # `actions_3`, `actions/episode_3` and `episode_3_actions`.
-_NUMBER_LAST = re.compile(f"([^/]+?)(?:[_./-]|[_/]{EPISODE}_?)?([0-9]+)(/.*)?", re.I)
-_NUMBER_FIRST = re.compile(f"(?:{EPISODE}_?)?([0-9]+)_(.+)", re.I)
-_RETURNS = re.compile(f"(?:{EPISODE}_)?ret(?:urn)?s?", re.I)
+_NUMBER_LAST = re.compile(f"([^/]+?)(?:[_./-]|[_/]{EPISODE_WORD}_?)?([0-9]+)(/.*)?", re.I)
+_NUMBER_FIRST = re.compile(f"(?:{EPISODE_WORD}_?)?([0-9]+)_(.+)", re.I)
+_RETURNS = re.compile(f"(?:{EPISODE_WORD}_)?ret(?:urn)?s?", re.I)
 # A shorter second axis is more likely a few agents, or a chunk of actions, than time.
-_MIN_STEPS = 10
+_MIN_STACKED_STEPS = 10
 
 
 def table_paths(
@@ -44,37 +45,37 @@ def table_paths(
 ) -> list[GroupPath]:
     """The groups that hold steps, in order."""
     names = group.names()
-    if isinstance(group, Values) and group.is_list:
+    if isinstance(group, PlainGroup) and group.is_list:
         if not group.holds_trajectories and _items_are_steps(group, options):
             return [()]
     elif has_role(
-        leading_role(options), [*names, *(n[1] for n in map(_numbered, names) if n)], options
+        leading_role(options), [*names, *(n[1] for n in map(_split_number, names) if n)], options
     ):
         return [()]
     found: dict[str, list[GroupPath]] = {}
-    for name in names if depth < _MAX_DEPTH else ():
+    for name in names if depth < _MAX_GROUP_DEPTH else ():
         with suppress(SourceError):
             member = group.member(name)
-            if isinstance(member, Group | Values):
+            if isinstance(member, Hdf5Group | PlainGroup):
                 found[name] = table_paths(member, options, note, depth + 1)
     # One that is named like the others is a damaged one, and reading it says so.
-    usual = {_without_numbers(name): paths[0] for name, paths in found.items() if paths}
-    if usual and (strays := [name for name in names if _without_numbers(name) not in usual]):
+    usual = {without_numbers(name): paths[0] for name, paths in found.items() if paths}
+    if usual and (strays := [name for name in names if without_numbers(name) not in usual]):
         note(f"left out, for lying beside the episodes and not in them: {some_of(strays)}")
     return [
         (name, *path)
         for name in names
-        if _without_numbers(name) in usual
-        for path in found.get(name) or [usual[_without_numbers(name)]]
+        if without_numbers(name) in usual
+        for path in found.get(name) or [usual[without_numbers(name)]]
     ]
 
 
-def without_table(group: AnyGroup) -> str:
+def no_table_message(group: AnyGroup) -> str:
     """The message for a group in which `table_paths` finds nothing."""
-    return without_actions(group.place, _first_arrays(group))
+    return no_actions_message(group.place, _first_arrays(group))
 
 
-def split(steps: Steps, note: Note) -> Iterator[Steps]:
+def split_by_layout(steps: StepArrays, note: Note) -> Iterator[StepArrays]:
     """The arrays as they are, or each episode's if they are numbered or stacked."""
     layout = steps.options.layout or _layout_of(steps, note)
     if layout == "steps":
@@ -85,19 +86,21 @@ def split(steps: Steps, note: Note) -> Iterator[Steps]:
         numbered = _by_number(steps.arrays)
         if not numbered:
             raise SourceError(f"{steps.place}: no name has a number: {described(steps.arrays)}.")
-        if rest := [k for k in steps.arrays if k not in shared and not _numbered(k)]:
+        if rest := [k for k in steps.arrays if k not in shared and not _split_number(k)]:
             note(f"left out, for having no episode's number: {some_of(rest)}")
-        shared = {key: array for key, array in shared.items() if not _numbered(key)}
+        shared = {key: array for key, array in shared.items() if not _split_number(key)}
         for number, arrays in numbered.items():
-            yield Steps(f"{steps.place}, episode {number}", shared | arrays, steps.options, True)
+            yield StepArrays(
+                f"{steps.place}, episode {number}", shared | arrays, steps.options, True
+            )
     else:
-        yield from _along_axis(steps, layout, note)
+        yield from _split_along_axis(steps, layout, note)
 
 
-def _layout_of(steps: Steps, note: Note) -> Layout:
+def _layout_of(steps: StepArrays, note: Note) -> TableLayout:
     options = steps.options
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
-    actions, seen, rewards = (
+    actions, observed, rewards = (
         [arrays[key] for key in keys_of(role, arrays, options)]
         for role in (leading_role(options), "observations", "rewards")
     )
@@ -105,7 +108,7 @@ def _layout_of(steps: Steps, note: Note) -> Layout:
         return "numbered"
     if not actions or not actions[0].shape[0]:
         return "steps"
-    if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *seen[:1], *rewards))):
+    if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *observed[:1], *rewards))):
         return "steps" if steps.is_episode else "episodes_first"
     if _may_be_one_step(actions[0], arrays):
         raise AmbiguousError(
@@ -113,21 +116,23 @@ def _layout_of(steps: Steps, note: Note) -> Layout:
             "Save an episode's steps together, or if the actions have a row for each step, use "
             "-o layout=steps."
         )
-    if not _may_be_stacked(actions[0], seen, rewards):
+    if not _may_be_stacked(actions[0], observed, rewards):
         return "steps"
     count, width = actions[0].shape[:2]
     marks = find_marks(arrays)
     flags = _end_flags(arrays, (count, width))
-    along_first, along_second = _changes((seen or actions)[0])
+    along_first, along_second = _mean_changes((observed or actions)[0])
     has_lengths = "lengths" in marks and arrays[marks["lengths"]].shape == (count,)
     if has_lengths or (flags[:, -1].any() and not flags[:, :-1].any()):
         return "episodes_first"
-    is_longer = bool(seen) and seen[0].shape[1] == width + 1
+    is_longer = bool(observed) and observed[0].shape[1] == width + 1
     has_returns = any(_RETURNS.fullmatch(k) and a.shape == (count,) for k, a in arrays.items())
     if (is_longer or has_returns or 2 * along_second < along_first) and not steps.is_episode:
-        if not flags[:, :-1].any() or options.says_bounds:
+        if not flags[:, :-1].any() or options.cuts_episodes:
             return "episodes_first"
-    elif steps.is_episode or width < min(count, _MIN_STEPS) or 2 * along_first < along_second:
+    elif (
+        steps.is_episode or width < min(count, _MIN_STACKED_STEPS) or 2 * along_first < along_second
+    ):
         note(
             "the first axis is taken as time. If the second is episodes that ran side by side, "
             "use -o layout=steps_first, and if it is time, -o layout=episodes_first"
@@ -146,9 +151,9 @@ def _first_arrays(group: AnyGroup) -> Arrays:
     """Of many episodes only the first one's, by the names that options would give them."""
     names = group.names()
     first = group.member(names[0]) if names else None
-    if not isinstance(first, Group | Values):
+    if not isinstance(first, Hdf5Group | PlainGroup):
         return group.arrays()
-    if isinstance(group, Values) and group.is_list:
+    if isinstance(group, PlainGroup) and group.is_list:
         arrays = group.arrays()
         return first.arrays() if all(each.dtype == object for each in arrays.values()) else arrays
     is_above = len(names) == 1 or all(name[-1].isdigit() for name in names)
@@ -159,7 +164,7 @@ def _first_arrays(group: AnyGroup) -> Arrays:
     )
 
 
-def _items_are_steps(group: Values, options: TableOptions) -> bool:
+def _items_are_steps(group: PlainGroup, options: TableOptions) -> bool:
     """A step's action and observation differ in length, and an episode's have one."""
     if not (items := list(filter(None, map(group.member, group.names()[:8])))):
         return has_role(leading_role(options), group.arrays(), options)
@@ -168,14 +173,14 @@ def _items_are_steps(group: Values, options: TableOptions) -> bool:
         if item.is_list or not has_role(leading_role(options), item.names(), options):
             continue
         arrays = item.arrays()
-        actions, seen, rewards = (
+        actions, observed, rewards = (
             [arrays[key].shape for key in keys_of(role, arrays, options)]
             for role in (leading_role(options), "observations", "rewards")
         )
         if not actions:
             continue
         if not actions[0] or not any(
-            shape and shape[0] - actions[0][0] in (0, 1) for shape in seen or actions
+            shape and shape[0] - actions[0][0] in (0, 1) for shape in observed or actions
         ):
             return True
         has_rewards = bool(rewards) and rewards[0][:1] == actions[0][:1]
@@ -184,13 +189,13 @@ def _items_are_steps(group: Values, options: TableOptions) -> bool:
         is_discrete = (
             arrays[next(iter(keys_of(leading_role(options), arrays, options)))].dtype.kind in "iu"
         )
-        if actions[0][0] > 1 and is_discrete and not rewards and seen and len(seen[0]) > 1:
+        if actions[0][0] > 1 and is_discrete and not rewards and observed and len(observed[0]) > 1:
             return False
         lengths.add(actions[0][0])
     return len(lengths) == 1
 
 
-def _numbered(key: str) -> tuple[str, str] | None:
+def _split_number(key: str) -> tuple[str, str] | None:
     """The number in an array's name, and the name without it."""
     if name := _NUMBER_FIRST.fullmatch(key):
         return name[1], name[2]
@@ -201,7 +206,7 @@ def _numbered(key: str) -> tuple[str, str] | None:
 def _by_number(arrays: Arrays) -> dict[str, dict[str, SourceArray]]:
     found: dict[str, dict[str, SourceArray]] = defaultdict(dict)
     for key, array in arrays.items():
-        if name := _numbered(key):
+        if name := _split_number(key):
             found[name[0]][name[1]] = array
     return {number: found[number] for number in sorted(found, key=natural_key)}
 
@@ -209,14 +214,14 @@ def _by_number(arrays: Arrays) -> dict[str, dict[str, SourceArray]]:
 def _is_numbered(arrays: Arrays, options: TableOptions) -> bool:
     """`action_0` and `action_1` are episodes, unless they are columns of one table."""
     role = leading_role(options)
-    if not all(map(_numbered, keys_of(role, arrays, options))):
+    if not all(map(_split_number, keys_of(role, arrays, options))):
         return False
     episodes = [each for each in _by_number(arrays).values() if keys_of(role, each, options)]
     lengths = {each[key].shape[0] for each in episodes for key in keys_of(role, each, options)}
     has_vectors = any(len(array.shape) > 1 for each in episodes for array in each.values())
-    shared = {a.shape[0] for key, a in arrays.items() if not _numbered(key)}
-    are_whole = all(len(each) > 1 for each in episodes)
-    return len(lengths) > 1 or (has_vectors and are_whole and not lengths & shared)
+    shared = {a.shape[0] for key, a in arrays.items() if not _split_number(key)}
+    each_has_several = all(len(each) > 1 for each in episodes)
+    return len(lengths) > 1 or (has_vectors and each_has_several and not lengths & shared)
 
 
 def _is_ragged(array: SourceArray) -> bool:
@@ -233,20 +238,22 @@ def _may_be_one_step(actions: SourceArray, arrays: Arrays) -> bool:
 
 
 def _may_be_stacked(
-    actions: SourceArray, seen: list[SourceArray], rewards: list[SourceArray]
+    actions: SourceArray, observed: list[SourceArray], rewards: list[SourceArray]
 ) -> bool:
     """Whether the arrays share their second axis too."""
     if len(actions.shape) < 2 or (width := actions.shape[1]) < 2:
         return False
     if any(each.shape[1:2] != (width,) for each in rewards):
         return False
-    if seen and seen[0].shape[1:2] not in ((width,), (width + 1,)):
+    if observed and observed[0].shape[1:2] not in ((width,), (width + 1,)):
         return False
-    has_more_axes = bool(seen) and len(seen[0].shape) > 2
-    return bool(rewards) or len(actions.shape) > 2 or (has_more_axes and width >= _MIN_STEPS)
+    has_more_axes = bool(observed) and len(observed[0].shape) > 2
+    return (
+        bool(rewards) or len(actions.shape) > 2 or (has_more_axes and width >= _MIN_STACKED_STEPS)
+    )
 
 
-def _changes(array: SourceArray) -> tuple[float, float]:
+def _mean_changes(array: SourceArray) -> tuple[float, float]:
     """The mean change along each of the first two axes. It is the smaller along time."""
     if array.dtype.kind not in "biuf" or array.shape[0] < 2:
         return 0, 0
@@ -260,17 +267,17 @@ def _changes(array: SourceArray) -> tuple[float, float]:
 def _end_flags(arrays: Arrays, shape: tuple[int, int]) -> Array:
     flags = np.zeros(shape, bool)
     for kind, key in find_marks(arrays).items():
-        if kind in FLAGS and arrays[key].shape in (shape, (*shape, 1)):
+        if kind in END_FLAG_KINDS and arrays[key].shape in (shape, (*shape, 1)):
             flags |= (arrays[key][:].reshape(shape) != 0) ^ is_negated(key)
     return flags
 
 
-def _along_axis(steps: Steps, layout: Layout, note: Note) -> Iterator[Steps]:
+def _split_along_axis(steps: StepArrays, layout: TableLayout, note: Note) -> Iterator[StepArrays]:
     arrays, options = dict(steps.arrays), steps.options
     if layout == "steps_first":  # rows are the only thing that can be read alone
         arrays = {k: np.swapaxes(a[:], 0, 1) if a.shape[1:] else a for k, a in arrays.items()}
     if not (keys := keys_of(leading_role(options), arrays, options)):
-        raise SourceError(without_actions(steps.place, arrays))
+        raise SourceError(no_actions_message(steps.place, arrays))
     leading = arrays[next(iter(keys))]
     if len(leading.shape) < 2 and leading.dtype != object:
         raise SourceError(f"{steps.place}: it has no axis of episodes: {described(arrays)}.")
@@ -292,11 +299,13 @@ def _along_axis(steps: Steps, layout: Layout, note: Note) -> Iterator[Steps]:
         note(f"left out, for not having a row per episode: {some_of(rest)}")
     options = replace(options, lengths=None)  # they have been applied
     for number, length in enumerate(lengths.tolist()):
-        rows = {k: _row(a, number, width, length) for k, a in arrays.items() if k not in rest}
-        yield Steps(f"{steps.place}, episode {number}", rows, options, layout != "steps_first")
+        rows = {
+            k: _episode_of(a, number, width, length) for k, a in arrays.items() if k not in rest
+        }
+        yield StepArrays(f"{steps.place}, episode {number}", rows, options, layout != "steps_first")
 
 
-def _row(array: SourceArray, number: int, width: int, length: int) -> SourceArray:
+def _episode_of(array: SourceArray, number: int, width: int, length: int) -> SourceArray:
     """One episode of an array, cut from `width` to `length` steps."""
     if not array.shape or isinstance(array, BadArray):
         return array
@@ -305,7 +314,3 @@ def _row(array: SourceArray, number: int, width: int, length: int) -> SourceArra
     rows = array.shape[1] - (width - length) * (array.shape[1] - width in (0, 1))
     shape = (rows, *array.shape[2:])
     return DerivedArray(array.dtype, shape, lambda steps: array[number : number + 1][0][steps])
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"[0-9]+", "#", name)

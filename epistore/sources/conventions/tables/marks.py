@@ -11,12 +11,13 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.sources.containers.arrays import SourceArray
-from epistore.sources.conventions.series import whole
-from epistore.sources.conventions.step_table import Note, Wants, as_flags, unless_dropped
-from epistore.sources.conventions.tables.roles import EPISODE
-from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.conventions.series import json_value
+from epistore.sources.conventions.step_table import as_flags, unless_dropped
+from epistore.sources.conventions.tables.roles import EPISODE_WORD
+from epistore.sources.conventions.tables.steps import StepArrays
+from epistore.sources.source import Note, Wants
 
-FLAGS = ("terminated", "truncated", "done")
+END_FLAG_KINDS = ("terminated", "truncated", "done")
 
 _INDEX = "(?:idxs?|index|indices)"
 _NUMBER = "(?:_?(?:ids?|idx|index|num|number|no))?"
@@ -24,16 +25,16 @@ _NAMES = {
     "terminated": "(?:is_)?termin(?:als?|ateds?|ations?)",
     "truncated": "(?:is_)?(?:truncat(?:eds?|ions?)|time_?outs?)",
     "done": "(?:is_)?dones?(?:_float)?|is_last|not_dones?|next_done",
-    "ids": EPISODE + _NUMBER,
+    "ids": EPISODE_WORD + _NUMBER,
     "environment": "env(?:ironment)?" + _NUMBER,
-    "lengths": f"(?:{EPISODE}_?)?lengths|{EPISODE}_?(?:lens?|length)",
-    "ends": f"{EPISODE}_?ends?(?:_{_INDEX})?|end_{_INDEX}|indices",
-    "starts": f"{EPISODE}_?(?:starts?|offsets?)(?:_{_INDEX})?|start_{_INDEX}|is_first",
+    "lengths": f"(?:{EPISODE_WORD}_?)?lengths|{EPISODE_WORD}_?(?:lens?|length)",
+    "ends": f"{EPISODE_WORD}_?ends?(?:_{_INDEX})?|end_{_INDEX}|indices",
+    "starts": f"{EPISODE_WORD}_?(?:starts?|offsets?)(?:_{_INDEX})?|start_{_INDEX}|is_first",
     "counter": f"t|(?:time_?)?steps?|step{_NUMBER}|frame_(?:id|idx|index)",
 }
 
 
-class _Mark(NamedTuple):
+class _MarkKey(NamedTuple):
     kind: str
     key: str
     agent: str
@@ -57,7 +58,7 @@ def is_negated(key: str) -> bool:
 
 def _read_flags(key: str, array: SourceArray, place: str) -> Array:
     """As (rows, agents) bool. A flag that all agents share has one column."""
-    values = array[:] if array.shape else np.ravel(whole(array))
+    values = array[:] if array.shape else np.ravel(json_value(array))
     place = f"{place}, {key}"
     if values.ndim > 1 and values.shape[1] > 1:
         flags = np.column_stack([as_flags(agent, place) for agent in values.swapaxes(0, 1)])
@@ -69,10 +70,10 @@ def _read_flags(key: str, array: SourceArray, place: str) -> Array:
 class EndFlags:
     """Every flag of a table that says that an episode has ended, or that an agent in it has."""
 
-    def __init__(self, steps: Steps, length: int, wants: Wants) -> None:
+    def __init__(self, steps: StepArrays, length: int, wants: Wants) -> None:
         self._steps, self._length = steps, length
-        self._flags: dict[_Mark, Array] = {}
-        marks = [mark for mark in _marks(tuple(steps.arrays)) if mark.kind in FLAGS]
+        self._flags: dict[_MarkKey, Array] = {}
+        marks = [mark for mark in _marks(tuple(steps.arrays)) if mark.kind in END_FLAG_KINDS]
         if sum(mark.kind == "done" for mark in marks) > 1:  # these two lie a row apart
             marks = [mark for mark in marks if mark.key.lower() != "next_done"]
         faults = {}
@@ -89,7 +90,9 @@ class EndFlags:
                 with unless_dropped(mark.kind.replace("done", "terminated") + mark.agent, wants):
                     raise fault
                 self.keys.add(mark.key)
-        self.per_step = [mark.key for mark, flags in self._flags.items() if len(flags) == length]
+        self.per_step_keys = [
+            mark.key for mark, flags in self._flags.items() if len(flags) == length
+        ]
 
     def ended(self, keys: Iterable[str]) -> Array:
         """For each row, whether these flags end an episode there."""
@@ -98,7 +101,7 @@ class EndFlags:
         for key in keys:
             if not self._steps.has_rows(key, self._length):
                 cause = f"{key} is no flag for each of its {self._length} steps. Name another"
-                raise self._steps.unsure(cause)
+                raise self._steps.ambiguity(cause)
             array = self._steps.arrays[key]
             agent, flags = known.get(key) or ("", _read_flags(key, array, self._steps.place))
             if flags.shape[1] == 1 and agent in ("", "/__all__"):
@@ -108,7 +111,7 @@ class EndFlags:
         if not agents:
             return shared
         are_agents = "" not in agents or self._steps.options.layout is not None
-        return self._all_ended(
+        return self._when_all_agents_ended(
             np.hstack([_any(each) for each in agents.values()]), shared, are_agents
         )
 
@@ -122,38 +125,40 @@ class EndFlags:
                 note(f"{key} is stored as {kind}{agent}")
         for kind, key, agent in self._flags:
             if kind == "done" and "done" in found[agent]:
-                note(f"{key} {_divide_done(found[agent])}")
+                note(f"{key} {_resolve_done(found[agent])}")
         return {
             kind + agent: flags[:, 0] if flags.shape[1] == 1 else flags
             for agent, kinds in found.items()
             for kind, flags in kinds.items()
         }
 
-    def _all_ended(self, agents: Array, shared: Array, are_agents: bool) -> Array:
+    def _when_all_agents_ended(self, agents: Array, shared: Array, are_agents: bool) -> Array:
         """The last agent to end ends the episode. One that is flagged only once, and not from
         then on, looks like an environment that was reset, unless these are known to be agents."""
-        is_end, out = shared.copy(), np.zeros(agents.shape[1], bool)
+        is_end, has_ended = shared.copy(), np.zeros(agents.shape[1], bool)
         for row in np.flatnonzero(agents.any(axis=1) | shared).tolist():
-            if not are_agents and (out & ~(agents[row] & agents[row - 1])).any():
-                raise self._steps.unsure(
+            if not are_agents and (has_ended & ~(agents[row] & agents[row - 1])).any():
+                raise self._steps.ambiguity(
                     "some columns of its end flags go on after they have ended. If they are "
                     "environments that ran side by side, use -o layout=steps_first; if they are "
                     "agents, -o layout=steps"
                 )
-            out |= agents[row]
-            if shared[row] or out.all():
-                is_end[row], out[:] = True, False
+            has_ended |= agents[row]
+            if shared[row] or has_ended.all():
+                is_end[row], has_ended[:] = True, False
         return is_end
 
     def _on_last_rows(self, key: str, flags: Array, edges: Array) -> Array:
         if self._steps.arrays[key].shape and len(flags) != len(edges) - 1:
-            raise self._steps.unsure(f"{key} has a row neither per step nor per episode. Mend it")
+            raise self._steps.ambiguity(
+                f"{key} has a row neither per step nor per episode. Mend it"
+            )
         rows = np.zeros((self._length, flags.shape[1]), bool)
         rows[edges[1:] - 1] = flags
         return rows
 
 
-def _divide_done(flags: dict[str, Array]) -> str:
+def _resolve_done(flags: dict[str, Array]) -> str:
     """Replaces "done" by the flags that it stands for, and says how."""
     done = flags.pop("done")
     if "terminated" in flags:
@@ -174,11 +179,13 @@ def _any(flags: Iterable[Array]) -> Array:
 
 
 @lru_cache(maxsize=64)  # a source may have a million tables, all with the same names
-def _marks(keys: tuple[str, ...]) -> list[_Mark]:
+def _marks(keys: tuple[str, ...]) -> list[_MarkKey]:
     found = []
     for key in keys:
         _, slash, agent = key.removeprefix("meta/").partition("/")
         for kind, pattern in _NAMES.items():
             if re.fullmatch(pattern, mark_name(key)):
-                found += [_Mark(kind, key, slash + agent)] * (kind in FLAGS or not slash)
+                found += [_MarkKey(kind, key, slash + agent)] * (
+                    kind in END_FLAG_KINDS or not slash
+                )
     return found

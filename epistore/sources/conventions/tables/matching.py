@@ -12,20 +12,23 @@ import numpy as np
 from epistore.core.caching import cached_property
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
-from epistore.sources.conventions.step_table import Note, squeezed
-from epistore.sources.conventions.tables.cameras import Camera
-from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.conventions.step_table import squeezed
+from epistore.sources.conventions.tables.cameras import TableCamera
+from epistore.sources.conventions.tables.steps import StepArrays
+from epistore.sources.source import Note
 
-_CLOCK = re.compile(r"(?:t|times?|(?:time_?)?stamps?)(?:[_ (\[]+(?:[mun]?s|sec\w*)[)\]]?)?", re.I)
+_TIME_NAME = re.compile(
+    r"(?:t|times?|(?:time_?)?stamps?)(?:[_ (\[]+(?:[mun]?s|sec\w*)[)\]]?)?", re.I
+)
 _UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 # Containers round a frame's time, some of them to a millisecond.
 _ROUNDING_SECONDS = 1e-3
-_MAX_RUN_ON_SECONDS = 1.0
+_MAX_OVERRUN_SECONDS = 1.0
 # A camera has dropped out when its last frame is older than both of these, as a topic has in MCAP.
 _SILENT_INTERVALS, _SILENT_SECONDS = 3, 0.2
 
 
-class Matches(NamedTuple):
+class FrameMatches(NamedTuple):
     """For each row, and then for the final observation if it has a frame."""
 
     positions: Array
@@ -34,35 +37,35 @@ class Matches(NamedTuple):
 
 
 @dataclass
-class Matcher:
+class FrameMatcher:
     """The rows of a table that one camera covers: an episode's, or all."""
 
-    steps: Steps
+    steps: StepArrays
     span: range
-    finals: int
+    final_rows: int
     """How many more observations than steps the table has in them."""
     note: Note
 
-    def frames_of(self, camera: Camera, times: Array) -> Matches:
+    def frames_of(self, camera: TableCamera, times: Array) -> FrameMatches:
         """`times` has the seconds of each frame of a video, or the number of each image."""
         count, length, extra = len(times), len(self.span), self.steps.options.extra_frames
-        is_counted = bool(camera.numbers) and np.diff(times).min() == 1
-        is_one_each = count == length or (count == length + 1 and self.finals == 1)
-        if is_one_each and self.steps.options.timestamps in (None, "none"):
-            self._say(camera, "position")
-            if is_counted and times[-1] - times[0] >= count:
+        are_frame_numbers = bool(camera.numbers) and np.diff(times).min() == 1
+        has_frame_per_row = count == length or (count == length + 1 and self.final_rows == 1)
+        if has_frame_per_row and self.steps.options.timestamps in (None, "none"):
+            self._note_match(camera, "position")
+            if are_frame_numbers and times[-1] - times[0] >= count:
                 self.note(f"the images of {camera.field} skip some numbers. Check for lost ones")
-            return Matches(np.arange(count), np.ones(count, bool))
-        if is_counted and count < length == times[-1] - times[0] + 1:
-            self._say(camera, "their numbers")
+            return FrameMatches(np.arange(count), np.ones(count, bool))
+        if are_frame_numbers and count < length == times[-1] - times[0] + 1:
+            self._note_match(camera, "their numbers")
             wanted = times[0] + np.arange(length)
-            return Matches(times.searchsorted(wanted, "right") - 1, np.isin(wanted, times))
-        if self._clock and min(count, length) > 1 and not is_counted:
+            return FrameMatches(times.searchsorted(wanted, "right") - 1, np.isin(wanted, times))
+        if self._time_key and min(count, length) > 1 and not are_frame_numbers:
             return self._by_time(camera, times)
         if count > length and extra:
-            self._say(camera, f"position, without the {extra} frames that have no step")
+            self._note_match(camera, f"position, without the {extra} frames that have no step")
             kept = np.arange(count - length, count) if extra == "first" else np.arange(length + 1)
-            return Matches(kept, np.ones(len(kept), bool))
+            return FrameMatches(kept, np.ones(len(kept), bool))
         remedy = (
             "If the frames that have no step are all at one end, say which with "
             "-o extra_frames=first or last; if the table has times, -o timestamps=KEY"
@@ -72,22 +75,24 @@ class Matcher:
         raise self._error(camera, f"it has {count} frames for {length} steps", remedy)
 
     @cached_property
-    def _clock(self) -> str | None:
+    def _time_key(self) -> str | None:
         """The array of the rows' times. Whole numbers called `t` or `time` count steps."""
         if (key := self.steps.options.timestamps) is not None:
-            self.steps.require("timestamps", {key} - {"none"})
+            self.steps.require_arrays("timestamps", {key} - {"none"})
             return None if key == "none" else key
         for key, array in self.steps.arrays.items():
             is_counter = array.dtype.kind in "iu" and key.lower() in ("t", "time")
-            if _CLOCK.fullmatch(key) and array.shape[1:] in ((), (1,)) and not is_counter:
+            if _TIME_NAME.fullmatch(key) and array.shape[1:] in ((), (1,)) and not is_counter:
                 return key
         return None
 
-    def _by_time(self, camera: Camera, times: Array) -> Matches:
+    def _by_time(self, camera: TableCamera, times: Array) -> FrameMatches:
         counts = f"it has {len(times)} frames for {len(self.span)} steps"
-        stamps = _as_numbers(self.steps.arrays[str(self._clock)][self.span.start : self.span.stop])
+        stamps = _as_numbers(
+            self.steps.arrays[str(self._time_key)][self.span.start : self.span.stop]
+        )
         if stamps.ndim != 1 or not (np.diff(stamps) > 0).all():
-            cause = f"{counts}, and {self._clock} is no rising time to match them by"
+            cause = f"{counts}, and {self._time_key} is no rising time to match them by"
             raise self._error(camera, cause, "Name another with -o timestamps=KEY or none")
         # Units are a thousand times apart, so only one of them can make the durations agree.
         ratio = (times[-1] - times[0]) / (stamps[-1] - stamps[0])
@@ -103,21 +108,23 @@ class Matcher:
         if not (times[0] - period < wanted[0] and wanted[-1] + rounding < times[-1] + period):
             cause = (
                 f"{counts}, and their times do not agree: the frames span "
-                f"{times[-1] - times[0]:.6g} and {self._clock} {stamps[-1] - stamps[0]:.6g}"
+                f"{times[-1] - times[0]:.6g} and {self._time_key} {stamps[-1] - stamps[0]:.6g}"
             )
             remedy = (
                 "If the camera ran longer at one end, say which with -o extra_frames=first or "
                 "last, and add -o timestamps=none if it has one frame a step; else use --skip-bad"
             )
             raise self._error(camera, cause, remedy)
-        self._say(camera, f"time: each step has the last frame up to its {self._clock}, in {how}")
+        self._note_match(
+            camera, f"time: each step has the last frame up to its {self._time_key}, in {how}"
+        )
         positions = (np.searchsorted(times, wanted + rounding, "right") - 1).clip(0)
         # Images may be numbered in any unit of time. No camera takes over 2 s for a frame.
         second = 1000.0 ** max(0, np.ceil(np.log10(period / 2) / 3)) if camera.numbers else 1
         usual = np.quantile(np.diff(times), 0.5, method="lower")
         max_age = max(_SILENT_INTERVALS * usual / second, _SILENT_SECONDS)
         ages = (wanted - rounding - times[positions]) / second
-        return Matches(positions, ages <= (self.steps.options.max_age or max_age))
+        return FrameMatches(positions, ages <= (self.steps.options.max_age or max_age))
 
     def _start_of_video(self, stamps: Array, times: Array) -> tuple[float, str]:
         """The table's time at the first frame. NaN if the video is too long to tell."""
@@ -127,16 +134,20 @@ class Matcher:
         if self.steps.options.extra_frames or times[-1] - (stamps[-1] - stamps[0]) <= slack:
             return stamps[0], "with the first step at the first frame"
         # With about a frame for each step, it is more likely that the video's rate is made up.
-        is_one_each = abs(len(times) - len(stamps)) <= 1
-        if stamps[0] >= 0 and times[-1] - stamps[-1] <= _MAX_RUN_ON_SECONDS and not is_one_each:
+        has_frame_per_row = abs(len(times) - len(stamps)) <= 1
+        if (
+            stamps[0] >= 0
+            and times[-1] - stamps[-1] <= _MAX_OVERRUN_SECONDS
+            and not has_frame_per_row
+        ):
             return 0, "from the first frame"
         return np.nan, ""
 
-    def _say(self, camera: Camera, how: str) -> None:
+    def _note_match(self, camera: TableCamera, how: str) -> None:
         kind = "numbered images" if camera.numbers else "video"
         self.note(f"{camera.field} is the {kind} beside the table, matched by {how}")
 
-    def _error(self, camera: Camera, cause: str, remedy: str) -> SourceError:
+    def _error(self, camera: TableCamera, cause: str, remedy: str) -> SourceError:
         return SourceError(
             f"{camera}, the camera of {self.steps.place}: {cause}. {remedy}, or leave the "
             f"camera out with --drop {camera.field}."

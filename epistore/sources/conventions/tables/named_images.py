@@ -9,23 +9,24 @@ from pathlib import PurePosixPath
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.sources.containers.arrays import BadArray
+from epistore.sources.conventions.numbering import without_numbers
+from epistore.sources.conventions.pixels import IMAGE_SUFFIXES
 from epistore.sources.conventions.tables.cameras import (
-    IMAGE_SUFFIXES,
-    Camera,
-    Whole,
+    FileSet,
+    TableCamera,
     camera_name,
     numbers_in,
 )
 from epistore.sources.conventions.tables.files import place_of, stem_path
 from epistore.sources.conventions.tables.table import Table
 
-Parts = tuple[str, ...]
+PathParts = tuple[str, ...]
 
-_ABOUT_FILES = re.compile(
+_WORD_FOR_FILE = re.compile(
     r"(?:^|[_. -])(?:file_?)?(?:path|file|name)s?$|^(?:path|file)s?[_. -]", re.I
 )
-_SAYS_NOTHING = re.compile(r"pic(?:ture)?s?|photos?|obs(?:ervations?)?|states?", re.I)
-_CELLS_TO_TELL = 256
+_GENERIC_WORD = re.compile(r"pic(?:ture)?s?|photos?|obs(?:ervations?)?|states?", re.I)
+_SAMPLED_CELLS = 256
 
 
 def image_names(table: Table) -> Iterator[tuple[str, list[str]]]:
@@ -33,7 +34,7 @@ def image_names(table: Table) -> Iterator[tuple[str, list[str]]]:
     for key, array in table.steps.arrays.items():
         is_text = array.dtype.kind in "OU" and array.shape == (table.length,)
         if is_text and not isinstance(array, BadArray):
-            first = next(filter(len, array[:_CELLS_TO_TELL].tolist()), None)
+            first = next(filter(len, array[:_SAMPLED_CELLS].tolist()), None)
             if isinstance(first, str) and first.strip().lower().endswith(IMAGE_SUFFIXES):
                 yield key, array[:].tolist()
 
@@ -41,77 +42,88 @@ def image_names(table: Table) -> Iterator[tuple[str, list[str]]]:
 class ImageFinder:
     """Finds the images that cells name. A cell may start with another machine's folders."""
 
-    def __init__(self, footage: Iterable[File], wholes: Collection[Whole]) -> None:
-        self._folders: dict[Parts, dict[str, File]] = defaultdict(dict)
-        for file in footage:
+    def __init__(self, media: Iterable[File], file_sets: Collection[FileSet]) -> None:
+        self._folders: dict[PathParts, dict[str, File]] = defaultdict(dict)
+        for file in media:
             self._folders[file.path.parent.parts][file.path.name] = file
-        self._by_last_name: dict[str, list[Parts]] = defaultdict(list)
+        self._by_last_name: dict[str, list[PathParts]] = defaultdict(list)
         for folder in self._folders:
             self._by_last_name[folder[-1]].append(folder)
-        self._homes = {_home(whole) for whole in wholes}
+        self._table_folders = {_folder_of(file_set) for file_set in file_sets}
 
-    def camera(self, whole: Whole, key: str, cells: Collection[str]) -> Camera:
+    def camera(self, file_set: FileSet, key: str, cells: Collection[str]) -> TableCamera:
         """It has those of the images that are there."""
-        by_folder: dict[Parts, dict[str, str]] = defaultdict(dict)
+        by_folder: dict[PathParts, dict[str, str]] = defaultdict(dict)
         for cell in sorted(filter(str.strip, cells)):
             *folder, name = re.split(r"[/\\]+", cell.strip())
             by_folder[tuple(part for part in folder if part not in (".", ".."))][cell] = name
         found: dict[str, File] = {}
         for written, names in by_folder.items():
-            files = self._folder(whole, key, written, set(names.values()))
+            files = self._folder(file_set, key, written, set(names.values()))
             found |= {cell: files[name] for cell, name in names.items() if name in files}
-        name = _name(key, next(iter(by_folder)))
-        return Camera(
-            place_of(whole), tuple(found.values()), name=name, column=key, cells=(*found,)
+        name = _camera_name_of(key, next(iter(by_folder)))
+        return TableCamera(
+            place_of(file_set), tuple(found.values()), name=name, column=key, cells=(*found,)
         )
 
     def _folder(
-        self, whole: Whole, key: str, written: Parts, names: set[str]
+        self, file_set: FileSet, key: str, written: PathParts, names: set[str]
     ) -> Mapping[str, File]:
         """The files of the folder that the cells write thus: the one that ends most like it."""
-        home = _home(whole)
+        home = _folder_of(file_set)
         if not self._folders.get(home + written, {}).keys().isdisjoint(names):
             return self._folders[home + written]
         is_absolute = bool(written) and (not written[0] or written[0].endswith(":"))
         alike = self._by_last_name.get(written[-1], []) if written else list(self._folders)
-        words = {*re.split("[_. /-]", key), key, stem_path(whole[0]).name}
+        words = {*re.split("[_. /-]", key), key, stem_path(file_set[0]).name}
         ranks = {
-            folder: (_shared(folder[::-1], written[::-1]), near, len(words & {*folder[near:]}))
+            folder: (
+                _common_start(folder[::-1], written[::-1]),
+                shared_depth,
+                len(words & {*folder[shared_depth:]}),
+            )
             for folder in (*alike, *[home] * is_absolute)
             if not self._folders.get(folder, {}).keys().isdisjoint(names)
-            and not self._is_anothers(folder, written, near := _shared(folder, home))
+            and not self._is_of_another_table(
+                folder, written, shared_depth := _common_start(folder, home)
+            )
         }
         best = [folder for folder, rank in ranks.items() if rank == max(ranks.values())]
         if len(best) > 1:
             first, second = (PurePosixPath(*folder) for folder in best[:2])
             raise SourceError(
-                f"{place_of(whole)}, {key}: both {first} and {second} hold the images that it "
+                f"{place_of(file_set)}, {key}: both {first} and {second} hold the images that it "
                 "names. Write the folder into the cells, or use -o cameras=none."
             )
         return self._folders[best[0]] if best else {}
 
-    def _is_anothers(self, folder: Parts, written: Parts, near: int) -> bool:
+    def _is_of_another_table(
+        self, folder: PathParts, written: PathParts, shared_depth: int
+    ) -> bool:
         """Whether it lies with another table, or is `ep2/top` where the cells say `ep1/top`."""
-        if any(folder[:depth] in self._homes for depth in range(near + 1, len(folder) + 1)):
+        if any(
+            folder[:depth] in self._table_folders
+            for depth in range(shared_depth + 1, len(folder) + 1)
+        ):
             return True
-        pairs = zip(reversed(folder[near:]), reversed(written), strict=False)
+        pairs = zip(reversed(folder[shared_depth:]), reversed(written), strict=False)
         found, named = next((pair for pair in pairs if pair[0] != pair[1]), ("", "/"))
-        return re.sub("[0-9]+", "#", found) == re.sub("[0-9]+", "#", named)
+        return without_numbers(found) == without_numbers(named)
 
 
-def _home(whole: Whole) -> Parts:
-    return (place_of(whole) if whole[1:] else whole[0].path.parent).parts
+def _folder_of(file_set: FileSet) -> PathParts:
+    return (place_of(file_set) if file_set[1:] else file_set[0].path.parent).parts
 
 
-def _shared(left: Sequence[str], right: Sequence[str]) -> int:
+def _common_start(left: Sequence[str], right: Sequence[str]) -> int:
     """How many parts they start with alike."""
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False))))
 
 
-def _name(key: str, folder: Parts) -> str:
+def _camera_name_of(key: str, folder: PathParts) -> str:
     """`wrist` for the column `wrist_path`. One called just `image` is named after its folder."""
-    parts = _ABOUT_FILES.sub("", key).split("/")
-    name = camera_name("/".join(part for part in parts if not _SAYS_NOTHING.fullmatch(part)))
+    parts = _WORD_FOR_FILE.sub("", key).split("/")
+    name = camera_name("/".join(part for part in parts if not _GENERIC_WORD.fullmatch(part)))
     # A numbered folder is most often an episode's, and a camera has one name in all of them.
     return (
         camera_name(folder[-1])

@@ -13,21 +13,21 @@ from epistore.sources.containers.hdf5 import is_hdf5, open_hdf5
 from epistore.sources.containers.npz import open_npy, open_npz
 from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.tables.files import as_group
-from epistore.sources.conventions.tables.values import AnyGroup, Values
+from epistore.sources.conventions.tables.plain_group import AnyGroup, PlainGroup
 
 
-class Decoded:
+class DecodedFiles:
     """What planning decoded, kept so that reading need not do so again."""
 
-    def __init__(self, values: Values, scratch: Scratch) -> None:
-        self._values: Values | None = values
+    def __init__(self, values: PlainGroup, scratch: Scratch) -> None:
+        self._values: PlainGroup | None = values
         self._scratch = scratch
         self._offset: int | None = None
 
     def move_to_scratch(self) -> None:
         self._offset, self._values = self._scratch.put(self._values), None
 
-    def get(self) -> Values | None:
+    def get(self) -> PlainGroup | None:
         """None on another machine, which has neither this one's memory nor its scratch space."""
         is_there = self._offset is not None and self._scratch.size
         return self._scratch.get(self._offset or 0) if is_there else self._values
@@ -61,7 +61,7 @@ def _small_npy(file: File) -> Any:
 
     def read(rows: slice) -> Array:
         with ExitStack() as stack:
-            return open_npy(file, stack).whole()[rows]
+            return open_npy(file, stack).read_all()[rows]
 
     with ExitStack() as stack:
         value = open_npy(file, stack).value()

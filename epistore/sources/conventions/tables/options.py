@@ -7,7 +7,7 @@ from typing import Literal
 from epistore.core.errors import SourceError, UsageError
 from epistore.sources.source import Format
 
-Layout = Literal["steps", "episodes_first", "padded", "steps_first", "numbered"]
+TableLayout = Literal["steps", "episodes_first", "padded", "steps_first", "numbered"]
 
 
 class AmbiguousError(SourceError):
@@ -23,7 +23,7 @@ class TableOptions(Format):
     reset_row: bool | None = None
     """Whether an episode's row 0 is the reset, so that a row's action and reward led to it."""
 
-    layout: Layout | None = None
+    layout: TableLayout | None = None
     """What the first axes of the arrays, or the numbers in their names, stand for."""
     ends: tuple[str, ...] = ()
     """The flags that end an episode, or the array of row numbers that do, or "none"."""
@@ -55,5 +55,5 @@ class TableOptions(Format):
             raise UsageError(f"max_age takes a number of seconds above 0, not {self.max_age}.")
 
     @property
-    def says_bounds(self) -> bool:
+    def cuts_episodes(self) -> bool:
         return bool(self.ends or self.starts or self.lengths or self.ids or self.max_steps)

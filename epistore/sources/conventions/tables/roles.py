@@ -19,26 +19,28 @@ from epistore.sources.containers.arrays import (
     SourceArray,
     described,
 )
-from epistore.sources.conventions.series import Series, Transitions
-from epistore.sources.conventions.step_table import Note
+from epistore.sources.conventions.series import Series, TransitionArrays
 from epistore.sources.conventions.tables.options import TableOptions
-from epistore.sources.conventions.tables.steps import Arrays, Steps
+from epistore.sources.conventions.tables.steps import Arrays, StepArrays
+from epistore.sources.source import Note
 
-EPISODE = "(?:episode|ep|eps|traj|trajectory|demo|rollout|path|seq)s?"
-EPISODE_NAME = re.compile(f"(?:{EPISODE}|run|trial)?[_ -]?[0-9]+", re.I)
+EPISODE_WORD = "(?:episode|ep|eps|traj|trajectory|demo|rollout|path|seq)s?"
+EPISODE_NAME = re.compile(f"(?:{EPISODE_WORD}|run|trial)?[_ -]?[0-9]+", re.I)
 
 # In order of preference: beside `obs`, `states` is the simulator's and keeps its name.
-_WORDS = {
+_ROLE_NAMES = {
     "actions": ("actions?", "acts?|acs?"),
     "observations": ("observations?", "obs(?:es)?|ob", "states?"),
     "rewards": ("rewards?", "rews?|next[.]reward"),
 }
-_OBSERVED = re.compile(f"^(?:{'|'.join(_WORDS['observations'])})(?![a-z])", re.I)
-_COLUMNS = re.compile(r"(?P<key>.+)\[(?P<start>-?[0-9]+)?(?P<colon>:(?P<stop>-?[0-9]+)?)?\]")
+_OBSERVATION_WORD = re.compile(f"^(?:{'|'.join(_ROLE_NAMES['observations'])})(?![a-z])", re.I)
+_COLUMN_SELECTOR = re.compile(
+    r"(?P<key>.+)\[(?P<start>-?[0-9]+)?(?P<colon>:(?P<stop>-?[0-9]+)?)?\]"
+)
 _NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 _NEXT = re.compile(r"^(?:next|new)[_. /]?|[_. ](?:next|tp1)(?![a-z])", re.I)
 # `action_mask` and `obs_mean` are about the actions and observations, and no part of them.
-_ABOUT = re.compile(
+_NOT_A_PART = re.compile(
     r"(?:log_?)?probs?|logp|logits|masks?|mean|std|min|max|dims?|space|names?|type|is_pad|next|tp1"
     r"|dist.*|.*time(?:stamp)?s?",
     re.I,
@@ -52,7 +54,7 @@ def keys_of(role: str, keys: Collection[str], options: TableOptions) -> dict[str
         return usual
     found = {}
     for pattern in patterns:
-        is_alone = len(patterns) == 1 or _OBSERVED.fullmatch(pattern)
+        is_alone = len(patterns) == 1 or _OBSERVATION_WORD.fullmatch(pattern)
         for key in keys:
             if matches(key, pattern):
                 found[key] = key[len(pattern) + 1 :] if is_alone and in_group(key, pattern) else key
@@ -72,12 +74,12 @@ def leading_role(options: TableOptions) -> str:
     return "observations" if options.actions == ("none",) else "actions"
 
 
-def is_known(key: str, options: TableOptions) -> bool:
+def has_role_name(key: str, options: TableOptions) -> bool:
     """Whether an array of this name could have a role, or be what follows an observation."""
-    return bool(_NEXT.search(key)) or any(has_role(role, [key], options) for role in _WORDS)
+    return bool(_NEXT.search(key)) or any(has_role(role, [key], options) for role in _ROLE_NAMES)
 
 
-def without_actions(place: str, arrays: Arrays) -> str:
+def no_actions_message(place: str, arrays: Arrays) -> str:
     faults = [array.message for array in arrays.values() if isinstance(array, BadArray)]
     return (
         f"{place}: not in any known format, and no array is named like actions. It holds "
@@ -87,12 +89,12 @@ def without_actions(place: str, arrays: Arrays) -> str:
     )
 
 
-def with_columns_picked(steps: Steps) -> Steps:
+def with_columns_picked(steps: StepArrays) -> StepArrays:
     """With an array for each role's `array[2]` or `array[:2]`. Those select along the last axis."""
     arrays = dict(steps.arrays)
     unpicked: dict[str, set[int]] = {}
-    for pattern in (pattern for role in _WORDS for pattern in getattr(steps.options, role)):
-        pick = _COLUMNS.fullmatch(pattern)
+    for pattern in (pattern for role in _ROLE_NAMES for pattern in getattr(steps.options, role)):
+        pick = _COLUMN_SELECTOR.fullmatch(pattern)
         if pattern in arrays or not pick or (array := arrays.get(pick["key"])) is None:
             continue
         # Episodes of several lengths are an array of arrays.
@@ -112,39 +114,53 @@ def with_columns_picked(steps: Steps) -> Steps:
     return replace(steps, arrays={k: a for k, a in arrays.items() if unpicked.get(k, True)})
 
 
-def name_fields(steps: Steps, arrays: Arrays, note: Note) -> Transitions:
+def name_fields(steps: StepArrays, arrays: Arrays, note: Note) -> TransitionArrays:
     """Those of a table's arrays that are fields, under the store's names."""
     place, options, rest = steps.place, steps.options, dict(arrays)
     series: dict[str, Series] = {}
     nexts: dict[str, SourceArray] = {}
     renamed: list[str] = []
-    for role in _WORDS:
+    for role in _ROLE_NAMES:
         keys = keys_of(role, rest, options)
         patterns = [each for each in getattr(options, role) if each != "none"]
-        steps.require(role, (p for p in patterns if not any(matches(key, p) for key in arrays)))
-        own = {key: rest.pop(key) for key in keys}
-        after = _next_keys(own, rest) if role == "observations" and steps.late is None else {}
-        if len(joined := _to_join(own, patterns)) > 1:
+        steps.require_arrays(
+            role, (p for p in patterns if not any(matches(key, p) for key in arrays))
+        )
+        of_role = {key: rest.pop(key) for key in keys}
+        next_key = (
+            _next_keys(of_role, rest) if role == "observations" and not steps.has_final_row else {}
+        )
+        if len(joined := _keys_to_join(of_role, patterns)) > 1:
             name = (
-                role if len(joined) == len(own) or _only_frames(own, joined) else f"{role}/vector"
+                role
+                if len(joined) == len(of_role) or _only_frames(of_role, joined)
+                else f"{role}/vector"
             )
-            parts = {key: own.pop(key) for key in joined}
-            series[joined[0]] = Series(name, _joined(place, parts), names=_dimensions(parts))
-            if all(key in after for key in joined):
-                nexts[joined[0]] = _joined(place, {after[k]: rest.pop(after[k]) for k in joined})
+            parts = {key: of_role.pop(key) for key in joined}
+            series[joined[0]] = Series(name, _joined(place, parts), names=_dimension_names(parts))
+            if all(key in next_key for key in joined):
+                nexts[joined[0]] = _joined(
+                    place, {next_key[k]: rest.pop(next_key[k]) for k in joined}
+                )
             note(f"{name} is joined from {some_of(joined, 8)}. Choose others with -o {role}=")
-        for key in own:
-            array = _unless_mistyped(f"{place}, {key}", own[key])
-            below = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
+        for key in of_role:
+            array = _refuse_text_among_numbers(f"{place}, {key}", of_role[key])
+            inner_name = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
             if role == "observations":
                 # Or it and the table's own `image` would both be `frames/image`.
-                below = key if not below and "image" in rest and _is_camera(key, array) else below
-                series[key] = Series.observed(below, array, note)
+                inner_name = (
+                    key
+                    if not inner_name and "image" in rest and _is_camera(key, array)
+                    else inner_name
+                )
+                series[key] = Series.of_observation(inner_name, array, note)
             else:
-                series[key] = Series(f"{role}/{below}" if below and len(keys) > 1 else role, array)
-            if key in after:
-                nexts[key] = rest.pop(after[key])
-        renamed += [f"{key} as {series[key].name}" for key in own if key != series[key].name]
+                series[key] = Series(
+                    f"{role}/{inner_name}" if inner_name and len(keys) > 1 else role, array
+                )
+            if key in next_key:
+                nexts[key] = rest.pop(next_key[key])
+        renamed += [f"{key} as {series[key].name}" for key in of_role if key != series[key].name]
         if not keys and role == "observations":
             note("no array is named like observations. Say which are with -o observations=NAME")
     if renamed:
@@ -156,21 +172,23 @@ def name_fields(steps: Steps, arrays: Arrays, note: Note) -> Transitions:
     tasks = [] if "task" in rest else [key for key in rest if key.lower() == "task"][:1]
     for key, array in rest.items():
         if not key.lower().startswith("next") and _is_camera(key, array):
-            series[key] = Series.observed(key.removeprefix("frames/"), array, note)
+            series[key] = Series.of_observation(key.removeprefix("frames/"), array, note)
         else:
-            own_series = Series.own("task" if key in tasks else key, array, note, taken)
+            own_series = Series.under_own_name("task" if key in tasks else key, array, note, taken)
             series[key] = replace(own_series, is_scalar=key == "discount")
-    return Transitions(series, nexts)
+    return TransitionArrays(series, nexts)
 
 
 @lru_cache(maxsize=64)  # a source may have a million tables, all with the same names
 def _usual_keys(role: str, keys: tuple[str, ...]) -> dict[str, str]:
     # A reward is one number, so `reward_ctrl` is one of its terms.
     for ending in ("(?:/(.+))?", r"(?:[_. \[-]|(?=[0-9]))(.+?)\]?")[: 1 + (role != "rewards")]:
-        for word in _WORDS[role]:
+        for word in _ROLE_NAMES[role]:
             pattern = re.compile(f"(?:expert_)?(?:{word}){ending}", re.I)
             found = {key: match[1] or "" for key in keys if (match := pattern.fullmatch(key))}
-            if found := {k: v for k, v in found.items() if "/" in k or not _ABOUT.fullmatch(v)}:
+            if found := {
+                k: v for k, v in found.items() if "/" in k or not _NOT_A_PART.fullmatch(v)
+            }:
                 return found
     return {}
 
@@ -190,14 +208,16 @@ def _next_keys(observed: Collection[str], others: Collection[str]) -> dict[str, 
     plain = {_NEXT.sub("", key).lower(): key for key in others if _NEXT.search(key)}
     if not (found := {key: plain[key.lower()] for key in observed if key.lower() in plain}):
         loose = {
-            _OBSERVED.sub("", name): key for name, key in plain.items() if _OBSERVED.match(name)
+            _OBSERVATION_WORD.sub("", name): key
+            for name, key in plain.items()
+            if _OBSERVATION_WORD.match(name)
         }
-        pairs = ((key, loose.get(_OBSERVED.sub("", key.lower()))) for key in observed)
-        found = {key: after for key, after in pairs if after}
+        pairs = ((key, loose.get(_OBSERVATION_WORD.sub("", key.lower()))) for key in observed)
+        found = {key: next_key for key, next_key in pairs if next_key}
     return found
 
 
-def _to_join(arrays: Mapping[str, SourceArray], patterns: Sequence[str]) -> list[str]:
+def _keys_to_join(arrays: Mapping[str, SourceArray], patterns: Sequence[str]) -> list[str]:
     """Unasked, only single numbers are joined. The members of a group stay apart."""
     if patterns:
         keys = [key for key in arrays if not any(key.startswith(f"{p}/") for p in patterns)]
@@ -206,12 +226,12 @@ def _to_join(arrays: Mapping[str, SourceArray], patterns: Sequence[str]) -> list
     return [key for key in keys if len(arrays[key].shape) <= 2 and not _is_camera(key, arrays[key])]
 
 
-def _only_frames(arrays: Mapping[str, SourceArray], but: Collection[str]) -> bool:
-    return all(_is_camera(key, array) for key, array in arrays.items() if key not in but)
+def _only_frames(arrays: Mapping[str, SourceArray], joined: Collection[str]) -> bool:
+    return all(_is_camera(key, array) for key, array in arrays.items() if key not in joined)
 
 
 def _is_camera(key: str, array: SourceArray) -> bool:
-    return is_frames(Series.observed(key, array, lambda line: None).name)
+    return is_frames(Series.of_observation(key, array, lambda line: None).name)
 
 
 def _joined(place: str, parts: Mapping[str, SourceArray]) -> SourceArray:
@@ -231,7 +251,7 @@ def _joined(place: str, parts: Mapping[str, SourceArray]) -> SourceArray:
     return JoinedArray(list(parts.values()))
 
 
-def _unless_mistyped(place: str, array: SourceArray) -> SourceArray:
+def _refuse_text_among_numbers(place: str, array: SourceArray) -> SourceArray:
     """One word among numbers makes text of a whole column. Text throughout is an honest field."""
     if array.dtype == object and len(array.shape) == 1 and not isinstance(array, BadArray):
         cells = array[:1].tolist() + array[max(1, array.shape[0] - 1) :].tolist()
@@ -250,7 +270,7 @@ def _is_numbers(text: str) -> bool:
     return all(map(_NUMBER.fullmatch, text.strip("[]").split(", ")))
 
 
-def _dimensions(parts: Mapping[str, SourceArray]) -> tuple[str, ...]:
+def _dimension_names(parts: Mapping[str, SourceArray]) -> tuple[str, ...]:
     widths = {key: part.shape[1] if part.shape[1:] else 1 for key, part in parts.items()}
     return tuple(
         f"{k}[{n}]" if width > 1 else k for k, width in widths.items() for n in range(width)

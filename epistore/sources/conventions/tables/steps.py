@@ -12,7 +12,7 @@ Arrays = Mapping[str, SourceArray]
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepArrays:
     place: str
     arrays: Arrays
     """Those whose rows are steps, and others that describe them."""
@@ -21,9 +21,10 @@ class Steps:
     """Whether the layout, such as a group for each episode, makes it one episode."""
     is_whole_file: bool = False
     """Whether it is all that one file holds. Only messages depend on this."""
-    late: str | None = None
-    """None if every row is a step. Otherwise an episode's last row is its final observation, and
-    this pattern matches the fields that have a step's value in the row after it."""
+    has_final_row: bool = False
+    """Whether an episode's last row is no step, but only its final observation."""
+    late_fields: str = ""
+    """With a final row: a regex of the fields that hold a step's value in the row after it."""
     unflagged_end: Literal["truncated", "incomplete"] | None = None
     """What an episode is that ends without a flag, if its producer is known."""
     is_reordered: bool = False
@@ -40,10 +41,10 @@ class Steps:
         shapes = (length,), (length, 1)
         return array is not None and array.shape in shapes and not isinstance(array, BadArray)
 
-    def require(self, option: str, keys: Iterable[str]) -> None:
+    def require_arrays(self, option: str, keys: Iterable[str]) -> None:
         for key in (key for key in keys if key not in self.arrays):
             hint = suggest(key, self.arrays)
             raise UsageError(f"{option}: {self.place} has no array {key!r}. {hint}")
 
-    def unsure(self, cause: str) -> AmbiguousError:
+    def ambiguity(self, cause: str) -> AmbiguousError:
         return AmbiguousError(f"{self.place}: it holds {described(self.arrays)}, and {cause}.")

@@ -15,50 +15,60 @@ from epistore.sources.containers.arrays import BadArray, SourceArray, described
 from epistore.sources.containers.hdf5 import Hdf5Array
 from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.columns import OWN_ATTRS
-from epistore.sources.conventions.series import Transitions, add_field, cut_episode, wanted, whole
-from epistore.sources.conventions.step_table import Note, mark_incomplete
+from epistore.sources.conventions.series import (
+    TransitionArrays,
+    add_field,
+    cut_episode,
+    json_value,
+    wanted,
+)
+from epistore.sources.conventions.step_table import mark_incomplete
 from epistore.sources.conventions.tables.bounds import Bounds, BoundsFinder
 from epistore.sources.conventions.tables.marks import find_marks
-from epistore.sources.conventions.tables.order import in_order
-from epistore.sources.conventions.tables.recorders import CHOICES
+from epistore.sources.conventions.tables.order import with_rows_in_order
+from epistore.sources.conventions.tables.recorders import POLICY_FIELDS
 from epistore.sources.conventions.tables.roles import (
     keys_of,
     leading_role,
     name_fields,
-    without_actions,
+    no_actions_message,
 )
-from epistore.sources.conventions.tables.steps import Arrays, Steps
-from epistore.sources.source import Request, SourceEpisode
+from epistore.sources.conventions.tables.steps import Arrays, StepArrays
+from epistore.sources.source import Note, Request, SourceEpisode
 
 _MAX_ATTR_BYTES = 2**13
 
 
 @dataclass
 class Table:
-    steps: Steps
+    steps: StepArrays
     """With its rows in order."""
-    fields: Transitions
+    fields: TransitionArrays
     bounds: Bounds
-    longer: Collection[str]
+    with_final_row: Collection[str]
     """The arrays that have one more row after each episode, for its final observation."""
     attrs: Mapping[str, list[Any]]
     """For each array that has no row per step, its value for each episode."""
 
     @classmethod
     def of(
-        cls, steps: Steps, not_per_step: Collection[str], scratch: Scratch, request: Request
+        cls, steps: StepArrays, not_per_step: Collection[str], scratch: Scratch, request: Request
     ) -> "Table":
         """The arrays `not_per_step` are no fields, even if they have a row for each step."""
         length = _count_steps(steps, request)
-        steps = in_order(steps, length, scratch, request)
+        steps = with_rows_in_order(steps, length, scratch, request)
         bounds = BoundsFinder(steps, length, request).find()
-        arrays = {key: array for key, array in steps.arrays.items() if key not in bounds.used}
+        arrays = {
+            key: array for key, array in steps.arrays.items() if key not in bounds.consumed_keys
+        }
         kept = {key: array for key, array in arrays.items() if key not in not_per_step}
-        fields, longer = _fields_among(kept, steps, bounds, request.note)
+        fields, with_final_row = _per_step_arrays(kept, steps, bounds, request.note)
         others = {key: array for key, array in arrays.items() if key not in fields}
         named = name_fields(steps, fields, request.note)
-        attrs = _per_episode(others, len(bounds.edges) - 1, request.note)
-        return cls(steps, named, bounds, [key for key in longer if key in named.series], attrs)
+        attrs = _episode_attrs(others, len(bounds.edges) - 1, request.note)
+        return cls(
+            steps, named, bounds, [key for key in with_final_row if key in named.series], attrs
+        )
 
     def __len__(self) -> int:
         return len(self.bounds.edges) - 1
@@ -76,19 +86,20 @@ class Table:
         return range(*self.bounds.edges[number : number + 2].tolist())
 
     def episode(
-        self, number: int, place: str, not_repeating: Collection[str], request: Request
+        self, number: int, place: str, needing_next: Collection[str], request: Request
     ) -> SourceEpisode:
-        rows, late = self.rows(number), self.steps.late
-        if late is None:
-            episode = self.fields.cut(place, rows, not_repeating, request, self.longer)
+        rows, late = self.rows(number), self.steps.late_fields
+        if not self.steps.has_final_row:
+            episode = self.fields.cut(place, rows, needing_next, request, self.with_final_row)
         else:
             kept = wanted(self.fields.series, request)
             moved = [key for key, each in kept.items() if re.fullmatch(late, each.name)]
-            unseen = re.compile(f"{CHOICES}|rewards(?:/.*)?|{late}")
-            seen = [key for key, each in kept.items() if not unseen.fullmatch(each.name)]
-            episode = cut_episode(place, kept, rows[:-1], moved, seen)
-        longer = wanted({key: self.fields.series[key] for key in self.longer}, request)
-        for each in longer.values():
+            unobserved = re.compile(f"{POLICY_FIELDS}|rewards(?:/.*)?|{late}")
+            observed = [key for key, each in kept.items() if not unobserved.fullmatch(each.name)]
+            episode = cut_episode(place, kept, rows[:-1], moved, observed)
+        longer = {key: self.fields.series[key] for key in self.with_final_row}
+        # Each episode before this one has an extra row in these arrays.
+        for each in wanted(longer, request).values():
             add_field(episode, each, range(rows.start + number, rows.stop + number), has_final=True)
         episode.fields |= self._endings(rows)
         episode.attrs = {key: values[number] for key, values in self.attrs.items()}
@@ -99,22 +110,20 @@ class Table:
     def _endings(self, rows: range) -> Iterator[tuple[str, Any]]:
         for name, column in self.bounds.endings.items():
             flags = column[rows.start : rows.stop]
-            if (late := self.steps.late) is not None:
+            if self.steps.has_final_row:
                 # An ending in the last row counts, although that row is no step.
-                last, flags = (
-                    flags[-1],
-                    (flags[1:] if re.fullmatch(late, name) else flags[:-1]).copy(),
-                )
+                is_late = re.fullmatch(self.steps.late_fields, name)
+                last, flags = flags[-1], (flags[1:] if is_late else flags[:-1]).copy()
                 flags[-1:] |= last
             yield name, flags
 
 
-def _count_steps(steps: Steps, request: Request) -> int:
+def _count_steps(steps: StepArrays, request: Request) -> int:
     """The length that most roles agree on, and else that of the actions."""
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
     options, role = steps.options, leading_role(steps.options)
     if not keys_of(role, steps.arrays, options):
-        raise SourceError(without_actions(steps.place, steps.arrays))
+        raise SourceError(no_actions_message(steps.place, steps.arrays))
     roles = {
         name: list(keys_of(name, arrays, options)) for name in (role, "rewards", "observations")
     }
@@ -134,50 +143,55 @@ def _count_steps(steps: Steps, request: Request) -> int:
     )
 
 
-def _fields_among(
-    arrays: Arrays, steps: Steps, bounds: Bounds, note: Note
+def _per_step_arrays(
+    arrays: Arrays, steps: StepArrays, bounds: Bounds, note: Note
 ) -> tuple[dict[str, SourceArray], list[str]]:
     """The arrays that are fields, and those of them that have a final row after each episode."""
     length, episodes, options = int(bounds.edges[-1]), len(bounds.edges) - 1, steps.options
-    seen = keys_of("observations", arrays, options)
-    choices = keys_of("actions", arrays, options) | keys_of("rewards", arrays, options)
-    longer = [k for k, a in arrays.items() if a.shape[:1] == (length + episodes,)]
-    longer = [key for key in longer if key not in choices]
-    is_plain = length and steps.late is None and not steps.is_reordered
-    if not is_plain or (seen and seen.keys().isdisjoint(longer)):
-        longer = []
+    observed = keys_of("observations", arrays, options)
+    actions_and_rewards = keys_of("actions", arrays, options) | keys_of("rewards", arrays, options)
+    with_final_row = [k for k, a in arrays.items() if a.shape[:1] == (length + episodes,)]
+    with_final_row = [key for key in with_final_row if key not in actions_and_rewards]
+    allows_final_rows = length and not steps.has_final_row and not steps.is_reordered
+    if not allows_final_rows or (observed and observed.keys().isdisjoint(with_final_row)):
+        with_final_row = []
     fields: dict[str, SourceArray] = {}
     for key, array in arrays.items():
         is_camera = len(array.shape) == 4 and array.dtype == np.uint8 and array.shape[0] > episodes
-        is_main = key in choices or key in seen or key.lower().startswith("next_") or is_camera
+        is_required = (
+            key in actions_and_rewards
+            or key in observed
+            or key.lower().startswith("next_")
+            or is_camera
+        )
         if isinstance(array, BadArray):
-            if is_main or array.shape[:1] in ((0,), (length,)):
+            if is_required or array.shape[:1] in ((0,), (length,)):
                 fields[key] = replace(array, shape=(length, *array.shape[1:]))
         elif key == "episode_returns" and array.shape == (episodes,):
             continue  # also where an episode has one step
-        elif (array.shape[:1] == (length,) or key in longer) and _holds_steps(array):
+        elif (array.shape[:1] == (length,) or key in with_final_row) and _holds_steps(array):
             fields[key] = array
-        elif is_main and (array.shape or key in choices):
+        elif is_required and (array.shape or key in actions_and_rewards):
             message = (
                 f"{steps.place}, {key}: expected {length} rows of numbers or text, found "
                 f"{array.dtype}{list(array.shape)}. Mend it, or go on without it with --skip-bad."
             )
             fields[key] = BadArray(message, (length, *array.shape[1:]), array.dtype)
-    if longer:
-        note(f"the last row of each episode is kept as final in: {some_of(longer, 8)}")
-    return fields, longer
+    if with_final_row:
+        note(f"the last row of each episode is kept as final in: {some_of(with_final_row, 8)}")
+    return fields, with_final_row
 
 
-def _per_episode(arrays: Arrays, episodes: int, note: Note) -> dict[str, list[Any]]:
+def _episode_attrs(arrays: Arrays, episodes: int, note: Note) -> dict[str, list[Any]]:
     attrs = {}
     for key, array in arrays.items():
         size = math.prod(array.shape) * array.dtype.itemsize
         if isinstance(array, BadArray) or array.dtype.kind == "V":
             continue
         if array.shape[:1] == (episodes,) and size <= episodes * _MAX_ATTR_BYTES:
-            attrs[key] = whole(array)
+            attrs[key] = json_value(array)
         elif (episodes == 1 or not array.shape) and size <= _MAX_ATTR_BYTES:
-            attrs[key] = [whole(array)] * episodes
+            attrs[key] = [json_value(array)] * episodes
     if attrs:
         note(f"in the attrs, for not having one row per step: {some_of(attrs, 8)}")
     if rest := [key for key in arrays if key not in attrs]:

@@ -14,18 +14,22 @@ from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.pixels import unswapped
 from epistore.sources.conventions.series import as_attrs, stated_fps
 from epistore.sources.conventions.step_table import as_flags
-from epistore.sources.conventions.tables.agreement import Agreement, UsualFields
-from epistore.sources.conventions.tables.beside import CameraReader, Cameras
-from epistore.sources.conventions.tables.cameras import Whole
+from epistore.sources.conventions.tables.agreement import FieldAgreement, UsualFields
+from epistore.sources.conventions.tables.camera_plan import CamerasByField
+from epistore.sources.conventions.tables.camera_reader import CameraReader
+from epistore.sources.conventions.tables.cameras import FileSet
 from epistore.sources.conventions.tables.files import place_of
-from epistore.sources.conventions.tables.layouts import GroupPath, split, table_paths
-from epistore.sources.conventions.tables.opening import Decoded, is_streamed
+from epistore.sources.conventions.tables.layouts import GroupPath, split_by_layout, table_paths
+from epistore.sources.conventions.tables.opening import DecodedFiles, is_streamed
+from epistore.sources.conventions.tables.plain_group import AnyGroup
 from epistore.sources.conventions.tables.producer import Producer
-from epistore.sources.conventions.tables.recorders import as_recorded, unflattened
+from epistore.sources.conventions.tables.recorders import (
+    with_actions_unflattened,
+    with_recorder_conventions,
+)
 from epistore.sources.conventions.tables.roles import EPISODE_NAME, with_columns_picked
-from epistore.sources.conventions.tables.steps import Steps
+from epistore.sources.conventions.tables.steps import StepArrays
 from epistore.sources.conventions.tables.table import Table
-from epistore.sources.conventions.tables.values import AnyGroup
 from epistore.sources.conventions.units import each_episode
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -35,19 +39,19 @@ class TablesUnit(Unit):
     """A file or a folder of arrays, or some of its groups, or some episodes of its one table."""
 
     producer: Producer
-    whole: Whole
+    file_set: FileSet
     """Its files without those of the cameras."""
-    agreed: Agreement
-    usual: UsualFields | None = None
+    agreement: FieldAgreement
+    usual_fields: UsualFields | None = None
     """If the whole has several tables."""
-    decoded: Decoded | None = None
-    cameras: Cameras = field(default_factory=dict)
+    decoded: DecodedFiles | None = None
+    cameras: CamerasByField = field(default_factory=dict)
     paths: Sequence[GroupPath] | None = None
-    numbers: Sequence[int] | None = None
+    episode_numbers: Sequence[int] | None = None
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        description = read_json(self.metadata_files[0]) if self.metadata_files else None
-        place, has_several = str(place_of(self.whole)), self.usual is not None
+        sidecar = read_json(self.metadata_files[0]) if self.metadata_files else None
+        place, has_several = str(place_of(self.file_set)), self.usual_fields is not None
         cameras = CameraReader(place, self.cameras, has_several, request)
         with self.opened(request) as (root, scratch), closing(cameras):
             paths = self.paths or table_paths(root, self.producer, request.note)
@@ -55,29 +59,29 @@ class TablesUnit(Unit):
                 if isinstance(table, SourceError):
                     yield table
                     continue
-                if description is not None:
-                    attrs = self.producer.described(description, path) | attrs
-                self.agreed.widen(table)
+                if sidecar is not None:
+                    attrs = self.producer.sidecar_attrs(sidecar, path) | attrs
+                self.agreement.widen(table)
                 attrs = as_attrs(attrs, request.note)
                 episode = partial(self._episode, table, attrs, cameras, request)
-                yield from each_episode(episode, self.numbers or range(len(table)))
+                yield from each_episode(episode, self.episode_numbers or range(len(table)))
 
     @contextmanager
     def opened(self, request: Request) -> Iterator[tuple[AnyGroup, Scratch]]:
         """Its arrays, and scratch space for as long as they are read."""
         with Scratch.temporary() as scratch, ExitStack() as stack:
-            if is_streamed(self.whole):
-                yield self.producer.open(self.whole, stack, request.note), scratch
+            if is_streamed(self.file_set):
+                yield self.producer.open(self.file_set, stack, request.note), scratch
             else:
                 values = self.decoded.get() if self.decoded else None
-                load = partial(self.producer.load, self.whole, scratch, request.note)
+                load = partial(self.producer.load, self.file_set, scratch, request.note)
                 yield values or load(lambda key: False), scratch
 
     def tables(
         self, root: AnyGroup, paths: Sequence[GroupPath], scratch: Scratch, request: Request
     ) -> Iterator[tuple[GroupPath, dict[str, Any], Table | SourceError]]:
         """Each table, with the path and the attributes of its group."""
-        not_per_step = self.usual.not_per_step() if self.usual else set()
+        not_per_step = self.usual_fields.not_per_step() if self.usual_fields else set()
         table = partial(self._table, not_per_step, scratch, request)
         shared = root.attrs()
         for path in paths:
@@ -88,23 +92,25 @@ class TablesUnit(Unit):
                 is_episode = any(map(EPISODE_NAME.fullmatch, path))
                 if is_episode:
                     request.note("each group or list item that has actions is one episode")
-                is_whole_file = not path and len(self.whole) == 1
-                steps = Steps(group.place, group.arrays(), self.producer, is_episode, is_whole_file)
-                steps = with_columns_picked(unflattened(steps, request.note))
-                for each in each_episode(table, split(steps, request.note)):
+                is_whole_file = not path and len(self.file_set) == 1
+                steps = StepArrays(
+                    group.place, group.arrays(), self.producer, is_episode, is_whole_file
+                )
+                steps = with_columns_picked(with_actions_unflattened(steps, request.note))
+                for each in each_episode(table, split_by_layout(steps, request.note)):
                     yield path, attrs, each
             except SourceError as error:
                 yield path, {}, error
 
     def _table(
-        self, not_per_step: Collection[str], scratch: Scratch, request: Request, steps: Steps
+        self, not_per_step: Collection[str], scratch: Scratch, request: Request, steps: StepArrays
     ) -> Table:
-        steps = self.producer.adapt(steps, self.whole, request.note)
-        steps = as_recorded(steps, self.whole[0].path.name, request.note)
+        steps = self.producer.adapt(steps, self.file_set, request.note)
+        steps = with_recorder_conventions(steps, self.file_set[0].path.name, request.note)
         table = Table.of(steps, not_per_step, scratch, request)
-        table.fields.series.pop(self.producer.valid_steps or "", None)
-        if self.usual:
-            self.usual.check(table)
+        table.fields.series.pop(self.producer.mask_key or "", None)
+        if self.usual_fields:
+            self.usual_fields.check(table)
         return table
 
     def _episode(
@@ -119,13 +125,13 @@ class TablesUnit(Unit):
         if len(table) > 1 or not (table.steps.is_episode or self.producer.has_file_per_episode):
             within = self.producer.episode_place
             place += ", " + within.format(number=number, start=rows.start, stop=rows.stop)
-        episode = table.episode(number, place, self.agreed.not_repeating, request)
-        if (valid := table.steps.arrays.get(self.producer.valid_steps or "")) is not None:
+        episode = table.episode(number, place, self.agreement.needing_next, request)
+        if (valid := table.steps.arrays.get(self.producer.mask_key or "")) is not None:
             episode.masks = as_flags(valid[rows.start : rows.stop], place)
         cameras.add_to(episode, table, number)
         episode.attrs = attrs | episode.attrs | _task_of(episode)
         episode.attrs = stated_fps(episode.attrs) | episode.attrs
-        if self.producer.swaps_colours(self.whole[0], request.note):
+        if self.producer.swaps_colours(self.file_set[0], request.note):
             for values in (episode.fields, episode.final):
                 for name, frames in values.items():
                     values[name] = unswapped(frames, f"{place}, {name}", request.note)

@@ -13,9 +13,9 @@ from epistore.core.errors import SourceError, some_of
 from epistore.core.rows import Array, Rows
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
-from epistore.sources.formats.lerobot.metadata import Feature, Metadata
+from epistore.sources.formats.lerobot.metadata import Feature, LeRobotMetadata
 from epistore.sources.formats.lerobot.names import camera_names
-from epistore.sources.formats.lerobot.paths import Address
+from epistore.sources.formats.lerobot.paths import PathValues
 from epistore.sources.source import Request
 
 # Ten times LeRobot's own tolerance, as float32 timestamps are coarser than that in long episodes.
@@ -23,7 +23,7 @@ _TOLERANCE_SECONDS = 1e-3
 
 
 @dataclass(frozen=True)
-class Clip:
+class VideoSpan:
     """An episode's part of a video, from its start to that of the next episode."""
 
     start: float = 0.0
@@ -34,22 +34,22 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Camera:
+class VideoCamera:
     key: str
     name: str
     frame_bytes: int
     """By the declared shape, which may be wrong. It only sizes the units of work."""
     depth: DepthScale | None
 
-    def open(self, file: File, clips: Sequence[Clip]) -> Video:
+    def open(self, file: File, spans: Sequence[VideoSpan]) -> Video:
         """The part of a video that holds these clips. Other processes read the other parts."""
-        start, stop = min(clip.start for clip in clips), max(clip.stop for clip in clips)
-        span = (start, stop) if clips[0].total is None else (0, math.inf)
-        return Video(file, self.depth is not None, *span)
+        start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+        seconds = (start, stop) if spans[0].total is None else (0, math.inf)
+        return Video(file, self.depth is not None, *seconds)
 
-    def frames(self, video: Video, clip: Clip, seconds: Array, request: Request) -> Rows:
+    def frames(self, video: Video, span: VideoSpan, seconds: Array, request: Request) -> Rows:
         """One frame for each step. `seconds` are the steps' times within the episode."""
-        positions = self._positions(video, clip, seconds, request).tolist()
+        positions = self._positions(video, span, seconds, request).tolist()
         if self.depth is None:
             return video.rows(positions)
         if video.bits != DEPTH_BITS:
@@ -58,27 +58,27 @@ class Camera:
         request.note(f"{self.name} is depth video, and is stored as float32 metres")
         return video.rows(positions, self.depth)
 
-    def _positions(self, video: Video, clip: Clip, seconds: Array, request: Request) -> Array:
-        if clip.total is None:
-            first, stop = video.nearest(np.array([clip.start, clip.stop])).tolist()
-        elif clip.total == len(video):
-            first, stop = int(clip.start), int(clip.stop)
+    def _positions(self, video: Video, span: VideoSpan, seconds: Array, request: Request) -> Array:
+        if span.total is None:
+            first, stop = video.nearest(np.array([span.start, span.stop])).tolist()
+        elif span.total == len(video):
+            first, stop = int(span.start), int(span.stop)
         else:
             raise SourceError(
-                f"{video.file}: it has {len(video)} frames for {clip.total} steps, and "
+                f"{video.file}: it has {len(video)} frames for {span.total} steps, and "
                 "meta/episodes does not say where each episode starts in it. Fetch the whole "
                 f"dataset again, or pass --drop {self.name}."
             )
         count, length = stop - first, len(seconds)
         if count < length:
             raise SourceError(
-                f"{video.file}: from {clip.start:g} s on it has {count} frames for an episode of "
+                f"{video.file}: from {span.start:g} s on it has {count} frames for an episode of "
                 f"{length} steps. Fetch it again, or leave such episodes out with --skip-bad."
             )
         in_order = np.arange(first, first + length)
         if count == length:
             return in_order
-        timed = video.nearest(clip.start + seconds)
+        timed = video.nearest(span.start + seconds)
         is_inside = (timed < stop).all() and (np.diff(timed) > 0).all()
         if _is_faster(video.times[first:stop], seconds):
             if not is_inside:
@@ -88,7 +88,7 @@ class Camera:
                 )
         elif not (
             is_inside
-            and (abs(video.times[timed] - clip.start - seconds) < _TOLERANCE_SECONDS).all()
+            and (abs(video.times[timed] - span.start - seconds) < _TOLERANCE_SECONDS).all()
             and (abs(timed - in_order) > 1).any()  # some writers' clocks run one frame ahead
         ):
             request.note(f"{self.name} has frames after an episode's last step: left out")
@@ -97,7 +97,7 @@ class Camera:
         return timed
 
 
-def cameras_of(metadata: Metadata, request: Request) -> list[Camera]:
+def cameras_of(metadata: LeRobotMetadata, request: Request) -> list[VideoCamera]:
     """The declared cameras that have files, and are wanted."""
     features = metadata.info.features
     present = {address.camera for address in metadata.videos.files}
@@ -106,7 +106,7 @@ def cameras_of(metadata: Metadata, request: Request) -> list[Camera]:
         if (feature := features[key]).dtype != "video" or not request.wants(name):
             continue
         if key in present:
-            cameras.append(Camera(key, name, math.prod(feature.sides), _depth_of(feature)))
+            cameras.append(VideoCamera(key, name, math.prod(feature.sides), _depth_of(feature)))
         else:
             request.note(f"the camera {key} is declared but has no video files, so it is left out")
     if undeclared := sorted(present - features.keys()):
@@ -114,27 +114,31 @@ def cameras_of(metadata: Metadata, request: Request) -> list[Camera]:
     return cameras
 
 
-def clips_of(camera: Camera, metadata: Metadata, lengths: Mapping[int, int]) -> dict[int, Clip]:
+def spans_of(
+    camera: VideoCamera, metadata: LeRobotMetadata, lengths: Mapping[int, int]
+) -> dict[int, VideoSpan]:
     """The clip of each episode whose place is known. `lengths` are those of the rows found."""
     if metadata.videos.is_per_episode:
-        return dict.fromkeys(lengths, Clip())
+        return dict.fromkeys(lengths, VideoSpan())
     column = f"videos/{camera.key}/from_timestamp"
     starts = {n: r[column] for n, r in metadata.episodes.items() if r.get(column) is not None}
-    sharing: dict[Address, list[int]] = defaultdict(list)
+    sharing: dict[PathValues, list[int]] = defaultdict(list)
     for episode in starts or sorted(lengths):
         sharing[metadata.address(episode, camera.key)].append(episode)
-    clips: dict[int, Clip] = {}
+    spans: dict[int, VideoSpan] = {}
     for episodes in sharing.values():
         if starts:
             times = [*sorted(starts[episode] for episode in episodes), math.inf]
-            clips |= {n: Clip(starts[n], times[bisect_right(times, starts[n])]) for n in episodes}
+            spans |= {
+                n: VideoSpan(starts[n], times[bisect_right(times, starts[n])]) for n in episodes
+            }
         elif len(metadata.episodes.keys() | lengths.keys()) == 1:
-            clips[episodes[0]] = Clip()
+            spans[episodes[0]] = VideoSpan()
         else:
             ends = np.cumsum([lengths[episode] for episode in episodes]).tolist()
             for episode, end in zip(episodes, ends, strict=True):
-                clips[episode] = Clip(end - lengths[episode], end, total=ends[-1])
-    return clips
+                spans[episode] = VideoSpan(end - lengths[episode], end, total=ends[-1])
+    return spans
 
 
 def _depth_of(feature: Feature) -> DepthScale | None:

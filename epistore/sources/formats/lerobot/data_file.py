@@ -60,7 +60,7 @@ def linked_images(file: File, files: Mapping[str, File]) -> dict[str, File]:
     return linked
 
 
-class DataFile:
+class ParquetSteps:
     """An open data file, of which only the columns that are needed are read."""
 
     def __init__(self, parquet: Any, features: Mapping[str, Feature], request: Request) -> None:

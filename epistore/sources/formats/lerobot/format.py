@@ -25,13 +25,13 @@ class LeRobot(Format):
         return [file for file in listing if roots and _belongs(file, roots)]
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
-        from epistore.sources.formats.lerobot.planning import Planner
+        from epistore.sources.formats.lerobot.planning import LeRobotPlanner
 
         units = []
         for info, named in _datasets(files, listing).items():
             if named is not None:
                 request.note("only the data files that were named are read, not the whole dataset")
-            units += Planner(info, listing, named, request).units()
+            units += LeRobotPlanner(info, listing, named, request).units()
         request.note("the statistics in meta are left out")
         return units
 

@@ -17,8 +17,8 @@ from epistore.sources.containers.lines import lines_of
 from epistore.sources.formats.lerobot.paths import (
     DATA_TEMPLATES,
     VIDEO_TEMPLATES,
-    Address,
-    Template,
+    PathTemplate,
+    PathValues,
 )
 from epistore.sources.source import Request
 
@@ -60,7 +60,7 @@ class Feature(msgspec.Struct, frozen=True):
         return tuple(map(str, names)) if is_text and not is_of_axes else ()
 
 
-class Info(msgspec.Struct, frozen=True):
+class InfoJson(msgspec.Struct, frozen=True):
     codebase_version: str | float = ""
     features: dict[str, Feature] = {}
     fps: int | float | None = None
@@ -74,7 +74,7 @@ class Info(msgspec.Struct, frozen=True):
     tools: Any = None
 
 
-class Metadata:
+class LeRobotMetadata:
     def __init__(self, file: File, listing: Listing, request: Request) -> None:
         self.file = file
         self.files_read = [file]
@@ -84,22 +84,24 @@ class Metadata:
         self.info = info = _read_info(file)
         self.files = {str(f.path.relative_to(root)): f for f in listing.below(root)}
         order = slice(None, None, -1 if _major_version(info) == "3" else 1)
-        self.data = Template.fitting(info.data_path, DATA_TEMPLATES[order], self.files, file)
-        self.videos = Template.fitting(info.video_path, VIDEO_TEMPLATES[order], self.files, file)
+        self.data = PathTemplate.fitting(info.data_path, DATA_TEMPLATES[order], self.files, file)
+        self.videos = PathTemplate.fitting(
+            info.video_path, VIDEO_TEMPLATES[order], self.files, file
+        )
         self.episodes = {
             _whole_number(row, "episode_index", place): _without_nan(row)
             for place, row in self._rows("episodes")
         }
         self.texts = {kind: self._texts(kind) for kind in ("task", "subtask")}
 
-    def address(self, episode: int, camera: str = "") -> Address:
+    def address(self, episode: int, camera: str = "") -> PathValues:
         """Where an episode's rows or video should be. If the table does not say, in file 0."""
         if (self.videos if camera else self.data).is_per_episode:
             chunk = episode // max(1, int(self.info.chunks_size or 1000))
-            return Address(episode=episode, chunk=chunk, camera=camera)
+            return PathValues(episode=episode, chunk=chunk, camera=camera)
         row, prefix = self.episodes.get(episode, {}), f"videos/{camera}" if camera else "data"
         chunk, file = (int(row.get(f"{prefix}/{n}_index") or 0) for n in ("chunk", "file"))
-        return Address(chunk=chunk, file=file, camera=camera)
+        return PathValues(chunk=chunk, file=file, camera=camera)
 
     def length(self, episode: int) -> int | None:
         length = self.episodes.get(episode, {}).get("length")
@@ -162,9 +164,9 @@ class Metadata:
         return files
 
 
-def _read_info(file: File) -> Info:
+def _read_info(file: File) -> InfoJson:
     try:
-        info = msgspec.convert(read_json(file), Info, strict=False)
+        info = msgspec.convert(read_json(file), InfoJson, strict=False)
     except msgspec.ValidationError as error:
         raise SourceError(f"{file}: not what LeRobot writes ({error}). Mend it.") from error
     if _major_version(info) not in ("2", "3", ""):
@@ -189,7 +191,7 @@ def _leaves(names: Any) -> Iterator[Any]:
         yield names
 
 
-def _major_version(info: Info) -> str:
+def _major_version(info: InfoJson) -> str:
     return str(info.codebase_version).lstrip("vV").split(".")[0]
 
 

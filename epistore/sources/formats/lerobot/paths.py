@@ -30,7 +30,7 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Address:
+class PathValues:
     """What a template is filled in with."""
 
     episode: int = 0
@@ -39,7 +39,7 @@ class Address:
     camera: str = ""
 
 
-class Template:
+class PathTemplate:
     """A template, and those of a dataset's files that fit it.
 
     Files are found by matching, so a wrong `chunks_size` or an unlisted episode hides none, and no
@@ -63,33 +63,33 @@ class Template:
         first, *rest = map(re.escape, _SLOT.split(self._text)[::3])
         groups = ("(.+)" if slot == "camera" else "([0-9]{1,18})" for slot in slots)
         pattern = re.compile(first + "".join(map(str.__add__, groups, rest)), re.I)
-        self.files: dict[Address, list[File]] = {}
+        self.files: dict[PathValues, list[File]] = {}
         for name, file in files.items():
             if found := pattern.fullmatch(name):
                 pairs = zip(slots, found.groups(), strict=True)
                 values: dict[str, Any] = {k: v if k == "camera" else int(v) for k, v in pairs}
-                self.files.setdefault(self._key(Address(**values)), []).append(file)
+                self.files.setdefault(self._key(PathValues(**values)), []).append(file)
 
     @classmethod
     def fitting(
         cls, declared: object, usual: Sequence[str], files: Mapping[str, File], info: File
-    ) -> "Template":
+    ) -> "PathTemplate":
         """The declared template, or else the usual one that the files turn out to follow."""
         texts = [declared, *usual] if isinstance(declared, str) and declared else usual
         templates = (cls(text, files, info) for text in texts)
         return next((each for each in templates if each.files), None) or cls(texts[0], files, info)
 
-    def find(self, address: Address) -> list[File]:
+    def find(self, address: PathValues) -> list[File]:
         """The file at an address. There are several if chunk folders hold the same episode."""
         return self.files.get(self._key(address), [])
 
-    def path(self, address: Address) -> str:
+    def path(self, address: PathValues) -> str:
         def filled(slot: re.Match[str]) -> str:
             value = getattr(address, _MEANINGS[slot[1]])
             return value if isinstance(value, str) else format(value, slot[2] or "")
 
         return _SLOT.sub(filled, self._text)
 
-    def _key(self, address: Address) -> Address:
+    def _key(self, address: PathValues) -> PathValues:
         """The file of one episode is found in whichever chunk folder it lies."""
         return replace(address, chunk=0, file=0) if self.is_per_episode else address

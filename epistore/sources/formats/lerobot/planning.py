@@ -9,15 +9,16 @@ from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrow import open_parquet
+from epistore.sources.conventions.pixels import IMAGE_SUFFIXES
 from epistore.sources.conventions.units import Unreadable
-from epistore.sources.formats.lerobot.cameras import cameras_of, clips_of
+from epistore.sources.formats.lerobot.cameras import cameras_of, spans_of
 from epistore.sources.formats.lerobot.data_file import (
     episodes_in,
     linked_images,
     row_groups,
 )
-from epistore.sources.formats.lerobot.metadata import Metadata
-from epistore.sources.formats.lerobot.run import Entry, Run
+from epistore.sources.formats.lerobot.metadata import LeRobotMetadata
+from epistore.sources.formats.lerobot.run import LeRobotUnit, PlannedEpisode
 from epistore.sources.formats.lerobot.scores import scores_of
 from epistore.sources.formats.lerobot.texts import texts_of
 from epistore.sources.source import Request, Unit
@@ -27,24 +28,23 @@ _MIN_RUN_BYTES = 2**26
 _RUN_BYTES_PER_GROUP_BYTE = 16
 # From a zip or a server without ranges, each run first copies out its files: 200 MB a video.
 _MIN_ZIPPED_RUN_BYTES = 2**32
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 _SKIP = "take the episodes that are whole with --skip-bad."
 _UNFINISHED = " A recording that never called finalize() leaves such a file."
 
 
-class Planner:
+class LeRobotPlanner:
     def __init__(
         self, info: File, listing: Listing, named: Collection[File] | None, request: Request
     ) -> None:
         """`named` are the data files to read, if the user pointed at some and not at the whole."""
-        self._metadata = metadata = Metadata(info, listing, request)
+        self._metadata = metadata = LeRobotMetadata(info, listing, request)
         self._named = named
         self._request = request
         self._cameras = cameras_of(metadata, request)
         self._frame_bytes = sum(camera.frame_bytes for camera in self._cameras)
         self._has_image_files = any(
             feature.dtype in ("image", "depth") for feature in metadata.info.features.values()
-        ) and any(file.suffix in _IMAGE_SUFFIXES for file in metadata.files.values())
+        ) and any(file.suffix in IMAGE_SUFFIXES for file in metadata.files.values())
         self._scores = list(scores_of(metadata, request))
         self._run_bytes: dict[File, int] = {}
         self._missing: dict[str, list[int]] = {}
@@ -55,7 +55,7 @@ class Planner:
         found = list(self._find_episodes())
         if self._named is None:
             self._compare_with_metadata({episode.number for episode in found})
-        runs = list(self._runs(self._without_twins(found)))
+        runs = list(self._runs(self._without_duplicates(found)))
         problems = list(self._problems())
         if problems and not self._request.skip_bad:
             raise SourceError(self._summary() if self._missing else problems[0].message)
@@ -63,7 +63,7 @@ class Planner:
             raise SourceError(f"{self._metadata.place}: it has no data files. Fetch them.")
         return [*problems, *runs]
 
-    def _find_episodes(self) -> Iterator[Entry]:
+    def _find_episodes(self) -> Iterator[PlannedEpisode]:
         metadata = self._metadata
         for address, files in sorted(metadata.data.files.items(), key=lambda pair: pair[0].episode):
             for file in (file for file in files if self._named is None or file in self._named):
@@ -77,7 +77,7 @@ class Planner:
                     size += length * self._frame_bytes
                     declared, attrs = metadata.length(number), metadata.attrs(number)
                     scores = [score.of_episode(number) for score in self._scores]
-                    yield Entry(number, file, rows, length, size, declared, attrs, scores)
+                    yield PlannedEpisode(number, file, rows, length, size, declared, attrs, scores)
 
     def _episodes_in(self, file: File, number: int) -> list[tuple[int, range | None, int, int]]:
         """Each episode's number, rows, length and bytes. `number` is from the file's name."""
@@ -113,40 +113,40 @@ class Planner:
                 f"files and tables show {total}"
             )
 
-    def _without_twins(self, found: list[Entry]) -> list[Entry]:
+    def _without_duplicates(self, found: list[PlannedEpisode]) -> list[PlannedEpisode]:
         places = defaultdict(list)
         for episode in found:
             places[episode.number].append(episode.file)
         for number, files in places.items():
             if len(files) > 1:
-                self._doubtful[number] = _twins(files, f"the rows of episode {number}")
+                self._doubtful[number] = _duplicate_message(files, f"the rows of episode {number}")
         return [episode for episode in found if len(places[episode.number]) == 1]
 
-    def _runs(self, found: list[Entry]) -> Iterator[Run]:
+    def _runs(self, found: list[PlannedEpisode]) -> Iterator[LeRobotUnit]:
         metadata = self._metadata
         lengths = {episode.number: episode.length for episode in found}
-        clips = {camera.key: clips_of(camera, metadata, lengths) for camera in self._cameras}
+        spans = {camera.key: spans_of(camera, metadata, lengths) for camera in self._cameras}
         texts = texts_of(metadata)
 
         # Runs are cut without regard to missing files, so they are the same once those arrive.
-        def shared(episode: Entry) -> object:
+        def shared(episode: PlannedEpisode) -> object:
             number = episode.number
-            videos = [(metadata.address(number, key), number in clips[key]) for key in clips]
+            videos = [(metadata.address(number, key), number in spans[key]) for key in spans]
             return episode.file, metadata.splits(number), videos
 
         for _, sharing in groupby(found, shared):
             for episodes in self._in_runs(list(sharing)):
                 numbers = [episode.number for episode in episodes]
-                if unplaced := [key for key in clips if numbers[0] not in clips[key]]:
+                if unplaced := [key for key in spans if numbers[0] not in spans[key]]:
                     cause = f"{metadata.place}: meta/episodes does not say where in {unplaced[0]}"
                     self._doubtful |= {n: f"{cause} episode {n} lies" for n in numbers}
                 elif (files := self._videos(numbers)) is not None:
                     videos = {
-                        camera: (file, [clips[camera.key][number] for number in numbers])
+                        camera: (file, [spans[camera.key][number] for number in numbers])
                         for camera, file in zip(self._cameras, files, strict=True)
                     }
                     first, images = episodes[0], self._linked_images(episodes[0].file)
-                    yield Run(
+                    yield LeRobotUnit(
                         name=f"{first.file}, episodes from {first.number}",
                         files=(first.file, *files, *images.values()),
                         metadata_files=tuple(metadata.files_read),
@@ -160,7 +160,7 @@ class Planner:
                         texts=texts,
                     )
 
-    def _in_runs(self, episodes: list[Entry]) -> Iterator[list[Entry]]:
+    def _in_runs(self, episodes: list[PlannedEpisode]) -> Iterator[list[PlannedEpisode]]:
         start = size = 0
         for stop, episode in enumerate(episodes, 1):
             size += episode.size
@@ -178,7 +178,9 @@ class Planner:
                 case []:
                     self._report_missing(self._metadata.videos.path(address), numbers)
                 case files:
-                    self._doubtful |= {n: _twins(files, f"frames of episode {n}") for n in numbers}
+                    self._doubtful |= {
+                        n: _duplicate_message(files, f"frames of episode {n}") for n in numbers
+                    }
         return videos if len(videos) == len(self._cameras) else None
 
     def _linked_images(self, file: File) -> dict[str, File]:
@@ -224,5 +226,5 @@ class Planner:
         )
 
 
-def _twins(files: list[File], what: str) -> str:
+def _duplicate_message(files: list[File], what: str) -> str:
     return f"{some_of(dict.fromkeys(files))}: {what} lie in several places, and one must go"

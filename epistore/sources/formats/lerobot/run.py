@@ -13,17 +13,17 @@ from epistore.core.rows import Array, field_of
 from epistore.io.file import File
 from epistore.sources.containers.arrow import open_parquet
 from epistore.sources.containers.video import Video
-from epistore.sources.formats.lerobot.cameras import Camera, Clip
-from epistore.sources.formats.lerobot.data_file import EPISODE, DataFile, scalars
-from epistore.sources.formats.lerobot.metadata import Info
+from epistore.sources.formats.lerobot.cameras import VideoCamera, VideoSpan
+from epistore.sources.formats.lerobot.data_file import EPISODE, ParquetSteps, scalars
+from epistore.sources.formats.lerobot.metadata import InfoJson
 from epistore.sources.formats.lerobot.names import camera_names, remember_key
 from epistore.sources.formats.lerobot.scores import EpisodeScore
-from epistore.sources.formats.lerobot.texts import Texts
+from epistore.sources.formats.lerobot.texts import TaskTexts
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 
 @dataclass(frozen=True)
-class Entry:
+class PlannedEpisode:
     """One episode, and where it lies."""
 
     number: int
@@ -38,21 +38,21 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Unit):
-    entries: list[Entry]
-    videos: dict[Camera, tuple[File, list[Clip]]]
+class LeRobotUnit(Unit):
+    entries: list[PlannedEpisode]
+    videos: dict[VideoCamera, tuple[File, list[VideoSpan]]]
     """Each camera's file, with a clip for each entry."""
     images: dict[str, File]
-    info: Info
-    texts: tuple[Texts, ...]
+    info: InfoJson
+    texts: tuple[TaskTexts, ...]
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         with open_parquet(self.entries[0].file) as parquet, ExitStack() as stack:
             videos = {
-                camera: stack.enter_context(closing(camera.open(file, clips)))
-                for camera, (file, clips) in self.videos.items()
+                camera: stack.enter_context(closing(camera.open(file, spans)))
+                for camera, (file, spans) in self.videos.items()
             }
-            data = DataFile(parquet, self.info.features, request)
+            data = ParquetSteps(parquet, self.info.features, request)
             for at, table in enumerate(data.slices([entry.rows for entry in self.entries])):
                 try:
                     yield self._episode(at, data, table, videos, request)
@@ -60,7 +60,12 @@ class Run(Unit):
                     yield error
 
     def _episode(
-        self, at: int, data: DataFile, table: Any, videos: dict[Camera, Video], request: Request
+        self,
+        at: int,
+        data: ParquetSteps,
+        table: Any,
+        videos: dict[VideoCamera, Video],
+        request: Request,
     ) -> SourceEpisode:
         entry = self.entries[at]
         place = f"{entry.file}, episode {entry.number}"
@@ -78,8 +83,8 @@ class Run(Unit):
         if seconds is None or not np.isfinite(seconds).all():
             seconds = np.arange(len(table)) / (self.info.fps or np.inf)
         episode = SourceEpisode(place, {}, dict(entry.attrs))
-        for camera, (_, clips) in self.videos.items():
-            frames = camera.frames(videos[camera], clips[at], seconds.astype(float), request)
+        for camera, (_, spans) in self.videos.items():
+            frames = camera.frames(videos[camera], spans[at], seconds.astype(float), request)
             episode.fields[camera.name] = frames
             remember_key(episode.attrs, camera.name, camera.key)
         data.fill(episode, table, self.images)
@@ -112,7 +117,7 @@ def _falls(values: Array) -> bool:
     return bool((values[1:] < values[:-1]).any())
 
 
-def _remember_depth_units(episode: SourceEpisode, info: Info) -> None:
+def _remember_depth_units(episode: SourceEpisode, info: InfoJson) -> None:
     """Of depth images. Depth video is stored as metres, whatever it was recorded in."""
     for key, name in camera_names(info.features).items():
         feature, rows = info.features[key], episode.fields.get(name)

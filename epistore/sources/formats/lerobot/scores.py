@@ -13,7 +13,7 @@ from epistore.core.rows import Array, field_of
 from epistore.io.file import File
 from epistore.sources.containers.arrow import column_rows, open_parquet
 from epistore.sources.formats.lerobot.data_file import scalars
-from epistore.sources.formats.lerobot.metadata import Metadata
+from epistore.sources.formats.lerobot.metadata import LeRobotMetadata
 from epistore.sources.source import Request, SourceEpisode
 
 
@@ -81,7 +81,7 @@ class Score:
         return EpisodeScore(self._file, self._name, self._about, steps, indices, columns)
 
 
-def scores_of(metadata: Metadata, request: Request) -> Iterator[Score]:
+def scores_of(metadata: LeRobotMetadata, request: Request) -> Iterator[Score]:
     for file in metadata.matching(rf"{SCORES}/[^./][^/]*\.parquet"):
         with open_parquet(file) as parquet:
             marks = parquet.schema_arrow.metadata or {}

@@ -8,12 +8,12 @@ from epistore.core.lerobot_language import PERSISTENT, subtasks_of, timed_messag
 from epistore.core.rows import Array, object_rows
 from epistore.sources.containers.arrow import python_values
 from epistore.sources.formats.lerobot.data_file import scalars
-from epistore.sources.formats.lerobot.metadata import Metadata
+from epistore.sources.formats.lerobot.metadata import LeRobotMetadata
 from epistore.sources.source import Request, SourceEpisode
 
 
 @dataclass(frozen=True)
-class Texts:
+class TaskTexts:
     name: str
     """Of the field and of the attr: "task" or "subtask"."""
     by_index: Mapping[int, str]
@@ -57,10 +57,10 @@ class Texts:
         return []
 
 
-def texts_of(metadata: Metadata) -> tuple[Texts, ...]:
+def texts_of(metadata: LeRobotMetadata) -> tuple[TaskTexts, ...]:
     tasks, subtasks = metadata.texts["task"], metadata.texts["subtask"]
     listed = (row.get("tasks") for row in metadata.episodes.values())
     return (
-        Texts("task", tasks, any(isinstance(each, list) and len(each) > 1 for each in listed)),
-        Texts("subtask", subtasks, bool(subtasks) or PERSISTENT in metadata.info.features),
+        TaskTexts("task", tasks, any(isinstance(each, list) and len(each) > 1 for each in listed)),
+        TaskTexts("subtask", subtasks, bool(subtasks) or PERSISTENT in metadata.info.features),
     )

@@ -14,7 +14,7 @@ from epistore.io.listing import Listing
 from epistore.sources.containers.json_lines import is_cut_in_first_line
 from epistore.sources.conventions.columns import Schema, SchemaSurvey
 from epistore.sources.formats.maze.images import images_for, is_image_archive, read_image
-from epistore.sources.formats.maze.table import EpisodeLines, Position, episodes_of
+from epistore.sources.formats.maze.table import EpisodeLines, LineStart, episodes_of
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 LastLine = Literal["step", "final"]
@@ -52,7 +52,7 @@ class Maze(Format):
         is_alone = len({table.path.parent for table in tables}) == 1
         tables = [table for table in tables if table.path.stem == request.split] or tables
         schema_survey = SchemaSurvey()
-        surveys = [_Survey.of(table, schema_survey, request) for table in tables]
+        surveys = [_MazeSurvey.of(table, schema_survey, request) for table in tables]
         if request.split is None:
             _refuse_overlap(surveys)
         schema = schema_survey.schema(request.note)
@@ -71,7 +71,7 @@ class Maze(Format):
             if survey.stems and request.wants(_CAMERA):
                 images = images_for(survey.table, survey.stems, listing, is_alone)
             units += [
-                _Lines(
+                _MazeUnit(
                     name=f"{survey.table}, line {run.start.number}",
                     files=(survey.table, *run.images.values()),
                     size=run.size,
@@ -88,29 +88,29 @@ class Maze(Format):
 
 
 @dataclass
-class _Run:
+class _EpisodeRun:
     """Consecutive episodes of a table."""
 
-    start: Position
+    start: LineStart
     episodes: int = 0
     size: int = 0
     images: dict[str, File] = field(default_factory=dict)
 
 
 @dataclass
-class _Survey:
+class _MazeSurvey:
     """What a first pass over a table shows."""
 
     table: File
-    episodes: list[tuple[Position, list[str]]] = field(default_factory=list)
+    episodes: list[tuple[LineStart, list[str]]] = field(default_factory=list)
     """Where each starts, and the stems of its images."""
     stems: set[str] = field(default_factory=set)
     maze_varies: bool = False
 
     @classmethod
-    def of(cls, table: File, schema_survey: SchemaSurvey, request: Request) -> "_Survey":
+    def of(cls, table: File, schema_survey: SchemaSurvey, request: Request) -> "_MazeSurvey":
         survey = cls(table)
-        for episode in episodes_of(table, Position(0, 1), request):
+        for episode in episodes_of(table, LineStart(0, 1), request):
             if episode.error is not None and not request.skip_bad:
                 raise episode.error
             survey.episodes.append((episode.start, episode.stems))
@@ -120,11 +120,11 @@ class _Survey:
             survey.maze_varies |= bool(episode.pieces) and episode.maze is None
         return survey
 
-    def runs(self, images: dict[str, File]) -> list[_Run]:
-        runs: list[_Run] = []
+    def runs(self, images: dict[str, File]) -> list[_EpisodeRun]:
+        runs: list[_EpisodeRun] = []
         for start, stems in self.episodes:
             if not runs or runs[-1].size >= _UNIT_BYTES:
-                runs.append(_Run(start))
+                runs.append(_EpisodeRun(start))
             found = {stem: images[stem] for stem in stems if stem in images}
             runs[-1].episodes += 1
             runs[-1].images.update(found)
@@ -134,8 +134,8 @@ class _Survey:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Lines(Unit):
-    run: _Run
+class _MazeUnit(Unit):
+    run: _EpisodeRun
     schema: Schema
     maze_is_attr: bool
     last_line: LastLine
@@ -196,7 +196,7 @@ def _is_damaged(file: File) -> bool:
     return is_known or file.is_lfs_pointer or (b'"obs"' in head and is_cut_in_first_line(head))
 
 
-def _refuse_overlap(surveys: list[_Survey]) -> None:
+def _refuse_overlap(surveys: list[_MazeSurvey]) -> None:
     for first, second in combinations(surveys, 2):
         paths = first.table.path, second.table.path
         are_published = {path.stem.lower() for path in paths} <= _PUBLISHED_SPLITS

@@ -13,14 +13,14 @@ from epistore.io.file import File
 from epistore.sources.containers.json_lines import parse_line
 from epistore.sources.containers.lines import Line, lines_of
 from epistore.sources.conventions.columns import FieldArrays, columns_from, merged
-from epistore.sources.conventions.step_table import Note, Wants, squeezed
-from epistore.sources.source import Request
+from epistore.sources.conventions.step_table import squeezed
+from epistore.sources.source import Note, Request, Wants
 
 _REMEDY = "Mend the line, or go on without its episode with --skip-bad."
 _RAISED_FLAG = re.compile(rb'"episode_starts"\s*:\s*(1|true)')
 
 
-class Position(NamedTuple):
+class LineStart(NamedTuple):
     offset: int
     number: int
 
@@ -29,7 +29,7 @@ class Position(NamedTuple):
 class EpisodeLines:
     """The lines of one episode, parsed."""
 
-    start: Position
+    start: LineStart
     is_cut: bool
     """Whether it lacks a start flag."""
     numbers: list[int] = field(default_factory=list)
@@ -48,7 +48,7 @@ class EpisodeLines:
         return first if is_constant else None
 
 
-def episodes_of(table: File, start: Position, request: Request) -> Iterator[EpisodeLines]:
+def episodes_of(table: File, start: LineStart, request: Request) -> Iterator[EpisodeLines]:
     for episode in _rejoined(_cut_at_flags(table, start), request.note):
         if episode.error is None:
             try:
@@ -58,7 +58,7 @@ def episodes_of(table: File, start: Position, request: Request) -> Iterator[Epis
         yield episode
 
 
-def _cut_at_flags(table: File, start: Position) -> Iterator[EpisodeLines]:
+def _cut_at_flags(table: File, start: LineStart) -> Iterator[EpisodeLines]:
     episode = None
     for line in lines_of(table, *start):
         try:
@@ -70,7 +70,7 @@ def _cut_at_flags(table: File, start: Position) -> Iterator[EpisodeLines]:
         if episode is None or is_start:
             if episode is not None:
                 yield episode
-            episode = EpisodeLines(Position(line.offset, line.number), is_cut=not is_start)
+            episode = EpisodeLines(LineStart(line.offset, line.number), is_cut=not is_start)
         episode.numbers.append(line.number)
         episode.rows.append(row)
         episode.error = episode.error or error

@@ -25,7 +25,7 @@ _TIME = "int32 sec\nuint32 nanosec"
 _MAX_PADDING = 7
 
 
-class _Member(NamedTuple):
+class _Declaration(NamedTuple):
     name: str
     type: str
     is_array: bool
@@ -57,7 +57,7 @@ def _short(name: str) -> str:
     return name.strip().replace("/msg/", "/")
 
 
-def _members(owner: str, text: str) -> list[_Member]:
+def _members(owner: str, text: str) -> list[_Declaration]:
     members = []
     for line in filter(None, (line.partition("#")[0].strip() for line in text.splitlines())):
         if (found := _MEMBER.match(line)) is None:
@@ -66,12 +66,12 @@ def _members(owner: str, text: str) -> list[_Member]:
         if kind not in (*_NUMBERS, "string", "wstring") and "/" not in kind:
             kind = "std_msgs/Header" if kind == "Header" else f"{owner.partition('/')[0]}/{kind}"
         if not is_constant:
-            members.append(_Member(name, _short(kind), bool(brackets), int(length or 0)))
+            members.append(_Declaration(name, _short(kind), bool(brackets), int(length or 0)))
     return members
 
 
 class _Reader:
-    def __init__(self, types: dict[str, list[_Member]], data: bytes) -> None:
+    def __init__(self, types: dict[str, list[_Declaration]], data: bytes) -> None:
         self.values: dict[str, Any] = {}
         self._types, self._dtypes = types, _DTYPES[data[1]]
         self._length = struct.Struct("<I" if data[1] else ">I")

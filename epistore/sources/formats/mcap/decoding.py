@@ -17,7 +17,7 @@ from epistore.core.extras import require
 from epistore.sources.formats.mcap.cdr import MAX_DEPTH, MAX_VALUES, CdrDecoder
 from epistore.sources.formats.mcap.records import ZSTD_MAGIC, Channel, unpack_message
 
-Values = dict[str, Any]
+MessageValues = dict[str, Any]
 
 CONVERT = "rosbags-convert --src BAG --dst FOLDER --dst-storage mcap"
 
@@ -25,7 +25,7 @@ CONVERT = "rosbags-convert --src BAG --dst FOLDER --dst-storage mcap"
 _PROTOBUF_DTYPES = {1: "i4", 2: "i8", 3: "u4", 4: "u8", 5: "f8", 6: "f4", 7: "?", 8: "i4"}
 
 
-def decode(channel: Channel, data: bytes) -> Values:
+def decode(channel: Channel, data: bytes) -> MessageValues:
     """Raises ValueError with the cause."""
     try:
         return _with_joints_as_arrays(_decoder(channel)(data))
@@ -34,7 +34,7 @@ def decode(channel: Channel, data: bytes) -> Values:
 
 
 @lru_cache(maxsize=256)
-def _decoder(channel: Channel) -> Callable[[bytes], Values]:
+def _decoder(channel: Channel) -> Callable[[bytes], MessageValues]:
     if (channel.encoding, channel.schema_encoding) == ("cdr", "ros2msg"):
         cdr = CdrDecoder(channel.type, channel.schema.decode(errors="replace"))
         return lambda data: cdr(unpack_message(data) if data.startswith(ZSTD_MAGIC) else data)
@@ -50,7 +50,7 @@ def _decoder(channel: Channel) -> Callable[[bytes], Values]:
     raise ValueError(f"it is {channel.encoding} with {schema}, not ROS 2, protobuf or JSON")
 
 
-def _protobuf_decoder(channel: Channel) -> Callable[[bytes], Values]:
+def _protobuf_decoder(channel: Channel) -> Callable[[bytes], MessageValues]:
     from google.protobuf.message import DecodeError
 
     factory = require("mcap_protobuf.decoder", "mcap", channel.topic).DecoderFactory()
@@ -61,7 +61,7 @@ def _protobuf_decoder(channel: Channel) -> Callable[[bytes], Values]:
     except faults as error:
         raise ValueError(f"its schema is damaged: {error}") from error
 
-    def decode_protobuf(data: bytes) -> Values:
+    def decode_protobuf(data: bytes) -> MessageValues:
         try:
             return _from_protobuf(parse(data), "", {}, (), count())
         except DecodeError as error:
@@ -71,8 +71,8 @@ def _protobuf_decoder(channel: Channel) -> Callable[[bytes], Values]:
 
 
 def _from_protobuf(
-    message: Any, prefix: str, values: Values, above: tuple[Any, ...], visits: "count[int]"
-) -> Values:
+    message: Any, prefix: str, values: MessageValues, above: tuple[Any, ...], visits: "count[int]"
+) -> MessageValues:
     """A field that is not set has its default, unless it is optional or one of several."""
     above = (*above, message.DESCRIPTOR)
     for field in message.DESCRIPTOR.fields:
@@ -107,7 +107,7 @@ def _protobuf_value(value: Any, cpp_type: int, is_list: bool) -> Any:
     return [text for text in value if isinstance(text, str)] if is_list else value
 
 
-def _from_json(value: Any, schema: Any, path: str, values: Values) -> Values:
+def _from_json(value: Any, schema: Any, path: str, values: MessageValues) -> MessageValues:
     """A null is left out. The schema only says which whole numbers are floats."""
     if len(values) > MAX_VALUES:
         raise ValueError("it has too many nested fields")
@@ -145,7 +145,7 @@ def _json_numbers(value: Any, schema: Any) -> Any:
     return (numbers.astype(float) if _part(schema, "type") == "number" else numbers)[()]
 
 
-def _with_joints_as_arrays(values: Values) -> Values:
+def _with_joints_as_arrays(values: MessageValues) -> MessageValues:
     """A list of named entries, such as `joints.0.name` and `joints.0.position`, as arrays."""
     for first in [path for path in values if path.endswith(".0.name")]:
         group = first.removesuffix("0.name")

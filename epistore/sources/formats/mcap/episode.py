@@ -11,15 +11,25 @@ from epistore.core.episode import checked_fps
 from epistore.core.errors import EpisodeError, UsageError, some_of
 from epistore.core.rows import Rows
 from epistore.sources.formats.mcap.decoding import decode
-from epistore.sources.formats.mcap.grid import Stream
+from epistore.sources.formats.mcap.grid import MessageStream
 from epistore.sources.formats.mcap.images import image_rows, is_camera
 from epistore.sources.formats.mcap.options import McapOptions, field_pattern, is_named
 from epistore.sources.formats.mcap.records import McapFile, Message
-from epistore.sources.formats.mcap.samples import Samples, many_in_each_message, one_in_each_message
-from epistore.sources.formats.mcap.signals import Contents, Signal, is_in_list, joined, selects
-from epistore.sources.formats.mcap.steps import Stored
-from epistore.sources.formats.mcap.topics import Spool, Topic, collect, listed
-from epistore.sources.formats.mcap.video import Video, codec_of
+from epistore.sources.formats.mcap.samples import (
+    SensorSamples,
+    many_in_each_message,
+    one_in_each_message,
+)
+from epistore.sources.formats.mcap.signals import (
+    Signal,
+    TopicContents,
+    is_in_list,
+    joined,
+    pattern_selects,
+)
+from epistore.sources.formats.mcap.steps import StoredTopics
+from epistore.sources.formats.mcap.topics import MessageSpool, Topic, collect, topic_list
+from epistore.sources.formats.mcap.video import TopicVideo, codec_of
 from epistore.sources.source import Request, SourceEpisode
 
 # Logs and the like: they come at no steady rate, and say nothing of a step.
@@ -38,10 +48,10 @@ class EpisodeBuilder:
         self._place, self._options, self._request = place, options, request
         self._sample_patterns = [*options.samples, *options.sample_blocks]
         self._role_patterns = [*chain(*options.roles.values()), *self._sample_patterns]
-        self._contents = cache(Contents)
+        self._contents = cache(TopicContents)
         self._attrs: dict[str, Any] = {}
 
-    def build(self, files: Sequence[McapFile], spool: Spool) -> SourceEpisode:
+    def build(self, files: Sequence[McapFile], spool: MessageSpool) -> SourceEpisode:
         options, note = self._options, self._request.note
         topics = collect(self._messages(files), spool, options.clock, self._is_kept)
         if not topics:
@@ -60,8 +70,8 @@ class EpisodeBuilder:
         sampled = dict(self._sampled(topics))
         rewards = [s for s in roles.get("rewards", []) if not is_named(s.topic.name, options.hold)]
         in_roles = [signal for each in roles.values() for signal in each if signal not in rewards]
-        stored = Stored(
-            cameras=[c.stream if isinstance(c, Video) else c for c in cameras.values()],
+        stored = StoredTopics(
+            cameras=[c.stream if isinstance(c, TopicVideo) else c for c in cameras.values()],
             sampled=[samples.stream for samples in sampled.values()],
             named=[*in_roles, *others.values()] if options.topics else in_roles,
             rewards=rewards,
@@ -70,9 +80,9 @@ class EpisodeBuilder:
         if not stored:
             raise EpisodeError(
                 f"nothing in it is stored. Name fields with -o observations=TOPIC.FIELD, and check "
-                f"--keep and --drop. Its topics are {listed(topics)}."
+                f"--keep and --drop. Its topics are {topic_list(topics)}."
             )
-        ticks, masks, rows = stored.on_grid(fps, note)
+        step_times, masks, rows = stored.on_grid(fps, note)
 
         fields: dict[str, Rows] = {}
         names = {name: signal.joints for name, signal in others.items()}
@@ -81,13 +91,13 @@ class EpisodeBuilder:
             note(f"{role}: {some_of((signal.label for signal in parts), 8)}")
         for topic, camera in cameras.items():
             fields[_camera_name(topic.name)] = (
-                camera.rows(ticks)
-                if isinstance(camera, Video)
-                else image_rows(topic, camera.numbers_at(ticks), note)
+                camera.rows(step_times)
+                if isinstance(camera, TopicVideo)
+                else image_rows(topic, camera.numbers_at(step_times), note)
             )
         fields |= {name: rows[signal] for name, signal in others.items()}
         for name, samples in sampled.items():
-            fields[name], fields[f"{name}_times"] = samples.by_step(ticks, fps)
+            fields[name], fields[f"{name}_times"] = samples.by_step(step_times, fps)
             if samples.names:
                 note(f"{name}: {some_of(samples.names, 12)}")
         note(
@@ -96,7 +106,7 @@ class EpisodeBuilder:
         if not options.actions and "actions" not in fields:
             note("no topic is taken for actions. Name one with -o actions=TOPIC.FIELD")
         attrs = {f"extra/{k}" if k in _OWN_ATTRS else k: v for k, v in self._attrs.items()}
-        attrs |= {"fps": fps, "start_time_ns": int(ticks[0])}
+        attrs |= {"fps": fps, "start_time_ns": int(step_times[0])}
         if files[-1].is_cut:
             note("some recordings are cut off, and give what they hold; attrs has 'incomplete'")
             attrs["incomplete"] = True
@@ -122,7 +132,7 @@ class EpisodeBuilder:
         except ValueError:
             raise UsageError(
                 f"{self._place}: its topics each have their own rate, so say how many steps a "
-                f"second to take, as with --fps 30. They are {listed(topics)}."
+                f"second to take, as with --fps 30. They are {topic_list(topics)}."
             ) from None
         return fps
 
@@ -153,7 +163,7 @@ class EpisodeBuilder:
         paths = [
             path
             for path, value in values.items()
-            if not isinstance(value, list) and any(selects(each, path) for each in patterns)
+            if not isinstance(value, list) and any(pattern_selects(each, path) for each in patterns)
         ]
         wanted = [wants(self._own_name(channel.topic, path)) for path in paths]
         return any(wanted) if wanted else wants(_field_name(channel.topic))
@@ -173,7 +183,7 @@ class EpisodeBuilder:
         found = self._named_fields(role, patterns, topics)
         return [Signal(self._contents(topic), path, self._options) for topic, path in found]
 
-    def _sampled(self, topics: list[Topic]) -> Iterator[tuple[str, Samples]]:
+    def _sampled(self, topics: list[Topic]) -> Iterator[tuple[str, SensorSamples]]:
         readers = {"samples": one_in_each_message, "sample_blocks": many_in_each_message}
         for option, read in readers.items():
             paths: dict[Topic, list[str]] = {}
@@ -195,14 +205,14 @@ class EpisodeBuilder:
                 if part is not None and not is_camera(topic.channel):
                     contents = self._contents(topic)
                     available += [f"{topic.name}.{path}" for path in contents.forms]
-                    chosen = [path for path in contents.forms if selects(part, path)]
+                    chosen = [path for path in contents.forms if pattern_selects(part, path)]
                     numbers = [path for path in chosen if not contents.is_text(path)]
                     paths += [(topic, path) for path in numbers or chosen]
             if not paths:
                 choices = f"fields with values are {some_of(available, 40)}" if available else ""
                 raise EpisodeError(
                     f"-o {option}={pattern} names nothing in it, or only a camera. The "
-                    f"{choices or 'topics are ' + listed(topics)}."
+                    f"{choices or 'topics are ' + topic_list(topics)}."
                 )
             found |= dict.fromkeys(paths)
         return list(found)
@@ -220,7 +230,9 @@ class EpisodeBuilder:
             paths = []
             if topic.is_kept and (patterns := self._own_patterns(topic.name)):
                 contents = self._contents(topic)
-                paths = [p for p in contents.forms if any(selects(each, p) for each in patterns)]
+                paths = [
+                    p for p in contents.forms if any(pattern_selects(each, p) for each in patterns)
+                ]
                 if patterns == [""] and any(map(is_in_list, contents.forms)):
                     self._request.note(f"{topic.name}: its lists of messages are left out")
                 for path in paths:
@@ -239,7 +251,7 @@ class EpisodeBuilder:
         found = {
             _field_name(topic.name, path): value
             for path, value in values.items()
-            if selects("", path)
+            if pattern_selects("", path)
         }
         size = sum(len(v) if isinstance(v, str | list) else v.nbytes for v in found.values())
         if not found or size > _MAX_UNNAMED_BYTES or topic.channel.type.startswith(_HOUSEKEEPING):
@@ -248,10 +260,10 @@ class EpisodeBuilder:
         self._request.note(f"{topic.name} has a single message, which goes to attrs")
         return True
 
-    def _camera(self, topic: Topic) -> Video | Stream:
+    def _camera(self, topic: Topic) -> TopicVideo | MessageStream:
         if (codec := codec_of(topic.values(0))) is not None:
-            return Video(topic, codec, self._options, self._request.note)
-        return Stream(topic, np.arange(topic.count), self._options)
+            return TopicVideo(topic, codec, self._options, self._request.note)
+        return MessageStream(topic, np.arange(topic.count), self._options)
 
 
 def _camera_name(topic: str) -> str:

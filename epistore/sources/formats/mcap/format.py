@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 from epistore.core.errors import SourceError, some_of
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.formats.mcap.decoding import CONVERT, Values, decode
+from epistore.sources.formats.mcap.decoding import CONVERT, MessageValues, decode
 from epistore.sources.formats.mcap.episode import EpisodeBuilder
 from epistore.sources.formats.mcap.images import is_camera, is_unnamed_bgr
 from epistore.sources.formats.mcap.joints import published_order
 from epistore.sources.formats.mcap.options import McapOptions, is_named
-from epistore.sources.formats.mcap.recordings import Recording, is_bag_metadata, recordings
+from epistore.sources.formats.mcap.recordings import McapRecording, is_bag_metadata, recordings
 from epistore.sources.formats.mcap.records import MAGIC, Channel, McapFile
-from epistore.sources.formats.mcap.topics import Spool
+from epistore.sources.formats.mcap.topics import MessageSpool
 from epistore.sources.formats.mcap.video import codec_of
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -67,7 +67,7 @@ class Mcap(McapOptions):
             for each in found
         ]
 
-    def _joints_of_first(self, found: list[Recording]) -> list[str]:
+    def _joints_of_first(self, found: list[McapRecording]) -> list[str]:
         """All episodes take this order. A joint may come late, so the whole of it is read."""
         for recording in found:
             with suppress(SourceError):  # reading it will report that, or skip it
@@ -76,7 +76,7 @@ class Mcap(McapOptions):
         return []
 
 
-def _has_camera(file: File, is_meant: Callable[[Channel, Values], object]) -> bool:
+def _has_camera(file: File, is_meant: Callable[[Channel, MessageValues], object]) -> bool:
     """Going by the file's start."""
     size = 0
     with suppress(ValueError):
@@ -100,7 +100,7 @@ class _RecordingUnit(Unit):
         files = [McapFile(file) for file in self.files]
         with tempfile.TemporaryFile(prefix="epistore-") as scratch:
             builder = EpisodeBuilder(self.name, self.options, request)
-            yield builder.build(files, Spool(self.name, scratch))
+            yield builder.build(files, MessageSpool(self.name, scratch))
 
     def changed_meaning(self, options: Mapping[str, Any]) -> str:
         if "sort" in options:  # that option came with today's meanings

@@ -1,7 +1,7 @@
 """The times of an episode's steps, and the message of each stream that is in force at each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from epistore.core.errors import EpisodeError
 from epistore.core.rows import Array
 from epistore.sources.formats.mcap.options import McapOptions, is_named
 from epistore.sources.formats.mcap.topics import SECOND, Topic
+from epistore.sources.source import Note
 
 # A topic is silent once its last message is older than both of these.
 _SILENT_INTERVALS = 3
@@ -21,7 +22,7 @@ _SLOW_SECONDS = 0.4
 _FEWEST_FALLS_OF_DISORDER, _SHARE_OF_DISORDER = 4, 0.2
 
 
-class Stream:
+class MessageStream:
     """Some messages of a topic, by time. Of two with one time, the later in the file counts."""
 
     def __init__(
@@ -29,7 +30,7 @@ class Stream:
     ) -> None:
         """`reordered` is how many messages may precede one that has an earlier time."""
         self.name, self.topic = topic.name, topic
-        timed = numbers[numbers >= topic.untimed]
+        timed = numbers[numbers >= topic.untimed_count]
         # What was logged before the clock ran is of unknown age, but never from the future.
         is_still_in_force = is_named(topic.name, options.hold) or not len(timed)
         if not (topic.clock == "log" and is_still_in_force):
@@ -46,18 +47,18 @@ class Stream:
         self._in_file = numbers[:0] if options.sort else numbers
         self._reordered = reordered
 
-    def positions(self, ticks: Array) -> Array:
+    def positions(self, step_times: Array) -> Array:
         """For each time, which of `numbers` is the latest at or before it."""
-        return np.searchsorted(self.times, ticks, side="right") - 1
+        return np.searchsorted(self.times, step_times, side="right") - 1
 
-    def numbers_at(self, ticks: Array) -> Array:
-        numbers: Array = self.numbers[self.positions(ticks)]
+    def numbers_at(self, step_times: Array) -> Array:
+        numbers: Array = self.numbers[self.positions(step_times)]
         return numbers
 
-    def is_fresh(self, ticks: Array) -> Array:
+    def is_fresh(self, step_times: Array) -> Array:
         """For each time, whether it has a message by then that is not too old."""
-        positions = self.positions(ticks)
-        is_fresh: Array = (positions >= 0) & (ticks - self.times[positions] <= self.max_age)
+        positions = self.positions(step_times)
+        is_fresh: Array = (positions >= 0) & (step_times - self.times[positions] <= self.max_age)
         return is_fresh
 
     def refuse_jump_back(self, step: float) -> None:
@@ -91,7 +92,9 @@ def _usual_interval(times: Array) -> float:
     return float(np.quantile(intervals, 0.5, method="lower")) if len(intervals) else 0
 
 
-def spanning(cameras: Sequence[Stream], others: Sequence[Stream]) -> list[Stream]:
+def deciding_streams(
+    cameras: Sequence[MessageStream], others: Sequence[MessageStream]
+) -> list[MessageStream]:
     """Where no topic is named, those that say when the episode runs: all but the slow and late."""
     leading = cameras or [max(others, key=lambda stream: len(stream.times))]
     latest_start = max(int(stream.times[0]) for stream in leading) + _EDGE_SECONDS * SECOND
@@ -100,18 +103,21 @@ def spanning(cameras: Sequence[Stream], others: Sequence[Stream]) -> list[Stream
     return list(dict.fromkeys([*leading, *(s for s in fast if s.times[0] <= latest_start)]))
 
 
-def lay_grid(
-    streams: Sequence[Stream], bystanders: Sequence[Stream], fps: float, note: Callable[[str], None]
+def step_grid(
+    streams: Sequence[MessageStream],
+    unnamed_streams: Sequence[MessageStream],
+    fps: float,
+    note: Note,
 ) -> tuple[Array, Array]:
     """The time of each step, and whether it is valid.
 
     It starts once every stream has a message, and ends with the first stream to end. One that
     ends long before the others does not cut them short: once it is silent, it masks the steps.
-    `bystanders` have no say, except that the start waits a moment for their first messages.
+    `unnamed_streams` have no say, except that the start waits a moment for their first messages.
     """
     latest = max(streams, key=lambda stream: int(stream.times[0]))
     start = int(latest.times[0])
-    firsts = (int(stream.times[0]) for stream in bystanders)
+    firsts = (int(stream.times[0]) for stream in unnamed_streams)
     start = max([start, *(first for first in firsts if first - start <= _SILENT_SECONDS * SECOND)])
     steady = [stream for stream in streams if stream.max_age < math.inf]
     end = max(start, *(int(stream.times[-1]) for stream in steady or streams))
@@ -133,14 +139,14 @@ def lay_grid(
             f"it lasts {(end - start) / SECOND:,.1f} s, which at {fps:g} fps is far more steps "
             "than it has messages. Lower --fps, or if its clock jumps, choose another -o clock=."
         )
-    ticks = start + np.rint(np.arange(int(steps) + 1) * (SECOND / fps)).astype(np.int64)
-    masks = np.ones(len(ticks), bool)
+    step_times = start + np.rint(np.arange(int(steps) + 1) * (SECOND / fps)).astype(np.int64)
+    masks = np.ones(len(step_times), bool)
     for stream in steady:
-        is_fresh = stream.is_fresh(ticks)
+        is_fresh = stream.is_fresh(step_times)
         if not is_fresh.all():
             note(
                 f"{stream.name} falls silent, and those steps are masked. If it is published only "
                 f"on a change, use -o hold={stream.name}; -o max_age=SECONDS allows longer gaps"
             )
         masks &= is_fresh
-    return ticks, masks
+    return step_times, masks

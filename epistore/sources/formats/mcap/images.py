@@ -13,9 +13,10 @@ from epistore.core.errors import EpisodeError
 from epistore.core.fields import Field
 from epistore.core.images import MAX_PIXELS, decode_image
 from epistore.core.rows import Array, EncodedImages, LazyRows, Rows
-from epistore.sources.formats.mcap.decoding import Values
+from epistore.sources.formats.mcap.decoding import MessageValues
 from epistore.sources.formats.mcap.records import Channel
 from epistore.sources.formats.mcap.topics import Topic
+from epistore.sources.source import Note
 
 _CAMERA_TYPES = ("Image", "RawImage", "CompressedImage", "CompressedVideo", "FFMPEGPacket")
 _COLOURS = re.compile(r"(rgba?|bgra?|mono|bayer_[rgb]{4})(8|16)")
@@ -28,12 +29,12 @@ def is_camera(channel: Channel) -> bool:
     return re.split("[./]", channel.type)[-1] in _CAMERA_TYPES
 
 
-def is_unnamed_bgr(channel: Channel, values: Values) -> bool:
+def is_unnamed_bgr(channel: Channel, values: MessageValues) -> bool:
     """Foxglove defines 8UC3 as BGR. In ROS's own Image it is any three channels."""
     return channel.type.endswith("RawImage") and str(values.get("encoding")).lower() == "8uc3"
 
 
-def payload(values: Values) -> bytes:
+def payload_of(values: MessageValues) -> bytes:
     data = values.get("data")
     if isinstance(data, str):  # JSON
         return base64.b64decode(data)
@@ -42,7 +43,7 @@ def payload(values: Values) -> bytes:
     return data.astype(np.uint8, copy=False).tobytes()
 
 
-def image_rows(topic: Topic, numbers: Array, note: Callable[[str], None]) -> Rows:
+def image_rows(topic: Topic, numbers: Array, note: Note) -> Rows:
     first = topic.values(int(numbers[0]))
     encoding = str(first.get("format", first.get("encoding"))).lower()
     if "format" not in first:
@@ -57,11 +58,13 @@ def image_rows(topic: Topic, numbers: Array, note: Callable[[str], None]) -> Row
         return _pixel_rows(topic, numbers, _depth_pixels)
     if "compressed rgb" in encoding:
         note(f"{topic.name} has red and blue swapped back, as ROS does, and is stored as pixels")
-        return _pixel_rows(topic, numbers, lambda values: _swapped(decode_image(payload(values))))
-    return EncodedImages(_Files(topic, numbers))
+        return _pixel_rows(
+            topic, numbers, lambda values: _swapped(decode_image(payload_of(values)))
+        )
+    return EncodedImages(_ImageFiles(topic, numbers))
 
 
-class _Files(Sequence[bytes]):
+class _ImageFiles(Sequence[bytes]):
     def __init__(self, topic: Topic, numbers: Array) -> None:
         self._topic, self._numbers = topic, numbers
 
@@ -74,16 +77,18 @@ class _Files(Sequence[bytes]):
     def __getitem__(self, at: slice) -> Sequence[bytes]: ...
     def __getitem__(self, at: int | slice) -> bytes | Sequence[bytes]:
         if isinstance(at, slice):
-            return _Files(self._topic, self._numbers[at])
+            return _ImageFiles(self._topic, self._numbers[at])
         number = int(self._numbers[at])
         values = self._topic.values(number)
         try:
-            return payload(values)
+            return payload_of(values)
         except ValueError as error:
             raise self._topic.fault(number, str(error)) from error
 
 
-def _pixel_rows(topic: Topic, numbers: Array, convert: Callable[[Values], Array]) -> LazyRows:
+def _pixel_rows(
+    topic: Topic, numbers: Array, convert: Callable[[MessageValues], Array]
+) -> LazyRows:
     def frame(number: int) -> Array:
         values = topic.values(number)
         try:
@@ -98,14 +103,14 @@ def _pixel_rows(topic: Topic, numbers: Array, convert: Callable[[Values], Array]
     return LazyRows(len(numbers), Field(first.dtype, first.shape), read)
 
 
-def _raw_pixels(values: Values) -> Array:
+def _raw_pixels(values: MessageValues) -> Array:
     encoding = str(values.get("encoding")).lower()
     height, width, step = (int(values.get(key, 0)) for key in ("height", "width", "step"))
     if min(height, width) < 1 or height * width > MAX_PIXELS:
         raise ValueError(f"it claims {height}x{width} pixels")
     dtype, channels = _pixel_type(encoding)
     rows = height * 3 // 2 if encoding == "nv12" else height
-    data, row_bytes = payload(values), width * channels * dtype.itemsize
+    data, row_bytes = payload_of(values), width * channels * dtype.itemsize
     step = step or row_bytes
     if step < row_bytes or len(data) != rows * step:
         raise ValueError(
@@ -152,9 +157,9 @@ def _from_yuv(pixels: Array, encoding: str, height: int) -> Array:
     return frame_pixels(frame, Field(np.dtype(np.uint8), (height, width, 3)), VideoReformatter())
 
 
-def _depth_pixels(values: Values) -> Array:
+def _depth_pixels(values: MessageValues) -> Array:
     """ROS's compressedDepth: a header, then a PNG of the depth or of its quantised inverse."""
-    encoding, data = str(values["format"]).lower(), payload(values)
+    encoding, data = str(values["format"]).lower(), payload_of(values)
     if "rvl" in encoding:
         raise ValueError("its depth is compressed with RVL, and only PNG is read")
     codes = decode_image(data[_DEPTH_HEAD.size :])

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from epistore.sources.formats.mcap.decoding import Values, decode
+from epistore.sources.formats.mcap.decoding import MessageValues, decode
 from epistore.sources.formats.mcap.options import McapOptions, is_named
 from epistore.sources.formats.mcap.records import Message
 
 _NAME_KEYS = ("name", "names", "joint_names")
 
 
-def joints_of(values: Values, path: str) -> tuple[str, ...]:
+def joints_of(values: MessageValues, path: str) -> tuple[str, ...]:
     """The names that a message lists beside an array, or else at its top."""
     for prefix in (path[: path.rfind(".") + 1], ""):
         for key in _NAME_KEYS:

@@ -1,7 +1,6 @@
 """Which files make up one recording."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -12,12 +11,13 @@ from epistore.core.extras import require
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.formats.mcap.records import MAGIC
+from epistore.sources.source import Note
 
 METADATA = "metadata.yaml"
 _BAG_SIGN = b"rosbag2_bagfile_information"
 
 
-class Recording(NamedTuple):
+class McapRecording(NamedTuple):
     name: str
     files: tuple[File, ...]
     metadata: tuple[File, ...] = ()
@@ -28,7 +28,7 @@ class _Bag(msgspec.Struct):
     relative_file_paths: list[str]
 
 
-class _Metadata(msgspec.Struct):
+class _BagMetadata(msgspec.Struct):
     rosbag2_bagfile_information: _Bag
 
 
@@ -37,8 +37,8 @@ def is_bag_metadata(file: File) -> bool:
 
 
 def recordings(
-    files: list[File], listing: Listing, episodes: str | None, note: Callable[[str], None]
-) -> list[Recording]:
+    files: list[File], listing: Listing, episodes: str | None, note: Note
+) -> list[McapRecording]:
     folders: dict[PurePosixPath, list[File]] = defaultdict(list)
     for file in files:
         folders[file.path.parent].append(file)
@@ -50,21 +50,21 @@ def recordings(
             found += [bag] if bag.files else []
             note("the files that a metadata.yaml lists are one episode")
         elif episodes == "folder" or (episodes is None and _is_split(folder, inside)):
-            found.append(Recording(str(folder), tuple(inside)))
+            found.append(McapRecording(str(folder), tuple(inside)))
             inside = []
             note("the files of a folder are one episode. -o episodes=file makes one of each")
         if len(inside) > 1 and episodes is None:
             note("each file is an episode. -o episodes=folder joins the files of a folder")
-        found += [Recording(str(file), (file,)) for file in inside]
+        found += [McapRecording(str(file), (file,)) for file in inside]
     return found
 
 
-def _bag(metadata: File, inside: list[File], listing: Listing) -> tuple[Recording, list[File]]:
+def _bag(metadata: File, inside: list[File], listing: Listing) -> tuple[McapRecording, list[File]]:
     """The recording that it describes, and the folder's other files."""
     require("yaml", "mcap", metadata)
     folder = str(metadata.path.parent)
     try:
-        bag = msgspec.yaml.decode(metadata.read(), type=_Metadata).rosbag2_bagfile_information
+        bag = msgspec.yaml.decode(metadata.read(), type=_BagMetadata).rosbag2_bagfile_information
     except (msgspec.DecodeError, RecursionError) as error:
         raise SourceError(
             f"{metadata}: it is damaged ({' '.join(str(error).split())}). Mend it with "
@@ -81,7 +81,7 @@ def _bag(metadata: File, inside: list[File], listing: Listing) -> tuple[Recordin
             "that are there with -o episodes=folder."
         )
     rest = [file for file in inside if _plain(file.path.name) not in names]
-    return Recording(folder, files, (metadata,), fault), rest
+    return McapRecording(folder, files, (metadata,), fault), rest
 
 
 def _plain(name: str) -> str:

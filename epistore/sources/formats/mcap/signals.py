@@ -9,8 +9,8 @@ import numpy as np
 
 from epistore.core.errors import EpisodeError
 from epistore.core.rows import Array, object_rows
-from epistore.sources.formats.mcap.decoding import Values
-from epistore.sources.formats.mcap.grid import Stream
+from epistore.sources.formats.mcap.decoding import MessageValues
+from epistore.sources.formats.mcap.grid import MessageStream
 from epistore.sources.formats.mcap.joints import joints_of
 from epistore.sources.formats.mcap.options import McapOptions
 from epistore.sources.formats.mcap.topics import Topic
@@ -22,7 +22,7 @@ _STAMP_OR_LAYOUT = re.compile(r"(^|\.)(header|layout)\.|^(timestamp|frame_id)($|
 _LIST_ENTRY = re.compile(r"(^|\.)\d+(\.|$)")
 
 
-def selects(pattern: str, path: str) -> bool:
+def pattern_selects(pattern: str, path: str) -> bool:
     """A whole topic or nested message stands for its own fields, without stamps and lists."""
     if path == pattern:
         return True
@@ -36,7 +36,7 @@ def is_in_list(path: str) -> bool:
     return _LIST_ENTRY.search(path) is not None
 
 
-class Contents:
+class TopicContents:
     """Which fields each message of a topic has. Messages that are alike share one entry."""
 
     def __init__(self, topic: Topic) -> None:
@@ -51,22 +51,22 @@ class Contents:
         for kind, forms in enumerate(kinds):
             for path, form in forms:
                 self.forms.setdefault(path, {})[kind] = form
-        self._streams: dict[tuple[int, ...], Stream] = {}
+        self._streams: dict[tuple[int, ...], MessageStream] = {}
 
     def is_text(self, path: str) -> bool:
         return None in self.forms[path].values()
 
-    def stream(self, kinds: tuple[int, ...], options: McapOptions) -> Stream:
+    def stream(self, kinds: tuple[int, ...], options: McapOptions) -> MessageStream:
         if kinds not in self._streams:
             numbers = np.flatnonzero(np.isin(self._kind_of, kinds))
-            self._streams[kinds] = Stream(self.topic, numbers, options)
+            self._streams[kinds] = MessageStream(self.topic, numbers, options)
         return self._streams[kinds]
 
     def first_of(self, kind: int) -> int:
         return int(np.argmax(self._kind_of == kind))
 
 
-def _forms(values: Values) -> tuple[tuple[str, Form], ...]:
+def _forms(values: MessageValues) -> tuple[tuple[str, Form], ...]:
     forms: list[tuple[str, Form]] = []
     for path, value in values.items():
         if isinstance(value, str):
@@ -81,7 +81,7 @@ class Signal:
     """One field of a topic. Joints that are published apart, as an arm's and its gripper's often
     are, each follow their own messages."""
 
-    def __init__(self, contents: Contents, path: str, options: McapOptions) -> None:
+    def __init__(self, contents: TopicContents, path: str, options: McapOptions) -> None:
         self.topic, self.path = contents.topic, path
         forms = contents.forms[path]
         first = next(iter(forms.values()))
@@ -97,7 +97,7 @@ class Signal:
                 kinds_of.setdefault(joint, []).append(kind)
         rank = {joint: at for at, joint in enumerate(options.joints)}
         self.joints = tuple(sorted(kinds_of, key=lambda joint: rank.get(joint, len(rank))))
-        self._joints_by_stream: dict[Stream, list[str]] = {}
+        self._joints_by_stream: dict[MessageStream, list[str]] = {}
         for joint in self.joints:
             stream = contents.stream(tuple(kinds_of[joint]), options)
             self._joints_by_stream.setdefault(stream, []).append(joint)
@@ -107,7 +107,7 @@ class Signal:
     def label(self) -> str:
         return f"{self.topic.name}.{self.path}"
 
-    def in_order(self, cells: Mapping[Stream, Array]) -> Array:
+    def in_order(self, cells: Mapping[MessageStream, Array]) -> Array:
         """The rows, from each stream's `cell` at every step."""
         if not self.joints:
             return cells[self.streams[0]]
@@ -115,7 +115,7 @@ class Signal:
         rows = np.concatenate([cells[stream] for stream in self.streams], axis=1)
         return rows.take([joints.index(joint) for joint in self.joints], axis=1)
 
-    def cell(self, stream: Stream, values: Values) -> Array:
+    def cell(self, stream: MessageStream, values: MessageValues) -> Array:
         value: Array = values[self.path]
         if not self.joints:
             return value.copy() if isinstance(value, np.ndarray) else value  # a view holds it all
@@ -133,25 +133,24 @@ def _describe(form: Form) -> str:
     return f"{len(form)} named joints" if _names(form) else f"the shape {form} without names"
 
 
-def resample(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
+def resample(signals: Sequence[Signal], step_times: Array) -> dict[Signal, Array]:
     """The latest earlier message at each step."""
-    cells = _cells(signals, lambda stream: stream.numbers_at(ticks))
-    return {signal: signal.in_order(each) for signal, each in cells.items()}
+    return _rows(_cells(signals, lambda stream: stream.numbers_at(step_times)))
 
 
-def resample_with_blanks(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
+def resample_with_blanks(signals: Sequence[Signal], step_times: Array) -> dict[Signal, Array]:
     """The same for topics that may start late or fall silent at steps that are not masked."""
-    cells = _cells(signals, lambda stream: stream.numbers_at(ticks))
+    cells = _cells(signals, lambda stream: stream.numbers_at(step_times))
     for each in cells.values():
         for stream, rows in each.items():
             if rows.dtype.kind == "f":
-                rows[~stream.is_fresh(ticks)] = np.nan
+                rows[~stream.is_fresh(step_times)] = np.nan
             else:
-                rows[ticks < stream.times[0]] = "" if rows.dtype == object else 0
-    return {signal: signal.in_order(each) for signal, each in cells.items()}
+                rows[step_times < stream.times[0]] = "" if rows.dtype == object else 0
+    return _rows(cells)
 
 
-def summed(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
+def summed(signals: Sequence[Signal], step_times: Array) -> dict[Signal, Array]:
     """The sum of the messages from each step until the next. The last takes all that follow."""
     cells = _cells(signals, lambda stream: stream.numbers)
     for signal, each in cells.items():
@@ -159,24 +158,27 @@ def summed(signals: Sequence[Signal], ticks: Array) -> dict[Signal, Array]:
             if values.dtype == object:
                 raise EpisodeError(f"{signal.label} is text, and cannot be summed as rewards.")
             dtype = values.dtype if values.dtype.kind == "f" else np.result_type(values, np.int32)
-            each[stream] = np.zeros((len(ticks), *values.shape[1:]), dtype)
+            each[stream] = np.zeros((len(step_times), *values.shape[1:]), dtype)
             # A recorder rounds its times, so one nanosecond early is on time.
-            steps = np.searchsorted(ticks, stream.times + 1, side="right") - 1
+            steps = np.searchsorted(step_times, stream.times + 1, side="right") - 1
             np.add.at(each[stream], steps[steps >= 0], values[steps >= 0])
-    return {signal: signal.in_order(each) for signal, each in cells.items()}
+    return _rows(cells)
 
 
 def rows_of_messages(signals: Sequence[Signal]) -> dict[Signal, Array]:
     """A row for every message, for signals of one stream."""
-    cells = _cells(signals, lambda stream: stream.numbers)
+    return _rows(_cells(signals, lambda stream: stream.numbers))
+
+
+def _rows(cells: dict[Signal, dict[MessageStream, Array]]) -> dict[Signal, Array]:
     return {signal: signal.in_order(each) for signal, each in cells.items()}
 
 
 def _cells(
-    signals: Sequence[Signal], numbers_of: Callable[[Stream], Array]
-) -> dict[Signal, dict[Stream, Array]]:
+    signals: Sequence[Signal], numbers_of: Callable[[MessageStream], Array]
+) -> dict[Signal, dict[MessageStream, Array]]:
     """The values in some messages of each stream. A message is decoded once for all signals."""
-    cells: dict[Signal, dict[Stream, Array]] = {signal: {} for signal in signals}
+    cells: dict[Signal, dict[MessageStream, Array]] = {signal: {} for signal in signals}
     for stream in dict.fromkeys(stream for signal in signals for stream in signal.streams):
         columns: dict[Signal, list[Array]] = {s: [] for s in signals if stream in s.streams}
         decoded, values = -1, {}

@@ -15,7 +15,7 @@ from epistore.core.caching import cached_property
 from epistore.core.errors import EpisodeError, counted, some_of
 from epistore.core.rows import BLOCK_BYTES, Array
 from epistore.io.stream import write_scratch
-from epistore.sources.formats.mcap.decoding import Values, decode
+from epistore.sources.formats.mcap.decoding import MessageValues, decode
 from epistore.sources.formats.mcap.records import Message
 
 SECOND = 10**9
@@ -29,7 +29,7 @@ _STAMPS = (
 )
 
 
-class Spool:
+class MessageSpool:
     def __init__(self, place: str, file: IO[bytes]) -> None:
         self._place, self._file = place, file
         self._waiting: list[bytes] = []
@@ -55,7 +55,7 @@ class Spool:
 class Topic:
     """Messages are numbered in the order of the file. Of a topic not kept, only the first is."""
 
-    def __init__(self, first: Message, spool: Spool, clock: str, is_kept: bool) -> None:
+    def __init__(self, first: Message, spool: MessageSpool, clock: str, is_kept: bool) -> None:
         self.channel, self.name = first.channel, first.channel.topic
         self.is_kept = is_kept
         self.count = 0
@@ -88,7 +88,7 @@ class Topic:
         )
         return f"{self.name} ({self.channel.type or self.channel.encoding}, {rate})"
 
-    def values(self, number: int) -> Values:
+    def values(self, number: int) -> MessageValues:
         if self._other_type is not None:
             raise EpisodeError(
                 f"{self.name} has messages of two definitions, {self.channel.type} and "
@@ -109,7 +109,7 @@ class Topic:
         return np.fromiter(map(self._stamp, range(self.count)), np.int64, self.count)
 
     @cached_property
-    def untimed(self) -> int:
+    def untimed_count(self) -> int:
         """How many of the first messages have a zero that stands for no time at all."""
         log_times = np.frombuffer(self._log_times, np.int64)
         if self.clock == "log":
@@ -139,7 +139,7 @@ class Topic:
 
 
 def collect(
-    messages: Iterable[Message], spool: Spool, clock: str, is_kept: Callable[[Message], bool]
+    messages: Iterable[Message], spool: MessageSpool, clock: str, is_kept: Callable[[Message], bool]
 ) -> list[Topic]:
     """In the order of their names. `is_kept` is asked about each topic's first message."""
     topics: dict[str, Topic] = {}
@@ -171,5 +171,5 @@ def _clock_start(times: Array) -> int:
     return int(times[1]) if times[1] > np.diff(times[1:]).max(initial=_FIRST_GAP) else 0
 
 
-def listed(topics: Iterable[Topic]) -> str:
+def topic_list(topics: Iterable[Topic]) -> str:
     return some_of(topics, 40)

@@ -4,7 +4,7 @@ import re
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -14,15 +14,17 @@ from epistore.core.clips import Clip, ClipError, Packet, VideoCodec, keyframes_f
 from epistore.core.colours import video_field
 from epistore.core.fields import Field
 from epistore.core.images import MAX_PIXELS
-from epistore.core.rows import Array, Encoded
+from epistore.core.rows import Array
 from epistore.core.video import EncodedVideo, decode
 from epistore.sources.containers.bitstreams import READERS
-from epistore.sources.formats.mcap.decoding import Values
+from epistore.sources.containers.video_rows import VideoRows
+from epistore.sources.formats.mcap.decoding import MessageValues
 from epistore.sources.formats.mcap.frame_counter import FrameCounter
-from epistore.sources.formats.mcap.grid import Stream, max_age
-from epistore.sources.formats.mcap.images import payload
+from epistore.sources.formats.mcap.grid import MessageStream, max_age
+from epistore.sources.formats.mcap.images import payload_of
 from epistore.sources.formats.mcap.options import McapOptions
 from epistore.sources.formats.mcap.topics import Topic
+from epistore.sources.source import Note
 
 # What a format or an encoder's name contains, such as "h265" or "libx264".
 _CODECS: dict[str, VideoCodec] = {
@@ -30,46 +32,47 @@ _CODECS: dict[str, VideoCodec] = {
 }  # fmt: skip
 _START_CODE = b"\0\0\1"
 _UNIT_START = re.compile(_START_CODE + b"(.)", re.DOTALL)
-_PROVEN_PACKETS = 16
+_SAMPLED_PACKETS = 16
 _GAP_INTERVALS = 1.5
 _REORDERED_FRAMES = 17  # a frame may come before as many as 16 B-frames that are shown earlier
 
 
-def codec_of(values: Values) -> VideoCodec | None:
+def codec_of(values: MessageValues) -> VideoCodec | None:
     name = str(values.get("format", values.get("encoding"))).lower()
     return next((codec for sign, codec in _CODECS.items() if sign in name), None)
 
 
-class Video:
+class TopicVideo:
     """The packets that can be decoded, in the order of the file, without their bytes."""
 
-    def __init__(
-        self, topic: Topic, codec: VideoCodec, options: McapOptions, note: Callable[[str], None]
-    ) -> None:
+    def __init__(self, topic: Topic, codec: VideoCodec, options: McapOptions, note: Note) -> None:
         self.topic, self._codec = topic, codec
-        self._lacking: dict[int, bytes] = {}
+        self._missing_settings: dict[int, bytes] = {}
         """By message, the decoder's settings where a keyframe came without them."""
-        self._first_with: dict[bytes, int] = {}
+        self._first_keyframe_by_settings: dict[bytes, int] = {}
         """For each set of settings, the first keyframe under it."""
         self._numbers, self._is_key, self._sizes, is_break = self._scan()
-        self._settings = clips.Stream(codec, parameters=zlib.crc32(b"".join(self._first_with)))
+        self._settings = clips.Stream(
+            codec, parameters=zlib.crc32(b"".join(self._first_keyframe_by_settings))
+        )
         count, times = len(self._numbers), topic.times[self._numbers]
         # Many packets may have been lost in a silence, which a counter that wraps need not show.
         is_break[1:] |= np.diff(times) > max_age(topic, times, options)
-        self._leave_out(is_break)
+        self._keep_decodable(is_break)
         self.field = self._find_field()
         if codec != "h264":
-            self._leave_out(self._failures_after_gaps())
-        self._prove()
+            self._keep_decodable(self._failures_after_gaps())
+        self._decode_samples()
         if len(self._numbers) < count:
             note(
                 f"{topic.name}: frames are left out until a keyframe, where the video starts "
                 "without one or some of it was lost"
             )
-        self.stream = Stream(topic, self._numbers, options, _REORDERED_FRAMES)
+        self.stream = MessageStream(topic, self._numbers, options, _REORDERED_FRAMES)
 
-    def rows(self, ticks: Array) -> EncodedVideo:
-        return _VideoRows(self, np.searchsorted(self._numbers, self.stream.numbers_at(ticks)))
+    def rows(self, step_times: Array) -> EncodedVideo:
+        shown = np.searchsorted(self._numbers, self.stream.numbers_at(step_times))
+        return VideoRows(shown, self.field, self.frames, self.clips)
 
     def clips(self, shown: Array) -> Iterator[Clip]:
         """For steps that show these packets."""
@@ -101,7 +104,7 @@ class Video:
                 raise ClipError(str(error), done + error.step) from error
             done += len(clip)
 
-    def _leave_out(self, is_break: Array) -> None:
+    def _keep_decodable(self, is_break: Array) -> None:
         """Keep only the packets that a keyframe leads to, with no break on the way."""
         times = self.topic.times[self._numbers]
         is_edge = self._is_key | is_break
@@ -136,7 +139,7 @@ class Video:
         for number in range(self.topic.count):
             values = self.topic.values(number)
             try:
-                data = payload(values)
+                data = payload_of(values)
                 has_frame = self._has_frame(data)
                 headers = READERS[self._codec](data, b"")
                 is_break = self._codec == "h264" and counter.follows_a_loss(data)
@@ -149,10 +152,10 @@ class Video:
             settings |= own
             if is_key := headers.is_key and bool(settings):
                 in_force = b"".join(settings[kind] for kind in sorted(settings))
-                self._first_with.setdefault(in_force, number)
+                self._first_keyframe_by_settings.setdefault(in_force, number)
                 if own != settings:
-                    self._lacking[number] = in_force
-            if has_frame and number >= self.topic.untimed:
+                    self._missing_settings[number] = in_force
+            if has_frame and number >= self.topic.untimed_count:
                 found.extend((number, is_key, len(data), is_break))
         numbers, keys, sizes, breaks = np.array(found, np.int64).reshape(-1, 4).T
         return numbers, keys.astype(bool), sizes, breaks.astype(bool)
@@ -171,12 +174,12 @@ class Video:
 
     def _packet(self, at: int) -> Packet:
         number = int(self._numbers[at])
-        data = self._lacking.get(number, b"") + payload(self.topic.values(number))
+        data = self._missing_settings.get(number, b"") + payload_of(self.topic.values(number))
         return Packet(data, int(self._orders[at]), bool(self._is_key[at]), False)
 
     def _first_keyframes(self) -> list[int]:
         """The first of all, and the first under each set of settings."""
-        is_first = np.isin(self._numbers, list(self._first_with.values()))
+        is_first = np.isin(self._numbers, list(self._first_keyframe_by_settings.values()))
         return sorted({0, *np.flatnonzero(is_first).tolist()})
 
     def _find_field(self) -> Field:
@@ -187,10 +190,10 @@ class Video:
                 raise self.topic.fault(int(self._numbers[at]), cause)
         return field
 
-    def _prove(self) -> None:
+    def _decode_samples(self) -> None:
         """Decode a few frames, since an ingest that keeps the video decodes no others."""
         for at in self._first_keyframes():
-            stretch = np.arange(at, min(at + _PROVEN_PACKETS, len(self._numbers)))
+            stretch = np.arange(at, min(at + _SAMPLED_PACKETS, len(self._numbers)))
             stretch = stretch[self._orders[stretch] >= self._orders[at]]
             deque(self.frames(stretch[np.argsort(self._orders[stretch])]), 0)
 
@@ -209,24 +212,3 @@ class Video:
             number = int(self._numbers[keyframe])
             raise self.topic.fault(number, "its keyframe does not decode to one frame") from error
         return video_field(frame.format, frame.height, frame.width)
-
-
-class _VideoRows(EncodedVideo):
-    def __init__(self, video: Video, shown: Array) -> None:
-        self._video, self._shown = video, shown
-
-    def __len__(self) -> int:
-        return len(self._shown)
-
-    @property
-    def field(self) -> Field:
-        return self._video.field
-
-    def clips(self) -> Iterator[Clip]:
-        return self._video.clips(self._shown)
-
-    def frames(self) -> Iterator[Array]:
-        return self._video.frames(self._shown)
-
-    def between(self, start: int, stop: int) -> Encoded:
-        return _VideoRows(self._video, self._shown[start:stop])

@@ -10,11 +10,13 @@ from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.io.file import File
 from epistore.sources.containers.arrow import check_column, column_rows, open_parquet, read_table
-from epistore.sources.formats.minari.metadata import PER_ACTION, Metadata
+from epistore.sources.formats.minari.metadata import PER_ACTION, MinariMetadata
 from epistore.sources.source import Request
 
 
-def read_arrays(parts: Sequence[File], metadata: Metadata, request: Request) -> dict[str, Array]:
+def read_arrays(
+    parts: Sequence[File], metadata: MinariMetadata, request: Request
+) -> dict[str, Array]:
     """Every leaf by its path. Actions and rewards lose the last row, which only fills the table."""
     table = pa.concat_tables(
         read_table(p, _needed(p, metadata, request), checked=False) for p in parts
@@ -39,7 +41,7 @@ def read_arrays(parts: Sequence[File], metadata: Metadata, request: Request) -> 
     return arrays
 
 
-def _needed(part: File, metadata: Metadata, request: Request) -> list[str] | None:
+def _needed(part: File, metadata: MinariMetadata, request: Request) -> list[str] | None:
     """The columns of a Parquet file without the dropped ones, whose pages may be damaged."""
     if part.suffix != ".parquet":
         return None

@@ -10,10 +10,10 @@ from epistore.core.fields import in_group
 from epistore.core.rows import Array, to_array
 from epistore.sources.containers.arrays import BadArray, SourceArray
 from epistore.sources.containers.hdf5 import Hdf5Array
-from epistore.sources.conventions.series import Series, as_attrs, below
-from epistore.sources.conventions.step_table import Note, as_flags, unless_dropped
-from epistore.sources.formats.minari.metadata import FLAGS, PER_ACTION, Metadata
-from epistore.sources.source import Request, SourceEpisode
+from epistore.sources.conventions.series import Series, as_attrs, path_in_group
+from epistore.sources.conventions.step_table import as_flags, unless_dropped
+from epistore.sources.formats.minari.metadata import FLAGS, PER_ACTION, MinariMetadata
+from epistore.sources.source import Note, Request, SourceEpisode
 
 _REQUIRED = (*PER_ACTION, "observations")
 
@@ -22,7 +22,7 @@ def make_episode(
     place: str,
     arrays: Mapping[str, SourceArray],
     attrs: Mapping[str, Any],
-    metadata: Metadata,
+    metadata: MinariMetadata,
     request: Request,
 ) -> SourceEpisode:
     """`arrays` are by path: T rows for those in `PER_ACTION`, T + 1 for observations."""
@@ -84,18 +84,18 @@ def _holds_steps(column: SourceArray) -> bool:
     return not isinstance(column, Hdf5Array) or column.holds_steps
 
 
-def _series(path: str, column: SourceArray, metadata: Metadata, note: Note) -> Series:
+def _series(path: str, column: SourceArray, metadata: MinariMetadata, note: Note) -> Series:
     # Minari wrote JPEG frames before it had the flag `jpeg_encoding`, so the shapes decide.
     declared = metadata.spaces[path].shape if path in metadata.spaces else ()
     is_bytes = column.dtype in (np.dtype(object), np.dtype(np.uint8))
     is_encoded = is_bytes and len(declared) >= 2 and len(column.shape) <= 2
     if path.split("/")[0] in PER_ACTION:
         return Series(FLAGS.get(path, path), column, is_encoded=is_encoded)
-    if (name := below(path, "observations")) is None:
-        return Series.own(path, column, note)
+    if (name := path_in_group(path, "observations")) is None:
+        return Series.under_own_name(path, column, note)
     if is_encoded:
         return Series(f"frames/{name or 'image'}", column, is_encoded=True)
-    return Series.observed(name, column, note)
+    return Series.of_observation(name, column, note)
 
 
 def _decoded(series: Series, shape: tuple[int, ...], place: str) -> Array:

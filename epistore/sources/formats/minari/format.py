@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 from epistore.core.errors import SourceError
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.containers.hdf5 import Group
+from epistore.sources.containers.hdf5 import Hdf5Group
 from epistore.sources.containers.json_lines import read_json
 from epistore.sources.conventions.hdf5_episodes import ReadEpisode, episode_units
 from epistore.sources.conventions.hdf5_format import outline_of, units_of
 from epistore.sources.conventions.units import Unreadable
 from epistore.sources.formats.minari.episode import make_episode
-from epistore.sources.formats.minari.metadata import Metadata
+from epistore.sources.formats.minari.metadata import MinariMetadata
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 _METADATA = "metadata.json"
@@ -89,7 +89,7 @@ def _plan_dataset(
     if described is None:
         raise SourceError(f"{folder / _METADATA}: it is missing. Fetch the whole dataset.")
     values = read_json(described)
-    metadata = Metadata.parse(values, described)
+    metadata = MinariMetadata.parse(values, described)
     if values.get("data_format") == "hdf5":
         raise SourceError(f"{folder / _HDF5}: it is missing. Fetch the whole dataset.")
     is_whole = described in named
@@ -112,10 +112,10 @@ def _plan_dataset(
     ]
 
 
-def _plan_hdf5(described: File | None, request: Request, root: Group) -> list[Unit]:
+def _plan_hdf5(described: File | None, request: Request, root: Hdf5Group) -> list[Unit]:
     # Up to 0.4.3 the metadata is attributes of the root.
     values = root.attrs() if described is None else read_json(described)
-    metadata = Metadata.parse(values, described or root.file)
+    metadata = MinariMetadata.parse(values, described or root.file)
     names = [name for name in root.names() if re.fullmatch(r"episode_[0-9]+", name)]
     _check_count(root.file, len(names), metadata, request)
     return episode_units(
@@ -127,7 +127,7 @@ def _plan_hdf5(described: File | None, request: Request, root: Group) -> list[Un
     )
 
 
-def _check_count(place: object, found: int, metadata: Metadata, request: Request) -> None:
+def _check_count(place: object, found: int, metadata: MinariMetadata, request: Request) -> None:
     if metadata.episodes in (None, found):
         return
     message = f"{place}: the metadata counts {metadata.episodes} episodes, and {found} are there"
@@ -136,7 +136,7 @@ def _check_count(place: object, found: int, metadata: Metadata, request: Request
     request.note(message)
 
 
-def _hdf5_reader(metadata: Metadata, root: Group, request: Request) -> ReadEpisode:
+def _hdf5_reader(metadata: MinariMetadata, root: Hdf5Group, request: Request) -> ReadEpisode:
     def episode(name: str) -> SourceEpisode:
         group = root.group(name)
         columns = {
@@ -150,7 +150,7 @@ def _hdf5_reader(metadata: Metadata, root: Group, request: Request) -> ReadEpiso
 
 @dataclass(frozen=True, kw_only=True)
 class _ArrowEpisode(Unit):
-    metadata: Metadata
+    metadata: MinariMetadata
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         from epistore.sources.formats.minari.arrow_episode import read_arrays

@@ -20,14 +20,14 @@ PER_ACTION = ("rewards", *FLAGS, "actions")
 
 
 @dataclass(frozen=True)
-class Metadata:
+class MinariMetadata:
     episodes: int | None
     spaces: dict[str, Field]
     """What a step holds by path, such as `observations/pair/0`, in order. May be empty."""
     attrs: dict[str, Any]
 
     @classmethod
-    def parse(cls, values: Any, place: object) -> "Metadata":
+    def parse(cls, values: Any, place: object) -> "MinariMetadata":
         try:
             spaces: dict[str, Field] = {}
             for key, path in _SPACES.items():

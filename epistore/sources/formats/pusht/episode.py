@@ -14,7 +14,7 @@ from epistore.core.rows import Array, Rows, sliced_rows
 from epistore.io.file import File
 from epistore.sources.containers.pth import load_tensor
 from epistore.sources.containers.video import Video
-from epistore.sources.conventions.observations import Layout, Observation, image_layout
+from epistore.sources.conventions.observations import AxisOrder, Observation, image_layout
 from epistore.sources.conventions.pixels import uint8_rows
 from epistore.sources.source import Request, SourceEpisode, Unit
 
@@ -85,7 +85,7 @@ def load_frames(file: File) -> Array:
     return frames
 
 
-def _layout(frames: Array) -> Layout | None:
+def _layout(frames: Array) -> AxisOrder | None:
     """These are known to be pictures, so an axis of three is their colours, however small."""
     shape = frames.shape[1:]
     if len(shape) == 3 and shape[0] == 3 != shape[2]:

@@ -29,7 +29,7 @@ _EXTRAS = ("velocities.pth", *_LOCATIONS)
 _MAIN = (_STATES, _ABSOLUTE, _RELATIVE, _ACTIONS, *_LENGTHS)
 # Names are built from the index, because episode_1000 sorts before episode_101.
 _FRAMES = ("obses/episode_{:03d}.pth", "obses/episode_{:03d}.mp4", "{:06d}/obses.pth")
-_SIGNS = (
+_EVIDENCE = (
     [_STATES],
     [_ABSOLUTE, _RELATIVE, _ACTIONS],
     _LENGTHS,
@@ -55,7 +55,7 @@ class PushT(Format):
             folder
             for folder in {file.path.parent for file in listing if file.name in _MAIN}
             # One such name may be a coincidence. Two make it a dataset, even a partial one.
-            if sum(any(listing.find(folder / name) for name in sign) for sign in _SIGNS) >= 2
+            if sum(any(listing.find(folder / name) for name in sign) for sign in _EVIDENCE) >= 2
         }
         return [file for file in listing if _belongs(file, folders)] if folders else []
 
@@ -103,7 +103,7 @@ class _Folder:
         attrs = self._split_off_attrs(tensors, lengths)
         shared = tuple(self._taken.values())
         frames = self._frames(len(lengths))
-        frame_bytes, is_whole = _sample(frames, lengths)
+        frame_bytes, fits_uint8 = _first_frames(frames, lengths)
         row_bytes = sum(load_padded(file)[:1, :1].nbytes for file in filter(None, tensors.values()))
         if unread := [name for name in self._files if name not in self._taken]:
             self._request.note(f"not read, in {self.path}: {some_of(unread)}")
@@ -118,7 +118,7 @@ class _Folder:
                 length=length,
                 tensors=tensors,
                 frames=own,
-                to_uint8=options.uint8 and is_whole,
+                to_uint8=options.uint8 and fits_uint8,
                 attrs={name: values[index] for name, values in attrs.items()},
             )
 
@@ -176,7 +176,7 @@ class _Folder:
         for field, file in [(field, file) for field, file in tensors.items() if file]:
             shape = load_padded(file).shape
             if file.name in _LOCATIONS and shape[1:2] < (longest,):
-                attrs[field] = self._one_each(file, lengths)
+                attrs[field] = self._one_per_episode(file, lengths)
                 del tensors[field]
             elif len(shape) < 2 or shape[0] != len(lengths) or shape[1] < longest:
                 raise SourceError(
@@ -186,10 +186,10 @@ class _Folder:
             elif shape[1] > longest:
                 self._request.note(f"{file.name}: rows past the longest episode are cut off")
         if shapes := self._take(_SHAPES):
-            attrs["shape"] = self._one_each(shapes, lengths)
+            attrs["shape"] = self._one_per_episode(shapes, lengths)
         return attrs
 
-    def _one_each(self, file: File, lengths: list[int]) -> list[Any]:
+    def _one_per_episode(self, file: File, lengths: list[int]) -> list[Any]:
         values = _list_in(file)
         if len(values) != len(lengths):
             raise SourceError(
@@ -218,7 +218,7 @@ def _list_in(file: File) -> list[Any]:
     return list(value)
 
 
-def _sample(files: list[File | str], lengths: list[int]) -> tuple[int, bool]:
+def _first_frames(files: list[File | str], lengths: list[int]) -> tuple[int, bool]:
     """The size of a frame in the first sound episode, and whether its pixels fit uint8."""
     for file, length in zip(files, lengths, strict=True):
         if isinstance(file, File) and length:
@@ -226,6 +226,6 @@ def _sample(files: list[File | str], lengths: list[int]) -> tuple[int, bool]:
                 if file.suffix == ".mp4":
                     return Video(file).field.step_bytes, True
                 frames = load_frames(file)[:length]
-                is_whole = all(as_uint8(block) is not None for block in blocks_of(frames))
-                return frames[:1].nbytes, is_whole
+                fits_uint8 = all(as_uint8(block) is not None for block in blocks_of(frames))
+                return frames[:1].nbytes, fits_uint8
     return 0, True

@@ -35,7 +35,7 @@ _CHUNK_NAME = re.compile(r"[0-9]+([./][0-9]+)*")
 _BLOSC_HEADER_BYTES = 16
 
 
-class _Metadata(msgspec.Struct, frozen=True):
+class _ZarrHeader(msgspec.Struct, frozen=True):
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     chunks: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
     dtype: str
@@ -49,7 +49,7 @@ class _Metadata(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class ZarrArray:
     header: File
-    metadata: _Metadata
+    metadata: _ZarrHeader
     chunks: dict[int, dict[tuple[int, ...], File]]
     """The files by their index along the rows, and then along the other axes."""
     fills_absent: bool
@@ -205,9 +205,9 @@ def arrays_in(
     return arrays
 
 
-def _read_metadata(header: File) -> _Metadata:
+def _read_metadata(header: File) -> _ZarrHeader:
     try:
-        metadata = msgspec.convert(read_json(header), _Metadata)
+        metadata = msgspec.convert(read_json(header), _ZarrHeader)
         np.dtype(metadata.dtype)
         if len(metadata.shape) != len(metadata.chunks):
             raise TypeError("shape and chunks differ in length")

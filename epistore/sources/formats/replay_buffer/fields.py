@@ -31,7 +31,7 @@ _CHECKING_THREADS = 4
 class ArrayField:
     array: ZarrArray
     target: Observation
-    narrows: bool = False
+    becomes_uint8: bool = False
     """Whether its floats are all whole numbers from 0 to 255, and are stored as uint8."""
 
     @property
@@ -40,7 +40,7 @@ class ArrayField:
 
     @property
     def step_bytes(self) -> int:
-        return self.array.step_bytes // (self.array.dtype.itemsize if self.narrows else 1)
+        return self.array.step_bytes // (self.array.dtype.itemsize if self.becomes_uint8 else 1)
 
     def rows(self, opened: ChunkedArray, start: int, stop: int) -> Rows:
         if self.name == "rewards":
@@ -51,7 +51,7 @@ class ArrayField:
             return self.target.rows(opened[start:stop])
         rows = sliced_rows(opened, start, stop)
         changed = f"{self.array}: it changed during the ingest. Run the ingest again."
-        return self.target.rows(uint8_rows(rows, changed) if self.narrows else rows)
+        return self.target.rows(uint8_rows(rows, changed) if self.becomes_uint8 else rows)
 
 
 def wanted_fields(
@@ -87,7 +87,7 @@ def _check(field: ArrayField, steps: int, request: Request) -> None:
         )
     if array.shape[0] > steps:
         request.note("rows after the last episode's end are left out: a recording broke off")
-    if field.narrows:
+    if field.becomes_uint8:
         request.note(
             f"{field.name} is {array.dtype.name} holding only whole numbers from 0 to 255, "
             "so it is stored as uint8"
@@ -111,7 +111,7 @@ def _field(key: str, array: ZarrArray, steps: int, request: Request) -> ArrayFie
         is_depth = classify(name, as_it_is, lambda line: None).layout is not None
         if not is_depth and _holds_pixels(array, steps, camera.name, request):
             camera = classify(name, Field(np.dtype(np.uint8), shape), request.note)
-            return ArrayField(array, camera, narrows=True)
+            return ArrayField(array, camera, becomes_uint8=True)
     return ArrayField(array, classify(name, as_it_is, request.note))
 
 

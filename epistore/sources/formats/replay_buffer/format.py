@@ -93,7 +93,7 @@ class ReplayBuffer(Format):
             own_fields = [replace(f, array=f.array.only_rows(start, stop)) for f in fields]
             videos = {name: files[first:last] for name, files in cameras.items()}
             own_clock = clock.only_rows(start, stop) if isinstance(clock, ZarrArray) else None
-            yield _Run(
+            yield _BufferUnit(
                 name=f"{root}, episodes from {first}",
                 files=(
                     *shared,
@@ -114,7 +114,7 @@ class ReplayBuffer(Format):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Run(Unit):
+class _BufferUnit(Unit):
     buffer: str
     first: int
     bounds: list[int]

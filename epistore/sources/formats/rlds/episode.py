@@ -84,7 +84,7 @@ class EpisodeDecoder:
             if leaf.optional and leaf.values_key not in example:
                 note(f"the optional {leaf.key} is absent")
                 continue
-            with _naming(leaf, field.name):
+            with _reporting_errors(leaf, field.name):
                 rows = field.rows(step_rows(leaf, example, steps))
                 if leaf.encoding == "image" and not leaf.inferred and len(leaf.lengths) == 1:
                     self._compare(leaf, field_of(rows))
@@ -122,7 +122,7 @@ class EpisodeDecoder:
                 self._request.note(f"the episode's {leaf.key} is stored in attrs as {name!r}")
             if leaf.encoding == "image" or leaf.dtype == "binary":
                 self._request.note(f"the file in {leaf.key} is stored in attrs, in base64")
-            with _naming(leaf):
+            with _reporting_errors(leaf):
                 attrs[name] = episode_value(leaf, example)
         for name in _INSTRUCTIONS:
             if isinstance(attrs.get(name), str):
@@ -157,7 +157,7 @@ def _endings(is_terminal: Array) -> tuple[Array, Array]:
 
 
 @contextmanager
-def _naming(leaf: Leaf, field: str | None = None) -> Iterator[None]:
+def _reporting_errors(leaf: Leaf, field: str | None = None) -> Iterator[None]:
     try:
         yield
     except EpisodeError as error:

@@ -21,7 +21,7 @@ from epistore.sources.formats.rlds.episode import EpisodeDecoder
 from epistore.sources.formats.rlds.example import Example
 from epistore.sources.formats.rlds.features import STEPS, Leaf, read_features
 from epistore.sources.formats.rlds.inference import complete, step_count
-from epistore.sources.formats.rlds.names import DataFile, Info
+from epistore.sources.formats.rlds.names import DatasetInfo, TfdsShard
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
 
 _FEATURES, _INFO = "features.json", "dataset_info.json"
@@ -67,7 +67,7 @@ class Rlds(Format):
         homes: dict[PurePosixPath, list[File]] = {}
         for file in files:
             homes.setdefault(_home(file, listing), []).append(file)
-        found = [_Dataset(home, own, listing) for home, own in homes.items()]
+        found = [_TfdsDataset(home, own, listing) for home, own in homes.items()]
         datasets = [dataset for dataset in found if dataset.data_files]
         if not datasets:
             raise found[0].no_data()
@@ -82,7 +82,7 @@ class Rlds(Format):
 
 def _holds_episodes(file: File) -> bool:
     """TensorBoard's logs, for one, are TFRecords too."""
-    return is_tfrecord(file) and next(_samples([DataFile(file)]), None) is not None
+    return is_tfrecord(file) and next(_samples([TfdsShard(file)]), None) is not None
 
 
 def _is_tfds_folder(folder: PurePosixPath, listing: Listing) -> bool:
@@ -97,12 +97,12 @@ def _home(file: File, listing: Listing) -> PurePosixPath:
     return folder.parent if is_below else folder
 
 
-class _Dataset:
+class _TfdsDataset:
     def __init__(self, home: PurePosixPath, files: list[File], listing: Listing) -> None:
         self.home = home
         self._features = listing.find(home / _FEATURES)
         self._info_file = listing.find(home / _INFO)
-        self._info = names.read_info(self._info_file) if self._info_file else Info()
+        self._info = names.read_info(self._info_file) if self._info_file else DatasetInfo()
         named = [file for file in files if file.name not in (_FEATURES, _INFO)]
         # A JSON file that is named alone stands for the dataset.
         candidates = named or [f for f in listing.below(home) if _home(f, listing) == home]
@@ -111,7 +111,7 @@ class _Dataset:
         containers = filter(None, map(names.other_container, candidates))
         self._container = next(containers, self._info.file_format)
 
-    def _data_file(self, file: File, is_named: bool) -> DataFile | None:
+    def _data_file(self, file: File, is_named: bool) -> TfdsShard | None:
         if names.other_container(file):
             return None
         data = names.by_template(file, self.home, self._info)
@@ -125,7 +125,7 @@ class _Dataset:
             "read. Convert it with `tfds convert_format --out_file_format=tfrecord`."
         )
 
-    def units(self, limit: int | None, request: Request) -> Iterator["_Piece"]:
+    def units(self, limit: int | None, request: Request) -> Iterator["_ShardPiece"]:
         data_files = self._chosen(limit, request)
         wanted = [data for data in data_files if request.split in (None, data.split)]
         leaves = tuple(self._leaves(wanted, request))
@@ -136,7 +136,7 @@ class _Dataset:
             is_seekable = file.size > size and file.is_on_disk and not compression_of(file)
             starts = range(0, file.size, size) if is_seekable else [0]
             for start, stop in zip(starts, [*starts[1:], None], strict=True):
-                yield _Piece(
+                yield _ShardPiece(
                     name=f"{file}, from byte {start}" if start else str(file),
                     files=(file, self._features) if self._features else (file,),
                     metadata_files=(self._info_file,) if self._info_file else (),
@@ -148,8 +148,8 @@ class _Dataset:
                     stop=stop,
                 )
 
-    def _chosen(self, limit: int | None, request: Request) -> list[DataFile]:
-        splits: dict[str | None, list[DataFile]] = {}
+    def _chosen(self, limit: int | None, request: Request) -> list[TfdsShard]:
+        splits: dict[str | None, list[TfdsShard]] = {}
         for data in self.data_files:
             splits.setdefault(data.split, []).append(data)
         totals = {split.name: len(split.shard_lengths) for split in self._info.splits}
@@ -165,7 +165,7 @@ class _Dataset:
         chosen = {data for data_files in splits.values() for data in data_files[:limit]}
         return [data for data in self.data_files if data in chosen]
 
-    def _leaves(self, data_files: list[DataFile], request: Request) -> list[Leaf]:
+    def _leaves(self, data_files: list[TfdsShard], request: Request) -> list[Leaf]:
         declared = read_features(self._features) if self._features else []
         if declared and not any(leaf.is_per_step for leaf in declared):
             raise SourceError(
@@ -178,7 +178,7 @@ class _Dataset:
         )
 
 
-def _samples(data_files: list[DataFile]) -> Iterator[Example]:
+def _samples(data_files: list[TfdsShard]) -> Iterator[Example]:
     """The first sound episodes that have steps. Damage is reported when its file is read."""
     size = 0
     for data in data_files:
@@ -191,10 +191,10 @@ def _samples(data_files: list[DataFile]) -> Iterator[Example]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Piece(Unit):
+class _ShardPiece(Unit):
     """The records of a file that begin within a range of bytes."""
 
-    data: DataFile
+    data: TfdsShard
     leaves: tuple[Leaf, ...]
     start: int
     stop: int | None

@@ -1,7 +1,7 @@
 """What the records show of leaves that `features.json` does not declare, or not fully."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +11,14 @@ from epistore.core.images import is_image
 from epistore.core.rows import Array, decode_text
 from epistore.sources.formats.rlds.example import Example
 from epistore.sources.formats.rlds.features import STEPS, UNKNOWN, Leaf
+from epistore.sources.source import Note
 
 _FLAGS = ("steps/is_first", "steps/is_last", "steps/is_terminal")
 _RAGGED = re.compile(r"/ragged_(flat_values|row_lengths_[0-9]+)$")
 # Control characters, and the surrogates that stand for bytes that are not UTF-8.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1f\udc80-\udcff]")
 # Language Table spells its sentence as UTF-8 bytes, one per integer and filled up with zeros.
-_SPELT = "steps/observation/instruction", (512,)
+_INSTRUCTION_IN_BYTES = "steps/observation/instruction", (512,)
 
 
 def step_count(example: Example) -> int:
@@ -33,9 +34,7 @@ def step_count(example: Example) -> int:
     )
 
 
-def complete(
-    declared: Sequence[Leaf], samples: Sequence[Example], note: Callable[[str], None]
-) -> list[Leaf]:
+def complete(declared: Sequence[Leaf], samples: Sequence[Example], note: Note) -> list[Leaf]:
     """The declared leaves, and one for each other key of the steps. Every sample has steps."""
     known = {key for leaf in declared for key in leaf.keys}
     keys = {_RAGGED.sub("", key) for sample in samples for key in sample if key not in known}
@@ -72,9 +71,9 @@ def _dtype(values: Array) -> str:
     return "string" if values.dtype == object else values.dtype.name
 
 
-def _refined(leaf: Leaf, samples: Sequence[Example], note: Callable[[str], None]) -> Leaf:
+def _refined(leaf: Leaf, samples: Sequence[Example], note: Note) -> Leaf:
     """Decide, once for all episodes, whether strings or integers hold text, images or neither."""
-    is_spelt = (leaf.key, leaf.shape) == _SPELT and leaf.encoding == "none"
+    is_spelt = (leaf.key, leaf.shape) == _INSTRUCTION_IN_BYTES and leaf.encoding == "none"
     if len(leaf.lengths) != 1 or not (is_spelt or (leaf.dtype, leaf.shape) == ("string", ())):
         return leaf
     lists = [sample[leaf.key] for sample in samples if leaf.key in sample]
@@ -92,7 +91,7 @@ def _refined(leaf: Leaf, samples: Sequence[Example], note: Callable[[str], None]
     return leaf
 
 
-def _note_guesses(leaves: Sequence[Leaf], note: Callable[[str], None]) -> None:
+def _note_guesses(leaves: Sequence[Leaf], note: Note) -> None:
     numbers = [leaf for leaf in leaves if leaf.dtype != "bool" and leaf.encoding == "none"]
     guesses = {
         "dtypes and shapes cannot be inferred, so these are flat float32 or int64": [

@@ -24,7 +24,7 @@ class _Split(msgspec.Struct, rename="camel"):
     filepath_template: str = _DEFAULT_TEMPLATE
 
 
-class Info(msgspec.Struct, rename="camel"):
+class DatasetInfo(msgspec.Struct, rename="camel"):
     """What `dataset_info.json` says. Without that file, the defaults."""
 
     name: str = ""
@@ -33,7 +33,7 @@ class Info(msgspec.Struct, rename="camel"):
 
 
 @dataclass(frozen=True)
-class DataFile:
+class TfdsShard:
     """A TFRecord file of a dataset. TFDS calls it a shard, and so do the messages."""
 
     file: File
@@ -54,35 +54,35 @@ def other_container(file: File) -> str | None:
     return found and found[1]
 
 
-def read_info(file: File) -> Info:
+def read_info(file: File) -> DatasetInfo:
     try:
-        return msgspec.convert(read_json(file), Info, strict=False)
+        return msgspec.convert(read_json(file), DatasetInfo, strict=False)
     except msgspec.ValidationError as error:
         raise SourceError(
             f"{file}: not what TFDS writes ({error}). Fetch it again, or move it away."
         ) from None
 
 
-def by_template(file: File, folder: PurePosixPath, info: Info) -> DataFile | None:
+def by_template(file: File, folder: PurePosixPath, info: DatasetInfo) -> TfdsShard | None:
     """What is known of a file whose path follows one of the splits' templates."""
     for split in info.splits:
         if found := _pattern(info, split).fullmatch(str(file.path.relative_to(folder))):
             lengths, index = split.shard_lengths, int(found.groupdict().get("index", 0))
             total = int(found.groupdict().get("total", len(lengths)))
             episodes = lengths[index] if index < total == len(lengths) else None
-            return DataFile(file, split.name, total or None, episodes)
+            return TfdsShard(file, split.name, total or None, episodes)
     return None
 
 
-def by_name(file: File) -> DataFile:
+def by_name(file: File) -> TfdsShard:
     """As much as TFDS's default name tells."""
     if found := _DEFAULT_NAME.fullmatch(file.path.name):
         split = found["split"].lower() if file.path.name.isupper() else found["split"]
-        return DataFile(file, split, int(found["total"] or 0) or None)
-    return DataFile(file)
+        return TfdsShard(file, split, int(found["total"] or 0) or None)
+    return TfdsShard(file)
 
 
-def _pattern(info: Info, split: _Split) -> re.Pattern[str]:
+def _pattern(info: DatasetInfo, split: _Split) -> re.Pattern[str]:
     index, total = "(?P<index>[0-9]{1,9})", "(?P<total>[0-9]{1,9})"
     variables = {
         "{DATASET}": re.escape(info.name),

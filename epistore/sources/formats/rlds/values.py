@@ -40,7 +40,7 @@ def step_rows(leaf: Leaf, example: Example, steps: int) -> Rows:
     if is_plain or _holds_arrays(leaf):
         return rows
     if len(leaf.lengths) == 2 and leaf.is_numeric and leaf.encoding in ("none", "image"):
-        return object_rows([_clip(leaf, items) for items in rows])
+        return object_rows([_stacked_sequence(leaf, items) for items in rows])
     return object_rows([json.dumps(_plain(row), ensure_ascii=False) for row in rows])
 
 
@@ -64,7 +64,7 @@ def _holds_arrays(leaf: Leaf) -> bool:
     return leaf.is_numeric and UNKNOWN not in inner
 
 
-def _clip(leaf: Leaf, items: Array) -> Array:
+def _stacked_sequence(leaf: Leaf, items: Array) -> Array:
     """One step's sequence as one array. Its values must share a shape, though none is declared."""
     if len({item.shape for item in items}) > 1:
         raise EpisodeError("the images of one step differ in size.")
@@ -196,8 +196,8 @@ def _frames(leaf: Leaf, files: Array) -> Rows:
     if leaf.dtype != "float32":
         return EncodedImages(list(files), _channels(leaf))
     first = _pixels(leaf, files[0])
-    frames = (_pixels(leaf, file)[None] for file in files)
-    return LazyRows(len(files), Field(first.dtype, first.shape), lambda: frames)
+    field = Field(first.dtype, first.shape)
+    return LazyRows(len(files), field, lambda: (_pixels(leaf, file)[None] for file in files))
 
 
 def _pixels(leaf: Leaf, file: bytes) -> Array:

@@ -6,10 +6,10 @@ from typing import ClassVar
 from epistore.core.errors import UsageError, suggest
 from epistore.io.file import File
 from epistore.io.listing import Listing
-from epistore.sources.formats.rllib.batch import Reading
+from epistore.sources.formats.rllib.batch import ReadState
 from epistore.sources.formats.rllib.episodes import FileGroup
 from epistore.sources.formats.rllib.files import SUFFIXES, in_recorded_order, rllib_files
-from epistore.sources.formats.rllib.survey import Survey
+from epistore.sources.formats.rllib.survey import RllibSurvey
 from epistore.sources.source import Format, Request, Unit
 
 
@@ -31,10 +31,10 @@ class Rllib(Format):
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         # What the store already holds must come out as the same units as it did before.
         files = sorted(in_recorded_order(files), key=lambda file: str(file) not in request.taken)
-        reading = Reading(self.policy, request)
-        survey = Survey(files, reading, request)
+        reading = ReadState(self.policy, request)
+        survey = RllibSurvey(files, reading, request)
         if reading.tuples:  # rows before the one that showed a Tuple space may have been misread
-            survey = Survey(files, reading, request)
+            survey = RllibSurvey(files, reading, request)
         policies = list(reading.policies) or ["default_policy"]
         if self.policy not in (None, *policies):
             hint = suggest(str(self.policy), policies)

@@ -12,14 +12,13 @@ from epistore.sources.conventions.columns import (
     FieldArrays,
     checked,
     columns_from,
-    forgiving,
     is_core,
     merged,
     stacked_columns,
+    unless_field_dropped,
 )
-from epistore.sources.conventions.step_table import Wants
 from epistore.sources.formats.rllib.packing import is_packed, unpacked, unpacked_alike
-from epistore.sources.source import Request
+from epistore.sources.source import Request, Wants
 
 REMEDY = "Mend it, or go on without the row with --skip-bad."
 
@@ -29,23 +28,23 @@ _NAMES = {
     "terminateds": "terminated",
     "truncateds": "truncated",
 }
-LABELS = ("eps_id", "agent_id", "module_id")
+OWNER_KEYS = ("eps_id", "agent_id", "module_id")
 """The keys that say whose step it is. They never pass through an array, which could round them."""
 
-CUTTING = ("dones", "terminateds", "truncateds", "t", "agent_index", *LABELS)
+BOUNDARY_COLUMNS = ("dones", "terminateds", "truncateds", "t", "agent_index", *OWNER_KEYS)
 """The columns that episodes are told apart by, which are needed even if they are dropped."""
 
-Tuples = set[tuple[str, int]]
+TupleColumns = set[tuple[str, int]]
 """The columns known to hold a Tuple space, each with its number of parts."""
 
 
 @dataclass
-class Reading:
+class ReadState:
     """What reading a row depends on."""
 
     policy: str | None
     request: Request
-    tuples: Tuples = field(default_factory=set)
+    tuples: TupleColumns = field(default_factory=set)
     """It grows as rows are read."""
     policies: dict[str, None] = field(default_factory=dict)
     """Every policy met, wanted or not."""
@@ -70,7 +69,7 @@ class Batch:
 
 
 def batches_of_row(
-    row: Mapping[str, Any], place: str, is_json: bool, reading: Reading
+    row: Mapping[str, Any], place: str, is_json: bool, reading: ReadState
 ) -> list[Batch]:
     """A SampleBatch, or one for each wanted policy of a MultiAgentBatch."""
     kind = row.get("type", "SampleBatch")
@@ -91,7 +90,7 @@ def batches_of_row(
 
 
 def batch_of_steps(
-    cells: Mapping[str, Any], place: Callable[[int], str], is_json: bool, reading: Reading
+    cells: Mapping[str, Any], place: Callable[[int], str], is_json: bool, reading: ReadState
 ) -> Batch:
     """Rows of one step each, given by column. A dict stands for the parts of a struct."""
     _require_columns(cells, place(0))
@@ -105,13 +104,13 @@ def batch_of_steps(
             return columns_from(name, values, place(0), is_json, wants)
         if (stacked := unpacked_alike(values)) is not None:
             return {name: stacked}
-        with forgiving(name, (), wants):
+        with unless_field_dropped(name, (), wants):
             values = [unpacked(value, f"{place(at)}, {name}") for at, value in enumerate(values)]
         return {} if is_packed(values[0]) else columns_from(name, values, place(0), False, wants)
 
     names = _names(cells, reading)
     columns = merged((convert(name, cells[key]) for key, name in names.items()), place(0))
-    labels = {key: cells[key] for key in LABELS if key in cells}
+    labels = {key: cells[key] for key in OWNER_KEYS if key in cells}
     steps = max(map(len, [*columns.values(), *labels.values()]), default=0)
     return checked_batch(place, columns, labels, steps, wants)
 
@@ -178,7 +177,7 @@ def by_position(value: Any, kind: type[Any] = tuple) -> Any:
 
 
 def _sample_batch(
-    row: Any, policy: str | None, place: str, is_json: bool, reading: Reading
+    row: Any, policy: str | None, place: str, is_json: bool, reading: ReadState
 ) -> list[Batch]:
     if not reading.wants_policy(policy):
         return []
@@ -186,10 +185,14 @@ def _sample_batch(
     wants = reading.request.wants
     values = {}
     for key in (key for key in row if key != "type" and row[key] is not None):
-        with nullcontext() if key in CUTTING else forgiving(_NAMES.get(key, key), (), wants):
+        with (
+            nullcontext()
+            if key in BOUNDARY_COLUMNS
+            else unless_field_dropped(_NAMES.get(key, key), (), wants)
+        ):
             values[key] = unpacked(row[key], f"{place}, {key}")
     # Dropped rewards may have any length.
-    measures = ["rewards"] if wants("rewards") else [*CUTTING, "rewards"]
+    measures = ["rewards"] if wants("rewards") else [*BOUNDARY_COLUMNS, "rewards"]
     steps = next((n for key in measures if (n := _length(values.get(key))) is not None), None)
     if steps is None:
         raise SourceError(f"{place}: rewards is not a list with one per step. {REMEDY}")
@@ -209,7 +212,7 @@ def _sample_batch(
                 name, by_position(value), place, is_json and not is_packed(row[key]), wants
             )
         )
-    labels = {key: _spread(values[key], steps) for key in LABELS if key in values}
+    labels = {key: _for_each_step(values[key], steps) for key in OWNER_KEYS if key in values}
     if policy is not None:
         labels["module_id"] = [policy] * steps
     return [checked_batch(lambda step: place, merged(groups, place), labels, steps, wants)]
@@ -220,8 +223,8 @@ def _require_columns(row: Mapping[str, Any], place: str) -> None:
         raise SourceError(f"{place}: it has no {' and no '.join(missing)}. {REMEDY}")
 
 
-def _names(row: Mapping[str, Any], reading: Reading) -> dict[str, str]:
-    names = {key: _NAMES.get(key, key) for key in row if key not in LABELS}
+def _names(row: Mapping[str, Any], reading: ReadState) -> dict[str, str]:
+    names = {key: _NAMES.get(key, key) for key in row if key not in OWNER_KEYS}
     if "dones" in row and "terminateds" not in row:
         names["dones"] = "terminated"
         reading.request.note(
@@ -236,11 +239,11 @@ def _length(value: object) -> int | None:
     return None
 
 
-def _spread(label: Any, steps: int) -> Any:
+def _for_each_step(label: Any, steps: int) -> Any:
     return [label] * steps if _length(label) is None else label
 
 
-def _with_tuples(name: str, value: Any, steps: int, known: Tuples) -> Any:
+def _with_tuples(name: str, value: Any, steps: int, known: TupleColumns) -> Any:
     """JSON writes a Tuple space as a list of its parts, which looks like a list of steps.
 
     Where there are as many parts as steps, and they are alike, only other rows can tell. Those

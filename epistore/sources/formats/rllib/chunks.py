@@ -7,17 +7,23 @@ import numpy as np
 
 from epistore.core.errors import SourceError
 from epistore.io.limits import MAX_NESTING
-from epistore.sources.containers.json_lines import plain
+from epistore.sources.containers.json_lines import json_compatible
 from epistore.sources.containers.pickled_values import array_from, dtype_from
 from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import FieldArrays, is_core, merged, stacked_columns
-from epistore.sources.conventions.step_table import Wants
-from epistore.sources.formats.rllib.batch import REMEDY, Batch, Reading, by_position, checked_batch
+from epistore.sources.formats.rllib.batch import (
+    REMEDY,
+    Batch,
+    ReadState,
+    by_position,
+    checked_batch,
+)
+from epistore.sources.source import Wants
 
 _MALFORMED = (msgspec.DecodeError, RecursionError, ValueError, TypeError, KeyError, AttributeError)
 
 
-def batches_of_chunk(cell: bytes, place: str, reading: Reading) -> list[Batch]:
+def batches_of_chunk(cell: bytes, place: str, reading: ReadState) -> list[Batch]:
     try:
         state = _with_arrays(msgspec.msgpack.decode(cell), place, depth=0)
         return _batches(state, place, reading)
@@ -28,7 +34,7 @@ def batches_of_chunk(cell: bytes, place: str, reading: Reading) -> list[Batch]:
         raise SourceError(f"{place}: not an RLlib episode ({cause}). {REMEDY}") from error
 
 
-def _batches(state: dict[str, Any], place: str, reading: Reading) -> list[Batch]:
+def _batches(state: dict[str, Any], place: str, reading: ReadState) -> list[Batch]:
     first, steps = int(state["t_started"]), int(state["t"] - state["t_started"])
     if not steps or not reading.wants_policy(state.get("module_id")):
         return []
@@ -56,7 +62,7 @@ def _batches(state: dict[str, Any], place: str, reading: Reading) -> list[Batch]
     batch.first_step = first
     for key in ("multi_agent_episode_id", "custom_data"):
         if state.get(key):
-            batch.attrs[key] = plain(state[key])
+            batch.attrs[key] = json_compatible(state[key])
     reading.request.note("the episodes' spaces and clock times are left out")
     return [batch]
 

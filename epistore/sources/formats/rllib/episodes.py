@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from epistore.core.errors import SourceError
 from epistore.sources.conventions.columns import Schema
-from epistore.sources.formats.rllib.batch import Reading, Tuples
-from epistore.sources.formats.rllib.fragments import Cutter, Fragment, Key, Track
-from epistore.sources.formats.rllib.survey import Findings
+from epistore.sources.formats.rllib.batch import ReadState, TupleColumns
+from epistore.sources.formats.rllib.fragments import EpisodeKey, Fragment, FragmentCutter, Track
+from epistore.sources.formats.rllib.survey import FileFindings
 from epistore.sources.source import Request, SourceEpisode, Unit
 
 
@@ -21,17 +21,17 @@ class _FilledTrack(Track):
 class FileGroup(Unit):
     """A run of files that holds the whole of each of its episodes."""
 
-    findings: list[Findings]
+    findings: list[FileFindings]
     schema: Schema
     policy: str | None
-    tuples: Tuples
+    tuples: TupleColumns
     is_multi_agent: bool
     has_flags: bool
     time_limit: int | None
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
-        cutter = Cutter(Reading(self.policy, request, set(self.tuples)))
-        tracks: dict[Key, _FilledTrack] = {}
+        cutter = FragmentCutter(ReadState(self.policy, request, set(self.tuples)))
+        tracks: dict[EpisodeKey, _FilledTrack] = {}
         cut_ids = set()
         for findings in self.findings:
             number = -1

@@ -14,14 +14,14 @@ from epistore.sources.containers.json_lines import is_cut_in_first_line, parse_l
 from epistore.sources.containers.lines import lines_of
 from epistore.sources.formats.rllib.batch import (
     Batch,
-    Reading,
+    ReadState,
     batch_of_steps,
     batches_of_row,
     cells_of_short_batches,
     each_or_error,
 )
 from epistore.sources.formats.rllib.packing import is_packed
-from epistore.sources.formats.rllib.spool import Spool
+from epistore.sources.formats.rllib.spool import SpooledTables
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
@@ -68,10 +68,10 @@ def worker_of(file: File) -> str | None:
     return found[2] if found else None
 
 
-def batches_of(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
+def batches_of(file: File, reading: ReadState) -> Iterator[Batch | SourceError]:
     """The file's batches, with an error in place of each bad row, or of its unreadable rest."""
     try:
-        if isinstance(file, Spool):
+        if isinstance(file, SpooledTables):
             from epistore.sources.formats.rllib.tables import batches_of_tables
 
             yield from batches_of_tables(file, file.tables(), reading)
@@ -117,7 +117,7 @@ def _is_rllib(file: File) -> bool | None:
     return None if head.startswith(b"\0") or (is_cut and (keys or b'"type"' in head)) else False
 
 
-def _batches_of_json(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
+def _batches_of_json(file: File, reading: ReadState) -> Iterator[Batch | SourceError]:
     # Rows of one step are gathered: an array for each would cost more than the parsing.
     steps: list[tuple[int, dict[str, Any]]] = []
     size = 0
@@ -151,7 +151,7 @@ def _is_step(row: dict[str, Any]) -> bool:
 
 
 def _gathered(
-    file: File, steps: list[tuple[int, dict[str, Any]]], reading: Reading
+    file: File, steps: list[tuple[int, dict[str, Any]]], reading: ReadState
 ) -> Iterable[Batch | SourceError]:
     numbers, rows = zip(*steps, strict=True)
     if "type" not in rows[0]:
@@ -168,7 +168,7 @@ def _gathered(
 
 
 def _batches_of_line(
-    file: File, number: int, row: dict[str, Any], reading: Reading
+    file: File, number: int, row: dict[str, Any], reading: ReadState
 ) -> Iterable[Batch | SourceError]:
     try:
         return batches_of_row(row, f"{file}, line {number}", True, reading)
@@ -177,7 +177,7 @@ def _batches_of_line(
 
 
 def _step_batches(
-    file: File, steps: list[tuple[int, dict[str, Any]]], reading: Reading, start: int, stop: int
+    file: File, steps: list[tuple[int, dict[str, Any]]], reading: ReadState, start: int, stop: int
 ) -> list[Batch]:
     numbers, rows = zip(*steps[start:stop], strict=True)
     cells = {key: [row[key] for row in rows] for key in rows[0]}

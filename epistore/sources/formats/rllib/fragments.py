@@ -11,14 +11,14 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.io.file import File
-from epistore.sources.conventions.columns import FieldArrays, without_next
-from epistore.sources.formats.rllib.batch import Batch, Reading
+from epistore.sources.conventions.columns import FieldArrays, fields_with_next
+from epistore.sources.formats.rllib.batch import Batch, ReadState
 from epistore.sources.formats.rllib.files import batches_of, worker_of
 
 _SINGLE_AGENT_POLICIES = (None, "default_policy")
 
 
-class Key(NamedTuple):
+class EpisodeKey(NamedTuple):
     """Which episode, and which agent in it, some steps belong to."""
 
     eps_id: Any
@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 @dataclass(slots=True)
-class Span:
+class FragmentSpan:
     """All that joining needs to know of consecutive steps of one episode."""
 
     start: int | None
@@ -40,7 +40,7 @@ class Span:
     first_observations: tuple[int, ...]
     last_nexts: tuple[int, ...]
     """Hashes of its first observation and last next observation, by sorted field name."""
-    losses: int
+    bad_rows: int
     """How many bad rows came before it."""
     may_skip: bool
     """Whether step numbers may be missing, as when several agents take turns."""
@@ -49,15 +49,15 @@ class Span:
     def stop(self) -> int:
         return (self.start or 0) + self.steps
 
-    def foretells(self, other: "Span") -> bool:
+    def next_matches(self, other: "FragmentSpan") -> bool:
         """Whether its last next observation is the other's first observation."""
         return bool(self.last_nexts) and self.last_nexts == other.first_observations
 
-    def leads_to(self, other: "Span") -> bool:
+    def leads_to(self, other: "FragmentSpan") -> bool:
         """Whether no step is missing between the two."""
         if self.is_last:
             return False
-        is_unbroken, is_followed = self.losses == other.losses, self.foretells(other)
+        is_unbroken, is_followed = self.bad_rows == other.bad_rows, self.next_matches(other)
         if other.start is None or self.start is None:
             return is_unbroken or is_followed  # a bad row may have been another episode's
         if other.start == self.stop:
@@ -70,8 +70,8 @@ class Span:
 class Fragment:
     """Consecutive steps of one episode, from one batch."""
 
-    key: Key
-    span: Span
+    key: EpisodeKey
+    span: FragmentSpan
     place: str
     offset: int
     """How many steps of its row come before it."""
@@ -88,24 +88,24 @@ class Fragment:
             self.columns = {name: rows[steps:] for name, rows in self.columns.items()}
             old = self.span
             start = None if old.start is None else old.start + steps
-            self.span = _span(self.columns, start, old.losses, old.may_skip)
+            self.span = _span(self.columns, start, old.bad_rows, old.may_skip)
         return self
 
 
-class Cutter:
+class FragmentCutter:
     """Reads files, one after another, as fragments."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadState) -> None:
         self._reading = reading
-        self._losses = 0
-        self._follows_loss = False
+        self._bad_rows = 0
+        self._follows_bad_row = False
 
     def fragments_of(self, file: File) -> Iterator[Fragment | SourceError]:
         writer = f"{file.path.parent}/{worker_of(file)}"
         for batch in batches_of(file, self._reading):
             if isinstance(batch, SourceError):
-                self._losses += 1
-                self._follows_loss = True
+                self._bad_rows += 1
+                self._follows_bad_row = True
                 yield batch
             else:
                 yield from self._cut(batch, writer)
@@ -121,15 +121,15 @@ class Cutter:
             agent or policy not in _SINGLE_AGENT_POLICIES for _, policy, agent, _ in keys
         )
         for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), len(keys)]):
-            key = Key(*keys[start])
+            key = EpisodeKey(*keys[start])
             if not self._reading.wants_policy(key.policy):
                 continue
             columns = {name: rows[start:stop] for name, rows in batch.columns.items()}
             first = batch.first_step if times is None else int(times[start])
             # An agent may enter an episode late, so its first number says nothing.
-            is_first = not self._follows_loss if first is None else first <= 0 or bool(key.agent)
-            self._follows_loss = False
-            span = _span(columns, first, self._losses, may_skip)
+            is_first = not self._follows_bad_row if first is None else first <= 0 or bool(key.agent)
+            self._follows_bad_row = False
+            span = _span(columns, first, self._bad_rows, may_skip)
             place = batch.place(start)
             offset = start if place == batch.place(0) else 0
             yield Fragment(key, span, place, offset, columns, batch.attrs, is_chunk, is_first)
@@ -159,12 +159,12 @@ def _done(columns: FieldArrays) -> Array:
     return done
 
 
-def _span(columns: FieldArrays, start: int | None, losses: int, may_skip: bool) -> Span:
-    names = sorted(without_next(columns))
+def _span(columns: FieldArrays, start: int | None, bad_rows: int, may_skip: bool) -> FragmentSpan:
+    names = sorted(fields_with_next(columns))
     done = _done(columns)
     first = tuple(_hash(columns[name][0]) for name in names)
     last = tuple(_hash(columns[f"next/{name}"][-1]) for name in names)
-    return Span(start, len(done), bool(done[-1]), first, last, losses, may_skip)
+    return FragmentSpan(start, len(done), bool(done[-1]), first, last, bad_rows, may_skip)
 
 
 def _hash(value: Any) -> int:
@@ -178,7 +178,7 @@ def _hash(value: Any) -> int:
 class Track:
     """The fragments seen so far of one episode, in the order of their steps."""
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[FragmentSpan] = field(default_factory=list)
 
     def admits(self, fragment: Fragment) -> bool:
         """False if it starts another episode that has the same id."""
@@ -186,7 +186,7 @@ class Track:
         if new.start is None or last.start is None or new.start >= last.stop:
             return not last.is_last
         first = self.spans[0]
-        if new.stop == first.start and new.foretells(first) and not new.is_last:
+        if new.stop == first.start and new.next_matches(first) and not new.is_last:
             return True
         # A small id may be used again; a random one is the same episode's, out of order.
         is_random = fragment.is_chunk or len(str(fragment.key.eps_id)) > 6
@@ -194,7 +194,7 @@ class Track:
             new.start < old.stop and (old.start or 0) < new.stop for old in self.spans
         )
 
-    def add(self, span: Span) -> int:
+    def add(self, span: FragmentSpan) -> int:
         """Returns where it went among the others."""
         at = len(self.spans)
         if span.start is not None:
@@ -223,7 +223,7 @@ class Track:
         cuts = [0]
         for at, (left, right) in enumerate(pairwise(self.spans), 1):
             if not left.leads_to(right):
-                if left.losses != right.losses:
+                if left.bad_rows != right.bad_rows:
                     return None
                 cuts.append(at)
         return [slice(*bounds) for bounds in pairwise([*cuts, len(self.spans)])]

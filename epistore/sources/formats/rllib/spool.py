@@ -11,7 +11,7 @@ from epistore.core.errors import SourceError
 from epistore.io.file import File
 
 
-class Spool(File):
+class SpooledTables(File):
     """One Arrow stream for each table, end to end, since their schemas may differ."""
 
     @classmethod

@@ -13,9 +13,15 @@ from itertools import groupby, pairwise
 from epistore.core.errors import SourceError, UsageError, some_of
 from epistore.core.rows import field_of
 from epistore.io.file import File
-from epistore.sources.conventions.columns import SchemaSurvey, is_core, without_next
-from epistore.sources.formats.rllib.batch import Reading
-from epistore.sources.formats.rllib.fragments import Cutter, Fragment, Key, Span, Track
+from epistore.sources.conventions.columns import SchemaSurvey, fields_with_next, is_core
+from epistore.sources.formats.rllib.batch import ReadState
+from epistore.sources.formats.rllib.fragments import (
+    EpisodeKey,
+    Fragment,
+    FragmentCutter,
+    FragmentSpan,
+    Track,
+)
 from epistore.sources.source import Request
 
 # Without done flags, an episode is over once this many others have had a step since its last.
@@ -23,11 +29,11 @@ _MAX_UNFLAGGED = 2**14
 
 
 @dataclass
-class Findings:
+class FileFindings:
     """What the survey found in one file. Its fragments are numbered from 0."""
 
     file: File
-    reach: int
+    last_file_needed: int
     """The index of the last file that an episode begun in this one goes on in."""
     fragments: int = 0
     items: int = 0
@@ -45,18 +51,18 @@ class _OpenTrack(Track):
     last_fragment: int = 0
 
 
-class Survey:
-    def __init__(self, files: list[File], reading: Reading, request: Request) -> None:
-        self.findings = [Findings(file, index) for index, file in enumerate(files)]
+class RllibSurvey:
+    def __init__(self, files: list[File], reading: ReadState, request: Request) -> None:
+        self.findings = [FileFindings(file, index) for index, file in enumerate(files)]
         self.schema_survey = SchemaSurvey()
         self.has_flags = False
         self.is_multi_agent = False
         self._unflagged_stops: Counter[int] = Counter()
         self._request = request
-        self._tracks: OrderedDict[Key, _OpenTrack] = OrderedDict()
+        self._tracks: OrderedDict[EpisodeKey, _OpenTrack] = OrderedDict()
         self._forms: dict[str, dict[str, str]] = {}
         self._with_next: list[str] = []
-        self._previous: Span | None = None
+        self._previous: FragmentSpan | None = None
         self._finals_that_begin_the_next: Counter[bool] = Counter()
         for index, number, fragment in self._new_fragments(reading):
             self._observe(fragment)
@@ -78,17 +84,17 @@ class Survey:
         longest = max(self._unflagged_stops, default=0)
         return longest if not self.has_flags and self._unflagged_stops[longest] > 1 else None
 
-    def groups(self) -> Iterator[list[Findings]]:
+    def groups(self) -> Iterator[list[FileFindings]]:
         """The files in runs, as short as they can be without splitting an episode."""
-        start = reach = 0
+        start = last_file_needed = 0
         for index, findings in enumerate(self.findings):
-            reach = max(reach, findings.reach)
-            if reach == index:
+            last_file_needed = max(last_file_needed, findings.last_file_needed)
+            if last_file_needed == index:
                 yield self.findings[start : index + 1]
                 start = index + 1
 
-    def _new_fragments(self, reading: Reading) -> Iterator[tuple[int, int, Fragment]]:
-        cutter = Cutter(reading)
+    def _new_fragments(self, reading: ReadState) -> Iterator[tuple[int, int, Fragment]]:
+        cutter = FragmentCutter(reading)
         files = [findings.file for findings in self.findings]
         is_taken = [str(file) in self._request.taken for file in files]
         repeated_steps = _steps_repeated_by_folder(files, reading)
@@ -122,7 +128,9 @@ class Survey:
         findings = self.findings[index]
         findings.items += 1
         if is_taken[index + 1 : index + 2] == [is_taken[index]]:
-            findings.reach = max(findings.reach, index + 1)  # what follows may lack its start
+            findings.last_file_needed = max(
+                findings.last_file_needed, index + 1
+            )  # what follows may lack its start
 
     def _observe(self, fragment: Fragment) -> None:
         key, columns, span = fragment.key, fragment.columns, fragment.span
@@ -131,7 +139,7 @@ class Survey:
             self.schema_survey.observe_succession(columns)
         self.has_flags |= span.is_last
         self.is_multi_agent |= key.policy is not None or bool(key.agent)
-        self._with_next = self._with_next or sorted(without_next(columns))
+        self._with_next = self._with_next or sorted(fields_with_next(columns))
         if key.policy not in self._forms:
             self._forms[key.policy] = {
                 name: str(list(field_of(rows).shape))
@@ -140,7 +148,7 @@ class Survey:
             }
         previous, self._previous = self._previous, span
         if previous is not None and previous.is_last and previous.last_nexts:
-            self._finals_that_begin_the_next[previous.foretells(span)] += 1
+            self._finals_that_begin_the_next[previous.next_matches(span)] += 1
 
     def _track(self, index: int, number: int, fragment: Fragment) -> None:
         key = fragment.key
@@ -153,19 +161,19 @@ class Survey:
         if track.is_whole:
             self._close(self._tracks.pop(key))
         elif len(track.spans) > 1:
-            self._fuse(track.spans)
+            self._merge_last_two(track.spans)
         if len(self._tracks) > _MAX_UNFLAGGED and not self.has_flags:
             self._close(self._tracks.popitem(last=False)[1])
 
-    def _fuse(self, spans: list[Span]) -> None:
+    def _merge_last_two(self, spans: list[FragmentSpan]) -> None:
         """Keep one span for a run of them, so that memory does not grow with the steps."""
         left, right = spans[-2:]
         if (
             left.leads_to(right)
-            and left.losses == right.losses
+            and left.bad_rows == right.bad_rows
             and right.start in (None, left.stop)
         ):
-            self._observe_joint(left, right)
+            self._observe_seam(left, right)
             spans[-2:] = [
                 replace(
                     right,
@@ -175,7 +183,7 @@ class Survey:
                 )
             ]
 
-    def _observe_joint(self, left: Span, right: Span) -> None:
+    def _observe_seam(self, left: FragmentSpan, right: FragmentSpan) -> None:
         hashes = zip(self._with_next, left.last_nexts, right.first_observations, strict=False)
         for name, promised, found in hashes:
             if promised != found:
@@ -187,12 +195,12 @@ class Survey:
 
     def _close(self, track: _OpenTrack) -> None:
         first = self.findings[track.first_file]
-        first.reach = max(first.reach, track.last_file)
+        first.last_file_needed = max(first.last_file_needed, track.last_file)
         runs = track.runs()
         first.items += 1 if runs is None else len(runs)
         for run in runs or ():
             for left, right in pairwise(track.spans[run]):
-                self._observe_joint(left, right)
+                self._observe_seam(left, right)
         if not track.is_whole:
             self.findings[track.last_file].last_fragments.add(track.last_fragment)
             self._unflagged_stops[track.stop] += 1
@@ -209,7 +217,7 @@ class Survey:
                 )
 
 
-def _steps_repeated_by_folder(files: list[File], reading: Reading) -> Counter[object]:
+def _steps_repeated_by_folder(files: list[File], reading: ReadState) -> Counter[object]:
     """Without a cap on rows per file, the recorder starts each folder with all of the last one."""
     repeated: Counter[object] = Counter()
     folders = [(path, list(group)) for path, group in groupby(files, lambda f: f.path.parent)]
@@ -222,9 +230,9 @@ def _steps_repeated_by_folder(files: list[File], reading: Reading) -> Counter[ob
     return repeated
 
 
-def _recorded_steps(files: list[File], reading: Reading) -> Iterator[object]:
+def _recorded_steps(files: list[File], reading: ReadState) -> Iterator[object]:
     """The content of each of the recorder's rows of one step. Any other row equals nothing."""
-    cutter = Cutter(reading)
+    cutter = FragmentCutter(reading)
     for file in files:
         for item in cutter.fragments_of(file):
             if (

@@ -21,11 +21,11 @@ from epistore.sources.containers.pickles import unpickle
 from epistore.sources.conventions.columns import is_core
 from epistore.sources.conventions.tables.marks import find_marks
 from epistore.sources.formats.rllib.batch import (
-    CUTTING,
-    LABELS,
+    BOUNDARY_COLUMNS,
+    OWNER_KEYS,
     REMEDY,
     Batch,
-    Reading,
+    ReadState,
     batch_of_steps,
     batches_of_row,
     each_or_error,
@@ -36,7 +36,7 @@ _MAX_ROWS = 4096
 _BATCH_BYTES = 2**20  # decoding takes many times as much
 _SPACES = ("obs", "new_obs", "actions")
 _MARKS = ("type", "new_obs", "dones", "terminateds", "truncateds", "eps_id")
-_ALWAYS_READ = (*_SPACES, *CUTTING, "rewards", "type", "seq_lens", "item")
+_ALWAYS_READ = (*_SPACES, *BOUNDARY_COLUMNS, "rewards", "type", "seq_lens", "item")
 
 
 def is_rllib_table(file: File) -> bool | None:
@@ -60,7 +60,7 @@ def is_unmistakable(schema: Any) -> bool:
     return is_marked or "policy_batches" in names or _holds_chunks(schema)
 
 
-def batches_of_parquet(file: File, reading: Reading) -> Iterator[Batch | SourceError]:
+def batches_of_parquet(file: File, reading: ReadState) -> Iterator[Batch | SourceError]:
     with open_parquet(file) as parquet:
         rows = _rows_at_once(unpacked_bytes(parquet), parquet.metadata.num_rows)
         columns = [field.name for field in parquet.schema_arrow if _is_needed(field, reading)]
@@ -69,7 +69,7 @@ def batches_of_parquet(file: File, reading: Reading) -> Iterator[Batch | SourceE
 
 
 def batches_of_tables(
-    file: File, tables: Iterable[Any], reading: Reading
+    file: File, tables: Iterable[Any], reading: ReadState
 ) -> Iterator[Batch | SourceError]:
     """Takes `pyarrow.RecordBatch`es."""
     start = 0
@@ -94,7 +94,7 @@ def only_row(table: Any, place: str) -> dict[str, Any]:
     return {field.name: _cell(field, column, place) for field, column in columns}
 
 
-def _is_needed(field: Any, reading: Reading) -> bool:
+def _is_needed(field: Any, reading: ReadState) -> bool:
     """A dropped column is not decoded, since it may be damaged. Some are always needed."""
     is_group = pa.types.is_struct(field.type) or _extension(field)[0].endswith("pickled_object")
     return is_group or field.name in _ALWAYS_READ or reading.request.wants(field.name)
@@ -118,7 +118,7 @@ def _holds_steps(schema: Any) -> bool:
 
 
 def _batches(
-    file: File, table: Any, offset: int, reading: Reading, start: int, stop: int
+    file: File, table: Any, offset: int, reading: ReadState, start: int, stop: int
 ) -> list[Batch]:
     def place(step: int) -> str:
         return f"{file}, row {offset + start + step}"
@@ -145,7 +145,7 @@ def _cell(field: Any, column: Any, place: str) -> Any:
     if pa.types.is_struct(field.type):
         parts = zip(field.type, column.flatten(), strict=True)
         return {part.name: _cell(part, values, place) for part, values in parts}
-    if is_list(field.type) and is_numeric(field.type) and field.name not in LABELS:
+    if is_list(field.type) and is_numeric(field.type) and field.name not in OWNER_KEYS:
         rows = column_rows(column.flatten(), f"{place}, {field.name}")
         # As lists, the parts of a Tuple space can be told from steps.
         return rows if rows.ndim == 1 and rows.dtype != object else list(rows)

@@ -3,96 +3,39 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from epistore.core.errors import SourceError, UsageError, some_of, suggest
-from epistore.core.fields import matches
+from epistore.core.errors import SourceError
 from epistore.core.rows import Array, Encoded, EncodedImages
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
+from epistore.sources.conventions.tables.camera_plan import CamerasByField
 from epistore.sources.conventions.tables.cameras import (
-    Camera,
-    Whole,
-    assign,
-    find_cameras,
-    series_of,
+    TableCamera,
 )
-from epistore.sources.conventions.tables.matching import Matcher, Matches
-from epistore.sources.conventions.tables.named_images import ImageFinder
-from epistore.sources.conventions.tables.options import TableOptions
+from epistore.sources.conventions.tables.matching import FrameMatcher, FrameMatches
 from epistore.sources.conventions.tables.order import id_keys
 from epistore.sources.conventions.tables.table import Table
 from epistore.sources.source import Request, SourceEpisode
-
-Cameras = Mapping[str, Sequence[Camera]]
-"""A table's cameras by field. Each table has every field of the source, if only with none."""
-
-
-def cameras_of(
-    image_names: Mapping[Whole, Mapping[str, Collection[str]]],
-    unreadable: Collection[Whole],
-    footage: Sequence[File],
-    options: TableOptions,
-    request: Request,
-) -> dict[Whole, Cameras]:
-    """The cameras that are asked for. `image_names` has each whole's columns of file names."""
-    wholes, finder = list(image_names), ImageFinder(footage, image_names)
-    named = {
-        whole: [finder.camera(whole, key, cells) for key, cells in columns.items()]
-        for whole, columns in image_names.items()
-    }
-    # A column decides about its images, also about those between them that it does not name.
-    taken = {series_of(file) for each in named.values() for camera in each for file in camera.files}
-    owned, strays = assign(find_cameras(f for f in footage if series_of(f) not in taken), wholes)
-    for whole in unreadable:  # a column of it might have named them, so they set no example
-        owned[whole] = []
-    columns = {camera.column for each in named.values() for camera in each if camera.files}
-    for whole, cameras in named.items():
-        owned[whole] += [camera for camera in cameras if camera.column in columns]
-    names = dict.fromkeys(camera.name for cameras in owned.values() for camera in cameras)
-    for pattern in options.cameras:
-        if not any(matches(name, pattern) for name in names):
-            hint = suggest(pattern, names) if names else "Name the folder that holds both."
-            raise UsageError(f"cameras: no camera beside a table is called {pattern!r}. {hint}")
-    if strays:
-        request.note(f"left out, for being named after no one table: {some_of(map(str, strays))}")
-    chosen = (n for n in names if any(matches(n, each) for each in options.cameras or "*"))
-    fields = list(filter(request.wants, (f"frames/{name}" for name in chosen)))
-    return {
-        whole: {field: [c for c in owned[whole] if c.field == field] for field in fields}
-        for whole in wholes
-    }
-
-
-def decoded_size(cameras: Cameras, steps: int, frame_bytes: dict[str, int]) -> int:
-    """As a unit's size counts. `frame_bytes` is filled so that one video of a field is opened."""
-    size = 0
-    for field, each in cameras.items():
-        size += sum(file.size for camera in each if not camera.is_video for file in camera.files)
-        for camera in [camera for camera in each if camera.is_video][:1]:
-            with suppress(SourceError):  # reading it reports its damage
-                if field not in frame_bytes:
-                    frame_bytes[field] = Video(camera.files[0], stop=0).field.step_bytes
-                size += steps * frame_bytes[field]
-    return size
 
 
 class CameraReader:
     """Adds their cameras to the episodes of one file or folder. Close it when they are read."""
 
-    def __init__(self, place: str, cameras: Cameras, has_several: bool, request: Request) -> None:
+    def __init__(
+        self, place: str, cameras: CamerasByField, has_several: bool, request: Request
+    ) -> None:
         self._place, self._has_several_tables, self._request = place, has_several, request
-        self._cameras: dict[str, dict[int | None, list[Camera]]] = {}
+        self._cameras: dict[str, dict[int | None, list[TableCamera]]] = {}
         for field in filter(request.wants, cameras):
             self._cameras[field] = defaultdict(list)
             for camera in cameras[field]:
                 self._cameras[field][camera.episode].append(camera)
         self._files: dict[str, dict[str, File]] = {}
         # A camera may go on through all episodes of its table, so each field's last stays open.
-        self._open: dict[str, tuple[Camera, Video | None, Matches]] = {}
+        self._open: dict[str, tuple[TableCamera, Video | None, FrameMatches]] = {}
 
     def add_to(self, episode: SourceEpisode, table: Table, number: int) -> None:
         for field, by_episode in self._cameras.items() if table.rows(number) else ():
@@ -101,10 +44,10 @@ class CameraReader:
                     f"{episode.place}: it has {field}, and so has a camera beside it. Rename that, "
                     "or choose with -o cameras=NAME or none."
                 )
-            camera = self._camera(field, by_episode, table, number, episode.place)
+            camera = self._camera_for(field, by_episode, table, number, episode.place)
             read = self._named_frames if camera.column else self._matched_frames
             frames, is_fresh = read(camera, episode, table, number)
-            steps = len(table.rows(number)) - (table.steps.late is not None)
+            steps = len(table.rows(number)) - (table.steps.has_final_row)
             episode.fields[field] = frames.head(steps)
             if len(frames) > steps:
                 episode.final[field] = frames.between(steps, steps + 1)
@@ -118,7 +61,7 @@ class CameraReader:
                 video.close()
 
     def _named_frames(
-        self, camera: Camera, episode: SourceEpisode, table: Table, number: int
+        self, camera: TableCamera, episode: SourceEpisode, table: Table, number: int
     ) -> tuple[Encoded, Array]:
         """A step whose cell is empty keeps the image before it, and is masked."""
         rows = table.rows(number)
@@ -139,17 +82,19 @@ class CameraReader:
         return _images([files[cells[row]] for row in shown]), is_named
 
     def _matched_frames(
-        self, camera: Camera, episode: SourceEpisode, table: Table, number: int
+        self, camera: TableCamera, episode: SourceEpisode, table: Table, number: int
     ) -> tuple[Encoded, Array]:
         rows = table.rows(number)
         span = rows if camera.episode is not None else range(table.length)
         if camera.field not in self._open or self._open[camera.field][0] is not camera:
             if camera.field in self._open and (last := self._open.pop(camera.field)[1]) is not None:
                 last.close()
-            has_final = bool(episode.final) and table.steps.late is None
-            finals = has_final * (len(table) if span != rows else 1)
+            has_final = bool(episode.final) and not table.steps.has_final_row
+            final_rows = has_final * (len(table) if span != rows else 1)
             place = episode.place if span == rows else table.steps.place
-            matcher = Matcher(replace(table.steps, place=place), span, finals, self._request.note)
+            matcher = FrameMatcher(
+                replace(table.steps, place=place), span, final_rows, self._request.note
+            )
             video = Video(camera.files[0]) if camera.is_video else None
             times = np.array(camera.numbers, np.float64) if video is None else video.times
             self._open[camera.field] = camera, video, matcher.frames_of(camera, times)
@@ -162,14 +107,14 @@ class CameraReader:
             return video.rows(positions), matches.is_fresh[own]
         return _images([camera.files[at] for at in positions]), matches.is_fresh[own]
 
-    def _camera(
+    def _camera_for(
         self,
         field: str,
-        by_episode: Mapping[int | None, list[Camera]],
+        by_episode: Mapping[int | None, list[TableCamera]],
         table: Table,
         number: int,
         place: str,
-    ) -> Camera:
+    ) -> TableCamera:
         cameras = list(by_episode.get(None, ()))
         if (
             cameras
@@ -181,7 +126,7 @@ class CameraReader:
                 f"which it shows. Put that in it, as in episode_3, or use --drop {field}."
             )
         if len(by_episode) > (None in by_episode):
-            cameras += by_episode.get(self._label(table, number, by_episode), ())
+            cameras += by_episode.get(self._episode_label(table, number, by_episode), ())
         if len(cameras) > 1:
             raise SourceError(
                 f"{place}: both {cameras[0]} and {cameras[1]} would be its {field}. Rename or "
@@ -194,7 +139,7 @@ class CameraReader:
             )
         return cameras[0]
 
-    def _label(self, table: Table, number: int, labels: Collection[int | None]) -> int:
+    def _episode_label(self, table: Table, number: int, labels: Collection[int | None]) -> int:
         """The episode's number: in its id, in the name of its group, or else its position."""
         name = table.steps.place.removeprefix(self._place)
         if len(ids := id_keys(table.steps, table.length)[0]) == 1:

@@ -9,12 +9,12 @@ import numpy as np
 from epistore.core.errors import SourceError
 from epistore.core.rows import Array
 from epistore.sources.containers.arrays import BadArray, SourceArray
-from epistore.sources.containers.hdf5 import Group
-from epistore.sources.containers.pickled_values import Unknown
+from epistore.sources.containers.hdf5 import Hdf5Group
+from epistore.sources.containers.pickled_values import UnknownGlobal
 from epistore.sources.conventions.columns import columns_from
 
 
-class Values:
+class PlainGroup:
     """Dicts, lists and arrays as a group. A list's members are named by their positions."""
 
     def __init__(self, place: str, value: Any, attrs: Mapping[str, Any] | None = None) -> None:
@@ -37,14 +37,14 @@ class Values:
         single = {key: item for key, item in members if type(item) in (str, int, float, bool)}
         return single | self._attrs
 
-    def member(self, name: str) -> "Values | None":
+    def member(self, name: str) -> "PlainGroup | None":
         """None for one that is no group."""
         value = _unwrapped(self._members[name])
         first = value[0] if isinstance(value, list | tuple) and value else None
         is_group = isinstance(value, dict | tuple) or isinstance(first, dict | tuple)
-        return Values(self._place_of(name), value) if is_group else None
+        return PlainGroup(self._place_of(name), value) if is_group else None
 
-    def group(self, name: str) -> "Values":
+    def group(self, name: str) -> "PlainGroup":
         if (member := self.member(name)) is None:
             raise SourceError(
                 f"{self._place_of(name)}: expected a dict of arrays like the others. Mend it, or "
@@ -56,14 +56,14 @@ class Values:
         """Every array at any depth by its path. The items of a list are taken as rows."""
         if self._arrays is None:
             value = list(self._members.values()) if self.is_list else self._members
-            self._arrays = dict(_leaves("", value, self.place))
+            self._arrays = dict(_arrays_below("", value, self.place))
         return self._arrays
 
     def _place_of(self, name: str) -> str:
         return f"{self.place}, {'trajectory ' * self.holds_trajectories}{name}"
 
 
-AnyGroup = Group | Values
+AnyGroup = Hdf5Group | PlainGroup
 
 
 def _unwrapped(value: Any) -> Any:
@@ -72,33 +72,37 @@ def _unwrapped(value: Any) -> Any:
     return value.tolist() if is_objects else value
 
 
-def _leaves(path: str, value: Any, place: str) -> Iterator[tuple[str, SourceArray]]:
+def _arrays_below(path: str, value: Any, place: str) -> Iterator[tuple[str, SourceArray]]:
     value = _unwrapped(value)
     prefix = f"{path}/" if path else ""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(f"{prefix}{key}", item, place)
+            yield from _arrays_below(f"{prefix}{key}", item, place)
     elif isinstance(value, list | tuple):
-        yield from _rows(path, value, place) if value else [(path, np.empty(0))]
-    elif isinstance(value, Unknown):
+        yield from _columns_of_cells(path, value, place) if value else [(path, np.empty(0))]
+    elif isinstance(value, UnknownGlobal):
         yield path, BadArray(value.message)
     elif value is not None:
         is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
         yield path, value if is_array else np.asarray(value)
 
 
-def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, SourceArray]]:
+def _columns_of_cells(
+    path: str, cells: Sequence[Any], place: str
+) -> Iterator[tuple[str, SourceArray]]:
     prefix = f"{path}/" if path else ""
     is_info = path.rpartition("/")[2] in ("info", "infos")  # its keys vary, so it stays JSON text
     if not is_info and all(isinstance(cell, dict) for cell in cells):
         for key in dict.fromkeys(key for cell in cells for key in cell):
-            yield from _rows(f"{prefix}{key}", [cell.get(key) for cell in cells], place)
+            yield from _columns_of_cells(f"{prefix}{key}", [cell.get(key) for cell in cells], place)
     elif path and not is_info and all(map(_is_list_of_dicts, cells)):
         by_key = [{key: [each.get(key) for each in cell] for key in cell[0]} for cell in cells]
-        yield from _rows(path, by_key, place)
+        yield from _columns_of_cells(path, by_key, place)
     elif not is_info and (gaps := [at for at, cell in enumerate(cells) if cell is None]):
         if (filler := _filler(cells)) is not None:
-            yield from _rows(path, [filler if cell is None else cell for cell in cells], place)
+            yield from _columns_of_cells(
+                path, [filler if cell is None else cell for cell in cells], place
+            )
         elif len(gaps) < len(cells):
             message = f"{place}, {path}: row {gaps[0]} has no value. Fill it in."
             yield path, BadArray(message, (len(cells),))
@@ -106,7 +110,7 @@ def _rows(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, So
         type(cell) in (tuple, list) and len(cell) == len(cells[0]) for cell in cells
     ):
         for position, parts in enumerate(zip(*cells, strict=True)):
-            yield from _rows(str(position), parts, place)
+            yield from _columns_of_cells(str(position), parts, place)
     else:
         try:
             column: SourceArray = columns_from("", cells, place, False, bool)[""]
