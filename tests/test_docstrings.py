@@ -3,16 +3,13 @@
 import doctest
 import inspect
 import re
-import runpy
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import epistore
-
-TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
+from tests.tutorial import make_demos
 
 
 def public_names():
@@ -34,14 +31,8 @@ NEVER_CONSTRUCTED = ("EpistoreError", "Normalizer", "Preprocessing", "Store", "W
 
 @pytest.fixture(scope="module")
 def tutorial_data(tmp_path_factory):
-    """The folder `demos` and the store `demos.zarr`, as the tutorial makes them."""
     folder = tmp_path_factory.mktemp("tutorial")
-    script = re.search(r'title="reaching.py"\n(.*?)```', TUTORIAL.read_text(), re.S)[1]
-    (folder / "reaching.py").write_text(script)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        runpy.run_path("reaching.py", run_name="__main__")
-        epistore.ingest("demos", "demos.zarr", fps=10)
+    make_demos(folder)
     return folder
 
 
@@ -61,6 +52,10 @@ def test_the_example_runs(name, tutorial_data, tmp_path, monkeypatch):
     (tmp_path / "demos").symlink_to(tutorial_data / "demos")
     shutil.copytree(tutorial_data / "demos.zarr", tmp_path / "demos.zarr")
     monkeypatch.chdir(tmp_path)
+    assert_example_runs(name)
+
+
+def assert_example_runs(name):
     given = {"epistore": epistore, "np": np, "store": epistore.open("demos.zarr")}
     text = inspect.getdoc(PUBLIC[name]) or ""
     example = doctest.DocTestParser().get_doctest(text, given, name, None, 0)

@@ -1,7 +1,6 @@
-"""The manual's commands and Python run as they stand, and its links and signatures are right."""
+"""The manual's commands and Python run as they stand, and its site has the whole API."""
 
 import importlib
-import inspect
 import os
 import re
 import shutil
@@ -14,11 +13,13 @@ import pytest
 import epistore
 from epistore.demo.pushing import write_dataset
 from tests.sources.builders import maze
+from tests.test_docstrings import PUBLIC
 from tests.test_examples import ROOT, for_rl
+from tests.tutorial import make_demos
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Their examples need a server or a cluster, and run in the tests that start those.
-ELSEWHERE = ("remote.md", "ray.md")
+ELSEWHERE = ("remote.md", "ray.md", "tutorial.md")
 
 
 def built(format, file=None):
@@ -60,6 +61,7 @@ GIVEN = {
     "pusht_dataset": lambda path: write_dataset(path, episodes=12),
     "pusht.zarr": ingested(),
     "rl.zarr": ingested(for_rl),
+    'open("demos.zarr")': lambda path: make_demos(path.parent),
     "pusht_noise": built("pusht"),
     "language_table/0.1.0": built("rlds"),
     "my_dataset": built("lerobot"),
@@ -101,41 +103,26 @@ def test_the_examples_of_a_page_run(tmp_path, page):
         assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
+def test_the_links_of_the_readme_lead_somewhere():
+    """`mkdocs build --strict` checks those of every other page."""
+    readme = ROOT / "README.md"
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", readme.read_text()):
+        target = ROOT / file if file else readme
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def public_signatures():
-    for name in epistore.__all__:
-        value = getattr(epistore, name)
-        if inspect.isfunction(value) or name in (
-            "Augment",
-            "Episode",
-            "Goals",
-            "Relative",
-            "Loader",
-            "Writer",
-        ):
-            yield f"epistore.{name}{signature(value)}"
-        if inspect.isclass(value) and name not in ("Episode", "EpistoreError"):
-            for key in (key for key in dir(value) if not key.startswith("_")):
-                member = getattr(value, key)
-                yield f"{name}.{key}{signature(member) if callable(member) else ''}"
+def test_the_api_page_lists_every_public_name():
+    listed = re.findall(r"^::: epistore\.(.*)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(epistore.__all__)
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(bare)).replace("'", '"').replace("None, None, None", "None")
-
-
-def test_the_api_page_is_the_whole_public_surface():
-    page = (ROOT / "docs/api.md").read_text()
-    listed = re.findall(r"^\| `((?:epistore|[A-Z]\w+)\.[^`]*)` \|", page, re.M)
-    assert sorted(listed) == sorted(public_signatures())
+def test_the_site_has_every_public_method_and_fetches_nothing(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    described = re.findall(r' id="epistore\.([\w.]+)"', (tmp_path / "api/index.html").read_text())
+    assert set(PUBLIC) - set(described) == set()
+    for page in tmp_path.rglob("*.html"):
+        assert not re.search(r'<(?:link|script|img)[^>]*="(?:https?:)?//', page.read_text())

@@ -24,13 +24,23 @@ def info(
     options: Mapping[str, Any] | None = None,
     split: str | None = None,
 ) -> dict[str, Any]:
-    """What a store, a view or a source holds and what is wrong with it, as `info --json` gives it.
+    """Describe a store, a view or a source, and list its faults by episode and step.
 
-    Of large data a sample is checked, unless `everything` is set. `episodes` adds an entry for
-    each episode. `format`, `options` and `split` are for a source, as in `ingest`.
+    Args:
+        store_or_path: A store, a view, or any source that `ingest` takes.
+        everything: Check all the data. By default only a sample of large data is checked.
+        episodes: Add "episode_list", with an entry for each episode.
+        format: A source's format, as in `ingest`.
+        options: That format's options.
+        split: Look at only this split of a source.
 
-        for found in epistore.info("demos.zarr")["findings"]:  # the worst first
-            print(found["id"], found["start"], found["stop"], found["message"])
+    Returns:
+        The document that `epistore info --json` prints. Its "findings" come worst first.
+
+    Examples:
+        >>> worst = epistore.info("demos.zarr")["findings"][0]
+        >>> worst["episode"], worst["field"]
+        (7, 'actions')
     """
     settings = Settings(format=format, options=options or {}, split=split)
     progress = LISTENER.get().progress

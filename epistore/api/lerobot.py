@@ -31,7 +31,21 @@ def lerobot_dataset(
 ) -> "LeRobotDataset":
     """A store or view as a torch dataset with the items and the `meta` of a `LeRobotDataset`.
 
-    The arguments are LeRobot's. `fps` is for a store whose attrs do not have it.
+    The arguments, except `store` and `fps`, are LeRobot's. The `lerobot` package is not needed.
+
+    Args:
+        store: A store, a view, or a store's path or URL.
+        episodes: Serve only the episodes with these numbers.
+        image_transforms: A function that is applied to each camera's frames.
+        delta_timestamps: For each of LeRobot's keys, the times to serve, in seconds from the step.
+        return_uint8: Serve frames as uint8, and not as floats from 0 to 1.
+        depth_output_unit: "mm" or "m", for depth whose unit is known.
+        fps: The steps a second, for a store whose attrs lack them.
+
+    Examples:
+        >>> dataset = epistore.lerobot_dataset(store, delta_timestamps={"action": [0, 0.1, 0.2]})
+        >>> dataset[0]["action"].shape, dataset[0]["observation.images.image"].shape
+        (torch.Size([3, 2]), torch.Size([3, 64, 64]))
     """
     from epistore.integrations.lerobot.dataset import LeRobotDataset  # imports torch
 
@@ -52,11 +66,28 @@ def export(
     workers: int | None = None,
     repo_id: str | None = None,
 ) -> Path:
-    """Write a store or view to a new folder as a LeRobot dataset, of `version` "3.0" or "2.1".
+    """Write a store or view to a new folder as a LeRobot dataset.
 
-    Stored video is copied, and other RGB frames are encoded with loss. With `videos=False` all
-    frames are PNG files within the tables. The folder appears only when it is whole. `repo_id` is
-    the name under which LeRobot will open it, which its score files must state.
+    Stored video is copied, and other RGB frames are encoded with loss. The folder appears only
+    when it is whole.
+
+    Args:
+        store: A store, a view, or a store's path or URL.
+        path: The new folder, on a local disk.
+        format: "lerobot", the only one.
+        version: LeRobot's format, "3.0" or "2.1".
+        fps: The steps a second, for a store whose attrs lack them.
+        videos: If false, frames are written without loss, as image files within the tables.
+        workers: How many episodes are worked on at once. By default one per core.
+        repo_id: The name under which LeRobot will open it, which its score files must state.
+
+    Returns:
+        The folder's full path.
+
+    Examples:
+        >>> folder = epistore.export(store.select([0, 1]), "two_demos", videos=False)
+        >>> (folder / "meta" / "info.json").exists()
+        True
     """
     from epistore.integrations.lerobot.export.folder import (
         export_lerobot,  # imports PyAV and pyarrow

@@ -26,13 +26,22 @@ def open(
     cache: StorePath | None = None,
     cache_size: str | int | None = None,
 ) -> Store:
-    """A snapshot of a store: what is committed later does not show in it.
+    """Open a store for reading, as a snapshot: what is committed later does not show in it.
 
-    An unfinished ingest is refused, unless `partial` asks for the episodes that it has so far.
+    Args:
+        path: The store's folder or URL. A store at a URL is fetched as it is read.
+        partial: Open an unfinished ingest with the episodes that it has so far. By default it
+            is refused.
+        cache: The folder for what is fetched, by default `epistore` in `XDG_CACHE_HOME` or
+            `~/.cache`. A node's processes and stores share it. If it is given, a path is read
+            through it too, which suits a slow mount.
+        cache_size: Roughly how large the cache may grow, by default "20GB". Use the same size in
+            every process that shares it.
 
-    A store at a URL is fetched as it is read, into the folder `cache` (by default
-    ~/.cache/epistore), which a node's processes share and which holds about `cache_size` (by
-    default "20GB"). A path is read that way too if `cache` is given, which suits a slow mount.
+    Examples:
+        >>> store = epistore.open("demos.zarr")
+        >>> len(store), sorted(store.fields)
+        (60, ['actions', 'frames/image', 'observations', 'rewards'])
     """
     origin = origin_of(path)
     size = None if cache_size is None else parse_size(cache_size, "cache_size")
@@ -44,10 +53,19 @@ def open(
 
 
 def stage(source: StorePath | Store, path: StorePath) -> Store:
-    """Copy the store at a URL or path to `path` on this node, and open the copy.
+    """Copy a store to this node's own disk, and open the copy.
 
     Every rank may call this: one copies and the others wait. An interrupted copy is resumed, and
     each part is checked against its checksums before the copy becomes visible.
+
+    Args:
+        source: A store, or its path or URL.
+        path: The copy's folder.
+
+    Examples:
+        >>> copy = epistore.stage("demos.zarr", "local/demos.zarr")
+        >>> copy.fingerprint == store.fingerprint
+        True
     """
     origin = place_of(source, unchanged=True)
     return Store(stage_store(origin, store_path(path), LISTENER.get().progress))

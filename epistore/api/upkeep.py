@@ -34,9 +34,19 @@ def verify(
     transform: Transform | None = None,
     decode: bool = False,
 ) -> None:
-    """Check every checksum and, given the source, every value. The error lists all faults.
+    """Check every checksum of a store and, given its source, every value.
 
-    `decode` also decodes every frame, which finds those that were damaged in the source.
+    Args:
+        path: A store, or its path. Without `source`, also its URL.
+        source: What the store was ingested from.
+        transform: The transform that the ingest had.
+        decode: Also decode every frame, which finds those that were damaged in the source.
+
+    Raises:
+        EpistoreError: If there are faults. It lists them all, with their fields and episodes.
+
+    Examples:
+        >>> epistore.verify("demos.zarr", source="demos")  # all is well, so nothing is raised
     """
     root = place_of(path) if source is None else root_of(path)
     progress = LISTENER.get().progress
@@ -51,10 +61,19 @@ def verify(
 def merge(
     stores: Iterable[StorePath | Store], path: StorePath | Store, *, append: bool = False
 ) -> Store:
-    """Join stores with the same fields into one at `path`, in order. They stay as they are.
+    """Join stores that have the same fields into one, and open it.
 
-    The stores of an ingest with `shard` are put in source order, and must all be there unless
-    `append` is set.
+    The given stores stay as they are. On one file system their files are linked, not copied.
+
+    Args:
+        stores: The stores or their paths, in order. The shards of an ingest are put in the order
+            of their source, and must all be there unless `append` is set.
+        path: The joined store's folder.
+        append: Add to a store that exists.
+
+    Examples:
+        >>> len(epistore.merge(["demos.zarr", "demos.zarr"], "twice.zarr"))
+        120
     """
     stores = [stores] if isinstance(stores, str | os.PathLike | Store) else stores
     sources, root = [root_of(store, unchanged=True) for store in stores], root_of(path)
@@ -68,10 +87,20 @@ def compact(
     drop_rejected: bool = False,
     erase: bool = False,
 ) -> Store:
-    """Join small parts, and leave out the episodes whose indices or ids are in `drop`.
+    """Join a store's parts of under 1 GiB, optionally leave out episodes, and open the result.
 
-    `drop_rejected` also leaves out those whose attr "rejected" is set. `erase` removes the frames
-    that video holds beyond its steps, as after a trim, by encoding those groups again.
+    No frame is encoded again, except by `erase`. The old parts take up space until `clean`.
+
+    Args:
+        path: A store, or its path.
+        drop: The numbers or ids of episodes to leave out.
+        drop_rejected: Also leave out the rejected episodes.
+        erase: Remove the frames that video holds beyond its steps, as after a trim, by encoding
+            their groups of frames again.
+
+    Examples:
+        >>> len(epistore.compact("demos.zarr", drop=[7]))
+        59
     """
     gone = numbers_and_ids(drop)
     with _revision(path, names_episodes=bool(gone)) as revision:
@@ -87,14 +116,26 @@ def add_field(
     codec: str = "auto",
     replace: bool = False,
 ) -> Store:
-    """Store `compute(episode)`, one row per step, as a new field. No other field is rewritten.
+    """Compute a new field for every episode, store it, and open the result.
 
-    A dict of such arrays makes the fields "<name>/<key>", or "<key>" if `name` is "". Where
-    `compute` returns None, the steps hold "", False or 0.
+    No other field is rewritten. A run that was cut off resumes when it is called again.
 
-    `fields` names what `compute` needs to see, by default everything. Where all that it reads has
-    a final observation, it is called again to give the new field one. A run that was cut off
-    resumes when it is called again.
+    Args:
+        path: A store, or its path.
+        name: The new field's name.
+        compute: Gets each `Episode`, and returns one row per step. A dict of such arrays makes
+            the fields `<name>/<key>`, or `<key>` if `name` is "". If it returns None, the
+            episode's steps hold "", False or 0.
+        fields: The fields that `compute` needs, by default all.
+        codec: How new frames are stored, as in `ingest`.
+        replace: Replace a field of that name.
+
+    Examples:
+        >>> def is_near(episode):
+        ...     return episode["rewards"] > -5
+        >>> store = epistore.add_field("demos.zarr", "is_near", is_near, fields="rewards")
+        >>> store.read(0, [0, 39])["is_near"].tolist()
+        [False, True]
     """
     note = cache(LISTENER.get().note)  # each once
     encoder = Encoder(codec, note)
@@ -114,16 +155,29 @@ def edit(
     fps: float | None = None,
     names: Mapping[str, Sequence[str] | None] | None = None,
 ) -> Store:
-    """Correct a store in one atomic step. No frame is encoded again, and only `trim` copies any.
+    """Correct or label a store in one commit, and open the result.
 
-    `attrs`, `labels` and `trim` go by an episode's index or id. `attrs` sets some of its attrs,
-    and `trim` gives the steps of it to keep. A label `(start, stop, value)` sets those steps of a
-    field or of "masks". A field that is new is made, and its other steps hold "", False or 0.
-    `fps` is set for every episode. `names` says what a field's dimensions are called, under its
-    new name.
+    No frame is encoded again, and only `trim` copies any. Episodes go by their numbers or ids.
 
-        epistore.edit(path, attrs={3: {"success": True}}, trim={3: slice(15, None)})
-        epistore.edit(path, labels={3: {"subtask": [(10, 40, "grasp")], "masks": [(0, 15, False)]}})
+    Args:
+        path: A store, or its path.
+        attrs: By episode, the attrs to set. Its other attrs stay.
+        labels: By episode and then by field, a list of `(start, stop, value)` that sets those
+            steps. A new field is made, and its other steps hold "", False or 0. The field
+            "masks" takes False to mask steps.
+        trim: By episode, a slice of the steps to keep.
+        rename: New names for fields or groups.
+        drop_fields: Fields, groups or globs to remove.
+        fps: The steps a second, for every episode.
+        names: By a field's new name, what its dimensions are called. None removes the names.
+
+    Examples:
+        >>> store = epistore.edit("demos.zarr", labels={3: {"subtask": [(0, 20, "reach")]}})
+        >>> store.read(3, [19, 20])["subtask"].tolist()
+        ['reach', '']
+        >>> store = epistore.edit(store, attrs={7: {"rejected": True}}, trim={0: slice(15, None)})
+        >>> len(store.select(rejected=False)), int(store.seq_lengths[0])
+        (59, 25)
     """
     changes = Edit(
         attrs or {}, labels or {}, trim or {}, rename or {}, drop_fields, fps, names or {}
@@ -133,9 +187,19 @@ def edit(
 
 
 def repair(path: StorePath | Store, *, set_aside: bool = False) -> Store:
-    """Rebuild a lost or damaged commit record. What was done goes to the logger "epistore".
+    """Rebuild a store's lost or damaged commit record, and open the store.
 
-    `set_aside` also checks every checksum, and takes damaged episodes out. Nothing is deleted.
+    Nothing is deleted. What was done is reported to the logger "epistore".
+
+    Args:
+        path: A store, or its path.
+        set_aside: Also check every checksum, and move damaged episodes out of the store.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> Path("demos.zarr/zarr.json").unlink()
+        >>> len(epistore.repair("demos.zarr"))
+        60
     """
     root = root_of(path)
     repair_store(root, set_aside)
@@ -143,10 +207,21 @@ def repair(path: StorePath | Store, *, set_aside: bool = False) -> Store:
 
 
 def clean(path: StorePath | Store, *, unfinished: bool = False) -> int:
-    """Delete the parts that compact, overwrite and dead writers left. Returns the bytes freed.
+    """Delete the files that edits, `compact`, `overwrite` and dead writers left behind.
 
-    A Store that was opened before those changes may fail afterwards. `unfinished` also gives up
-    an ingest that could still be resumed.
+    A `Store` that was opened before those changes may fail afterwards.
+
+    Args:
+        path: A store, or its path.
+        unfinished: Also give up an ingest that could still be resumed. This works on a full disk.
+
+    Returns:
+        The number of bytes freed.
+
+    Examples:
+        >>> store = epistore.compact("demos.zarr", drop=range(30))
+        >>> epistore.clean(store) > 0
+        True
     """
     return clean_store(root_of(path), unfinished)
 

@@ -32,9 +32,22 @@ MAX_STEP_BYTES = 2**31
 
 
 class Episode(dict[str, Any]):
-    """A dict of fields, each with one row per step, that also carries `attrs` and `final`.
+    """A dict of fields that also has the attributes `attrs`, `final` and `names`.
 
-    `names` says, for a field, what each entry of its last axis is called.
+    `ingest` and `Writer.add` take it wherever they take a plain dict, and a transform is given one.
+
+    Args:
+        fields: By name, an array, tensor or list with one row per step.
+        attrs: JSON values about the whole episode, such as its "task".
+        final: By field, the observation after the last action.
+        names: By field, what each entry of its last axis is called.
+
+    Examples:
+        >>> fields = {"observations": np.ones((30, 4)), "actions": np.zeros((30, 2))}
+        >>> episode = epistore.Episode(fields, {"task": "push"}, names={"actions": ["x", "y"]})
+        >>> mine = epistore.ingest([episode], "mine.zarr")
+        >>> mine.attrs(0)["task"], mine.fields["actions"].names
+        ('push', ('x', 'y'))
     """
 
     def __init__(

@@ -8,7 +8,17 @@ from collections.abc import Iterable
 
 
 class EpistoreError(Exception):
-    """The base of all of epistore's errors."""
+    """The base of every error that epistore raises on purpose.
+
+    Each is also an `IndexError`, `KeyError` or `ValueError` where Python code would expect one.
+
+    Examples:
+        >>> try:
+        ...     store.read(0, fields="action")
+        ... except epistore.EpistoreError as error:
+        ...     print(isinstance(error, KeyError), "Did you mean 'actions'" in str(error))
+        True True
+    """
 
     def __str__(self) -> str:
         # Not `super()`: a KeyError would wrap the message in quotes.

@@ -29,13 +29,26 @@ from epistore.writing.vector import VectorRecording
 
 
 class Writer:
-    """Adds episodes to a new store, or with `append=True` to one that may exist.
+    """A context manager that writes episodes to a store, whole or one step at a time.
 
-    Leaving the `with` block commits. Leaving it by an exception keeps what was committed before
-    and nothing else. Threads may share a Writer: their calls take turns. `fps` goes into the attrs
-    of each episode that has none, and `names` says what a field's dimensions are called. The
-    small parts that `episode` commits are joined on the way, and with `join` those of `commit` too.
-    `ragged` names the recorded fields whose shape varies from step to step.
+    Leaving the `with` block commits. Leaving it by an exception keeps what was committed before,
+    and logs how many episodes were lost. Threads may share a Writer: their calls take turns.
+
+    Args:
+        path: The store's folder.
+        codec: How frames are stored, as in `ingest`.
+        append: Add to the store if it exists. By default an existing store is refused.
+        fps: The steps a second, for the attrs of each episode that has none.
+        names: By field, what its dimensions are called.
+        join: Join the small parts that `commit` makes, as those of `episode` and `vector` always
+            are. Use it if you commit often.
+        ragged: The recorded fields whose shape varies from step to step.
+
+    Examples:
+        >>> with epistore.Writer("mine.zarr", fps=30) as writer:
+        ...     writer.add({"observations": np.ones((50, 4)), "actions": np.zeros((50, 2))})
+        >>> epistore.open("mine.zarr").seq_lengths.tolist()
+        [50]
     """
 
     def __init__(
@@ -84,10 +97,19 @@ class Writer:
         attrs: Mapping[str, Any] | None = None,
         final: Mapping[str, Any] | None = None,
     ) -> None:
-        """Add one episode: a dict of fields with one row per step.
+        """Add one whole episode. One that is refused leaves the writer as it was.
 
-        `attrs` holds JSON values about the whole episode, and `final` the observations after
-        the last action. An episode that is refused leaves the writer as it was.
+        Args:
+            episode: A dict of fields with one row per step, or an `Episode`. The key "masks" marks
+                the valid steps.
+            attrs: JSON values about the whole episode. NumPy values become lists and numbers.
+            final: By field, the observation after the last action.
+
+        Examples:
+            >>> with epistore.Writer("mine.zarr") as writer:
+            ...     writer.add({"observations": [0.0, 1.0]}, final={"observations": 2.0})
+            >>> float(epistore.open("mine.zarr").final(0)["observations"])
+            2.0
         """
         names = self._names
         if isinstance(episode, Episode):
@@ -107,8 +129,24 @@ class Writer:
     def episode(self, attrs: Mapping[str, Any] | None = None) -> Recording:
         """Record an episode step by step, in a `with` block whose end commits it.
 
-        with writer.episode(attrs={"task": "push"}) as episode:
-            episode.add({"frames/top": picture, "actions": action})
+        An exception in the block, Ctrl-C included, keeps the steps so far and sets
+        `attrs["incomplete"]`. The block gets an object with these members:
+
+        - `add(step)` copies one step, a dict with one value per field.
+        - `discard()` ends the episode and stores nothing of it.
+        - `attrs` is the episode's attrs, and `final` the observations after its last action. Both
+          are dicts that you may change or replace until the block ends.
+
+        Args:
+            attrs: The attrs that the episode starts with.
+
+        Examples:
+            >>> with epistore.Writer("mine.zarr") as writer, writer.episode() as episode:
+            ...     for step in range(3):
+            ...         episode.add({"observations": np.ones(4), "actions": np.zeros(2)})
+            ...     episode.attrs["success"] = True
+            >>> epistore.open("mine.zarr").select(success=True).seq_lengths.tolist()
+            [3]
         """
         with self._in_turn():
             part = Assembly(self._transaction.root, self._transaction.owner)
@@ -125,14 +163,32 @@ class Writer:
         *,
         autoreset: object = None,
     ) -> VectorRecording:
-        """Record environments that step together. `attrs` is for all, or a list with each one's.
+        """Record environments that step together, in a `with` block.
 
-        with writer.vector(4096) as environments:
-            environments.add(step, done=terminated | truncated, final={"observations": seen})
+        Finished episodes are committed every few seconds. Those that are open when the block ends
+        are kept, with `attrs["incomplete"]` set. The block gets an object with these members:
 
-        `autoreset` is "same_step" if the call after an end is a step of the next episode, and
-        "next_step" if it only resets, or else Gymnasium's `AutoresetMode`. Without it, the rewards
-        and final observations tell, and where they cannot, `add` asks for it.
+        - `add(step, done=None, final=None)` copies one step of every environment, so each value has
+          a first axis of environments. `done` flags those whose episode ends with this step, and
+          `final` has, by field, what they saw after it.
+        - `attrs` is a list of dicts that you may change. An episode of environment i gets what
+          `attrs[i]` holds when it ends.
+
+        Args:
+            environments: How many there are.
+            attrs: One dict for all environments, or a list with one for each.
+            autoreset: What the call after an episode's end is: "same_step" for a step of the next
+                episode, "next_step" for only a reset, or Gymnasium's `AutoresetMode`. By default
+                the rewards and final observations tell, and where they cannot, `add` asks for it.
+
+        Examples:
+            >>> with epistore.Writer("mine.zarr") as writer:
+            ...     with writer.vector(2, autoreset="same_step") as environments:
+            ...         for step in range(4):
+            ...             done = [step == 2, step == 3]
+            ...             environments.add({"observations": np.ones((2, 4))}, done)
+            >>> epistore.open("mine.zarr").seq_lengths.tolist()
+            [3, 4, 1]
         """
         if not isinstance(environments, Integral) or environments < 1:
             raise UsageError(f"vector takes the number of environments, not {environments!r}.")
@@ -151,11 +207,27 @@ class Writer:
         return recording
 
     def commit(self) -> None:
-        """Make all episodes added so far durable, and visible to whoever opens the store next."""
+        """Make all episodes added so far durable, and visible to whoever opens the store next.
+
+        Examples:
+            >>> with epistore.Writer("demos.zarr", append=True) as writer:
+            ...     writer.add(store.read(0))
+            ...     writer.commit()
+            ...     print(len(epistore.open("demos.zarr")))
+            61
+        """
         self._commit()
 
     def close(self) -> None:
-        """Commit, and let other writers in."""
+        """Commit, and let other writers in. Leaving the `with` block does this.
+
+        Examples:
+            >>> writer = epistore.Writer("mine.zarr")
+            >>> writer.add({"actions": np.zeros((50, 2))})
+            >>> writer.close()
+            >>> len(epistore.open("mine.zarr"))
+            1
+        """
         if self._transaction.is_open:
             try:
                 self._end_recordings()

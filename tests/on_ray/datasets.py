@@ -20,6 +20,8 @@ from tests.expected import Expected, assert_holds, assert_same, contents
 from tests.on_ray.sealed import ROOT
 from tests.sources.builders import rllib
 from tests.stores import episode, make_store, write
+from tests.test_docstrings import assert_example_runs
+from tests.tutorial import make_demos
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -197,3 +199,10 @@ def test_the_python_of_the_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {"__name__": "__main__"})
     assert [len(epistore.open(store)) for store in Path().glob("*.zarr")] == [4, 4]
+
+
+def test_the_example_of_the_docstring_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("epistore.integrations.ray.blocks.BLOCK_BYTES", 2**20)
+    make_demos(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert_example_runs("ray_dataset")

@@ -18,10 +18,18 @@ from epistore.sampling.sampler import Draw, Sampler
 
 
 def ray_dataset(source: View | Dataset) -> Any:
-    """A lazy `ray.data.Dataset` with a row for each episode of a store, or for each window.
+    """A store, or its windows or transitions, as a lazy `ray.data.Dataset`.
 
-    Transitions come under RLlib's column names, less those that it could not use rightly. Read
-    tasks carry the store's address, so every node must see the store under the same path.
+    It needs the extra `epistore[ray]`, and every node must see the store under the same path.
+
+    Args:
+        source: A store or view, for a row per episode. Or windows, transitions or a mix, for a row
+            per sample. Transitions come under RLlib's column names.
+
+    Examples:
+        >>> rows = epistore.ray_dataset(store.windows(8, fields="actions"))
+        >>> rows.count(), rows.take_batch(16)["actions"].shape
+        (2400, (16, 8, 2))
     """
     require("ray.data", "ray", "ray_dataset")
     from epistore.integrations.ray.datasource import read_blocks
