@@ -50,8 +50,9 @@ def view(command, **settings):
             assert all(map(fetch, files))
             in_order = json.loads(fetch("api/listing", {"sort": "episode"}))["ids"]
             assert len(in_order) == 60
-            while json.loads(fetch("api/listing", {}))["ids"][0] != in_order[7]:
+            while "spike" not in json.loads(fetch("api/overview", {}))["checks"]["kinds"]:
                 time.sleep(0.2)  # the checks run in the background
+            assert json.loads(fetch("api/listing", {}))["ids"][0] == in_order[7]
         finally:
             server.send_signal(signal.SIGINT)
     assert server.returncode == 0
