@@ -267,7 +267,7 @@ def test_remedies_that_are_refused(path, arguments, message):
 
 
 def test_the_manual_has_every_kind_and_key(spoilt):
-    page = (Path(__file__).parents[2] / "docs" / "inspect.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text()
     assert [word for word in (*KINDS, *spoilt[3][0]) if f"`{word}`" not in page] == []
 
 

@@ -69,7 +69,7 @@ def test_the_manual_names_every_key(path):
     make_store(path, [3, 3])
     epistore.merge([path, path], path.with_name("twice"))
     report = report_of(path.with_name("twice"))
-    page = (Path(__file__).parents[2] / "docs" / "inspect.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text()
     parts = report["fields"]["actions"], report["lengths"], report["checked"], report["warnings"][0]
     assert [key for part in (report, *parts) for key in part if f"`{key}`" not in page] == []
 
