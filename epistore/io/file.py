@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from epistore.core.errors import SourceError
-from epistore.io.locations import Copy, Location, can_seek, disk_path, nearest, open_at
+from epistore.io.locations import Location, ScratchCopy, can_seek, disk_path, nearest, open_at
 from epistore.io.stream import blocks_of, write_scratch
 from epistore.io.url import UrlPath, is_url
 
@@ -124,7 +124,7 @@ class File:
         handle, path = tempfile.mkstemp(self.suffix[:16], dir=scratch)
         with open(handle, "wb") as copy, self.open() as stream:
             write_scratch(self, blocks_of(stream), copy)
-        return replace(self, location=Copy(path, self.location))
+        return replace(self, location=ScratchCopy(path, self.location))
 
     def refuse_lfs_pointer(self) -> None:
         if self.is_lfs_pointer:

@@ -25,24 +25,24 @@ class ZipMember:
 class TarMember:
     archive: "Location"
     offset: int
-    """Of its first header, once the archive is decompressed."""
+    """Where the member's first header lies, once the archive is decompressed."""
     is_compressed: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class ScratchCopy:
     """A copy in the ingest's scratch space. A node that cannot see it reads the original."""
 
     path: str
     original: "Location"
 
 
-Location: TypeAlias = str | RemotePath | ZipMember | TarMember | Copy
+Location: TypeAlias = str | RemotePath | ZipMember | TarMember | ScratchCopy
 
 
 def nearest(location: Location) -> str | RemotePath | ZipMember | TarMember:
     """Where this process reads it: from a copy that it can see, or else from the original."""
-    if isinstance(location, Copy):
+    if isinstance(location, ScratchCopy):
         return location.path if os.path.exists(location.path) else nearest(location.original)
     return location
 
@@ -61,7 +61,7 @@ def can_seek(location: Location) -> bool:
 def disk_path(location: Location) -> str | None:
     """The file on disk that it cannot be read without. None if it comes from a server."""
     match location:
-        case Copy(_, outer) | ZipMember(outer) | TarMember(outer):
+        case ScratchCopy(_, outer) | ZipMember(outer) | TarMember(outer):
             return disk_path(outer)
         case _:
             return location if isinstance(location, str) else None
@@ -112,7 +112,7 @@ def _tar_member(member: TarMember) -> Iterator[IO[bytes]]:
 
 @lru_cache(maxsize=1)
 def _decompressed(archive: Location, _identity: object) -> tarfile.TarFile:
-    """For a node that cannot see the unpacked members: a nameless copy that ends with the process.
+    """A decompressed, nameless copy of a tar, for a node that cannot see the unpacked members.
 
     Going through the compressed stream again for each member would be quadratic.
     """

@@ -1,3 +1,5 @@
+import tarfile
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -299,6 +301,31 @@ def test_a_link_to_nowhere_is_missing_data_unless_it_is_a_stray(source, path):
     (source / "2.npz").symlink_to("nowhere")
     with pytest.raises(EpistoreError, match="2.npz: the link leads nowhere"):
         epistore.ingest(source, path, overwrite=True)
+
+
+@pytest.mark.parametrize("is_on_a_server", [False, True])
+def test_a_link_in_a_tar_is_an_episode_or_an_error(source, path, tmp_path, web, is_on_a_server):
+    def ingest(links):
+        with tarfile.open(tmp_path / "all.tar", "w") as tar:
+            tar.add(source / "0.npz", "./set/0.npz")
+            for name, (kind, target) in links.items():
+                link = tarfile.TarInfo(f"./set/{name}")
+                link.type, link.linkname = kind, target
+                tar.addfile(link)
+            tar.add(source / "4.npz", "./set/4.npz")
+        folder = web.upload(tmp_path) if is_on_a_server else tmp_path
+        return epistore.ingest(f"{folder}/all.tar", path, overwrite=True, workers=1)
+
+    first, last = npz_source(source, [0, 4])
+    links = {
+        "1.npz": (tarfile.LNKTYPE, "./set/0.npz"),
+        "2.npz": (tarfile.SYMTYPE, "3.npz"),
+        "3.npz": (tarfile.SYMTYPE, "../set/4.npz"),
+        "latest": (tarfile.SYMTYPE, "latest"),
+    }
+    assert_holds(ingest(links), [first, first, last, last, last])
+    with pytest.raises(EpistoreError, match="1.npz: the link leads to no file"):
+        ingest({"1.npz": (tarfile.SYMTYPE, str(source / "0.npz"))})
 
 
 @pytest.mark.parametrize("fit", ["pad", "crop"])
