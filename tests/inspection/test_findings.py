@@ -295,3 +295,12 @@ def test_a_hand_that_starts_level_with_its_target_is_no_fault_but_a_weak_gripper
     findings = epistore.info(episodes)["findings"]
     unmoved = [(f["episode"], f["dimensions"]) for f in findings if f["kind"] == "never_moves"]
     assert unmoved == [(3, [2]), (5, [0])]
+
+
+def test_a_spike_that_is_only_partly_undone_is_not_also_a_jump():
+    episodes = [reaching(seed) for seed in range(20)]
+    episodes[7]["actions"][20:, 0] += 18 * 0.9 ** np.arange(20)
+    episodes[7]["actions"][20, 0] += 22
+    [found] = (f for f in epistore.info(episodes)["findings"] if f["kind"] in ("spike", "jump"))
+    assert (found["episode"], found["kind"], found["start"], found["stop"]) == (7, "spike", 20, 21)
+    assert float(re.search(r"leaps by (\S+)", found["message"])[1]) == pytest.approx(40, abs=1)

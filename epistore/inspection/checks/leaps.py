@@ -57,9 +57,13 @@ def _stands_out(cohort: Cohort, curve: int, row: int) -> bool:
     return bool(cohort.speeds[curve, row] > 2 * around[:-2].max(initial=0))
 
 
-def _paired(cohort: Cohort, found: dict[int, list[tuple[float, int]]]) -> Iterator[Finding]:
-    """`found` has, by row, each curve that leaps into it and by what multiple of its limit."""
+def _paired(cohort: Cohort, found: dict[int, list[tuple[float, int]]]) -> list[Finding]:
+    """A spike for each leap that is soon undone, and a jump for each other.
+
+    `found` has, by row, each curve that leaps into it and by what multiple of its limit.
+    """
     done = 0
+    findings: dict[int, Finding] = {}  # by the row of the first leap
     for row in sorted(found):
         if row < done:
             continue
@@ -72,12 +76,19 @@ def _paired(cohort: Cohort, found: dict[int, list[tuple[float, int]]]) -> Iterat
         back = near / -cohort.moves[curve, row]
         if back.max() > 0.6:
             start, stop = sorted([row, first + int(back.argmax())])
+            # A spike that is only partly undone was first taken for a jump, which this replaces.
+            leaps = sorted({*found[row], *found.get(start, ())}, reverse=True)
+            size = float(cohort.speeds[curve, [start, stop]].max())
             message = f"leaps by {size:.3g} and back, far more than is usual for it."
-            yield cohort.finding("spike", slice(start, stop), excess, message, curves)
+            curves = list(dict.fromkeys(each for _, each in leaps))
+            findings[start] = cohort.finding(
+                "spike", slice(start, stop), leaps[0][0], message, curves
+            )
             done = stop + 1
         else:
             message = f"jumps by {size:.3g} in one step, far more than is usual for it."
-            yield cohort.finding("jump", slice(row - 1, row + 1), excess, message, curves)
+            findings[row] = cohort.finding("jump", slice(row - 1, row + 1), excess, message, curves)
+    return list(findings.values())
 
 
 def stuck_actions(cohort: Cohort, resting: Array) -> Iterator[Finding]:
