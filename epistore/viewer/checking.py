@@ -18,16 +18,17 @@ from epistore.inspection.of_store import StoreInspection
 from epistore.store import Store
 from epistore.viewer.catalog import Catalog
 
-_SECONDS_BETWEEN_NEWS = 0.5
+_SECONDS_BETWEEN_UPDATES = 0.5
 _SHARE_OF_THE_SAMPLE = 0.2
-_LOWEST_PRIORITY = 19
+# The page comes first. At the lowest priority, the checks would starve beside a training run.
+_NICENESS = 5
 
 
-class Checked(NamedTuple):
+class CheckStatus(NamedTuple):
     """How far the checks are. `version` grows whenever the findings change."""
 
     findings: dict[str, list[Finding]]
-    """By the episode's id, the worst first."""
+    """Each episode's findings by its id, the worst first."""
     version: int = 0
     share: float = 0
     running: bool = False
@@ -38,7 +39,7 @@ class Checking:
     """A sample is checked first, to have most findings soon, and then `everything` if asked."""
 
     def __init__(self, everything: bool) -> None:
-        self.so_far = Checked({})
+        self.so_far = CheckStatus({})
         self._everything = everything
         self._catalog: Catalog | None = None
         self._process: BaseProcess | None = None
@@ -56,7 +57,8 @@ class Checking:
         arguments = catalog.store, self._everything, sender
         self._process = context.Process(target=_check, args=arguments, daemon=True)
         self._process.start()
-        os.setpriority(os.PRIO_PROCESS, cast(int, self._process.pid), _LOWEST_PRIORITY)
+        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
+        os.setpriority(os.PRIO_PROCESS, cast(int, self._process.pid), niceness)
         sender.close()
         threading.Thread(target=self._listen, args=(catalog, receiver), daemon=True).start()
 
@@ -66,9 +68,9 @@ class Checking:
 
     def _listen(self, catalog: Catalog, receiver: Connection) -> None:
         error: str | None = "their process was ended"
-        with receiver, suppress(EOFError):
-            while isinstance(news := receiver.recv(), tuple):
-                share, findings = news
+        with receiver, suppress(EOFError, OSError):  # the latter for half a message
+            while isinstance(update := receiver.recv(), tuple):
+                share, findings = update
                 checked = self.so_far._replace(share=share)
                 if (
                     findings is not None
@@ -76,7 +78,7 @@ class Checking:
                 ):
                     checked = checked._replace(findings=by_id, version=checked.version + 1)
                 self.so_far = checked
-            error = news
+            error = update
         self.so_far = self.so_far._replace(running=False, error=error)
 
 
@@ -92,14 +94,14 @@ def _check(store: Store, everything: bool, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(BrokenPipeError):  # the server was killed
         try:
-            for news in _news(store, everything):
-                sender.send(news)
+            for update in _updates(store, everything):
+                sender.send(update)
             sender.send(None)
         except EpistoreError as error:
             sender.send(str(error))
 
 
-def _news(store: Store, everything: bool) -> Iterator[tuple[float, list[Finding] | None]]:
+def _updates(store: Store, everything: bool) -> Iterator[tuple[float, list[Finding] | None]]:
     middle = _SHARE_OF_THE_SAMPLE if everything else 1
     sampled: list[Finding] = []
     for is_whole, first, last in [(False, 0, middle), (True, middle, 1)][: 1 + everything]:
@@ -110,7 +112,7 @@ def _news(store: Store, everything: bool) -> Iterator[tuple[float, list[Finding]
             if time.monotonic() >= due:
                 merged = _merged(found, sampled) if len(found) > told else None
                 yield first + share * (last - first), merged
-                told, due = len(found), time.monotonic() + _SECONDS_BETWEEN_NEWS
+                told, due = len(found), time.monotonic() + _SECONDS_BETWEEN_UPDATES
         yield last, found
         sampled = found
 
