@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import threading
 from functools import wraps
 from pathlib import Path
@@ -82,17 +81,23 @@ class FaultyDisk:
         for names in (self.unsynced_names, self.unsynced_renames):
             names -= {name for name in names if name.parent == path}
 
-    def copy_as_after_a_crash(self, root, copy, power_cut):
-        def lost(folder, names):
-            return [
-                name for name in names if power_cut and Path(folder, name) in self.unsynced_names
-            ]
+    def left_by_a_crash(self, path, power_cut):
+        """Each file with its size and each folder with None, a folder before what it holds."""
+        if not path.exists() or (power_cut and path in self.unsynced_names):
+            return
+        if path.is_file():
+            yield path, 0 if power_cut and path in self.unsynced_content else path.stat().st_size
+            return
+        yield path, None
+        for child in sorted(path.iterdir()):
+            yield from self.left_by_a_crash(child, power_cut)
 
-        if root.exists() and not lost(root.parent, [root.name]):
-            shutil.copytree(root, copy, ignore=lost)
-        for file in self.unsynced_content if power_cut else ():
-            if (twin := copy / file.relative_to(root)).exists():
-                twin.write_bytes(b"")
+    def copy_as_after_a_crash(self, root, copy, power_cut):
+        for path, size in self.left_by_a_crash(root, power_cut):
+            if size is None:
+                (copy / path.relative_to(root)).mkdir()
+            else:
+                (copy / path.relative_to(root)).write_bytes(path.read_bytes() if size else b"")
 
     def _step(self):
         self.steps += 1

@@ -118,17 +118,18 @@ def test_a_full_disk_at_any_step(change, path, monkeypatch, caplog):
 
 
 def crashes_of(run, path, monkeypatch):
-    """Copies of the store as a kill or a power cut would leave it, at each step of a change."""
+    """Copies of the store as a kill or a power cut would leave it, at each step of a change.
+
+    Each is deleted once the caller has gone on to the next.
+    """
     crashes = {}
 
     def crash(disk):
         for power_cut in (False, True):
-            copy = path.with_name(f"crash {disk.steps} {power_cut}")
-            disk.copy_as_after_a_crash(path, copy, power_cut)
-            sizes = (
-                (f.relative_to(copy), f.is_file() and f.stat().st_size) for f in copy.rglob("*")
-            )
-            crashes.setdefault(frozenset(sizes), copy)  # many steps leave the same files
+            left = tuple(disk.left_by_a_crash(path, power_cut))
+            if left not in crashes:  # many steps leave the same files
+                crashes[left] = path.with_name(f"crash {disk.steps} {power_cut}")
+                disk.copy_as_after_a_crash(path, crashes[left], power_cut)
 
     disk = FaultyDisk(crash)
     with monkeypatch.context() as patch:
@@ -136,7 +137,9 @@ def crashes_of(run, path, monkeypatch):
         run(path)
     assert not disk.unsynced_content | disk.unsynced_names | disk.unsynced_renames
     assert len(crashes) > 20
-    return crashes.values()
+    for copy in crashes.values():
+        yield copy
+        shutil.rmtree(copy, ignore_errors=True)
 
 
 def test_a_kill_or_a_power_cut_at_any_step(change, path, monkeypatch):
@@ -188,5 +191,6 @@ def test_a_repair_that_fails_or_is_cut_off_can_be_run_again(path, tmp_path, monk
             patch.setattr("epistore.format.disk.os", disk)
             repair(copy)
         check_and_finish(copy)
+        shutil.rmtree(copy)
         if disk.steps < step:
             break

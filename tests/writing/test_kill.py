@@ -22,6 +22,7 @@ import epistore.ingesting.settings as settings
 
 def gate(episode):
     while episode["actions"][0] >= 6 and not os.path.exists(os.environ["GATE"]):
+        open(f"{os.environ['GATE']}-holds-{os.getpid()}", "w").close()
         time.sleep(0.02)
     return episode
 
@@ -38,18 +39,19 @@ def test_an_ingest_ends_promptly_and_resumes(path, tmp_path, monkeypatch, how):
     monkeypatch.setenv("GATE", str(tmp_path / "gate"))
     command = [sys.executable, "-c", SCRIPT, "ingest", tmp_path / "source", path, "--workers", "2"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as ingest:
-        while not ((path / "zarr.json").exists() and record_of(path)["parts"]):
+        # A worker that is still starting would answer its parent's death with a traceback.
+        while len(list(tmp_path.glob("gate-holds-*"))) < 2 or not record_of(path)["parts"]:
             assert ingest.poll() is None
             time.sleep(0.02)
         children = ingest.children(recursive=True)
-        workers = [child for child in children if "LokyProcess" in " ".join(child.cmdline())]
+        workers = [child for child in children if (tmp_path / f"gate-holds-{child.pid}").exists()]
         assert len(workers) == 2
         if how == "kill a worker":
             workers[0].kill()
         else:
             signals = {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT, "terminate": signal.SIGTERM}
             ingest.send_signal(signals[how])
-        errors = ingest.communicate(timeout=60)[1]
+        errors = ingest.communicate()[1]
     assert ingest.returncode != 0
     assert "Traceback" not in errors
     assert how != "kill a worker" or "worker died" in errors

@@ -39,7 +39,7 @@ def test_keys_of_a_later_release_are_passed_over(path):
     assert len(epistore.open(path)) == 1
 
 
-def test_the_record_has_what_the_first_release_demands(path):
+def test_the_record_has_the_keys_that_the_format_page_requires(path):
     make_store(path, [2])
     assert record_of(path)["format"] == 1
     assert {"lineage", "complete", "fields", "parts", "ingests", "pending"} < set(record_of(path))

@@ -34,7 +34,7 @@ def test_recorded_episodes_equal_added_ones(path, codec):
     expected = []
     for number, length in enumerate([1, 300, 20]):
         fields = episode(number, length, size=48) | {
-            "frames/wrist": episode(number + 5, length, size=160)["frames/top"],
+            "frames/wrist": episode(number + 5, length, size=64)["frames/top"],
             "words": [f"step {t}" for t in range(length)],
             "masks": np.arange(length) != 2,
         }
@@ -261,14 +261,19 @@ def test_a_kill_loses_the_running_episode_only(path):
 
 
 @pytest.mark.parametrize("codec", ["raw", "h264"])
-def test_threads_and_open_files_do_not_grow_with_the_open_episodes(path, codec):
+def test_threads_and_open_files_do_not_grow_with_the_open_episodes(path, codec, monkeypatch):
+    # So that these few bytes reach their files, in several writes, while the episodes are open.
+    monkeypatch.setattr("epistore.writing.step_stream._BLOCK_BYTES", 256)
+    monkeypatch.setattr("epistore.writing.step_stream._BACKLOG_BYTES", 0)
+    monkeypatch.setattr("epistore.writing.encoding.BLOCK_BYTES", 0)
+    monkeypatch.setattr("epistore.format.disk._BUFFER_BYTES", 1024)
     threads, files = threading.active_count(), psutil.Process().num_fds()
-    frames = episode(0, 30, size=240)["frames/top"]
+    frames = episode(0, 30, size=32)["frames/top"]
     with Writer(path, codec) as writer:
         episodes = [writer.episode() for _ in range(12)]
         for t in range(30):
             for number, steps in enumerate(episodes):
-                wide = {name: np.full(2**14, number + t, "f4") for name in "abcdef"}
+                wide = {name: np.full(64, number + t, "f4") for name in "abcdef"}
                 steps.add(wide | {"frames/top": frames[t]})
         assert threading.active_count() <= threads + 8
         assert psutil.Process().num_fds() <= files + 50
@@ -276,12 +281,8 @@ def test_threads_and_open_files_do_not_grow_with_the_open_episodes(path, codec):
     for number in (0, 11):
         assert store.read(number)["f"][:, -1].tolist() == list(range(number, number + 30))
     found = store.read(11)["frames/top"].astype(int)
-    assert [abs(found - frame).mean(axis=(1, 2, 3)).argmin() for frame in frames[22:26]] == [
-        22,
-        23,
-        24,
-        25,
-    ]
+    nearest = [abs(found - frame).mean(axis=(1, 2, 3)).argmin() for frame in frames[22:26]]
+    assert nearest == [22, 23, 24, 25]  # the first clip ends among these
     epistore.verify(path)
 
 

@@ -1,4 +1,4 @@
-"""`repair`: with the record's backup, and with nothing but parts as the first release left them."""
+"""`repair`: with the record's backup, and with nothing but parts as 0.1 left them."""
 
 import json
 import os
@@ -43,8 +43,8 @@ def mixed_store(path, codec="auto"):
     return write(path, episodes, codec, per_part=1)
 
 
-def as_by_the_first_release(folders):
-    """It does not say in a part when it wrote it."""
+def as_by_0_1(folders):
+    """0.1 does not say in a part when it wrote it."""
     for document in (folder / "zarr.json" for folder in folders):
         content = json.loads(document.read_text())
         written = content["attributes"]["epistore"].pop("written", None)
@@ -127,7 +127,7 @@ def test_without_a_backup_the_parts_are_the_evidence(path, change, is_cleaned, c
     if is_cleaned:
         epistore.clean(path)
     before = contents(epistore.open(path))
-    as_by_the_first_release(path.glob("parts/*-*"))
+    as_by_0_1(path.glob("parts/*-*"))
     shutil.rmtree(path / "backup")
     (path / "zarr.json").unlink()
     assert_holds(epistore.repair(path), before)
@@ -143,11 +143,11 @@ def test_video_is_recognised_without_a_backup(path):
     assert record_of(path)["format"] == 3
 
 
-def test_what_the_first_release_appended_since_the_backup_is_found(path):
+def test_what_0_1_appended_since_the_backup_is_found(path):
     make_store(path, [2, 3], per_part=1)
     backup, parts = (path / "backup/zarr.json").read_bytes(), set(path.glob("parts/*-*"))
     before = contents(epistore.ingest([episode(2, 4)], path, append=True))
-    as_by_the_first_release(set(path.glob("parts/*-*")) - parts)
+    as_by_0_1(set(path.glob("parts/*-*")) - parts)
     (path / "backup/zarr.json").write_bytes(backup)
     (path / "zarr.json").unlink()
     assert_holds(epistore.repair(path), before)

@@ -93,7 +93,6 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule(power_cut=st.booleans())
     def crash(self, power_cut):
-        self.disk.unsynced_content &= set(self.path.rglob("*"))
         self.disk.copy_as_after_a_crash(self.path, self.folder / "crashed", power_cut)
         if self.writer:
             self.writer.__exit__(KeyboardInterrupt)

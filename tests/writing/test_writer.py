@@ -229,7 +229,7 @@ def test_a_part_that_was_removed_under_the_writer_is_not_committed(path, monkeyp
 def test_threads_take_turns(path):
     def record(number):
         for _ in range(20):
-            writer.add({"x": np.full((100, 500), number)})
+            writer.add({"x": np.full((100, 50), number)})
         writer.commit()
 
     with epistore.Writer(path) as writer, ThreadPoolExecutor(3) as pool:
