@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, UsageError
 from epistore.core.fields import Field
-from epistore.core.progress import Progress, unreported
+from epistore.core.progress import LISTENER, Progress, unreported
 from epistore.format import disk
 from epistore.format.part import Part
 from epistore.format.receipt import read_receipt, write_receipt
@@ -27,7 +27,8 @@ from epistore.reading.ids import id_columns, ids_of
 from epistore.reading.snapshot import Snapshot
 from epistore.upkeep.amending import written_out
 from epistore.upkeep.job_arrays import check_shards_come_once, in_source_order
-from epistore.upkeep.revision import commit_for_good, with_ids
+from epistore.upkeep.mcap_releases import check_same_mcap_meaning
+from epistore.upkeep.revision import commit_once, with_ids
 from epistore.writing.transaction import Transaction
 
 
@@ -41,7 +42,9 @@ def merge_stores(
         transaction.require_idle()
         if not (append or transaction.is_blank):
             raise StoreError(f"{root}: the store exists. Add to it with --append, or name another.")
-        check_shards_come_once([(transaction.root, transaction.record), *stores])
+        with_target = [(transaction.root, transaction.record), *stores]
+        check_shards_come_once(with_target)
+        check_same_mcap_meaning(with_target, LISTENER.get().note)
         fields = to_fields(transaction.record.fields)
         for source, record in stores:
             if record.parts:
@@ -53,13 +56,13 @@ def merge_stores(
         for source, record in stores:
             own, parts = to_fields(record.fields), []
             for entry in record.parts:
-                parts.append(_taken(source, Part(source, entry, own), transaction))
+                parts.append(_linked_part(source, Part(source, entry, own), transaction))
                 done += entry.episodes
                 progress(done / total, done)
             merged = joined(merged, own, _keeping_ids(transaction, own, parts, fields))
             ingests += _taken_receipts(source, record, transaction)
         merged = replace(merged, complete=True, ingests=tuple(ingests), pending=None)
-        return Snapshot(transaction.root.resolve(), commit_for_good(transaction, merged))
+        return Snapshot(transaction.root.resolve(), commit_once(transaction, merged))
 
 
 def _keeping_ids(
@@ -68,7 +71,11 @@ def _keeping_ids(
     parts: list[PartEntry],
     fields: dict[str, Field],
 ) -> Sequence[PartEntry]:
-    """Ids follow from other fields if one store computed a field that another recorded."""
+    """The parts, with their episodes' ids written into the attrs if the merge would change them.
+
+    That happens where one store computed a field that another recorded, since ids follow from the
+    recorded fields.
+    """
     if not parts or set(id_columns(own)) == set(id_columns(fields)):
         return parts
     snapshot = Snapshot(transaction.root, Record(fields=to_entries(own), parts=tuple(parts)))
@@ -77,7 +84,7 @@ def _keeping_ids(
     return written_out(transaction, record).parts
 
 
-def _taken(source: Path, part: Part, transaction: Transaction) -> PartEntry:
+def _linked_part(source: Path, part: Part, transaction: Transaction) -> PartEntry:
     part.check_files()  # a missing or cut file should stop the merge, not a training run
     renamed = {folder: new_part_path(transaction.owner) for folder in part.entry.folders}
     for old, new in renamed.items():

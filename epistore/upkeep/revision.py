@@ -48,9 +48,9 @@ class Revision(Transaction):
             record = self._with_earlier_ids(record, kept)
         if not self._only_amends(record) or is_worth_writing_out(self, record):
             record = replace(written_out(self, record), lineage=new_name())
-            return self.snapshot(commit_for_good(self, record))
+            return self.snapshot(commit_once(self, record))
         before = self.before
-        after = self.snapshot(commit_for_good(self, record))
+        after = self.snapshot(commit_once(self, record))
         hand_on_ids(before, after)
         return after
 
@@ -82,8 +82,11 @@ def with_ids(snapshot: Snapshot, episodes: Array, ids: list[str]) -> Record:
     return amended(snapshot, attr_changes(attrs))
 
 
-def commit_for_good(transaction: Transaction, record: Record) -> Record:
-    """A commit that took effect raises nothing: told that it failed, a caller would trim twice."""
+def commit_once(transaction: Transaction, record: Record) -> Record:
+    """Commit, and raise only if that had no effect.
+
+    Told of a failure, a caller would trim twice.
+    """
     try:
         transaction.commit(record)
     except StoreError as error:
