@@ -19,7 +19,7 @@ from epistore.ingesting.store_source import is_store_at
 from epistore.inspection.wording import numbered
 from epistore.io.url import shown
 from epistore.store import Store
-from epistore.writing.encoding import touches_nothing
+from epistore.writing.encoding import no_frames_note
 
 _FIRST_OF_A_SOURCE = 3
 
@@ -87,7 +87,7 @@ def _first_episodes(
             )
         finally:
             LISTENER.reset(token)
-    say_notes(line for line in notes if line != touches_nothing("the codec keep"))
+    say_notes(line for line in notes if line != no_frames_note("the codec keep"))
     return store
 
 

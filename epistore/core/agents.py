@@ -16,7 +16,7 @@ REWARDS, TERMINATED, TRUNCATED = "rewards", "terminated", "truncated"
 _ALL = escape_name("__all__")
 
 
-class Scanned(Protocol):
+class ScannableEpisodes(Protocol):
     @property
     def fields(self) -> Mapping[str, Field]: ...
 
@@ -31,17 +31,17 @@ class Scanned(Protocol):
 class Agents:
     count: int
     names: tuple[str, ...] | None = None
-    """None if they lie along an axis."""
+    """The agents' names, if each has a field of its own. None if they lie along an axis."""
 
     def keys(self, key: str) -> dict[str, int | slice]:
-        """The keys of something that each agent has, and which agents each of those holds."""
+        """The batch keys of a value that each agent has, and which agents each key holds."""
         if self.names is None:
             return {key: slice(None)}
         return {f"{key}/{name}": number for number, name in enumerate(self.names)}
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one step under each of those keys."""
+        """The shape of one step under each name that `keys` gives."""
         return (self.count,) if self.names is None else ()
 
     def owner_of(self, field: str) -> int | None:
@@ -51,7 +51,7 @@ class Agents:
 
 
 def agents_in(role: str, fields: Mapping[str, Field]) -> Agents | None:
-    """Of the rewards or of one kind of end flag. None if there is one for all, or none at all."""
+    """The agents that the rewards or one kind of end flag are for. None unless they are several."""
     members = {name: field for name, field in fields.items() if in_group(name, role)}
     for name, field in members.items():
         shape = field.shape[1:] if name == role else field.shape
@@ -67,7 +67,7 @@ def agents_in(role: str, fields: Mapping[str, Field]) -> Agents | None:
 
 
 def agents_of(fields: Mapping[str, Field]) -> Agents | None:
-    """Those of the rewards and both flags, which must agree."""
+    """The agents of the rewards and of both end flags, which must be the same."""
     forms = {role: agents_in(role, fields) for role in (REWARDS, TERMINATED, TRUNCATED)}
     found = {role: agents for role, agents in forms.items() if agents}
     if len({(each.count, frozenset(each.names or ())) for each in found.values()}) > 1:
@@ -88,8 +88,8 @@ class Departures(NamedTuple):
     is_truncated: Array
 
 
-def departures_of(episodes: Scanned) -> Departures | None:
-    """None unless an end flag is per agent."""
+def departures_of(episodes: ScannableEpisodes) -> Departures | None:
+    """When and how each agent leaves each episode. None unless an end flag is per agent."""
     fields, lengths = episodes.fields, episodes.lengths
     agents = None
     with suppress(UsageError):  # whatever needs such flags says what is wrong with them
@@ -111,7 +111,7 @@ def departures_of(episodes: Scanned) -> Departures | None:
     return Departures(last, terminated == last, (truncated == last) & (terminated != last))
 
 
-def counted_rewards(episodes: Scanned) -> Iterator[tuple[Array, Array]]:
+def counted_rewards(episodes: ScannableEpisodes) -> Iterator[tuple[Array, Array]]:
     """In blocks: each step's episode, and its rewards with a column for each agent.
 
     A masked step counts as 0, and so does one after its agent has left.
@@ -129,7 +129,7 @@ def counted_rewards(episodes: Scanned) -> Iterator[tuple[Array, Array]]:
         yield positions, np.where(counts, rewards, 0)
 
 
-def _with_steps(episodes: Scanned, name: str) -> Iterator[tuple[Array, ...]]:
+def _with_steps(episodes: ScannableEpisodes, name: str) -> Iterator[tuple[Array, ...]]:
     starts, done = np.cumsum(episodes.lengths) - episodes.lengths, 0
     for positions, values, valid in episodes.scan(name):
         yield positions, done + np.arange(len(valid)) - starts[positions], values, valid

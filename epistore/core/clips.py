@@ -112,7 +112,7 @@ class Clip:
         return len(self.shown)
 
     def data(self, packet: int) -> bytes:
-        """Checked, since a decoder would paint over most damage and say nothing."""
+        """A packet's bytes. They are checked, since a decoder would paint over most damage."""
         data = bytes(self.content[slice(*self.byte_range(packet, packet))])
         if not data or google_crc32c.value(data) != self._crcs[packet]:
             raise ClipError("a packet fails its checksum")

@@ -72,7 +72,7 @@ def decode_image(data: bytes, channels: int | None = None) -> NDArray[Any]:
 
 
 def jpeg_shape(data: bytes) -> tuple[int, int, int] | None:
-    """By the header, if that is of a JPEG that the strict decoder takes."""
+    """The shape in an image's header. None unless it is a JPEG that the strict decoder takes."""
     import simplejpeg
 
     if not is_jpeg(data):

@@ -38,12 +38,15 @@ def usual_key(name: str) -> str:
 
 
 def usual_depth_unit(field: Field) -> str:
-    """As LeRobot takes the frames that it is given to record."""
+    """The unit that LeRobot assumes when it records depth frames of this type."""
     return "m" if field.dtype.kind == "f" else "mm"
 
 
 def renamed_attrs(attrs: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Those attrs that go by field, once only the fields in `names` are left, under new names."""
+    """The attrs that are keyed by field, if they change when fields are renamed or dropped.
+
+    `names` maps each field that is kept to its new name.
+    """
     return {
         key: {names[old]: value for old, value in by_field.items() if old in names}
         for key in (SOURCE_KEYS, DEPTH_UNITS)

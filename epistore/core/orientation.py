@@ -22,7 +22,7 @@ class Orientation(NamedTuple):
 
     @classmethod
     def of(cls, frame: "VideoFrame") -> Self:
-        """From the frame's display matrix, to the nearest quarter turn."""
+        """The orientation in a frame's display matrix, to the nearest quarter turn."""
         if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
             return cls()
         # The pixel at (x, y) is shown at (ax + cy, bx + dy), with y pointing down.

@@ -65,7 +65,7 @@ def decode(
 
     A packet is decoded once at most, and only if one of the steps needs it.
     """
-    with _decoder_for(_Setup(clip.stream, field)) as decoder:
+    with _decoder_for(_DecoderSettings(clip.stream, field)) as decoder:
         for shown_by, frame in decoder.frames(clip, steps):
             pixels = decoder.pixels(frame, resize)
             for step in shown_by:
@@ -74,19 +74,19 @@ def decode(
 
 def check(clip: Clip, steps: Iterable[int], field: Field) -> None:
     """Raises ClipError where `decode` would, in less time, as it makes no pixels."""
-    with _decoder_for(_Setup(clip.stream, field, only_checks=True)) as decoder:
+    with _decoder_for(_DecoderSettings(clip.stream, field, only_checks=True)) as decoder:
         deque(decoder.frames(clip, steps), maxlen=0)
 
 
-class _Setup(NamedTuple):
+class _DecoderSettings(NamedTuple):
     stream: Stream
     field: Field
     only_checks: bool = False
 
 
 @contextmanager
-def _decoder_for(setup: _Setup) -> Iterator["_Decoder"]:
-    decoder = _idle.take(setup)
+def _decoder_for(settings: _DecoderSettings) -> Iterator["_ClipDecoder"]:
+    decoder = _idle.take(settings)
     yield decoder
     _idle.put_back(decoder)  # one that failed or was left halfway is not used again
 
@@ -106,15 +106,18 @@ def _passes(clip: Clip, steps: Iterable[int]) -> list[tuple[int, dict[int, list[
     return passes
 
 
-class _Decoder:
-    """It starts no threads: loaders decode in parallel already, and a fork would lose them."""
+class _ClipDecoder:
+    """An open decoder.
 
-    def __init__(self, setup: _Setup) -> None:
+    It starts no threads: loaders decode in parallel already, and a fork would lose them.
+    """
+
+    def __init__(self, settings: _DecoderSettings) -> None:
         import av
         from av.video.reformatter import VideoReformatter
 
-        self.setup = setup
-        stream, field, only_checks = setup
+        self.settings = settings
+        stream, field, only_checks = settings
         self._depth, self._orientation = stream.depth, stream.orientation
         self._new_packet, self._failures = av.Packet, (av.FFmpegError, ClipError)
         self._reformatter = VideoReformatter()
@@ -133,7 +136,7 @@ class _Decoder:
         self._is_depth = dtype == np.uint16
 
     def frames(self, clip: Clip, steps: Iterable[int]) -> Iterator[tuple[list[int], "VideoFrame"]]:
-        """Each frame that these steps show, after the steps that show it."""
+        """Each frame that these steps need, paired with the steps that show it."""
         for keyframe, wanted in _passes(clip, steps):
             try:
                 for packet, frame in self._from_keyframe(clip, keyframe, wanted):
@@ -184,7 +187,7 @@ class _Decoder:
         return pixels if self._depth is None else self._depth.metres(pixels)
 
     def _scaled(self, frame: "VideoFrame", resize: Resize) -> Array:
-        """Scaled within the colour conversion."""
+        """A frame's pixels at another size. The colour conversion does the scaling."""
         _, filled = resize.boxes(*self._orientation.sides(frame.height, frame.width))
         size = self._orientation.sides(*filled.size)
         scaled = self._orientation.apply(frame_pixels(frame, self._coded, self._reformatter, size))
@@ -199,13 +202,13 @@ class _IdleDecoders(threading.local):
     """Each thread keeps the few decoders that it used last, since opening one takes long."""
 
     def __init__(self) -> None:
-        self._decoders: dict[_Setup, _Decoder] = {}
+        self._decoders: dict[_DecoderSettings, _ClipDecoder] = {}
 
-    def take(self, setup: _Setup) -> _Decoder:
-        return self._decoders.pop(setup, None) or _Decoder(setup)
+    def take(self, settings: _DecoderSettings) -> _ClipDecoder:
+        return self._decoders.pop(settings, None) or _ClipDecoder(settings)
 
-    def put_back(self, decoder: _Decoder) -> None:
-        self._decoders[decoder.setup] = decoder
+    def put_back(self, decoder: _ClipDecoder) -> None:
+        self._decoders[decoder.settings] = decoder
         if len(self._decoders) > _MAX_IDLE_DECODERS:
             del self._decoders[next(iter(self._decoders))]
 

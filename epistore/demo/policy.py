@@ -20,7 +20,7 @@ _BATCH_SIZE = 64
 _REPORTS = 8
 
 
-class Report(NamedTuple):
+class SpeedAndLoss(NamedTuple):
     windows: int
     seconds: float
     loss: float
@@ -55,16 +55,16 @@ class Cloning:
                 persistent_workers=workers > 0,
             )
 
-    def serve(self, seconds: float) -> Report:
+    def serve(self, seconds: float) -> SpeedAndLoss:
         """Only load, to show what the DataLoader can do when no model holds it up."""
         batches = self._batches()
         next(batches)  # the workers' start is not the loader's speed
         start, windows = time.monotonic(), 0
         while time.monotonic() - start < seconds:
             windows += len(next(batches)["step"])
-        return Report(windows, time.monotonic() - start, float("nan"))
+        return SpeedAndLoss(windows, time.monotonic() - start, float("nan"))
 
-    def train(self, seconds: float) -> Iterator[Report]:
+    def train(self, seconds: float) -> Iterator[SpeedAndLoss]:
         torch.manual_seed(0)
         torch.set_num_threads(1)  # the model is tiny, and the workers need the other cores
         batches = self._batches()
@@ -84,7 +84,7 @@ class Cloning:
                 optimizer.step()
                 losses.append(loss.item())
                 windows += len(inputs)
-            yield Report(windows, time.monotonic() - start, sum(losses) / len(losses))
+            yield SpeedAndLoss(windows, time.monotonic() - start, sum(losses) / len(losses))
 
     def _batches(self) -> Iterator[dict[str, Any]]:
         while True:

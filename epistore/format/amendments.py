@@ -31,12 +31,15 @@ def overwrite(rows: Array, value: bytes) -> None:
 
 
 def update_attrs(rows: Array, value: bytes) -> None:
-    """An amendment holds only the attrs that change, since the others may be long."""
+    """Merge attrs into an episode's.
+
+    An amendment holds only those that change, since the others may be long.
+    """
     rows[0] = attrs_as_json({**json.loads(rows[0]), **json.loads(value)})
 
 
 def checksum_of(rows: Array) -> int:
-    """Of an episode that has these rows of text or numbers."""
+    """The checksum of an episode that has these rows of text or numbers."""
     if rows.dtype != object:
         return crc32c(as_bytes(rows))
     cells = {text: encode_cell(text) for text in set(rows)}
@@ -45,7 +48,10 @@ def checksum_of(rows: Array) -> int:
 
 
 class AmendedColumn(Column):
-    """No file holds its rows as they are, so they can be had only by `read` and `pieces`."""
+    """A column with its amendments applied.
+
+    No file holds these rows, so they can be had only by `read` and `pieces`.
+    """
 
     def __init__(
         self,
@@ -123,7 +129,10 @@ class AmendedColumn(Column):
 
 
 def blank_checksums(field: Field, lengths: Array) -> Array:
-    """Of episodes without a label. An empty text counts as its size, which is 8 bytes of zeros."""
+    """The checksums of episodes whose steps all lack a label.
+
+    An empty text counts as its size, which is 8 bytes of zeros.
+    """
     step_bytes = field.step_bytes if field.kind == "array" else 8
     distinct, which = np.unique(lengths, return_inverse=True)
     checksums = [crc32c(bytes(length * step_bytes)) for length in distinct.tolist()]

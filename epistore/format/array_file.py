@@ -53,11 +53,11 @@ class RowBytes(Protocol):
     def read_into(self, offset: int, out: Array) -> None: ...
 
     def mapped(self, start: int, stop: int) -> memoryview | None:
-        """None where reading them is better."""
+        """These bytes without a copy, or None where `read_into` is the better way to get them."""
 
 
 class ArrayFile:
-    """Making one checks the metadata and the file's size. It keeps no descriptor open."""
+    """An array's file. Making one checks its metadata and size, and keeps no descriptor open."""
 
     def __init__(self, folder: ReadablePath, field: Field, rows: int) -> None:
         self.field = field
@@ -158,7 +158,7 @@ class ArrayFile:
             self._region.will_need(start, stop - start)
 
     def check_not_cut(self) -> None:
-        """A mapped file can be deleted without harm, but not cut off."""
+        """Raise if a mapped file has shrunk. Deleting it does no harm, but cutting it off does."""
         if self.is_mapped:
             with suppress(OSError):
                 if os.stat(str(self.path)).st_size < self.size:
@@ -173,7 +173,10 @@ class ArrayFile:
                 raise nodes.damaged(self.path, "the padding after the last row is not zero")
 
     def _load_index(self) -> memoryview:
-        """Taken from the map if there is one, since all workers share that memory."""
+        """Read and check the chunk index.
+
+        A mapped file's is not copied, so that all workers share that memory.
+        """
         if self._region is None:
             stored = self._read(self._index_start, self.size)
         else:
@@ -183,7 +186,7 @@ class ArrayFile:
         return self._index
 
     def _check_index(self, stored: Array) -> Array:
-        """Returns the size of each chunk."""
+        """Raise if the chunk index is damaged, and else return the size of each chunk."""
         sizes = stored[:-_CRC_BYTES].view("<u8")[1::2]
         whole = self.codec is not RAW or (sizes == self._chunk_rows * self.field.step_bytes).all()
         fits = sizes.max() <= self._index_start == sizes.sum()

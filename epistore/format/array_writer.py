@@ -16,7 +16,10 @@ _CHUNK_BYTES = 2**14
 
 
 class ArrayWriter:
-    """A piece is any whole number of rows if the codec is raw, and otherwise one encoded row."""
+    """Writes an array.
+
+    A piece is any whole number of rows if the codec is raw, and otherwise one encoded row.
+    """
 
     def __init__(self, folder: Path, field: Field, codec: Codec = RAW) -> None:
         self.field = field

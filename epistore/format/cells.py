@@ -43,7 +43,7 @@ def _checksum(piece: Bytes, crc: int) -> int:
 
 
 class CellsWriter:
-    """A piece is one encoded cell."""
+    """Writes a column of text, bytes or ragged arrays. A piece is one encoded cell."""
 
     codec = RAW
 

@@ -54,7 +54,7 @@ class Column(ABC):
         self.rows = rows
         self.codec = file.codec
         self.size = file.size
-        """Its bytes on disk."""
+        """The column's bytes on disk."""
 
     @classmethod
     @abstractmethod
@@ -77,7 +77,7 @@ class Column(ABC):
         """Which bytes of `file` are needed to read the rows `start:stop`."""
 
     def loaded(self) -> Self:
-        """Itself, once it has read all that `byte_range` needs."""
+        """This column, after reading whatever index `byte_range` needs."""
         self.byte_range(0, self.rows)
         return self
 
@@ -101,7 +101,7 @@ class Column(ABC):
     def stored_rows(self, start: int, stop: int) -> Rows:
         """The rows `start:stop` of one episode. Frames stay encoded, and arrays are read lazily.
 
-        The episode's checksum is not checked: `Part.checked_pieces` does that.
+        The episode's checksum is not checked: `Part.check_episode` does that.
         """
         if self.field.kind != "array":
             return self.read(start, stop)
@@ -124,7 +124,7 @@ class Column(ABC):
         """
 
     def summed_pieces(self, bounds: Sequence[int], checksums: list[int]) -> Iterator[Bytes]:
-        """The same pieces. As they pass, each episode's entry in `checksums` is continued."""
+        """Yield the stored pieces, and continue each episode's entry in `checksums` over them."""
         for episode, piece in self.pieces(bounds):
             checksums[episode] = self.checksum(piece, checksums[episode])
             yield piece

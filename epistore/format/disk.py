@@ -52,7 +52,7 @@ class NewFile:
 
 
 class _RawFile(io.RawIOBase):
-    """Not `io.FileIO`, whose writes the tests could not fail one by one.
+    """An unbuffered file to append to. Tests could not fail the writes of `io.FileIO` one by one.
 
     A recording may write thousands of files at once. Only the first few stay open between writes.
     """
@@ -148,7 +148,10 @@ def make_folder(path: Path) -> None:
 
 
 def link_tree(source: Path, target: Path) -> None:
-    """Files of a part never change, so on one file system two parts can share them."""
+    """Copy a folder by hard links where that is possible.
+
+    Files of a part never change, so parts can share them.
+    """
     for file in sorted(source.rglob("*")):
         if file.is_file():
             twin = target / file.relative_to(source)
@@ -175,7 +178,7 @@ def remove(path: Path) -> None:
 
 
 def size(folder: Path) -> int:
-    """Of all files in a folder. One that is linked twice counts once."""
+    """The bytes of all files in a folder. A file that is linked twice counts once."""
     stats = (path.stat() for path in folder.rglob("*") if path.is_file())
     return sum({(stat.st_dev, stat.st_ino): stat.st_size for stat in stats}.values())
 

@@ -24,7 +24,7 @@ def hold(folder: Path) -> Region | None:
 
 
 def is_held(folder: Path) -> bool:
-    """True also where the file system cannot tell."""
+    """Whether a reader holds the part. True also where the file system cannot tell."""
     try:
         with (folder / nodes.METADATA).open("rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -17,7 +17,7 @@ _EPISODES_PER_READ = 2**12
 
 
 def kept_ids(part: Part) -> dict[int, str]:
-    """By the episode's number within the part."""
+    """The ids in a part's attrs, by the episode's number within the part."""
     ids = dict(_in_file(part))
     for amendment in part.amendments_to(ATTRS):
         for _, _, changes in amendment.spans:

@@ -3,6 +3,7 @@
 import json
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from msgspec import Struct
 
 from epistore.core.caching import cached_property
 from epistore.core.fields import COUNT, FINAL, FLAG, MASKS, TEXT, Field, in_group
-from epistore.core.rows import Array, as_bytes
+from epistore.core.rows import Array, Rows, as_bytes
 from epistore.format import nodes
 from epistore.format.amendments import AmendedColumn, blank_checksums, overwrite, update_attrs
 from epistore.format.array_file import crc32c
@@ -41,9 +42,9 @@ class PartHeader(Struct, frozen=True):
     columns: tuple[str, ...]
     """What each column of `episode/checksums` is the checksum of."""
     crc32c: int
-    """Of the values of `episode/checksums`."""
+    """The checksum of the values of `episode/checksums`."""
     written: float = msgspec.field(default_factory=time.time)
-    """When, for `repair`. The first release leaves it out."""
+    """When the part was written, from which `repair` tells the order. 0.1 leaves it out."""
 
 
 class EncodedRows(NamedTuple):
@@ -88,7 +89,7 @@ def _unpack_lengths(entry: PartEntry) -> Array:
 
 
 class Part:
-    """Opens each file only when it is first needed, and keeps no descriptor."""
+    """A part's columns. Each file is opened when it is first needed, and no descriptor is kept."""
 
     def __init__(self, root: ReadablePath, entry: PartEntry, fields: Mapping[str, Field]) -> None:
         self.root = root
@@ -190,8 +191,17 @@ class Part:
                 column.file.path, f"episode {episode} of this part fails its checksum"
             )
 
+    def check_episode(self, name: str, episode: int) -> None:
+        """Raise if one episode of a column fails its checksum."""
+        deque(self.checked_pieces(name, episode), maxlen=0)
+
+    def episode_rows(self, name: str, episode: int) -> Rows:
+        """One episode of a column, unchecked. Frames stay encoded, and arrays are read lazily."""
+        start, stop = self.episode_bounds(name)[episode : episode + 2].tolist()
+        return self.column(name).stored_rows(start, stop)
+
     def failing_episodes(self, name: str) -> list[int]:
-        """Those that fail their checksum, found in one pass over the column."""
+        """The episodes that fail their checksum, found in one pass over the column."""
         column, expected = self.column(name), self.checksums(name)
         found = [0] * len(expected)
         for episode, piece in column.pieces(self.episode_bounds(name).tolist()):
@@ -212,7 +222,7 @@ class Part:
         start, stop = self.bounds[episode : episode + 2].tolist()
         finals = [f"{FINAL}/{name}" for name, has in self.has_final.items() if has[episode]]
         for derived in {SEQ_LENGTHS, FINAL_MASKS}.intersection(self.column_names):
-            list(self.checked_pieces(derived, episode))
+            self.check_episode(derived, episode)
         names = (ATTRS, MASKS, *self.fields, *finals)
         columns = {name: self.encoded_rows(name, episode) for name in names}
         masked = stop - start - np.count_nonzero(self.column(MASKS).read(start, stop))

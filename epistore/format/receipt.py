@@ -23,7 +23,7 @@ class Receipt(Struct, frozen=True):
     whole: str = ""
     """For a shard, a digest of the ingest of the whole source."""
     metadata: dict[str, tuple[int, int]] = {}
-    """The size and stamp of each of the units' metadata files. The first release lists none."""
+    """The size and stamp of each of the units' metadata files. 0.1 lists none."""
     failed: dict[str, tuple[str, ...]] = {}
     """The units that `skip_bad` left out whole, each with those files that no other unit read."""
     earlier_resizes: list[tuple[Resize, ...]] | UnsetType = UNSET

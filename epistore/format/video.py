@@ -29,7 +29,7 @@ _CRC_BYTES = 4
 
 
 def parse_directory(stored: bytes, rows: int) -> Array:
-    """Raises ValueError if it is damaged."""
+    """The directory's line for each clip. Raises ValueError if it is damaged."""
     lines = np.frombuffer(stored[:-_CRC_BYTES], _LINE)
     is_whole = sum(lines["steps"].tolist()) == rows and lines["steps"].all()
     if stored != _directory_bytes(lines) or not is_whole or lines["codec"].max() >= len(_CODECS):
@@ -42,7 +42,7 @@ def _directory_bytes(lines: Array) -> bytes:
 
 
 class VideoWriter:
-    """A piece is one clip."""
+    """Writes a column of video. A piece is one clip."""
 
     codec = VIDEO
 
@@ -86,7 +86,7 @@ class VideoWriter:
 
 
 class VideoColumn(Column):
-    """It holds two numbers per clip in memory. A clip's own table is read where it lies."""
+    """A column of clips. It keeps two numbers per clip in memory, and reads the rest on demand."""
 
     def __init__(self, file: ArrayFile) -> None:
         super().__init__(file, file.field, file.rows)
@@ -132,7 +132,10 @@ class VideoColumn(Column):
         )
 
     def will_need(self, start: int, stop: int) -> None:
-        """Only the packets, since a whole clip may be a hundred times as large."""
+        """Have the disk start on the packets of these rows.
+
+        A whole clip may be a hundred times as large.
+        """
         for number, steps in self._overlaps(start, stop) if self.file.is_mapped else ():
             with suppress(RowError), self._clip(number, steps.start) as clip:
                 shown = clip.shown[steps.start : steps.stop]
@@ -176,7 +179,7 @@ class VideoColumn(Column):
 
     @cached_property
     def _first_rows(self) -> Sequence[int]:
-        """Of each clip, and the end of the last."""
+        """The first row of each clip, and the end of the last."""
         return array("q", [0, *self._directory()["steps"].cumsum().tolist()])
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, range]]:
@@ -190,7 +193,7 @@ class VideoColumn(Column):
 
     @contextmanager
     def _clip(self, number: int, step: int) -> Iterator[Clip]:
-        """A failure within the block is put down to its own step, or else to this one."""
+        """Open a clip. A failure within the block is blamed on its own step, or else on `step`."""
         first, end = self._first_rows[number : number + 2]
         try:
             clip = Clip(self.file.chunks_at(number, number + 1))

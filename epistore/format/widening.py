@@ -13,7 +13,7 @@ from epistore.format.record import PartEntry, Record, to_entries, to_fields
 
 
 def labels_beyond(fields: Mapping[str, Field], others: Mapping[str, Field]) -> dict[str, Field]:
-    """Those of `fields` that `others` lack, and may lack."""
+    """The fields of labels or tasks that are in `fields` and not in `others`."""
     return {
         name: field
         for name, field in fields.items()

@@ -20,7 +20,7 @@ from epistore.format.video import parse_directory
 
 @dataclass(frozen=True)
 class VideoCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
-    """It only reads. The array is one chunk, of which it fetches the clips that are asked for."""
+    """Reads a video array, which is one chunk, by fetching only the clips that are asked for."""
 
     clips: int
     is_fixed_size = False

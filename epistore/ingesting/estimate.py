@@ -44,7 +44,7 @@ class Estimate:
 
 
 def estimate(plan: IngestPlan, skip_bad: bool, codecs: Iterable[str] = CODEC_CHOICES) -> Estimate:
-    """For these codecs, and for the plan's own."""
+    """What the plan would store, with its size in each of these codecs and in the plan's own."""
     meant = {codec: codec for codec in codecs} | {plan.settings.codec: plan.codec}
     reader = EpisodeReader(plan, skip_bad)
     spans = plan.spans[:: max(1, -(-len(plan.spans) // _SAMPLE_SPANS))]

@@ -62,7 +62,7 @@ class UnitSpan:
 @dataclass(frozen=True)
 class IngestPlan:
     settings: Settings
-    """With the detected format and all of its options filled in."""
+    """The user's settings, with the detected format and all of its options filled in."""
     spans: list[UnitSpan]
     notes: list[str]
     offered: tuple[str, ...]
@@ -104,7 +104,11 @@ class IngestPlan:
         return [dataclasses.replace(self, spans=spans) for spans in tasks]
 
     def _shrinkage(self) -> int:
-        """A unit's size counts video as decoded, so tasks of kept video would make tiny parts."""
+        """How many times smaller kept video is than decoded.
+
+        A unit's size counts video as decoded, so without this, tasks of kept video would make tiny
+        parts.
+        """
         if self.codec != "keep" or self.settings.resize or self.settings.transform:
             return 1
         return max(1, self.size // max(1, sum(self.file_sizes().values())))
@@ -141,7 +145,10 @@ class IngestPlan:
         return dataclasses.replace(self, settings=settings, spans=spans, whole=self._digest())
 
     def _digest(self) -> str:
-        """Of the settings and files. Folders and times are left out: jobs may read own copies."""
+        """A digest of the settings and the files.
+
+        Folders and times are left out, since each job may read a copy of its own.
+        """
         files = [[(file.name, file.size) for file in span.unit.files] for span in self.spans]
         return hashlib.sha256(repr((self.settings.to_json(), files)).encode()).hexdigest()[:16]
 

@@ -26,7 +26,7 @@ def differences(before: Receipt, now: Receipt) -> str:
     before, now = (replace(r, settings=chosen_settings(r.settings)) for r in (before, now))
     settings = _settings_of(before, now.settings)
     changes = [*_changed_settings(settings, now.settings)]
-    # Metadata files that only `now` lists may just have been unknown to an earlier release.
+    # Metadata files that only `now` lists may just have been left out, as by 0.1.
     was, found = before.metadata | before.files, now.metadata | now.files
     files = {
         "changed": [name for name, stamp in was.items() if found.get(name, stamp) != stamp],
@@ -44,7 +44,7 @@ def differences(before: Receipt, now: Receipt) -> str:
 
 
 def check_same_meaning(plan: IngestPlan, receipts: Sequence[Receipt]) -> None:
-    """Episodes must not join those of a release that read the same format otherwise."""
+    """Refuse to add episodes to those of a release that read the same format otherwise."""
     for receipt, span in product(receipts, plan.spans[:1]):
         is_same_format = receipt.settings.get("format") == plan.settings.format
         if is_same_format and (change := span.unit.changed_meaning(receipt.settings["options"])):
@@ -141,7 +141,7 @@ def _settings_of(receipt: Receipt, now: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_repaired(receipt: Receipt, plan: IngestPlan, now: Receipt) -> Receipt:
-    """As if it had never met the failed units whose files have changed since."""
+    """The receipt without the units that failed and whose files have changed since."""
     units = {span.unit.name: span.unit.files for span in plan.spans} if receipt.failed else {}
     repaired = {
         unit: files
@@ -199,7 +199,10 @@ def _rest_of(span: UnitSpan, taken: list[tuple[int, int | None]]) -> list[UnitSp
 def _check_no_overlap(
     span: UnitSpan, settings: dict[str, Any], receipts: Sequence[Receipt]
 ) -> None:
-    """Under other options of a format, the same episodes may make a unit of another name."""
+    """Refuse files that were ingested with other options.
+
+    Their episodes may then have made units of other names.
+    """
     names = list(map(str, span.unit.files))
     for receipt in receipts if names else ():
         options = receipt.settings.get("options")
@@ -211,7 +214,7 @@ def _check_no_overlap(
 
 
 def _check_same_division(span: UnitSpan, divided_otherwise: Sequence[Receipt]) -> None:
-    """An earlier release, or an ingest of fewer files, may have cut a file into other units."""
+    """Refuse a file that an ingest by another release, or of fewer files, cut into other units."""
     names = list(map(str, span.unit.files))
     if names and any(all(name in each.files for name in names) for each in divided_otherwise):
         raise SourceError(

@@ -11,7 +11,7 @@ from epistore.core.episode import Episode, checked_fps
 from epistore.core.errors import StoreError, UsageError
 from epistore.core.resize import Resize
 from epistore.ingesting.transform_digest import transform_digest
-from epistore.writing.encoding import check_codec
+from epistore.writing.encoding import parse_codec
 
 Transform = Callable[[Episode], Mapping[str, Any] | None]
 
@@ -54,7 +54,7 @@ class Settings:
         fps: float | None = None,
         **as_given: Any,
     ) -> Self:
-        check_codec(codec)
+        parse_codec(codec)  # refuses one that does not exist
         for name in ("options", "rename"):
             if not isinstance(as_given.get(name, {}), Mapping):
                 raise UsageError(f"{name} takes a dict, not {as_given[name]!r}.")

@@ -41,7 +41,7 @@ from epistore.format.part import KEPT_ID
 from epistore.ingesting.settings import Settings
 from epistore.ingesting.transforming import transformed
 from epistore.sources.source import SourceEpisode
-from epistore.writing.encoding import touches_nothing
+from epistore.writing.encoding import no_frames_note
 
 
 class Shaper:
@@ -78,7 +78,7 @@ class Shaper:
                 raise EpisodeError(f"{what} has {stray!r}, which is not a field of the episode.")
         if (resize := self._settings.resizing) is not None:
             if not (cameras := [name for name in fields if is_frames(without_next(name))]):
-                self._note(touches_nothing("resize"))
+                self._note(no_frames_note("resize"))
             for name in cameras:
                 with NamingField(name):
                     if name in final:
@@ -128,7 +128,10 @@ class Shaper:
         return self._unmatched(self._settings.drop)
 
     def check_dropped(self, has_seen_all: bool = True) -> None:
-        """Not a check of each episode, since a field to drop may be in some episodes only."""
+        """Refuse a pattern of `drop` that has matched no field so far.
+
+        This is not checked for each episode, since a field to drop may be in only some of them.
+        """
         for pattern in self.unmatched_drops():
             if has_seen_all or get_close_matches(pattern, self.offered):
                 hint = suggest(pattern, self.offered)
@@ -136,7 +139,7 @@ class Shaper:
             self._note(f"drop {pattern!r} matches no field of the first episodes")
 
     def _unmatched(self, patterns: Iterable[str]) -> list[str]:
-        """Those that select none of the fields that were offered so far."""
+        """The patterns that select none of the fields that the source has had so far."""
         return [p for p in patterns if not any(_selects(p, name) for name in self.offered)]
 
 

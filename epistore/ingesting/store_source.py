@@ -7,7 +7,7 @@ renames them, and an append would then take their episodes a second time.
 import glob
 import hashlib
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +50,7 @@ class StoredEpisode(Unit):
         fields = {name: f for name, f in self.snapshot.fields.items() if request.wants(name)}
         try:
             ended = [name for name, has in part.has_final.items() if has[number] and name in fields]
-            self._rows(ATTRS)
+            part.check_episode(ATTRS, number)
             episode = SourceEpisode(
                 self.name,
                 {name: self._rows(name) for name in fields},
@@ -70,15 +70,14 @@ class StoredEpisode(Unit):
         return {self.name: size * int(self.snapshot.lengths[self.index]) // part.entry.steps}
 
     def _rows(self, name: str) -> Rows:
-        """Checked before anything is written, so that a damaged episode can be skipped."""
+        """A column's rows, checked before anything is written so that damage can be skipped."""
         part, number = self.snapshot.locate(self.index)
-        start, stop = part.episode_bounds(name)[number : number + 2].tolist()
-        deque(part.checked_pieces(name, number), maxlen=0)
-        return part.column(name).stored_rows(start, stop)
+        part.check_episode(name, number)
+        return part.episode_rows(name, number)
 
 
 def is_store_at(location: str | os.PathLike[str]) -> bool:
-    """Of a URL this takes one request."""
+    """Whether a path or a URL is that of a store. For a URL this takes one request."""
     if (path := local_path(os.fspath(location))) is not None:
         path = os.path.expanduser(path)
         return os.path.isdir(path) and is_store(Path(path))
@@ -97,7 +96,7 @@ def is_store_at(location: str | os.PathLike[str]) -> bool:
 
 
 def stores_in(items: Sequence[Any]) -> list[Any]:
-    """Those that are stores. Further URLs are asked only if the first item is one."""
+    """The items that are stores. Further URLs are asked only if the first item is a store."""
     stores: list[Any] = []
     for number, item in enumerate(items):
         may_ask = number == len(stores) or not (isinstance(item, str) and is_url(item))
@@ -158,7 +157,10 @@ def resizes_in(units: Iterable[Unit]) -> list[tuple[Resize, ...]]:
 
 
 def check_target(units: Sequence[Unit], root: Path, overwrite: bool) -> None:
-    """Overwriting the source is safe, because its parts stay until the store is cleaned."""
+    """Refuse a target that is a source or lies inside one.
+
+    Overwriting the source is safe, because its parts stay until the store is cleaned.
+    """
     target = root.resolve()
     for source in {unit.snapshot.root for unit in units if isinstance(unit, StoredEpisode)}:
         if source in target.parents:

@@ -20,10 +20,8 @@ from epistore.ingesting.video_check import VideoCheck
 from epistore.sources.source import Request, SourceEpisode
 from epistore.writing.pipeline import EpisodePipeline, OtherFieldsError
 
-Tick = Callable[[int, int], None]
-"""Takes how many of a task's bytes and episodes are done."""
 Report = Callable[[int, int], None]
-"""Takes how many bytes and episodes all tasks together have done."""
+"""Is told how many bytes and episodes are done, by one task or by all of them together."""
 Results = Generator[tuple[int, TaskResult], None, None]
 """Each task's number and result, in the order that they finish."""
 
@@ -103,7 +101,7 @@ class Task:
     root: Path
     owner: str
     plan: IngestPlan
-    """With only this task's spans."""
+    """The ingest's plan, cut down to this task's spans."""
     skip_bad: bool
     fields: dict[str, Field]
     """What the store already holds, if anything."""
@@ -115,8 +113,8 @@ class Task:
     def size(self) -> int:
         return self.plan.size
 
-    def run(self, tick: Tick) -> TaskResult:
-        """`tick` is called before each write, so it can stop the task by raising."""
+    def run(self, report: Report) -> TaskResult:
+        """`report` is called before each write, so it can stop the task by raising."""
         reader = EpisodeReader(self.plan, self.skip_bad)
         pipeline = EpisodePipeline(self.root, self.owner, self.plan.codec, self.fields, reader.note)
         check = VideoCheck(self.threads, waits_for_each=self.skip_bad)
@@ -126,7 +124,7 @@ class Task:
                 episodes_before, skipped_before = pipeline.episodes, len(reader.skipped)
                 for count, (place, episode) in enumerate(reader.read(span)):
                     share = count / span.unit.episodes if span.unit.episodes else 0
-                    tick(size_done + int(span.unit.size * share), pipeline.episodes)
+                    report(size_done + int(span.unit.size * share), pipeline.episodes)
                     with reader.guard(span, place):
                         is_checked = reader.has_met_video and not self.trusts_video
                         pipeline.add(check.watch(episode, place) if is_checked else episode)
@@ -134,7 +132,7 @@ class Task:
                 if pipeline.episodes == episodes_before and len(reader.skipped) > skipped_before:
                     failed_units.append(span.unit.name)
                 size_done += span.unit.size
-                tick(size_done, pipeline.episodes)
+                report(size_done, pipeline.episodes)
             if not self.skip_bad:
                 check.wait()
             return TaskResult(

@@ -19,7 +19,7 @@ _CHANGING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update"
 
 
 def transform_digest(transform: object) -> str:
-    """Its name, and a digest of its code and of the values that it refers to."""
+    """A transform's name, and a digest of its code and of the values that it refers to."""
     digest = hashlib.sha256(_describe(transform, _DEPTH).encode()).hexdigest()[:12]
     return f"{getattr(transform, '__name__', 'callable')} {digest}"
 
@@ -71,7 +71,10 @@ def _variables(function: FunctionType) -> list[Any]:
 
 
 def _unless_log(name: str, value: Any, logs: set[str]) -> Any:
-    """A list or set that the transform itself changes is a log or a cache, not a setting."""
+    """The value, or None for a list or set that the transform itself changes.
+
+    That is a log or a cache, not a setting.
+    """
     return None if name in logs and isinstance(value, list | set) else value
 
 

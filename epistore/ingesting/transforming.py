@@ -26,7 +26,7 @@ class TransformError(Exception):
 def transformed(
     transform: Transform, source: Episode, codec: str, note: Callable[[str], None]
 ) -> ValidEpisode | None:
-    steps, finals = _Decoder(), _Decoder()
+    steps, finals = _RowsDecoder(), _RowsDecoder()
     episode = _DecodingEpisode(steps, source.attrs)
     for name, rows in source.items():
         # Other lazy rows must be read now: their file may be closed once the source moves on.
@@ -59,7 +59,7 @@ def transformed(
     return validate(fields, carrier.attrs, final, named.names_after(carrier, fields, note))
 
 
-class _Decoder:
+class _RowsDecoder:
     """Turns rows into writable arrays, and recognises those that come back unchanged."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class _Decoder:
 class _DecodingEpisode(Episode):
     """An Episode that decodes a camera when it is first asked for, by whichever method."""
 
-    def __init__(self, decoder: _Decoder, attrs: Mapping[str, Any]) -> None:
+    def __init__(self, decoder: _RowsDecoder, attrs: Mapping[str, Any]) -> None:
         super().__init__({}, attrs)
         self._decoder = decoder
 
@@ -136,7 +136,7 @@ def _undecoded(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _digest(array: Array) -> bytes:
-    """In place of a second copy of the pixels, which may not fit in memory."""
+    """A digest to recognise pixels by, since a second copy of them may not fit in memory."""
     return hashlib.sha256(as_bytes(array).data).digest()
 
 
@@ -162,7 +162,10 @@ def _drop_outdated_finals(
     final: dict[str, Any],
     note: Callable[[str], None],
 ) -> None:
-    """An unchanged successor of changed steps would be served as if it still followed them."""
+    """Drop the final observation of a field whose steps the transform changed without it.
+
+    It would be served as if it still followed them.
+    """
     for name, after in _successors(fields, final).items():
         steps, was = before.get(name, (fields[name], None))
         if identical(fields[name], steps) or not identical(after, was):

@@ -37,7 +37,7 @@ class VideoCheck:
         def watched(name: str, rows: Rows) -> Rows:
             if not isinstance(rows, EncodedVideo):
                 return rows
-            return _Watched(rows, lambda clips: self._checked(clips, rows, f"{place}, {name}"))
+            return _CheckedVideo(rows, lambda clips: self._checked(clips, rows, f"{place}, {name}"))
 
         rows = {name: watched(name, each) for name, each in episode.rows.items()}
         final = {name: watched(f"final/{name}", each) for name, each in episode.final.items()}
@@ -85,7 +85,7 @@ def _check(clip: Clip, steps: range, field: Field, first: int, place: str, origi
         ) from error
 
 
-class _Watched(EncodedVideo):
+class _CheckedVideo(EncodedVideo):
     def __init__(
         self, video: EncodedVideo, checked: Callable[[Iterator[Clip]], Iterator[Clip]]
     ) -> None:

@@ -17,7 +17,10 @@ MAX_DECODED_BYTES = 8 * 2**30
 
 
 def reason_in_source(settings: Settings, size: int, episodes: Iterator[SourceEpisode]) -> str:
-    """`size` is that of all units, which counts video as decoded. Shards thus decide alike."""
+    """Why this source's video is kept, if it is.
+
+    `size` is that of all units, with video counted as decoded. So all shards decide alike.
+    """
     if not _may_keep(settings):
         return ""
     if settings.format == store_source.FORMAT:
@@ -31,13 +34,13 @@ def reason_in_source(settings: Settings, size: int, episodes: Iterator[SourceEpi
 
 
 def reason_in_store(settings: Settings, record: Record) -> str:
-    """For an append, which may be small however large the store is."""
+    """Why an append keeps its video: the store has some, however little is appended."""
     has_video = any(part.format > 1 for part in record.parts)
     return "the store holds video" if has_video and _may_keep(settings) else ""
 
 
 def _step_bytes(rows: Rows) -> int:
-    """As a unit's size counts them."""
+    """The bytes of one step, as a unit's size counts them."""
     return len(rows.files[0]) if isinstance(rows, EncodedImages) else field_of(rows).step_bytes
 
 

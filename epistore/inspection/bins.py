@@ -10,14 +10,14 @@ from epistore.inspection.blocks import read_blocks
 from epistore.reading.view import View
 
 MAX_LINES = 16
-"""As many as there are colours that can be told apart."""
+"""The most curves in one chart: as many as there are colours that can be told apart."""
 _MAX_BINS = 1200
 
 
 @dataclass(frozen=True)
 class Bins:
     width: int
-    """In steps. The last bin may have fewer."""
+    """The steps in a bin. The last bin may have fewer."""
     middles: Array
     """The step in the middle of each bin."""
     low: Array

@@ -3,6 +3,7 @@
 import html
 from typing import Any
 
+from epistore.core.errors import counted
 from epistore.core.fields import FINAL, Field
 from epistore.format.column import Column
 from epistore.format.part import Part
@@ -66,8 +67,8 @@ def as_html(view: View) -> str:
 
 def _size(view: View) -> str:
     total, steps = len(episodes_of(view).snapshot.lengths), int(view.seq_lengths.sum())
-    episodes = f"{total:,}" if len(view) == total else f"{len(view):,} of {total:,}"
-    return f"{episodes} episode{'s' * (total != 1)}, {steps:,} step{'s' * (steps != 1)}"
+    some = "" if len(view) == total else f"{len(view):,} of "
+    return f"{some}{counted(total, 'episode')}, {counted(steps, 'step')}"
 
 
 def _rows(view: View, limit: int) -> list[tuple[str, str]]:

@@ -18,7 +18,7 @@ from epistore.inspection.wording import printable
 from epistore.reading.view import View
 
 MAX_FRAMES = {".mp4": 2000, ".gif": 300}
-"""Per episode. A longer one is shown at every n-th step."""
+"""The most frames per episode, by suffix. A longer episode is shown at every n-th step."""
 
 _WIDTH, _GAP = 1024, 4
 _MAX_COLUMNS, _MAX_CELL_HEIGHT = 3, 384

@@ -11,7 +11,7 @@ from epistore.core.rows import Array
 from epistore.inspection.wording import numbered
 
 
-class Kind(NamedTuple):
+class KindInfo(NamedTuple):
     weight: float
     """The severity of a gross case: how much it would spoil a policy."""
     maskable: bool
@@ -21,34 +21,36 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "incomplete": Kind(0.4, False, "the recording of {episodes} is incomplete."),
-    "split_leak": Kind(0.7, False, ""),
-    "duplicate": Kind(0.4, False, ""),
-    "non_finite": Kind(1, True, ""),
-    "black": Kind(0.9, True, "{field} is black in {episodes}."),
-    "frozen": Kind(0.9, True, "{field} is frozen in {episodes}."),
-    "covered": Kind(0.9, True, "{field} is covered in {episodes}."),
-    "camera_moved": Kind(0.6, True, "{field} was moved or partly covered in {episodes}."),
-    "cameras_swapped": Kind(1, False, "{field} shows another camera's view in {episodes}."),
-    "colours_swapped": Kind(0.9, False, "{field} has red and blue swapped in {episodes}."),
-    "camera_lag": Kind(0.8, False, "{field} is out of step with the robot in {episodes}."),
-    "action_lag": Kind(0.8, False, "the state follows its actions with another lag in {episodes}."),
-    "not_following": Kind(0.9, True, "{field} does not follow the actions in {episodes}."),
-    "spike": Kind(0.7, True, "{field} has a spike in {episodes}."),
-    "jump": Kind(0.7, True, "{field} jumps in {episodes}."),
-    "stuck": Kind(0.8, True, "{field} is stuck at a limit in {episodes}."),
-    "never_moves": Kind(0.7, False, "a dimension of {field} never moves in {episodes}."),
-    "idle": Kind(0.5, True, "nothing moves for a long time in {episodes}."),
-    "time_gap": Kind(0.6, True, "{field} has a gap in {episodes}."),
-    "time_reversal": Kind(0.7, True, "{field} stands still or runs backwards in {episodes}."),
-    "short": Kind(0.7, False, "there are far fewer steps than usual in {episodes}."),
-    "long": Kind(0.5, False, "there are far more steps than usual in {episodes}."),
-    "missing_task": Kind(0.7, False, "the task text is missing in {episodes}."),
-    "odd_task": Kind(0.5, False, "the task text is odd in {episodes}."),
+    "incomplete": KindInfo(0.4, False, "the recording of {episodes} is incomplete."),
+    "split_leak": KindInfo(0.7, False, ""),
+    "duplicate": KindInfo(0.4, False, ""),
+    "non_finite": KindInfo(1, True, ""),
+    "black": KindInfo(0.9, True, "{field} is black in {episodes}."),
+    "frozen": KindInfo(0.9, True, "{field} is frozen in {episodes}."),
+    "covered": KindInfo(0.9, True, "{field} is covered in {episodes}."),
+    "camera_moved": KindInfo(0.6, True, "{field} was moved or partly covered in {episodes}."),
+    "cameras_swapped": KindInfo(1, False, "{field} shows another camera's view in {episodes}."),
+    "colours_swapped": KindInfo(0.9, False, "{field} has red and blue swapped in {episodes}."),
+    "camera_lag": KindInfo(0.8, False, "{field} is out of step with the robot in {episodes}."),
+    "action_lag": KindInfo(
+        0.8, False, "the state follows its actions with another lag in {episodes}."
+    ),
+    "not_following": KindInfo(0.9, True, "{field} does not follow the actions in {episodes}."),
+    "spike": KindInfo(0.7, True, "{field} has a spike in {episodes}."),
+    "jump": KindInfo(0.7, True, "{field} jumps in {episodes}."),
+    "stuck": KindInfo(0.8, True, "{field} is stuck at a limit in {episodes}."),
+    "never_moves": KindInfo(0.7, False, "a dimension of {field} never moves in {episodes}."),
+    "idle": KindInfo(0.5, True, "nothing moves for a long time in {episodes}."),
+    "time_gap": KindInfo(0.6, True, "{field} has a gap in {episodes}."),
+    "time_reversal": KindInfo(0.7, True, "{field} stands still or runs backwards in {episodes}."),
+    "short": KindInfo(0.7, False, "there are far fewer steps than usual in {episodes}."),
+    "long": KindInfo(0.5, False, "there are far more steps than usual in {episodes}."),
+    "missing_task": KindInfo(0.7, False, "the task text is missing in {episodes}."),
+    "odd_task": KindInfo(0.5, False, "the task text is odd in {episodes}."),
 }
 """A kind without a summary is summed up by its own check, which has more to say."""
 
-OF_CAMERAS = {
+CAMERA_KINDS = {
     "camera_moved",
     "cameras_swapped",
     "camera_lag",

@@ -21,7 +21,7 @@ from epistore.ingesting.settings import Settings
 from epistore.ingesting.task import EpisodeReader
 from epistore.inspection.checks.cohort import Cohort
 from epistore.inspection.checks.compare import Comparison
-from epistore.inspection.checks.duplicates import Fingerprint, identifying_fields, min_length
+from epistore.inspection.checks.duplicates import EpisodeDigest, identifying_fields, min_length
 from epistore.inspection.checks.footage import Footage, steps_to_check
 from epistore.inspection.description import describe_field
 from epistore.inspection.tally import Tally
@@ -45,7 +45,7 @@ def inspect_source(
         is_whole = True
         with closing(_episodes(plan, reader)) as episodes:
             for share, span, place, episode in episodes:
-                seen = seen or _Pass(episode, everything)
+                seen = seen or _SourceInspection(episode, everything)
                 if seen.spent >= 1:
                     is_whole = False
                     break
@@ -83,7 +83,7 @@ def inspect_source(
 def _episodes(
     plan: IngestPlan, reader: EpisodeReader
 ) -> Generator[tuple[float, UnitSpan, str, ValidEpisode], None, None]:
-    """Each episode, after the share of the source that is done once it has been read."""
+    """Each episode, with the share of the source that is done once it has been read."""
     done, total = 0, max(1, plan.size)
     for span in plan.spans:
         for count, (place, episode) in enumerate(reader.read(span), 1):
@@ -99,7 +99,7 @@ def _shared_folder(addresses: list[str]) -> str:
 
 
 @dataclass(frozen=True)
-class _Waiting:
+class _WaitingEpisode:
     """What is kept of an episode until enough of its peers have been read."""
 
     masks: Array
@@ -107,8 +107,8 @@ class _Waiting:
     footage: dict[str, Footage]
 
 
-class _Pass:
-    """Takes all that the checks need in one pass, as a source's rows can be read only once."""
+class _SourceInspection:
+    """Gathers all that the checks need in one pass, since a source's rows can be read only once."""
 
     def __init__(self, first: ValidEpisode, everything: bool) -> None:
         self.tally = Tally(first.fields)
@@ -119,7 +119,7 @@ class _Pass:
         self._everything = everything
         self._identifying = identifying_fields(first.fields)
         self._digests: dict[int, bytes] = {}
-        self._waiting: dict[int, _Waiting] = {}
+        self._waiting: dict[int, _WaitingEpisode] = {}
         self._waiting_steps = 0
         self._bytes = 0
 
@@ -136,22 +136,22 @@ class _Pass:
         self.finals.update(episode.final)
         tally.add_episode(json.loads(episode.attrs_json), episode.length)
         check_same_fields(episode.fields, tally.fields)
-        fingerprint, kept = Fingerprint(episode.masks), _Waiting(episode.masks, {}, {})
+        digest, kept = EpisodeDigest(episode.masks), _WaitingEpisode(episode.masks, {}, {})
         for name, rows in episode.rows.items():
             with NamingField(name):
                 if name in tally.layout.cameras:
                     is_skimmed = isinstance(rows, EncodedImages) and not self._everything
                     steps = steps_to_check(episode.masks, not is_skimmed)
-                    frames = self._frames(name, rows, steps, fingerprint)
+                    frames = self._frames(name, rows, steps, digest)
                     kept.footage[name] = tally.add_frames(name, number, steps, frames)
                 elif name in tally.numbers or name in self._identifying:
-                    self._add_values(name, number, rows, fingerprint, kept)
+                    self._add_values(name, number, rows, digest, kept)
         for name, rows in episode.final.items():
             if name in tally.finals and episode.masks[-1]:
                 last = np.array([episode.length - 1])
                 tally.finals[name].add(np.array([number]), last, to_array(rows))
         if self._identifying and episode.length >= min_length(self._identifying):
-            self._digests[number] = fingerprint.digest()
+            self._digests[number] = digest.digest()
         self.has_whole_episode = True
         self._waiting[number] = kept
         self._waiting_steps += episode.length
@@ -185,10 +185,10 @@ class _Pass:
             tally.note([*comparison.of_numbers(), *comparison.of_cameras(footage)])
 
     def _add_values(
-        self, name: str, number: int, rows: Rows, fingerprint: Fingerprint, kept: _Waiting
+        self, name: str, number: int, rows: Rows, digest: EpisodeDigest, kept: _WaitingEpisode
     ) -> None:
         blocks = []
-        for start, block in self._blocks(name, rows, fingerprint):
+        for start, block in self._blocks(name, rows, digest):
             if name in self.tally.numbers:
                 steps = np.arange(start, start + len(block))
                 episodes = np.full(len(block), number)
@@ -198,30 +198,28 @@ class _Pass:
         if blocks:
             kept.signals[name] = np.concatenate(blocks)
 
-    def _blocks(
-        self, name: str, rows: Rows, fingerprint: Fingerprint
-    ) -> Iterator[tuple[int, Array]]:
-        """Each block of rows, after the number of its first step."""
+    def _blocks(self, name: str, rows: Rows, digest: EpisodeDigest) -> Iterator[tuple[int, Array]]:
+        """The number of each block's first step, and the block."""
         start = 0
         for block in blocks_of(rows):
             self._bytes += block.nbytes
             if name in self._identifying:
-                fingerprint.add(name, block)
+                digest.add(name, block)
             if len(block):
                 yield start, block
             start += len(block)
 
     def _frames(
-        self, name: str, rows: Rows, steps: Array, fingerprint: Fingerprint
+        self, name: str, rows: Rows, steps: Array, digest: EpisodeDigest
     ) -> Iterator[Array]:
         if isinstance(rows, EncodedImages) and not self._everything:
             # Files can be compared as they are, so only the sample has to be decoded.
             for file in rows.files if name in self._identifying else ():
-                fingerprint.add(name, file)
+                digest.add(name, file)
             self._bytes += len(steps) * rows.field.step_bytes + sum(map(len, rows.files))
             yield from (rows.decode(step)[None] for step in steps.tolist())
             return
-        for start, block in self._blocks(name, rows, fingerprint):
+        for start, block in self._blocks(name, rows, digest):
             first, last = np.searchsorted(steps, [start, start + len(block)])
             if first < last:
                 yield block if last - first == len(block) else block[steps[first:last] - start]

@@ -24,7 +24,7 @@ from epistore.inspection.checks.cohort import Cohort, Setup
 from epistore.inspection.checks.compare import Comparison
 from epistore.inspection.checks.footage import Footage, steps_to_check
 from epistore.inspection.description import describe
-from epistore.inspection.finding import KINDS, OF_CAMERAS, Finding
+from epistore.inspection.finding import CAMERA_KINDS, KINDS, Finding
 from epistore.inspection.roles import is_floats
 from epistore.inspection.suspects import Suspects
 from epistore.inspection.tally import Tally
@@ -105,7 +105,7 @@ class StoreInspection:
             self._samples[name][order[:count]] = self._is_needed(name)
 
     def _is_needed(self, name: str) -> bool:
-        if name not in self._tally.layout.cameras or self._kinds & OF_CAMERAS:
+        if name not in self._tally.layout.cameras or self._kinds & CAMERA_KINDS:
             return True
         return "non_finite" in self._kinds and is_floats(self._store.fields[name])
 

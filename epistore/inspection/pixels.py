@@ -62,7 +62,7 @@ class ShownCamera:
 
 
 def _channels_to_show(sample: list[Array]) -> slice:
-    """Of stacked frames the last, which is the newest."""
+    """The channels to draw. Of stacked frames they are the last, which is the newest."""
     count = sample[0].shape[2]
     if count == 4 and all(frame[..., 3].min() == frame[..., 3].max() for frame in sample):
         return slice(3)  # RGBA, and not four grey frames
@@ -92,7 +92,7 @@ def step_captions(view: View, episode: int, steps: Sequence[int]) -> list[str]:
 
 
 def captioned(image: Image.Image, text: str) -> Image.Image:
-    """With the text in its upper left corner, white on black to be legible on any frame."""
+    """The image with a text in its upper left corner, white on black to be legible on any frame."""
     draw = ImageDraw.Draw(image)
     font = ImageFont.load_default(12)
     draw.rectangle((0, 0, draw.textlength(text, font) + 6, 15), "black")

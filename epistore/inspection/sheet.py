@@ -12,6 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from epistore.core.errors import counted
 from epistore.core.fields import TEXT
 from epistore.inspection.bands import draw_bands
 from epistore.inspection.curves import draw_curves, legend_width
@@ -85,7 +86,7 @@ class Sheet:
     def _titles(self, episode: int) -> tuple[str, str]:
         attrs, length = self._view.attrs(episode), int(self._view.seq_lengths[episode])
         title = f"Episode {episode}" + (f": {attrs['task']}" if attrs.get("task") else "")
-        facts = [f"{length:,} step{'s' * (length != 1)}"]
+        facts = [counted(length, "step")]
         if has_returns(self._view.fields):
             facts.append(f"return {self._view.select([episode]).returns[0]:.6g}")
         if isinstance(attrs.get("splits"), list):

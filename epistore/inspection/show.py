@@ -27,7 +27,7 @@ def fields_to_show(view: View, patterns: Sequence[str]) -> tuple[list[str], list
     """The fields that are shown, and those that would be if there were room."""
     fields = view.fields
     texts = [name for name, field in fields.items() if field.kind == "text"]
-    # Earlier releases kept a task that changes in the attrs, and in no text field.
+    # 0.1 and 0.2 kept a task that changes in the attrs, and in no text field.
     texts += [
         key
         for key in ("task", "subtask")

@@ -17,7 +17,7 @@ from epistore.inspection.budget import (
     frame_costs,
 )
 from epistore.inspection.checks.duplicates import (
-    Fingerprint,
+    EpisodeDigest,
     Splits,
     identifying_fields,
     is_leak,
@@ -61,14 +61,14 @@ class Suspects:
 
     def digest(self, episode: int) -> bytes:
         masks = self._store.read(episode, fields=())[MASKS]
-        fingerprint = Fingerprint(masks)
+        digest = EpisodeDigest(masks)
         for name in self._names:
             steps = steps_to_check(np.ones_like(masks), name not in self._sampled)
             for block in read_blocks(self._store, episode, name, steps):
-                fingerprint.add(name, block)
+                digest.add(name, block)
         for name in self._sampled:
-            fingerprint.add(name, self._checksums[name][episode : episode + 1])
-        return fingerprint.digest()
+            digest.add(name, self._checksums[name][episode : episode + 1])
+        return digest.digest()
 
     def _agreeing(self, names: Sequence[str]) -> list[list[int]]:
         lengths = self._store.seq_lengths

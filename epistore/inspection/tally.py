@@ -11,7 +11,7 @@ import numpy as np
 
 from epistore.core.fields import FINAL, Field
 from epistore.core.rows import Array
-from epistore.inspection.checks.cohort import Layout, Setup
+from epistore.inspection.checks.cohort import CohortFields, Setup
 from epistore.inspection.checks.duplicates import Copies, Splits
 from epistore.inspection.checks.footage import Footage
 from epistore.inspection.checks.tasks import task_faults
@@ -26,7 +26,7 @@ class Tally:
 
     def __init__(self, fields: Mapping[str, Field], ids: Sequence[str] | None = None) -> None:
         self.fields = fields
-        self.layout = layout = Layout(fields)
+        self.layout = layout = CohortFields(fields)
         self.numbers = [
             name
             for name, field in fields.items()
@@ -109,7 +109,7 @@ class Tally:
         return new
 
     def check_attrs(self) -> list[Finding]:
-        """Once all episodes have been added."""
+        """Check the attrs and the task texts, once all episodes have been added."""
         message = "Its recording starts or ends mid-way."
         incomplete = (
             Finding(
@@ -120,7 +120,10 @@ class Tally:
         return self.note([*incomplete, *task_faults(self.setups, self.lengths)])
 
     def check_copies(self, digests: Mapping[int, bytes]) -> list[Finding]:
-        """`digests` are of the values of episodes. Only possible duplicates need to have one."""
+        """Find the duplicates and the leaks between splits.
+
+        `digests` are of the values of episodes. Only possible duplicates need to have one.
+        """
         self._copies = Copies(digests, self.splits)
         return self.note(self._copies.findings(self.lengths, self._rejected))
 
@@ -189,7 +192,10 @@ class Tally:
 
 
 def _is_worth_reading(name: str, field: Field) -> bool:
-    """Floats may be NaN. Other numbers are read only if they are trained on, for their range."""
+    """Whether to read a field.
+
+    Floats may be NaN, and other numbers are read for their range only if they are trained on.
+    """
     is_trained_on = is_observed(name) or name.partition("/")[0] in ("actions", "rewards")
     return is_floats(field) or (is_numbers(field) and is_trained_on and not is_identifier(name))
 

@@ -44,7 +44,10 @@ def key_of(*names: object) -> str:
 
 
 class Cache:
-    """Entries are handed out as open descriptors, which the caller closes."""
+    """The cache in one folder.
+
+    Entries are handed out as open descriptors, which the caller closes.
+    """
 
     def __init__(self, folder: Path, size: int) -> None:
         self.folder = folder
@@ -64,7 +67,10 @@ class Cache:
         return True
 
     def open(self, key: str, make: Callable[[], int]) -> int:
-        """If the entry is missing, one caller runs `make`, which calls `add`. The others wait."""
+        """Open an entry.
+
+        If it is missing, one caller runs `make`, which calls `add`, and the others wait.
+        """
         with suppress(OSError):
             return os.open(self.path_of(key), os.O_RDONLY)
         with ExitStack() as stack:
@@ -99,11 +105,11 @@ class Cache:
         )
 
     def discard(self, key: str) -> None:
-        """`usage` stays too high until the next eviction counts again."""
+        """Delete an entry. `usage` stays too high until the next eviction counts again."""
         _remove(self._entries / key)
 
     def _make_folders(self) -> None:
-        """For their owner alone, since what is fetched may have needed credentials."""
+        """Make the folders, for their owner alone: what is fetched may have needed credentials."""
         self._own.mkdir(parents=True, exist_ok=True)
         self._own.chmod(0o700)
         self._drafts.mkdir(exist_ok=True)

@@ -21,7 +21,7 @@ _SETTLED_SECONDS = 2
 
 
 class CheckMark:
-    """Of a stretch of a file as it is now. A copy of the file has another, and so has a change."""
+    """The mark of a stretch of a file as it is now. A copy or a changed file has another mark."""
 
     def __init__(self, file: Path, stretch: object) -> None:
         status = file.stat()
@@ -37,7 +37,7 @@ class CheckMark:
         return False
 
     def set(self) -> None:
-        """It goes first in its bucket, whose oldest mark drops out."""
+        """Remember the mark. It goes first in its bucket, whose oldest mark drops out."""
         if self._is_settled:
             with suppress(OSError):
                 self._table.parent.mkdir(parents=True, exist_ok=True)

@@ -151,7 +151,7 @@ def _has_siblings(path: Path, entries: list[os.DirEntry[str]]) -> bool:
 
 
 def _may_hold_data(folder: str) -> bool:
-    """For a web server, where each file that is listed takes a request."""
+    """Whether a folder is worth listing on a web server, where each file takes a request."""
     return not (_BULK_OF_A_STORE.search(folder) or any(map(_is_clutter_folder, folder.split("/"))))
 
 
@@ -162,7 +162,10 @@ def _is_clutter_folder(name: str) -> bool:
 
 
 def _is_store(folder: Path) -> bool:
-    """A target inside the source's folder must not look like a change to the source."""
+    """Whether a folder is a store.
+
+    A target inside the source's folder must not look like a change to the source.
+    """
     return os.path.isfile(folder / _STORE_SIGN)
 
 

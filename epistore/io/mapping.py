@@ -68,7 +68,7 @@ class Region:
 
 
 def advise(address: int, size: int, advice: int) -> None:
-    """The kernel may ignore it."""
+    """Call `madvise`, which the kernel may ignore."""
     _libc().madvise(address, size, advice)
 
 

@@ -21,7 +21,7 @@ PAGE_BYTES = 2**16
 CACHE_BYTES = 12 * REQUEST_BYTES
 
 _pages: OrderedDict[tuple[RemotePath, int], bytes] = OrderedDict()
-"""By file and page number, the least recently used first."""
+"""The pages that are kept, by file and page number, the least recently used first."""
 _pauses: list[bool] = []
 """For each pause of the garbage collector that is under way, whether it was on before."""
 _lock = threading.Lock()

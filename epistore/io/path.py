@@ -29,7 +29,7 @@ class Answer(NamedTuple):
     chunks: Iterable[bytes]
     start: int
     size: int | None
-    """Of the whole file."""
+    """The size of the whole file, if the answer tells it."""
     version: str
     has_ranges: bool = True
     page: str = ""
@@ -53,7 +53,7 @@ class Driver(Protocol):
         """
 
     def anonymous(self) -> "Driver | None":
-        """The same without credentials, if that is worth a try."""
+        """This driver without credentials, if that is worth a try."""
         return None
 
 

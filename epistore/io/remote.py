@@ -70,7 +70,7 @@ class Servers:
         return self._files.get(str(path))
 
     def below(self, folder: PurePosixPath) -> list[File] | None:
-        """None if the folder cannot be listed."""
+        """All files below a folder, or None if it cannot be listed."""
         if (files := self._listed(folder)) is not None:
             return [file for file in files if file.address.startswith(f"{folder}/")] or None
         if folder not in self._folders and (access := self._access_to(folder)):

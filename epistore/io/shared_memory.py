@@ -49,7 +49,7 @@ def map_shared(file: int, size: int) -> Array:
 
 
 def use_huge_pages(memory: Array) -> None:
-    """For shared memory that starts on a huge page and is about to be used. Linux 6.1 can do this.
+    """Ask for huge pages, for shared memory that starts on one. Linux can do this from 6.1 on.
 
     Every process pays a fault for each page that it first touches, and with small pages those cost
     ten times as much as writing the memory.

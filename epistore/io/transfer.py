@@ -21,7 +21,7 @@ from epistore.io.url import Url
 
 ATTEMPTS = 6
 ATTEMPTS_TO_CONNECT = 2
-"""For a server that has never answered: most likely its address is wrong."""
+"""The attempts for a server that has never answered, whose address is most likely wrong."""
 FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 600
 TIMEOUT_SECONDS = 60
@@ -96,7 +96,10 @@ def changed(place: object) -> ChangedError:
 
 
 def note_answer_from(url: Url) -> None:
-    """From now on a refused connection is taken for a restart, and waited out."""
+    """Remember that a site has answered.
+
+    A refused connection to it is then taken for a restart, and waited out.
+    """
     _sites_that_answered.add(url.site)
 
 

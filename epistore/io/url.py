@@ -16,13 +16,16 @@ _BUCKET_LOGIN = re.compile(r"(?:[^/:]*:[^@]*)?[^/]*@")
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Url:
-    """As text it is the address alone: the login and the query are taken for secrets."""
+    """A URL in parts.
+
+    As text it is the address alone, since the login and the query may be secrets.
+    """
 
     scheme: str
     login: str
     host: str
     path: str
-    """As it is sent: escaped on the web, and literal in a bucket."""
+    """The path as it is sent: escaped on the web, and literal in a bucket."""
     query: str
 
     @classmethod

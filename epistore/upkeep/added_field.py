@@ -32,7 +32,7 @@ _SECONDS_PER_LINE = 10.0
 
 
 class FieldAdder:
-    """`compute` gives an episode that has the new fields only, or None."""
+    """Runs one `add_field`. `compute` gives an episode that has the new fields only, or None."""
 
     def __init__(
         self,
@@ -94,14 +94,17 @@ class FieldAdder:
         return dataclasses.replace(self._fields[name], origin=origin)
 
     def _can_resume(self) -> bool:
-        """What an earlier run saved counts only if its first values come out the same again."""
+        """Whether an earlier run saved values, and its first values come out the same again."""
         if not any(self._root.glob(f"{PARTS}/{self._owner}*")):
             return False
         self._compute_first()
         return self._saved(self._prefix(self._revision.before.parts[0], 0)) is not None
 
     def _compute_first(self) -> None:
-        """The first values tell what the fields are, also for earlier episodes that get nothing."""
+        """Compute up to the first episode that gets values.
+
+        They tell what the fields are, also for earlier episodes that get nothing.
+        """
         for index in range(len(self._lengths)):
             with self._naming(index):
                 if (episode := self._compute(index)) is None:
@@ -116,7 +119,10 @@ class FieldAdder:
         raise EpisodeError(f"{self._name!r}: `compute` returned None for every episode.")
 
     def _prefix(self, part: Part, done: int) -> str:
-        """A batch is named by its part too, so that a changed store cannot be paired with it."""
+        """How a saved batch's name starts.
+
+        It depends on the part too, so that a changed store cannot be paired with it.
+        """
         place = f"{self._digest_of_first} {part.entry.folders} {part.entry.amendments} {done}"
         return f"{self._owner}-{hashlib.sha256(place.encode()).hexdigest()[:8]}"
 
@@ -141,7 +147,7 @@ class FieldAdder:
         return Part(self._root, entry, self._fields)
 
     def _save_batch(self, prefix: str, episodes: range) -> Path:
-        """As many episodes as take half a minute, or are done when `compute` fails."""
+        """Compute and save as many episodes as take half a minute, or as are done at a failure."""
         writer = PartWriter(self._root, self._revision.owner)
         end = time.monotonic() + _SECONDS_PER_BATCH
 
@@ -183,7 +189,7 @@ class FieldAdder:
         return {n: rows for n, rows in columns.items() if n in self._fields or in_group(n, FINAL)}
 
     def _report(self, done: int) -> None:
-        """In lines too, since no command shows a bar for this."""
+        """Report the progress, also in notes, since no command shows a bar for `add_field`."""
         total = len(self._lengths)
         LISTENER.get().progress(done / total, done)
         if time.monotonic() >= self._next_line:

@@ -28,7 +28,7 @@ from epistore.writing.transaction import Transaction
 
 Spans = tuple[tuple[int, int, bytes], ...]
 Changes = Mapping[str, Mapping[int, Spans]]
-"""By column, and then by the episode's number in the store."""
+"""The spans to set, by column and then by the episode's number in the store."""
 
 # Every commit and every opening handles all amendments, and a span takes about this many bytes.
 _MAX_RECORD_BYTES = 2**18
@@ -46,7 +46,10 @@ def attr_changes(attrs: Mapping[int, Attrs]) -> Changes:
 
 
 def amended(snapshot: Snapshot, changes: Changes) -> Record:
-    """Its record with an amendment for each change that makes a difference. Nothing is written."""
+    """The snapshot's record, with an amendment for each change that makes a difference.
+
+    Nothing is written.
+    """
     serial = last_serial(snapshot.record) + 1
     new: defaultdict[int, list[Amendment]] = defaultdict(list)
     for name, by_episode in changes.items():
@@ -78,7 +81,7 @@ def is_worth_writing_out(transaction: Transaction, record: Record) -> bool:
 
 
 def written_out(transaction: Transaction, record: Record) -> Record:
-    """The same values without amendments. The columns that have none are linked."""
+    """The record with its amendments written into new parts. Columns that have none are linked."""
     fields = to_fields(record.fields)
 
     def plain(entry: PartEntry) -> PartEntry:

@@ -11,7 +11,7 @@ from epistore.writing.transaction import Transaction, folders_of
 
 
 def clean_store(root: Path, unfinished: bool) -> int:
-    """Returns the bytes freed."""
+    """Delete retired records, unlisted parts and unlisted receipts. Returns the bytes freed."""
     with Transaction(root, create=False) as transaction:
         root, record = transaction.root, transaction.record
         before = disk.size(root)
@@ -37,7 +37,7 @@ def clean_store(root: Path, unfinished: bool) -> int:
 
 
 def _give_up_ingest(transaction: Transaction) -> None:
-    """Its parts go before the record is written, since they may be what filled the disk.
+    """Delete an unfinished ingest. Its parts go first, since they may be what filled the disk.
 
     After a crash in between, the ingest can still be resumed: it does again the tasks whose parts
     have lost their metadata.

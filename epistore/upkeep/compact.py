@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from epistore.core.errors import OutOfRangeError, UsageError
 from epistore.core.progress import Progress, unreported
 from epistore.core.rows import Array
-from epistore.format.part import Part
+from epistore.format.part import EncodedEpisode, Part
 from epistore.format.record import PartEntry
 from epistore.reading.episodes import StoredEpisodes
 from epistore.reading.selection import REJECTED, named, with_value
@@ -19,8 +19,7 @@ from epistore.reading.snapshot import Snapshot
 from epistore.upkeep.amending import written_out
 from epistore.upkeep.cut_frames import holds_cut_frames, without_cut_frames
 from epistore.upkeep.revision import Revision
-from epistore.writing.parts import PART_BYTES, PartSequence
-from epistore.writing.transaction import Transaction
+from epistore.writing.parts import PART_BYTES, write_parts
 
 SMALL_PART_BYTES = PART_BYTES // 4
 
@@ -49,7 +48,7 @@ def compact_store(
             entries.append(run[0][0].entry)
             advance(entries[-1].episodes)
         else:
-            entries += _rewritten(revision, run, erase, advance)
+            entries += write_parts(revision.root, revision.owner, _episodes_of(run, erase, advance))
     record = written_out(revision, replace(before.record, parts=tuple(entries)))
     return revision.finish(record, np.flatnonzero(is_kept))
 
@@ -83,19 +82,10 @@ def _joins_with(part: Part, kept: list[int]) -> object:
     return [column.codec.name for column in columns]
 
 
-def _rewritten(
-    transaction: Transaction,
-    run: list[tuple[Part, list[int]]],
-    erase: bool,
-    advance: Callable[[int], None],
-) -> tuple[PartEntry, ...]:
-    parts = PartSequence(transaction.root, transaction.owner)
-    try:
-        for part, kept in run:
-            for number in kept:
-                episode = part.encoded(number)
-                parts.add(without_cut_frames(episode) if erase else episode)
-                advance(1)
-        return parts.finish()
-    finally:
-        parts.abandon()
+def _episodes_of(
+    run: list[tuple[Part, list[int]]], erase: bool, advance: Callable[[int], None]
+) -> Iterator[EncodedEpisode]:
+    for part, kept in run:
+        for episode in map(part.encoded, kept):
+            yield without_cut_frames(episode) if erase else episode
+            advance(1)

@@ -47,7 +47,7 @@ _TEXTS = ("task", "subtask")
 def find_differences(
     store: View, source: Source, transform: Transform | None, progress: Progress = unreported
 ) -> list[str]:
-    """Reads the source again, with the options that it was ingested with."""
+    """A line for each difference from the source, which is read with its ingest's options."""
     stored_episodes = episodes_of(store)
     receipts = [read_receipt(store.path, name) for name in stored_episodes.snapshot.record.ingests]
     if transform is None and any(receipt.settings.get("transform") for receipt in receipts):
@@ -62,7 +62,7 @@ def find_differences(
     with tempfile.TemporaryDirectory(prefix="epistore-") as scratch:
         plan, is_known = _plan_as_ingested(source, receipts, transform, Path(scratch))
         reader = EpisodeReader(plan, skip_bad=True)
-        judge = _Judge(store, reader, plan.settings.codec)
+        comparer = _EpisodeComparer(store, reader, plan.settings.codec)
         episodes = ((span, *pair) for span in plan.spans for pair in reader.read(span))
         for index, (span, place, episode) in enumerate(episodes):
             if is_known:  # else the source has moved, and its episodes are paired in order
@@ -73,14 +73,14 @@ def find_differences(
                     for rows in episode.rows.values():  # raises if it was left out for being bad
                         deque(blocks_of(rows), maxlen=0)
                     problems.append(f"{place}: this episode is not in the store.")
-                elif names := list(judge.differing(index, episode)):
+                elif names := list(comparer.differing(index, episode)):
                     problems.append(f"{', '.join(names)} of episode {index}: differs from {place}.")
                 unmatched.discard(index)
             progress(1 - len(unmatched) / max(1, len(store)), len(store) - len(unmatched))
-    if judge.inexact:
+    if comparer.inexact:
         LISTENER.get().note(
-            f"{some_of(judge.inexact)}: some pixels differ from the source's, but by no more than "
-            "two releases of PyAV do"
+            f"{some_of(comparer.inexact)}: some pixels differ from the source's, but by no more "
+            "than two releases of PyAV do"
         )
     if not unmatched:
         return problems
@@ -94,7 +94,7 @@ def find_differences(
 def _plan_as_ingested(
     source: Source, receipts: list[Receipt], transform: Transform | None, scratch: Path
 ) -> tuple[IngestPlan, bool]:
-    """Planned as by the last ingest that read these files, and whether there was such a one."""
+    """The plan of the last ingest that read these files, and whether there was such an ingest."""
     plans: dict[str, IngestPlan | EpistoreError] = {}
     for receipt in reversed(receipts):
         key = _unsharded(receipt)
@@ -102,7 +102,9 @@ def _plan_as_ingested(
             try:
                 settings = Settings.from_json(receipt.settings | {"shard": None}, transform)
                 shards = [r.settings.get("shard") for r in receipts if _unsharded(r) == key]
-                plans[key] = _only(shards, make_plan(source, settings, scratch, skip_bad=True))
+                plans[key] = _within_shards(
+                    shards, make_plan(source, settings, scratch, skip_bad=True)
+                )
             except EpistoreError as error:  # an ingest of another format, perhaps
                 plans[key] = error
         plan = plans[key]
@@ -119,7 +121,10 @@ def _plan_as_ingested(
 
 
 def _are_all_here(plan: IngestPlan, shard: Receipt, receipts: list[Receipt]) -> bool:
-    """False if another job of the same array read its own copy of the source."""
+    """Whether all shards were read from these files.
+
+    A job of an array may have read a copy of its own.
+    """
     files = plan.receipt().files.keys()
     jobs = [r for r in receipts if shard.whole and r.whole == shard.whole and r.files]
     return not any(files.isdisjoint(job.files) for job in jobs)
@@ -129,7 +134,7 @@ def _unsharded(receipt: Receipt) -> str:
     return repr(receipt.settings | {"shard": None})
 
 
-def _only(shards: list[Any], plan: IngestPlan) -> IngestPlan:
+def _within_shards(shards: list[Any], plan: IngestPlan) -> IngestPlan:
     """The plan cut down to these shards. A merged store holds several."""
     if None in shards:
         return plan
@@ -137,8 +142,11 @@ def _only(shards: list[Any], plan: IngestPlan) -> IngestPlan:
     return dataclasses.replace(plan, spans=spans)
 
 
-class _Judge:
-    """Values must be identical, except for RGB frames that FFmpeg has converted or encoded."""
+class _EpisodeComparer:
+    """Compares stored episodes with their source's.
+
+    Values must be identical, except for RGB frames that FFmpeg has converted or encoded.
+    """
 
     def __init__(self, store: View, reader: EpisodeReader, codec: str) -> None:
         self._store, self._reader, self._codec = store, reader, codec
@@ -170,14 +178,14 @@ class _Judge:
             yield "attrs"
 
     def _has_texts(self, index: int, name: str, rows: Rows) -> bool:
-        """Earlier releases hold the same texts in their attrs, and have no such field."""
+        """Whether the store has these texts. 0.1 and 0.2 keep them in attrs, and in no field."""
         texts, episode = to_array(rows), episodes_of(self._store).only(np.array([index]))
         found = Timeline(episode, name).at(0, np.arange(len(texts)))
         return bool((found == texts)[texts != ""].all())
 
     def _stored(self, index: int, name: str) -> Rows:
         part, episode = episodes_of(self._store).snapshot.locate(index)
-        return part.column(name).stored_rows(*part.bounds[episode : episode + 2].tolist())
+        return part.episode_rows(name, episode)
 
     def _agrees(self, name: str, stored: Rows, rows: Rows) -> bool:
         if any(_holds(stored, blocks) for blocks in _stored_forms(name, rows, self._codec)):
@@ -198,7 +206,10 @@ def _as_row(value: Any, field: Field) -> Array:
 
 
 def _holds(rows: Rows, blocks: Iterator[Array]) -> bool:
-    """Both sides are read once and in order, since a read of video starts again at a keyframe."""
+    """Whether the rows equal these blocks.
+
+    Both are read once and in order, since a read of video starts again at a keyframe.
+    """
     stored = blocks_of(rows)
     held = next(stored)
     for block in blocks:
@@ -216,12 +227,12 @@ def _stored_forms(name: str, rows: Rows, codec: str) -> Iterator[Iterator[Array]
     if fits is None or not is_frames(without_next(name)) or not fits(field_of(rows)):
         yield blocks_of(rows)
         return
-    yield _through(codec, name, rows)
-    if isinstance(rows, Encoded):  # the first release encoded JPEG files again after a transform
-        yield _through(codec, name, LazyRows(len(rows), rows.field, rows.blocks))
+    yield _encoded_and_decoded(codec, name, rows)
+    if isinstance(rows, Encoded):  # 0.1 encoded JPEG files again after a transform
+        yield _encoded_and_decoded(codec, name, LazyRows(len(rows), rows.field, rows.blocks))
 
 
-def _through(codec: str, name: str, rows: Rows) -> Iterator[Array]:
+def _encoded_and_decoded(codec: str, name: str, rows: Rows) -> Iterator[Array]:
     field, used, pieces = Encoder(codec, lambda note: None).encode_rows(name, rows)
     for piece in pieces:
         if used is VIDEO:
@@ -234,7 +245,7 @@ def _through(codec: str, name: str, rows: Rows) -> Iterator[Array]:
 
 
 def _comparable(attrs: dict[str, Any], texts: list[str]) -> str:
-    """As text, in which NaN equals NaN, and without the attrs in which releases differ."""
+    """Attrs as text, in which NaN equals NaN, without those in which releases differ."""
     of_texts = [key for name in texts for key in (name, f"{name}s", *list_keys(name))]
     ignored = dict.fromkeys(["source", KEPT_ID, SOURCE_KEYS, DEPTH_UNITS, TOOLS, *of_texts])
     return json.dumps(attrs | ignored, sort_keys=True)

@@ -32,7 +32,7 @@ class Computation:
     def __call__(self, index: int) -> ValidEpisode | None:
         """An episode that has the new fields only, or None if `compute` gives nothing."""
         store = self._store
-        episode = _Watched(store.read(index, fields=self._fields), store.attrs(index))
+        episode = _EpisodeNotingReads(store.read(index, fields=self._fields), store.attrs(index))
         episode.final = store.final(index)
         if (result := self._compute(episode)) is None:
             return None
@@ -88,7 +88,7 @@ class Computation:
         return {name: found[name] for name in last if name in found}
 
 
-class _Watched(Episode):
+class _EpisodeNotingReads(Episode):
     """Notes which fields are read."""
 
     def __init__(self, *arguments: Any) -> None:

@@ -22,7 +22,7 @@ from epistore.format.video import VideoColumn
 from epistore.sources.containers.bitstreams import has_unshown_frames
 
 CUT_GROUP_CRF = 14
-"""For video that epistore did not encode: little is lost, and few frames take the extra space."""
+"""The CRF for cut groups of video from other encoders. It loses little, and they are short."""
 _LOSSLESS_HEVC = {"x265-params": "lossless=1:keyint=2:bframes=0:log-level=none:pools=none"}
 
 
@@ -61,7 +61,7 @@ def holds_cut_frames(part: Part) -> bool:
 
 
 def without_cut_frames(episode: EncodedEpisode) -> EncodedEpisode:
-    """The same steps, in which the cut groups of video are encoded again."""
+    """The episode without cut frames. The steps that were decoded from those are encoded again."""
     videos = {
         name: rows._replace(pieces=_erased(name, rows))
         for name, rows in episode.columns.items()
@@ -95,7 +95,11 @@ def _encoded(clip: Clip, steps: range, field: Field) -> Iterable[bytes]:
 
 
 def _encoded_exactly(clip: Clip, field: Field) -> bytes:
-    """Depth and other codes of up to 12 bits, in which any loss would be a wrong measurement."""
+    """A clip encoded again without loss.
+
+    This is for depth and other codes of up to 12 bits, in which any loss would be a wrong
+    measurement.
+    """
     import av
 
     shown = [clip.orders[packet] for packet in clip.shown]

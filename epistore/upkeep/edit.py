@@ -23,7 +23,7 @@ from epistore.reading.snapshot import Snapshot
 from epistore.upkeep.amending import amended, attr_changes
 from epistore.upkeep.labels import checked_labels, label_changes, new_fields
 from epistore.upkeep.revision import Revision
-from epistore.upkeep.texts import EpisodeEdits, add_what_follows
+from epistore.upkeep.texts import EpisodeEdits, add_implied_edits
 from epistore.upkeep.trim import trimmed_part
 from epistore.writing.assembly import Assembly
 
@@ -52,7 +52,7 @@ def edit_store(revision: Revision, edit: Edit, progress: Progress = unreported) 
     episodes = StoredEpisodes(before)
     edits = _episode_edits(episodes, edit)
     dropped = select_fields(edit.drop_fields, before.fields)
-    add_what_follows(episodes, edits, [*dropped, *edit.rename])
+    add_implied_edits(episodes, edits, [*dropped, *edit.rename])
 
     record = joined(before.record, new_fields(edits.labels, before.fields), ())
     labelled = to_fields(record.fields)

@@ -23,12 +23,12 @@ class FoundPart:
         attributes = nodes.attributes_of(nodes.read_document(self._folder))
         header = nodes.parse(self._folder, attributes, PartHeader)
         self.written = header.written if "written" in attributes else None
-        """None for a part of the first release."""
+        """When the part was written. None for a part of 0.1."""
         self.time = self.written or (self._folder / nodes.METADATA).stat().st_mtime
         self.is_addition = SEQ_LENGTHS not in header.columns
         self.names = [name for name in header.columns if is_per_step(name) and name != MASKS]
         self.counts = self._rows(CHECKSUMS), self._rows(self.names[0])
-        """Its episodes and its steps."""
+        """The numbers of the part's episodes and steps."""
 
     @property
     def size(self) -> int:
@@ -75,7 +75,7 @@ class FoundPart:
 def find_parts(
     root: Path, is_wanted: Callable[[str], bool], note: Callable[[str], None]
 ) -> list[FoundPart]:
-    """The whole ones, in the order in which they were written."""
+    """The wanted parts that are whole, in the order in which they were written."""
     found = []
     for document in sorted(root.glob(f"{PARTS}/*/{nodes.METADATA}")):
         path = f"{PARTS}/{document.parent.name}"

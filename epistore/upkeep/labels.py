@@ -26,7 +26,7 @@ from epistore.reading.timeline import Span
 from epistore.upkeep.amending import Changes
 
 Labels = defaultdict[str, dict[int, list[Span]]]
-"""By field, and then by the episode's number. Later spans overwrite earlier ones."""
+"""Labelled spans, by field and then by the episode's number. Later ones overwrite earlier ones."""
 
 
 def checked_labels(given: Mapping[int, Any], lengths: Array) -> Labels:
@@ -80,7 +80,10 @@ def label_changes(labels: Labels, fields: Mapping[str, Field]) -> Changes:
 
 
 def _span(given: Any, name: str, episode: int, length: int) -> Span:
-    """As in a slice, an edge may be None or count from the end. But none may lie outside."""
+    """A checked span.
+
+    As in a slice, an edge may be None or count from the end, but none may lie outside.
+    """
 
     def edge(step: Any, default: int) -> int:
         step = default if step is None else operator.index(step)
@@ -122,7 +125,10 @@ def _numbers(value: Any) -> Array | None:
 
 
 def _stored(value: Any, field: Field, name: str, episode: int) -> bytes:
-    """One step. A float may be rounded to the field's width, but no value is changed otherwise."""
+    """A label as the bytes of one step.
+
+    A float may be rounded to the field's width, but no value is changed otherwise.
+    """
     if field.kind == "text":
         if isinstance(value, str):
             return encode_cell(value)

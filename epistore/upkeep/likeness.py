@@ -32,7 +32,7 @@ def is_alike(stored: Iterable[Array], source: Iterable[Array], here: Iterable[Ar
 
 
 def _distances(blocks: Iterable[Array], originals: list[tuple[Array, Array]]) -> Array:
-    """Of each frame from its original, in brightness and in colour."""
+    """The distance of each frame from its original, in brightness and in colour."""
     pairs = zip(map(_sketch, chain.from_iterable(blocks)), originals, strict=True)
     squares = [[np.square(a - b).mean() for a, b in zip(*pair, strict=True)] for pair in pairs]
     distances: Array = np.sqrt(squares)

@@ -1,6 +1,6 @@
 """Working out what a lost commit record said.
 
-Its backup says it all. The first release keeps none, so there the parts are the only evidence.
+Its backup says it all. 0.1 keeps none, so in its stores the parts are the only evidence.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,12 +36,12 @@ def rebuild_record(root: Path, note: Note) -> tuple[Record, list[str]]:
     known = [*retired, *filter(None, [backup])]
     named = {folder for record in known for folder in folders_of(record)}
     unnamed = find_parts(root, lambda folder: folder not in named, note)
-    # The backup is written first, so a part of this release that it lacks was never committed.
+    # The backup is written first, so a part of 0.2 or later that it lacks was never committed.
     fresh = [part for part in unnamed if not (backup and part.written)]
     if backup and not fresh:
         record = backup
         if any(other.lineage == backup.lineage for other in retired):
-            note("if the first release dropped episodes since the last backup, they are back")
+            note("if epistore 0.1 dropped episodes since the last backup, they are back")
     else:
         is_current = backup and all(other.lineage != backup.lineage for other in retired)
         record = _from_parts(root, fresh, retired, backup if is_current else None, note)
@@ -54,9 +54,12 @@ def rebuild_record(root: Path, note: Note) -> tuple[Record, list[str]]:
 def _from_parts(
     root: Path, fresh: list[FoundPart], retired: list[Record], backup: Record | None, note: Note
 ) -> Record:
-    """`fresh` are the parts that no known record names, in the order of their writing."""
+    """A record made from the parts.
+
+    `fresh` are those that no known record names, in the order of their writing.
+    """
     note(
-        "the record has no up-to-date backup (the first release makes none), so it cannot be known "
+        "the record has no up-to-date backup (epistore 0.1 makes none), so it cannot be known "
         "whether the last parts were committed, or their ingest finished. Nor can the order: parts "
         "are listed as they were written, which is right for a Writer, but perhaps not for a "
         "merge, an ingest with several workers, or a copy that lost the files' times"
@@ -89,7 +92,10 @@ def _from_parts(
 def _with_added(
     root: Path, entries: list[PartEntry], name: str, folders: list[FoundPart], note: Note
 ) -> list[PartEntry] | None:
-    """`add_field` wrote one folder for each part, in order. None unless all of them are there."""
+    """The entries with a field that `add_field` made.
+
+    It wrote one folder for each part, in order, so this is None unless all of them are there.
+    """
     lacking = [entry for entry in entries if name not in _names_in(root, entry)]
     if _counts(lacking) != [folder.counts for folder in folders]:
         return None
@@ -111,7 +117,7 @@ def _counts(entries: Sequence[PartEntry]) -> list[tuple[int, int]]:
 def _still_listed(
     root: Path, earlier: Record, fresh: list[FoundPart], additions: list[FoundPart], note: Note
 ) -> list[PartEntry]:
-    """Those parts of the last retired record which the change that retired it did not replace."""
+    """The parts of the last retired record that the next change seems to have left in place."""
     entries = list(earlier.parts)
     was_add_field = _counts(entries) == [addition.counts for addition in additions]
     if was_add_field or not entries:

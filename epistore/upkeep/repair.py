@@ -1,6 +1,5 @@
 """Getting a damaged store back. Nothing is deleted: what is taken out goes to `set-aside/`."""
 
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,14 +25,17 @@ from epistore.upkeep.lost_record import rebuild_record
 from epistore.upkeep.revision import Revision
 from epistore.upkeep.verify import damage_in
 from epistore.writing.lock import WriterLock
-from epistore.writing.parts import PartSequence
-from epistore.writing.transaction import Transaction, folders_of
+from epistore.writing.parts import write_parts
+from epistore.writing.transaction import folders_of
 
 SET_ASIDE = "set-aside"
 
 
 def repair_store(root: Path, set_aside: bool) -> None:
-    """What was done goes to the current `LISTENER`."""
+    """Rebuild a lost record, and set damaged parts aside if asked.
+
+    What was done goes to the current `LISTENER`.
+    """
     root, note = store_path(root), LISTENER.get().note
     was_lost = _restore_record(root, note)
     if set_aside:
@@ -95,7 +97,7 @@ def _set_damaged_parts_aside(revision: Revision, note: Callable[[str], None]) ->
         if damage_in(part, first):
             intact = [number for number in range(entry.episodes) if _is_intact(part, number)]
             lost += sorted(set(range(first, first + entry.episodes)) - {first + n for n in intact})
-            entries += _copied(revision, part, intact)
+            entries += write_parts(root, revision.owner, map(part.encoded, intact))
         else:
             entries.append(entry)
         first += entry.episodes
@@ -119,26 +121,18 @@ def _set_damaged_parts_aside(revision: Revision, note: Callable[[str], None]) ->
 
 def _is_intact(part: Part, number: int) -> bool:
     try:
-        episode = part.encoded(number)
-        for rows in episode.columns.values():
-            deque(rows.pieces, maxlen=0)
+        for name in part.encoded(number).columns:
+            part.check_episode(name, number)
     except StoreError:
         return False
     return True
 
 
-def _copied(transaction: Transaction, part: Part, numbers: list[int]) -> tuple[PartEntry, ...]:
-    parts = PartSequence(transaction.root, transaction.owner)
-    try:
-        for number in numbers:
-            parts.add(part.encoded(number))
-        return parts.finish()
-    finally:
-        parts.abandon()
-
-
 def _keep(root: Path, folder: str) -> None:
-    """By links, so that readers which have the part open go on as before."""
+    """Put a part into `set-aside/`.
+
+    It is linked, so that readers which have it open go on as before.
+    """
     if (root / folder).exists():
         kept = root / SET_ASIDE / f"{Path(folder).name}-{new_name()}"
         disk.make_folder(kept)

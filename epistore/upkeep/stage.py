@@ -35,8 +35,9 @@ from epistore.format.record import (
 from epistore.io.file import File
 from epistore.io.path import RemotePath
 from epistore.io.stream import REQUEST_BYTES
+from epistore.reading.origin import record_at
 from epistore.reading.snapshot import Snapshot
-from epistore.upkeep.stage_origin import Origin, open_unbuffered
+from epistore.upkeep.stage_origin import files_in, open_unbuffered
 from epistore.upkeep.verify import damage_in
 from epistore.writing.lock import LOCK_FILE, WriterLock
 
@@ -50,25 +51,24 @@ class _Staged(Struct):
     records: list[str]
 
 
-def stage_store(source: Path | RemotePath, root: Path, progress: Progress = unreported) -> Snapshot:
-    origin = Origin(source)
+def stage_store(origin: Path | RemotePath, root: Path, progress: Progress = unreported) -> Snapshot:
     root = root.resolve()
-    if origin.root in root.parents:
+    if origin in root.parents:
         raise UsageError(f"{root}: this lies inside the store to stage. Choose another path.")
-    record = replace(origin.record(), pending=None)
-    if root != origin.root and not _is_ready(root, record):
+    record = replace(record_at(origin), pending=None)
+    if root != origin and not _is_ready(root, record):
         disk.make_folder(root)
         lock = WriterLock.when_free(root)
         try:
             if not _is_ready(root, record):  # another rank may have done it meanwhile
-                _Copy(origin, root, record).run(progress)
+                _Staging(origin, root, record).run(progress)
         finally:
             lock.release()
     return Snapshot(root, record)
 
 
-class _Copy:
-    def __init__(self, origin: Origin, root: Path, record: Record) -> None:
+class _Staging:
+    def __init__(self, origin: Path | RemotePath, root: Path, record: Record) -> None:
         self._origin = origin
         self._root = root
         self._record = record
@@ -134,11 +134,11 @@ class _Copy:
         disk.sync(self._root)
 
     def _list(self, part: Part) -> dict[str, File]:
-        listings = map(self._origin.files, part.entry.folders)
+        listings = (files_in(self._origin, folder) for folder in part.entry.folders)
         return {path: file for files in listings for path, file in files.items()}
 
     def _check_room(self, listings: Sequence[dict[str, File]]) -> int:
-        """Returns the size of all the files."""
+        """Raise unless the disk has room for what is missing. Returns the size of all the files."""
         sizes = {path: file.size for files in listings for path, file in files.items()}
         needed = sum(size - _size_of(self._root / path) for path, size in sizes.items())
         if needed > (free := shutil.disk_usage(self._root).free):
@@ -181,7 +181,7 @@ class _Copy:
     def _fetch_receipt(self, name: str) -> None:
         folder = f"{INGESTS}/{name}"
         disk.remove(self._root / folder)
-        for path, file in self._origin.files(folder).items():
+        for path, file in files_in(self._origin, folder).items():
             self._fetch_file(path, file)
         if not _has_receipt(self._root, name):
             raise StoreError(
@@ -203,8 +203,8 @@ class _Copy:
         self._save_digests(before, self._record)
         # The origin's own document has the user's attributes, and keys of later releases. Its
         # record is of no use if the origin has a write under way, or has changed meanwhile.
-        own, copied = nodes.read_document(self._root), nodes.read_document(self._origin.root)
-        is_same = parse_record(self._origin.root, nodes.attributes_of(copied)) == self._record
+        own, copied = nodes.read_document(self._root), nodes.read_document(self._origin)
+        is_same = parse_record(self._origin, nodes.attributes_of(copied)) == self._record
         attributes = own["attributes"] | copied["attributes"]
         attributes["epistore"] = nodes.attributes_of(copied if is_same else own)
         disk.replace_file(self._root / nodes.METADATA, nodes.group_with(attributes))
@@ -213,7 +213,10 @@ class _Copy:
 
 
 def _is_ready(root: Path, record: Record) -> bool:
-    """Checks the files as well as the record, since scratch disks get purged file by file."""
+    """Whether the copy is complete.
+
+    The files are checked too, since scratch disks get purged file by file.
+    """
     with suppress(StoreError):
         nodes.check_group(root / PARTS)
         return (

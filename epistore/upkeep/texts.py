@@ -21,14 +21,14 @@ from epistore.upkeep.labels import Labels
 
 @dataclass(frozen=True)
 class EpisodeEdits:
-    """By the episode's number in the store."""
+    """What an edit does to episodes, each by its number in the store."""
 
     attrs: defaultdict[int, Attrs]
     labels: Labels
     trims: Mapping[int, range]
 
 
-def add_what_follows(episodes: StoredEpisodes, edits: EpisodeEdits, gone: Collection[str]) -> None:
+def add_implied_edits(episodes: StoredEpisodes, edits: EpisodeEdits, gone: Collection[str]) -> None:
     """Add the attrs and labels that these edits imply. The fields `gone` lose their names."""
     fields = episodes.fields
     for key in sorted({*TASKS, *(name for name in fields if fields[name] == TEXT)}):
@@ -45,11 +45,11 @@ def add_what_follows(episodes: StoredEpisodes, edits: EpisodeEdits, gone: Collec
             if given.keys() & set(list_keys(key)):
                 continue  # the caller sets the lists itself
             if lists or (number in touched and has_texts and key in attrs | given):
-                episode = _Episode(episodes, number, key, attrs, edits)
+                episode = _EpisodeTexts(episodes, number, key, attrs, edits)
                 episode.follow(lists, loses_index)
 
 
-class _Episode:
+class _EpisodeTexts:
     def __init__(
         self, episodes: StoredEpisodes, number: int, key: str, attrs: Attrs, edits: EpisodeEdits
     ) -> None:
@@ -62,7 +62,11 @@ class _Episode:
             self._before = Timeline(episodes.only(np.array([number])), key).own(steps * 0, steps)
 
     def follow(self, lists: list[str], loses_index: bool) -> None:
-        """`lists` are the attrs in which an earlier release says when each text holds."""
+        """Add the attrs and labels that this episode's edit implies.
+
+        `lists` are the attrs in which 0.1 and 0.2 say when each text holds. `loses_index` is
+        whether the edit drops or renames a field that those refer to.
+        """
         key, attrs, before = self._key, self._attrs, self._before
         labels = self._edits.labels.get(key, {}).get(self._number, [])
         after = before.copy() if labels else self._corrected()

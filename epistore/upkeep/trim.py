@@ -1,7 +1,7 @@
 """Copying a part with fewer steps in some episodes. No frame is encoded again."""
 
-from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from epistore.format.column import Column
 from epistore.format.disk import Bytes
 from epistore.format.part import ATTRS, EncodedEpisode, EncodedRows, Part
 from epistore.format.record import PartEntry
-from epistore.writing.parts import PartSequence
+from epistore.writing.parts import write_parts
 from epistore.writing.transaction import Transaction
 
 
@@ -22,19 +22,16 @@ def trimmed_part(
     """`names` maps each kept field to its new name, and `cuts` an episode to its kept steps."""
     renamed = {ATTRS: ATTRS, MASKS: MASKS, **names}
     renamed |= {f"{FINAL}/{old}": f"{FINAL}/{new}" for old, new in names.items()}
-    parts = PartSequence(transaction.root, transaction.owner)
-    try:
-        for number in range(part.entry.episodes):
-            episode = part.encoded(number)
-            kept = {name: rows for name, rows in episode.columns.items() if name in renamed}
-            episode = EncodedEpisode(episode.length, episode.masked, kept)
-            if number in cuts:
-                episode = _trimmed(part, number, episode, cuts[number])
-            columns = {renamed[name]: rows for name, rows in episode.columns.items()}
-            parts.add(EncodedEpisode(episode.length, episode.masked, columns))
-        return parts.finish()
-    finally:
-        parts.abandon()
+
+    def edited(number: int) -> EncodedEpisode:
+        episode = part.encoded(number)
+        kept = {name: rows for name, rows in episode.columns.items() if name in renamed}
+        episode = replace(episode, columns=kept)
+        if number in cuts:
+            episode = _trimmed(part, number, episode, cuts[number])
+        return replace(episode, columns={renamed[n]: rows for n, rows in episode.columns.items()})
+
+    return write_parts(transaction.root, transaction.owner, map(edited, range(part.entry.episodes)))
 
 
 def _trimmed(part: Part, number: int, episode: EncodedEpisode, steps: range) -> EncodedEpisode:
@@ -42,7 +39,7 @@ def _trimmed(part: Part, number: int, episode: EncodedEpisode, steps: range) -> 
     start, stop = (int(part.bounds[number]) + step for step in (steps.start, steps.stop))
     columns = dict(episode.columns)
     for name in (MASKS, *(name for name in part.fields if name in columns)):
-        deque(columns[name].pieces, maxlen=0)  # raises if the episode fails its checksum
+        part.check_episode(name, number)  # or damage would get a checksum that fits
         column = part.column(name)
         columns[name] = _rows(column, start, stop)
         if steps.stop < episode.length and (final := columns.get(f"{FINAL}/{name}")):

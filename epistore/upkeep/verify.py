@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -80,12 +79,11 @@ def _check_structure(part: Part, name: str) -> None:
 
 
 def _undecodable(part: Part, name: str, first: int) -> Iterator[str]:
-    column = part.column(name)
-    if column.codec is RAW:
+    if part.column(name).codec is RAW:
         return
-    for episode, (start, stop) in enumerate(pairwise(part.episode_bounds(name).tolist()), first):
+    for number, start in enumerate(part.episode_bounds(name)[:-1].tolist()):
         try:
-            deque(blocks_of(column.stored_rows(start, stop)), maxlen=0)
+            deque(blocks_of(part.episode_rows(name, number)), maxlen=0)
         except RowError as error:
             cause = f"step {error.row - start} does not decode ({error.cause})"
-            yield f"{name} of episode {episode}: {error.path}: {cause}."
+            yield f"{name} of episode {first + number}: {error.path}: {cause}."

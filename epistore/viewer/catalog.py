@@ -26,7 +26,10 @@ _SAMPLED_EPISODES = 200
 
 @dataclass(frozen=True)
 class Catalog:
-    """It never changes, so any thread may read it. `version` counts the commits seen."""
+    """The episodes' ids and attrs.
+
+    It never changes, so any thread may read it. `version` counts the commits seen.
+    """
 
     store: Store
     version: int
@@ -74,7 +77,7 @@ class Catalog:
         return [*dict.fromkeys([*own, *sorted({*self.attr_names, *MARKS})])]
 
     def column(self, name: str) -> list[Any]:
-        """None where an episode lacks it."""
+        """One value for each episode, or None where an episode lacks it."""
         if name == "episode":
             return list(range(len(self.ids)))
         if name == "length":
@@ -111,7 +114,7 @@ def verdict_of(attrs: dict[str, Any]) -> str:
 
 
 def mark_of(attrs: dict[str, Any], name: str) -> Any:
-    """As the page gets it and sends it back: a browser's JSON has no NaN."""
+    """An attr as the page gets it and sends it back. A browser's JSON has no NaN."""
     if isinstance(value := attrs.get(name), float | list | dict):
         return json.loads(json.dumps(value), parse_constant=lambda name: None)
     return value

@@ -29,11 +29,11 @@ class AttrChange(Struct):
 class LabelChange(Struct):
     id: str
     length: int
-    """Of the episode: after a trim, the same numbers mean other steps."""
+    """The episode's length, since after a trim the same numbers mean other steps."""
     field: Literal["masks", "subtask", "task"]
     before: Spans
     after: Spans
-    """Both cover the same steps."""
+    """The new values. They cover the same steps as `before`."""
 
 
 class Change(Struct):
@@ -50,7 +50,10 @@ class ConflictError(UsageError):
 
 
 def saved(catalog: Catalog, change: Change) -> Catalog:
-    """Commits it. A value that the store has already is no conflict: a reply may have been lost."""
+    """Commit a change, and return the catalog after it.
+
+    A value that the store has already is no conflict, since a reply may have been lost.
+    """
     attrs = [replace(each, before=_attr_now(catalog, each)) for each in change.attrs]
     labels = [replace(each, before=_spans_now(catalog, each)) for each in change.labels]
     conflicts = [
@@ -96,6 +99,6 @@ def _spans_now(catalog: Catalog, change: LabelChange) -> Spans:
 
 
 def _joined(spans: Spans) -> Spans:
-    """With neighbours of one value as one span."""
+    """The spans, with neighbours of one value joined."""
     runs = [[*run] for _, run in groupby(spans, key=lambda span: span[2])]
     return [(run[0][0], run[-1][1], run[0][2]) for run in runs]

@@ -50,7 +50,7 @@ def stretch(store: Store, episode: int, camera: str, step: int, takes_video: boo
     if camera not in camera_names(store.fields) or not 0 <= step < length:
         raise UsageError(f"episode {episode} has no camera {camera!r} with a step {step}.")
     part, number = episodes_of(store).snapshot.locate(episode)
-    rows = part.column(camera).stored_rows(*part.bounds[number : number + 2].tolist())
+    rows = part.episode_rows(camera, number)
     if isinstance(rows, EncodedVideo) and takes_video and _is_rgb(rows.field):
         with suppress(ClipError):  # reading the pictures says where the damage is
             start, clip = _groups_from(rows, step)
@@ -111,7 +111,7 @@ def _video_reply(start: int, clip: Clip) -> bytes:
 
 
 def _colour_space(stream: Stream) -> dict[str, Any]:
-    """As the store reads it: BT.601 unless it is tagged, and with no change of gamma."""
+    """WebCodecs' colour space that matches the store's: BT.601 unless tagged, and no gamma."""
     return {
         "matrix": _MATRICES.get(stream.colorspace, "smpte170m"),
         "fullRange": stream.color_range > LIMITED_RANGE,

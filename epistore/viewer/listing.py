@@ -13,7 +13,7 @@ from epistore.inspection.finding import Finding
 from epistore.viewer.catalog import Catalog, as_text, verdict_of
 
 Findings = Mapping[str, Sequence[Finding]]
-"""By the episode's id, the worst first."""
+"""Each episode's findings by its id, the worst first."""
 
 # Within quotes, two quotes stand for one. The last quote may be missing, since it is being typed.
 _QUOTED = r'"(?:[^"]|"")*"?'
@@ -38,7 +38,7 @@ class Filter(Struct):
 
 
 def listed(catalog: Catalog, findings: Findings, filter: Filter) -> list[int]:
-    """The episodes' numbers."""
+    """The numbers of the episodes that pass the filter, in the order that it asks for."""
     numbers = list(range(len(catalog.ids)))
     for test in _tests(catalog, findings, filter):
         numbers = [number for number in numbers if test(number)]

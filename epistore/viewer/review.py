@@ -21,25 +21,25 @@ from epistore.viewer.checking import Checking
 from epistore.viewer.listing import Filter, listed
 
 
-class Nothing(Struct):
+class EmptyRequest(Struct):
     pass
 
 
-class OfEpisode(Struct):
+class EpisodeRequest(Struct):
     id: str
 
 
-class OfEpisodes(Struct):
+class EpisodesRequest(Struct):
     ids: list[str]
 
 
-class OfCurves(OfEpisode):
+class CurvesRequest(EpisodeRequest):
     field: str
     steps: tuple[int, int]
     dimensions: tuple[int, int]
 
 
-class OfFrames(OfEpisode, rename="camel"):
+class FramesRequest(EpisodeRequest, rename="camel"):
     camera: str
     step: int
     takes_video: bool
@@ -58,7 +58,7 @@ class Review:
     def close(self) -> None:
         self._checking.stop()
 
-    def overview(self, _: Nothing) -> dict[str, Any]:
+    def overview(self, _: EmptyRequest) -> dict[str, Any]:
         """The page asks every second, which is when other programs' commits are noticed."""
         with self._changing:
             catalog = self._current_catalog()
@@ -89,11 +89,11 @@ class Review:
             "rejected": [mark_of(catalog.attrs[number], REJECTED) for number in numbers],
         }
 
-    def rows(self, request: OfEpisodes) -> list[dict[str, Any]]:
+    def rows(self, request: EpisodesRequest) -> list[dict[str, Any]]:
         catalog = self._catalog
         return self._rows(catalog, [catalog.number_of(id) for id in request.ids if id in catalog])
 
-    def episode(self, request: OfEpisode) -> dict[str, Any]:
+    def episode(self, request: EpisodeRequest) -> dict[str, Any]:
         catalog = self._catalog
         store, number = catalog.store, catalog.number_of(request.id)
         fields, fps = store.fields, catalog.attrs[number].get("fps")
@@ -110,15 +110,15 @@ class Review:
             "bands": list(tracks.bands(store, number).items()),
         }
 
-    def curves(self, request: OfCurves) -> dict[str, Any]:
+    def curves(self, request: CurvesRequest) -> dict[str, Any]:
         steps, dimensions = slice(*request.steps), slice(*request.dimensions)
         return tracks.curves(*self._locate(request), request.field, steps, dimensions)
 
-    def frames(self, request: OfFrames) -> bytes:
+    def frames(self, request: FramesRequest) -> bytes:
         where = *self._locate(request), request.camera, request.step
         return frames.stretch(*where, request.takes_video)
 
-    def thumbnail(self, request: OfEpisode) -> bytes:
+    def thumbnail(self, request: EpisodeRequest) -> bytes:
         return frames.thumbnail(*self._locate(request))
 
     def save(self, change: Change) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class Review:
             self._catalog = saved(self._current_catalog(), change)
             return {"version": self._catalog.version}
 
-    def _locate(self, request: OfEpisode) -> tuple[Store, int]:
+    def _locate(self, request: EpisodeRequest) -> tuple[Store, int]:
         catalog = self._catalog
         return catalog.store, catalog.number_of(request.id)
 

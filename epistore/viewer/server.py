@@ -18,7 +18,14 @@ from epistore.core.errors import EpistoreError, UsageError
 from epistore.viewer.changes import Change, ConflictError
 from epistore.viewer.guard import guard
 from epistore.viewer.listing import Filter
-from epistore.viewer.review import Nothing, OfCurves, OfEpisode, OfEpisodes, OfFrames, Review
+from epistore.viewer.review import (
+    CurvesRequest,
+    EmptyRequest,
+    EpisodeRequest,
+    EpisodesRequest,
+    FramesRequest,
+    Review,
+)
 
 _PAGE = Path(__file__).with_name("page")
 # Rejecting a million episodes at once fits.
@@ -30,7 +37,7 @@ Request = TypeVar("Request")
 
 
 def serve(review: Review, port: int, on_ready: Callable[[str], None]) -> None:
-    """Until Ctrl-C or a polite kill. `on_ready` is given the page's address."""
+    """Serve the page until Ctrl-C or SIGTERM. `on_ready` is given its address."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -65,19 +72,19 @@ def _application(review: Review, token: str) -> web.Application:
 
     files = {str(path.relative_to(_PAGE)): path for path in _PAGE.rglob("*") if path.is_file()}
     calls = {
-        "overview": route(review.overview, Nothing),
+        "overview": route(review.overview, EmptyRequest),
         "listing": route(review.listing, Filter),
-        "rows": route(review.rows, OfEpisodes),
-        "episode": route(review.episode, OfEpisode),
-        "curves": route(review.curves, OfCurves),
-        "frames": route(review.frames, OfFrames),
+        "rows": route(review.rows, EpisodesRequest),
+        "episode": route(review.episode, EpisodeRequest),
+        "curves": route(review.curves, CurvesRequest),
+        "frames": route(review.frames, FramesRequest),
         "save": route(review.save, Change),
     }
     application = web.Application(middlewares=[guard(token)], client_max_size=_MAX_REQUEST_BYTES)
     application.add_routes(
         [
             web.get(f"/{token}/", file(files["index.html"])),
-            web.get(f"/{token}/thumbnail", route(review.thumbnail, OfEpisode)),
+            web.get(f"/{token}/thumbnail", route(review.thumbnail, EpisodeRequest)),
             *(web.get(f"/{token}/{name}", file(path)) for name, path in files.items()),
             *(web.post(f"/{token}/api/{name}", handler) for name, handler in calls.items()),
         ]
@@ -86,7 +93,11 @@ def _application(review: Review, token: str) -> web.Application:
 
 
 def _reply(answer: Callable[[Request], Any], kind: type[Request], body: bytes) -> web.Response:
-    """With `json`, since msgspec refuses the lone surrogates that a dataset's text may have."""
+    """Answer one request.
+
+    It is parsed with `json`, since msgspec refuses the lone surrogates that a dataset's text may
+    have.
+    """
     try:
         request = msgspec.convert(json.loads(body), kind)
     except ValueError as error:

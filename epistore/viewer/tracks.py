@@ -32,7 +32,10 @@ def curve_names(fields: Mapping[str, Field]) -> list[str]:
 
 
 def bands(store: Store, episode: int) -> dict[str, list[Span]]:
-    """There is always a subtask, to label. The task is left out if it is the attr."""
+    """An episode's bands, by name.
+
+    There is always a subtask, to label, and the task is left out if it is only the attr.
+    """
     others = [name for name, field in store.fields.items() if field in (TEXT, FLAG)]
     found = {name: band(store, episode, name) for name in (MASKS, "task", "subtask", *others)}
     if [span.value for span in found["task"]] == [_text(store.attrs(episode).get("task"))]:
@@ -74,7 +77,7 @@ def _text(value: Any) -> str:
 
 
 def _dimension_name(field: Field, dimension: int) -> str:
-    """As "2, x" for the entry [2, 0] of a field that calls its last axis x, y and z."""
+    """A curve's name, such as "2, x" for the entry [2, 0] where the last axis is x, y and z."""
     *outer, last = map(int, np.unravel_index(dimension, field.shape or (1,)))
     if field.names:
         return ", ".join(map(str, [*outer, field.names[last]]))

@@ -71,7 +71,7 @@ class Assembly:
                 column.abandon()
 
     def start(self, name: str, field: Field, codec: Codec) -> ColumnWriter:
-        """For a column that the caller writes bit by bit, and then hands to `complete`."""
+        """Start a column that the caller writes bit by bit, and then hands to `complete`."""
         return start_column(self._folder / name, field, codec)
 
     def complete(self, name: str, column: ColumnWriter, rows: int, checksums: list[int]) -> None:

@@ -40,7 +40,7 @@ class ResetSteps:
         return is_reset
 
     def _learn(self, rows: Mapping[str, Array], ending: Finals) -> None:
-        """From the call after some ends."""
+        """Learn from the call after some ends whether such calls only reset."""
         rewards = rows.get("rewards", rows.get("reward"))
         may_be_reset = all(
             _is_in(final, rows, at)

@@ -33,7 +33,10 @@ class WriterThreads:
         self._lock = threading.Lock()
 
     def next_thread(self, is_heavy: bool) -> int:
-        """Heavy work takes turns of its own, so that cameras are spread over the threads."""
+        """The thread for a new column.
+
+        Heavy work takes turns of its own, so that cameras are spread over the threads.
+        """
         self._turns[is_heavy] += 1
         return self._turns[is_heavy] % self._count
 
@@ -51,7 +54,7 @@ class WriterThreads:
         return done
 
     def wait_for_room(self, limit: int, before_waiting: Work) -> None:
-        """Until the jobs hold no more than `limit` bytes."""
+        """Wait until the unfinished jobs hold no more than `limit` bytes."""
         with self._lock:
             while self._unfinished and (self._backlog > limit or self._unfinished[0][0].done()):
                 done, size = self._unfinished[0]
@@ -69,7 +72,10 @@ class WriterThreads:
 
 
 def without_interruption(work: Work) -> None:
-    """Signals reach only the main thread. So this works in another, and raises them afterwards."""
+    """Do work that Ctrl-C must not cut short, and raise the interruption afterwards.
+
+    Signals reach only the main thread, so the work is done in another.
+    """
     done: Future[None] = Future()
     thread = threading.Thread(target=_complete, args=[work, done])
     try:

@@ -52,10 +52,6 @@ _WORTHWHILE_RATIOS = ((LZ4, 6.0), (ZSTD, 12.0))
 _MIN_COMPRESSED_BYTES = 4096
 
 
-def check_codec(codec: str) -> None:
-    parse_codec(codec)
-
-
 def parse_codec(codec: str) -> tuple[str, int | None]:
     """A choice such as "h264:23" as its name, and its number if it has one."""
     name, colon, level = str(codec).partition(":")
@@ -82,7 +78,7 @@ def is_kept(rows: object, codec: str) -> TypeGuard[Encoded]:
     return is_encoded and codec in ("auto", "keep", cast(Encoded, rows).codec)
 
 
-def touches_nothing(option: str) -> str:
+def no_frames_note(option: str) -> str:
     return (
         f"{option} changed nothing: it applies to frames, and no field is named frames/<camera>. "
         "Give images such a name, as with --rename pixels=frames/top"
@@ -90,7 +86,10 @@ def touches_nothing(option: str) -> str:
 
 
 class Encoder:
-    """A codec applies to frames. Everything else is raw: it is small and read at random."""
+    """Encodes episodes.
+
+    A codec applies to frames only: all else is small and read at random, so it stays raw.
+    """
 
     def __init__(self, codec: str, note: Callable[[str], None]) -> None:
         self._choice = codec
@@ -155,7 +154,7 @@ class Encoder:
     def note_if_unused(self, names: Iterable[str]) -> None:
         has_frames = any(map(is_frames, map(without_next, names)))
         if self._codec not in ("auto", "raw", "keep") and not has_frames:
-            self._note(touches_nothing(f"the codec {self._codec}"))
+            self._note(no_frames_note(f"the codec {self._codec}"))
 
     def _asked(self, name: str, field: Field) -> Codec | None:
         """The codec that was asked for, if one was and it can hold this field."""

@@ -13,7 +13,7 @@ from epistore.format import disk
 from epistore.format.holds import is_held
 from epistore.format.part import Part
 from epistore.format.record import RETIRED, PartEntry, Record, new_name, retire_record, to_fields
-from epistore.writing.parts import PartSequence
+from epistore.writing.parts import write_parts
 from epistore.writing.transaction import Transaction
 
 # A part's dozens of folders and files take about 250 kB, which matters little above this size.
@@ -29,12 +29,15 @@ _GRACE_SECONDS = 0.25
 class _Retired(NamedTuple):
     record: Record
     fewest_parts: int
-    """That a snapshot of its lineage can have."""
+    """The fewest parts that a snapshot of this record's lineage can have."""
     time: float
 
 
 class Joiner:
-    """A join is a commit of its own. What it replaces is deleted once no reader holds it."""
+    """Joins a Writer's small parts.
+
+    A join is a commit of its own, and what it replaces is deleted once no reader holds it.
+    """
 
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
@@ -70,15 +73,9 @@ class Joiner:
 
     def _join(self, tail: list[PartEntry]) -> None:
         root, record = self._transaction.root, self._transaction.record
-        parts = PartSequence(root, self._transaction.owner)
-        try:
-            for entry in tail:
-                part = Part(root, entry, to_fields(record.fields))
-                for number in range(entry.episodes):
-                    parts.add(part.encoded(number))
-            joined = self.marked(parts.finish())
-        finally:
-            parts.abandon()
+        parts = (Part(root, entry, to_fields(record.fields)) for entry in tail)
+        episodes = (part.encoded(n) for part in parts for n in range(part.entry.episodes))
+        joined = self.marked(write_parts(root, self._transaction.owner, episodes))
         listed = record.parts[: -len(tail)] + joined
         self._transaction.commit(replace(record, lineage=new_name(), parts=listed))
         self._retired.append(_Retired(record, self._parts_after_join or 1, time.monotonic()))

@@ -56,7 +56,7 @@ class WriterLock:
                 time.sleep(_POLL_SECONDS)
 
     def _acquire(self) -> bool:
-        """False if the last holder removed the file between our opening and locking it."""
+        """Take the lock. False if its last holder removed the file before it was locked here."""
         fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             _lock(fd)
@@ -70,7 +70,10 @@ class WriterLock:
 
     @property
     def is_held(self) -> bool:
-        """False in a forked child too: it inherits this object but not the lock."""
+        """Whether this process holds the lock.
+
+        A forked child inherits this object but not the lock.
+        """
         return self._fd >= 0 and self._key[0] == os.getpid()
 
     def release(self) -> None:

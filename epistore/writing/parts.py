@@ -74,3 +74,16 @@ class PartSequence:
                 f"{self._root}: a write failed, so the episodes since the last commit are lost. "
                 "Open a new Writer with append=True and add them again."
             )
+
+
+def write_parts(
+    root: Path, owner: str, episodes: Iterable[EncodedEpisode]
+) -> tuple[PartEntry, ...]:
+    """Write these episodes to new parts, which are complete and synced but not committed."""
+    parts = PartSequence(root, owner)
+    try:
+        for episode in episodes:
+            parts.add(episode)
+        return parts.finish()
+    finally:
+        parts.abandon()

@@ -27,10 +27,10 @@ Step = dict[str, Rows]
 
 
 @dataclass
-class _Column:
+class _ColumnInProgress:
     thread: int
     fewest_steps: int
-    """That are encoded together."""
+    """The fewest steps that are encoded together."""
     waiting_steps: int = 0
     waiting_bytes: int = 0
     written: int = 0
@@ -51,12 +51,12 @@ class StepStream:
         """An array among them may become ragged on the way."""
         self.steps = 0
         self.masked = 0
-        """It is final once `end` has returned."""
+        """How many steps are masked. The count is final once `end` has returned."""
         self._part, self._encoder, self._background = part, encoder, background
         self._unwritten: dict[int, Step] = {}
         self._errors: list[BaseException] = []
         self._columns = {
-            name: _Column(
+            name: _ColumnInProgress(
                 background.next_thread(is_frames(without_next(name))),
                 encoder.fewest_steps(name, field),
             )
@@ -127,14 +127,14 @@ class StepStream:
             self._unwritten.pop(number, None)
         return row
 
-    def _append(self, name: str, column: _Column, rows: Rows) -> None:
+    def _append(self, name: str, column: _ColumnInProgress, rows: Rows) -> None:
         field, codec, pieces = self._encoder.encode_rows(name, rows)
         column.writer = column.writer or self._part.start(name, field, codec)
         with NamingField(name):
             for piece in pieces:
                 column.checksum = column.writer.write(piece, column.checksum)
 
-    def _make_ragged(self, name: str, column: _Column) -> None:
+    def _make_ragged(self, name: str, column: _ColumnInProgress) -> None:
         """Write again, as cells, the steps from before the field first changed its length."""
         if (fixed := column.writer) is not None and fixed.field.kind == "array":
             column.writer, column.checksum = None, 0

@@ -129,7 +129,10 @@ class Transaction:
             self._back_up(encode_record(self.root, stored))
 
     def delete_store(self) -> None:
-        """The record goes last, so that what a crash leaves is still known to be a store."""
+        """Delete the store.
+
+        The record goes last, so that what a crash leaves is still known to be a store.
+        """
         for name in (BACKUP, PARTS, INGESTS, RETIRED, _DRAFT, nodes.METADATA):
             disk.remove(self.root / name)
 

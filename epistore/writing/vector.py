@@ -32,7 +32,7 @@ class _Ending(NamedTuple):
     attrs_json: str
 
 
-class _Step(NamedTuple):
+class _VectorStep(NamedTuple):
     rows: dict[str, Array]
     """For each field, and for "masks", one row for each environment."""
     is_reset: Array
@@ -63,7 +63,7 @@ class VectorRecording:
         self._pid = os.getpid()
         self._fields: dict[str, Field] = {}
         self._steps = 0
-        self._queue: Queue[_Step | None] = Queue()
+        self._queue: Queue[_VectorStep | None] = Queue()
         self._thread = threading.Thread(target=self._run, name="epistore", daemon=True)
         self._errors: list[BaseException] = []
         self._open: list[list[dict[str, Array]]] = [[] for _ in attrs]
@@ -96,7 +96,7 @@ class VectorRecording:
             self._queue.maxsize = min(_BLOCK_STEPS, max(1, _BLOCK_BYTES // max(1, size)))
             self._fields = valid.fields
             self._thread.start()
-        self._queue.put(_Step(rows | {MASKS: valid.masks}, is_reset, endings))
+        self._queue.put(_VectorStep(rows | {MASKS: valid.masks}, is_reset, endings))
         self._steps += 1
 
     def __enter__(self) -> Self:
@@ -172,7 +172,7 @@ class VectorRecording:
             raise EpisodeError(f"an episode was stored without its attrs: {faults[0]}")
 
     def _run(self) -> None:
-        block: list[_Step] = []
+        block: list[_VectorStep] = []
         due = time.monotonic() + _COMMIT_SECONDS
         is_last = False
         while not is_last:
@@ -192,7 +192,7 @@ class VectorRecording:
                 block = []
             due = time.monotonic() + _COMMIT_SECONDS if is_due else due
 
-    def _sort(self, block: list[_Step]) -> None:
+    def _sort(self, block: list[_VectorStep]) -> None:
         """Give each environment its rows of these steps, and store the episodes that end."""
         rows = {name: np.stack([step.rows[name] for step in block], 1) for name in block[0].rows}
         starts = [0] * self._count

@@ -73,10 +73,10 @@ def _report_beyond(report: Report, size: int, episodes: int, *done: int) -> None
 def _run(task: Task, progress: Path, number: int) -> TaskResult:
     counter = np.memmap(progress, np.int64, "r+").reshape(-1, 2)[number]
 
-    def tick(size: int, episodes: int) -> None:
+    def report(size: int, episodes: int) -> None:
         counter[:] = size, episodes
 
-    return task.run(tick)
+    return task.run(report)
 
 
 def _start_worker(parent: int) -> None:

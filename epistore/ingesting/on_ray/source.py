@@ -23,7 +23,10 @@ _NAME = "the Ray dataset"
 
 
 def is_ray_dataset(source: object) -> bool:
-    """Whoever has one has imported Ray already."""
+    """Whether this is a `ray.data.Dataset`.
+
+    Ray is not imported here: a caller who has one has done that.
+    """
     return isinstance(source, getattr(sys.modules.get("ray.data"), "Dataset", ()))
 
 
@@ -69,13 +72,16 @@ def _episodes(tables: Iterable[Any]) -> Iterator[dict[str, Any]]:
 
 
 def _without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives a row a null for each key that only other rows have."""
+    """A row without the nulls that Arrow gives it for keys that only other rows have."""
     present = {key: value for key, value in row.items() if value is not None}
     return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in present.items()}
 
 
 def _as_episode(row: dict[str, Any], number: int) -> dict[str, Any]:
-    """Takes the columns that `ray_dataset` makes, as well as `attrs` and `final` as dicts."""
+    """A row as an episode.
+
+    It may have the columns that `ray_dataset` makes, or `attrs` and `final` as dicts.
+    """
     attrs, final = row.pop("attrs", {}), row.pop("final", {})
     row.pop("episode", None)
     for key in [key for key in row if key.startswith("final/")]:

@@ -7,11 +7,11 @@ Nothing is kept from one cohort to the next, so memory does not grow with the st
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from epistore.core.caching import cached_property
 from epistore.core.errors import counted
 from epistore.core.fields import Field
 from epistore.core.rows import Array
@@ -50,7 +50,7 @@ class Setup(NamedTuple):
         )
 
 
-class Layout:
+class CohortFields:
     """The fields that a cohort needs, and how many episodes it can hold."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
@@ -87,7 +87,9 @@ class Layout:
 
 
 class Cohort:
-    """An episode is named by its position here. `numbers` has the store's own.
+    """The valid steps of some peers, end to end.
+
+    An episode is named by its position here, and `numbers` has its number in the store.
 
     `values` has a row for each dimension of the actions and then of the state, which the checks
     call a curve. Dimensions that hardly change are left out.
@@ -95,7 +97,7 @@ class Cohort:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: CohortFields,
         setup: Setup,
         numbers: Array,
         lengths: Array,

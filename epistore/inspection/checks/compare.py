@@ -11,7 +11,7 @@ from epistore.inspection.checks.footage import Footage, is_photo
 from epistore.inspection.checks.leaps import clock_faults, spikes_and_jumps, stuck_actions
 from epistore.inspection.checks.pace import idle, never_moving, odd_lengths, rests_and_stalls
 from epistore.inspection.checks.playback import Playback
-from epistore.inspection.checks.views import View, odd_views
+from epistore.inspection.checks.views import CameraStills, odd_views
 from epistore.inspection.finding import Finding
 
 
@@ -47,5 +47,5 @@ class Comparison:
             playback = Playback(cohort, name, shots)
             found += playback.findings(self._resting)
             if is_photo(cohort.fields[name]):
-                views.append(View(cohort, name, shots, playback))
+                views.append(CameraStills(cohort, name, shots, playback))
         return [*found, *odd_views(cohort, views)]

@@ -39,7 +39,7 @@ def min_length(names: Sequence[str]) -> int:
     return 1 if any(map(is_frames, names)) else 2
 
 
-class Fingerprint:
+class EpisodeDigest:
     """A digest of one episode's masks and values."""
 
     def __init__(self, masks: Array) -> None:
@@ -92,7 +92,7 @@ class Copies:
         self._leaks += [[e] for e, tags in enumerate(splits) if tags in leaky and e not in grouped]
 
     def findings(self, lengths: Sequence[int], rejected: Container[int]) -> Iterator[Finding]:
-        """One copy has none, so that rejecting by this kind keeps it."""
+        """A finding for each copy but one, so that rejecting by this kind keeps that one."""
         for kind, groups in (("split_leak", self._leaks), ("duplicate", self._repeats)):
             for group in groups:
                 kept = next((episode for episode in group if episode not in rejected), group[0])

@@ -82,7 +82,10 @@ def _trimmed_mean(errors: Array) -> Array:
 
 
 def not_following(cohort: Cohort, stalled: Array) -> Iterator[Finding]:
-    """`stalled` are the rows in which the actions move and the state does not."""
+    """Episodes whose state follows the actions late, early or not at all.
+
+    `stalled` are the rows in which the actions move and the state does not.
+    """
     if not cohort.has_peers:
         return
     usable = cohort.follows & np.roll(cohort.follows, -1)

@@ -35,7 +35,10 @@ def is_photo(field: Field) -> bool:
 
 
 class Footage:
-    """Each array has an entry for each of `steps`. A frame is compared with the one before it."""
+    """The measures of one camera in one episode.
+
+    Each array has an entry for each of `steps`, and a frame is compared with the one before it.
+    """
 
     def __init__(self, field: Field, steps: Array, blocks: Iterable[Array]) -> None:
         """`blocks` hold the frames of those steps, in order."""
@@ -58,7 +61,7 @@ class Footage:
             done, last = own.stop, frames[-1].copy()
         self.is_repeat[:1] = False
         self.stills = np.concatenate(stills)
-        """By still, colour and pixel of the grid."""
+        """A few small frames, by still, colour and pixel of the grid."""
 
     def _measure(self, frames: Array, before: Array, own: slice) -> None:
         points = np.concatenate([_points(before[None]), _points(frames)])
@@ -84,7 +87,10 @@ class Footage:
 
 
 def _colours(channels: int) -> range:
-    """Up to three. Of stacked frames these are in the last, which is the newest."""
+    """The channels to look at, up to three.
+
+    Of stacked frames they are the last, which is the newest.
+    """
     return range(channels)[-3:] if channels % 3 == 0 else range(channels)[:3]
 
 

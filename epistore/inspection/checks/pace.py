@@ -57,7 +57,7 @@ def rests_and_stalls(cohort: Cohort) -> Array:
 
 
 def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
-    """Starts, ends and pauses are each held against their like in the peers."""
+    """Long rests. Starts, ends and pauses are each compared with the same in the peers."""
     starts, stops = cohort.runs(resting)
     sizes, owners = stops - starts, cohort.owners[starts]
     is_start = starts == cohort.starts[owners]
@@ -84,7 +84,7 @@ def idle(cohort: Cohort, resting: Array) -> Iterator[Finding]:
 
 
 def never_moving(cohort: Cohort, resting: Array) -> Iterator[Finding]:
-    """Such as a gripper that stays open, or a joint whose sensor is dead."""
+    """Curves that stay still in an episode and move in its peers, as an unused gripper does."""
     if not cohort.has_peers:
         return
     highest = np.maximum.reduceat(cohort.values, cohort.starts, axis=1)

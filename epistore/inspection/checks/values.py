@@ -16,7 +16,7 @@ from epistore.inspection.wording import dimension_names, numbered, of_dimensions
 
 
 class ValueCheck:
-    """Takes the valid steps of one field, in blocks."""
+    """Finds one field's range and its values that are not finite, from blocks of valid steps."""
 
     def __init__(self, name: str, field: Field) -> None:
         self.name = name
@@ -60,7 +60,10 @@ class ValueCheck:
         return [low, high] if low <= high else None
 
     def new_findings(self) -> Iterator[Finding]:
-        """Those of the episodes that were added, whole, since the last call."""
+        """The findings of the episodes that were added since the last call.
+
+        Each must have been added whole.
+        """
         unreported, self._unreported = self._unreported, defaultdict(list)
         for episode, blocks in unreported.items():
             steps, faulty = map(np.concatenate, zip(*blocks, strict=True))
@@ -87,7 +90,10 @@ class ValueCheck:
             yield self._constant_warning(constant)
 
     def _should_vary(self, constant: int) -> bool:
-        """Ids, flags, rewards and a task's embedding are often constant, and rightly so."""
+        """Whether constant dimensions deserve a warning.
+
+        Ids, flags, rewards and a task's embedding are often constant, and rightly so.
+        """
         if is_frames(self.name) or is_identifier(self.name) or is_flag(self.name):
             return False
         if not is_floats(self.field):

@@ -19,7 +19,7 @@ _MARGIN = 12
 _LASTING = 3
 
 
-class View:
+class CameraStills:
     """One camera's stills, of those episodes of a cohort in which it is mostly not blind."""
 
     def __init__(
@@ -35,7 +35,7 @@ class View:
             self.means: Array = self._stills.sum(axis=1, dtype=np.uint16) / np.float32(
                 SAMPLE_FRAMES
             )
-            """By episode, colour and pixel."""
+            """The mean of each episode's stills, by episode, colour and pixel."""
 
     @property
     def has_peers(self) -> bool:
@@ -78,7 +78,7 @@ class View:
                 yield self._cohort.finding("camera_moved", rows, share / limit, message, self.name)
 
     def _rows(self, episode: int, first: int, last: int) -> slice:
-        """From one still to another, and out to the greatest change towards the next still."""
+        """The rows from one still to another, extended to the sharpest change on either side."""
         own, shot = self._cohort.rows_of(episode), self._shots[episode]
         stills = np.searchsorted(self._cohort.steps[own], shot.steps[shot.still_frames])
         stills = own.start + stills.clip(0, own.stop - own.start - 1)
@@ -93,7 +93,7 @@ class View:
         return slice(start, max(start + 1, edge(last)) if last < SAMPLE_FRAMES - 1 else own.stop)
 
 
-def odd_views(cohort: Cohort, views: list[View]) -> Iterator[Finding]:
+def odd_views(cohort: Cohort, views: list[CameraStills]) -> Iterator[Finding]:
     """A camera gets one of these findings in an episode, as either swap also changes its view."""
     views = [view for view in views if view.has_peers]
     found = [each for pair in combinations(views, 2) for each in _swapped(cohort, *pair)]
@@ -101,7 +101,7 @@ def odd_views(cohort: Cohort, views: list[View]) -> Iterator[Finding]:
     yield from {(each.episode, each.field): each for each in reversed(found)}.values()
 
 
-def _swapped(cohort: Cohort, one: View, other: View) -> Iterator[Finding]:
+def _swapped(cohort: Cohort, one: CameraStills, other: CameraStills) -> Iterator[Finding]:
     """The difference between two cameras' pictures is the reverse of that in the peers."""
     episodes, ones, others = np.intersect1d(one.episodes, other.episodes, True, True)
     for at in _reversed(one.means[ones] - other.means[others]) if len(ones) >= MIN_PEERS else ():

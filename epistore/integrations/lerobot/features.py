@@ -34,7 +34,10 @@ class ServedFeature(NamedTuple):
 
     @property
     def is_depth(self) -> bool:
-        """Such frames keep their unit. The others are scaled from 0..255 to 0..1."""
+        """Whether it is a camera whose values keep their unit.
+
+        Other cameras are scaled from 0..255 to 0..1.
+        """
         return self.is_camera and self.field.dtype != np.uint8
 
     @property
@@ -46,7 +49,7 @@ class ServedFeature(NamedTuple):
         return self.field.kind == "array"
 
     def declaration(self, depth_unit: str | None) -> dict[str, Any]:
-        """Its entry in `info.json`."""
+        """The feature's entry in `info.json`."""
         names = ("height", "width", "channels") if self.is_camera else self.field.names
         unit = {"depth_unit": depth_unit} if depth_unit else {}
         info = {"info": {"is_depth_map": True, **unit}} if self.is_depth else {}

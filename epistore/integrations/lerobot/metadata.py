@@ -38,7 +38,10 @@ class EpisodeTable:
 
 
 class ServedMetadata:
-    """Of the whole store or view, whichever of its episodes a dataset serves."""
+    """A dataset's `meta`.
+
+    It describes the whole store or view, whichever of its episodes the dataset serves.
+    """
 
     def __init__(self, steps: ServedSteps, depth_output_unit: str | None = None) -> None:
         """Without a unit, the statistics of depth are in the unit that it is stored in."""
@@ -70,7 +73,10 @@ class ServedMetadata:
 
     @cached_property
     def stats(self) -> dict[str, Stats]:
-        """Computed on first use, which reads every field but the frames."""
+        """Each feature's statistics.
+
+        They are computed on first use, which reads every field and a sample of the frames.
+        """
         keys = [key for key, feature in self._steps.features.items() if feature.has_statistics]
         stats = {key: feature_stats(self._steps, key, range(self.total_frames)) for key in keys}
         for key, scale in self.depth_scales.items():

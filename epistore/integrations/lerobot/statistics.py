@@ -17,7 +17,10 @@ _SAMPLED_SIDE = 100
 
 
 def feature_stats(steps: ServedSteps, key: str, indices: range) -> Stats:
-    """Over the valid ones of these steps. As in LeRobot, a matrix has one for each column."""
+    """A feature's statistics over the valid ones of these steps.
+
+    As in LeRobot, a matrix has one for each column.
+    """
     feature = steps.features[key]
     if feature.is_camera:
         count = min(len(indices), _SAMPLED_FRAMES)
@@ -50,7 +53,10 @@ def sampled_pixels(steps: ServedSteps, key: str, indices: Array) -> Array:
 
 
 def pixel_stats(feature: ServedFeature, pixels: Array, count: int) -> Stats:
-    """Per channel, in the unit of an item. `count` is how many steps the sample stands for."""
+    """A camera's statistics per channel, in the unit that its frames are served in.
+
+    `count` is how many steps the sample stands for.
+    """
     rows, channels = pixels.shape
     stats = statistics(lambda chosen: iter([pixels[:, chosen]]), rows, channels, pixels.dtype)
     scale = 1 if feature.is_depth else 255

@@ -13,7 +13,10 @@ _BLOCK_STEPS = 2**16
 
 
 class TextTable:
-    """Steps without a text have the empty one, since LeRobot finds a text by its position."""
+    """The tasks or the subtasks.
+
+    Steps without a text have the empty one, since LeRobot finds a text by its position.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class TextTable:
             sources = stored_numbers(self._starts).astype(np.int64).tolist()
         pairs = list(dict.fromkeys(zip(sources, texts, strict=True)))
         self.texts: dict[int, str] = dict(sorted(pairs))
-        """By number. The source's numbers are kept if each stands for one text."""
+        """The texts by number. The source's numbers are kept if each stands for one text."""
         if not len(pairs) == len(self.texts) == len(set(self.texts.values())):
             self.texts = dict(enumerate(dict.fromkeys(texts)))
         elif without_gaps:
@@ -39,7 +42,7 @@ class TextTable:
         self._numbers = np.array([numbers[text] for text in texts], np.int64)
 
     def numbers(self, indices: Array) -> Array:
-        """Of the steps with these values of `index`."""
+        """The number of the text at each of these values of `index`."""
         numbers: Array = self._numbers[self._starts.searchsorted(indices, side="right") - 1]
         return numbers
 

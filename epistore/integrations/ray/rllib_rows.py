@@ -36,7 +36,10 @@ class _Outcomes(NamedTuple):
 
 
 def holds_transitions(sampler: Sampler) -> bool:
-    """Plain ones. RLlib has no columns for agents, goals, next actions or what `map` may make."""
+    """Whether the samples are plain transitions.
+
+    RLlib has no columns for agents, goals, next actions or what `map` may make.
+    """
     return all(
         isinstance(source, TransitionSampler)
         and source.with_next == source.observed

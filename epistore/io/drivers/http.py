@@ -42,7 +42,10 @@ def range_header(start: int, stop: int | None) -> str:
 
 
 def compression_of(name: str, content_encoding: str) -> str:
-    """That header if it names a compression, unless the file's name says that it is its own."""
+    """The Content-Encoding, if it names a compression that the server added.
+
+    It is "" where the file's suffix says that the compression is the file's own.
+    """
     for word in re.findall("[a-z]+", content_encoding := content_encoding.lower()):
         if word in _SUFFIXES and not name.lower().endswith(_SUFFIXES[word]):
             return content_encoding

@@ -1,7 +1,7 @@
 """Writing the data and video files of some consecutive episodes. One thread does each such run."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +39,7 @@ _POOLED_PIXELS = 2**20
 
 
 @dataclass
-class Written:
+class WrittenRun:
     """What the metadata needs to know of a run of episodes."""
 
     places: list[dict[str, Any]] = field(default_factory=list)
@@ -56,10 +56,14 @@ class RunWriter:
         self._root, self._steps, self._version = root, steps, version
         self._videos: dict[str, tuple[int, Mp4File]] = {}
         """Each camera's open file, which is numbered after its first episode."""
-        self._written = Written()
+        self._written = WrittenRun()
 
-    def write(self, number: int, episodes: range, report: Callable[[int], None]) -> Written:
-        """In v3.0, `number` is that of the data file. `report` is told each episode's steps."""
+    def write(self, number: int, episodes: range, report: Callable[[int], None]) -> WrittenRun:
+        """Write a run of episodes.
+
+        In v3.0, `number` is that of its data file. `report` is told the steps of each episode that
+        is done.
+        """
         try:
             for episode in episodes:
                 self._episode(episode, number)
@@ -126,10 +130,13 @@ class RunWriter:
 
 
 def checked_rows(steps: ServedSteps, name: str, episode: int) -> Rows:
-    """An export has no checksums, so damage that got into it would never be found."""
+    """An episode's rows, checked.
+
+    An export has no checksums, so damage that got into it would never be found.
+    """
     part, number = steps.episodes.snapshot.locate(int(steps.episodes.indices[episode]))
-    deque(part.checked_pieces(name, number), maxlen=0)
-    return part.column(name).stored_rows(*part.bounds[number : number + 2].tolist())
+    part.check_episode(name, number)
+    return part.episode_rows(name, number)
 
 
 def _spread(values: Array, count: int) -> Array:

@@ -14,7 +14,7 @@ from epistore.core.errors import StoreError, UsageError, counted, some_of
 from epistore.core.fields import MASKS
 from epistore.core.progress import Listener, Progress
 from epistore.format import disk
-from epistore.integrations.lerobot.export.episodes import RunWriter, Written
+from epistore.integrations.lerobot.export.episodes import RunWriter, WrittenRun
 from epistore.integrations.lerobot.export.language import declare_language
 from epistore.integrations.lerobot.export.meta import DATA_FILE_MB, VIDEO_FILE_MB, MetaWriter
 from epistore.integrations.lerobot.export.scores import move_scores
@@ -49,7 +49,7 @@ def export_lerobot(
             declare_language(steps)
             move_scores(root, steps, repo_id, listener.note)
         meta = MetaWriter(root, steps, version, listener.note)
-        with _Pool(root, steps, version, workers, listener.progress) as pool:
+        with _ExportThreads(root, steps, version, workers, listener.progress) as pool:
             for number, run, written in pool.write(_runs(steps, workers)):
                 meta.add(number, run, written)
                 encoded += written.encoded
@@ -123,8 +123,11 @@ def _runs(steps: ServedSteps, workers: int) -> Iterator[range]:
         first = stop
 
 
-class _Pool(ThreadPoolExecutor):
-    """Threads will do, since codecs and Parquet work without the interpreter's lock."""
+class _ExportThreads(ThreadPoolExecutor):
+    """Writes runs of episodes.
+
+    Threads will do, since codecs and Parquet work without the interpreter's lock.
+    """
 
     def __init__(
         self, root: Path, steps: ServedSteps, version: str, workers: int, progress: Progress
@@ -136,9 +139,9 @@ class _Pool(ThreadPoolExecutor):
         self._lock = threading.Lock()
         self._is_stopped = False
 
-    def write(self, runs: Iterator[range]) -> Iterator[tuple[int, range, Written]]:
-        """In order, and never far ahead of the caller."""
-        pending: deque[Future[tuple[int, range, Written]]] = deque()
+    def write(self, runs: Iterator[range]) -> Iterator[tuple[int, range, WrittenRun]]:
+        """Write the runs and yield them in order, never far ahead of the caller."""
+        pending: deque[Future[tuple[int, range, WrittenRun]]] = deque()
         for number, run in enumerate(runs):
             pending.append(self.submit(self._write_run, number, run))
             if len(pending) > self._ahead:
@@ -151,7 +154,7 @@ class _Pool(ThreadPoolExecutor):
         self._is_stopped = True
         self.shutdown(cancel_futures=True)
 
-    def _write_run(self, number: int, run: range) -> tuple[int, range, Written]:
+    def _write_run(self, number: int, run: range) -> tuple[int, range, WrittenRun]:
         return number, run, self._new_writer().write(number, run, self._report)
 
     def _report(self, steps: int) -> None:

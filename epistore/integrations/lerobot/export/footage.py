@@ -34,7 +34,7 @@ _AV1_OPTIONS = {"g": "2", "crf": "30", "preset": "12", "svtav1-params": "lp=1"}
 _MIN_AV1_SIDE = 64
 
 
-class _Stretch(NamedTuple):
+class _VideoStretch(NamedTuple):
     """Consecutive steps of an episode, with their stream if their packets can be copied."""
 
     steps: range
@@ -72,7 +72,7 @@ def copied(video: EncodedVideo, fps: float) -> CameraPackets | None:
     return CameraPackets(stream, packets(), max(delay, has_own_h264), anew)
 
 
-def _stretches(video: EncodedVideo) -> Iterator[_Stretch]:
+def _stretches(video: EncodedVideo) -> Iterator[_VideoStretch]:
     first = 0
     for clip in video.clips() or ():
         steps, own = range(first, first + len(clip)), own_steps(clip)
@@ -82,9 +82,9 @@ def _stretches(video: EncodedVideo) -> Iterator[_Stretch]:
         # Each keyframe of AV1 brings all of its settings, so these may change within a file.
         stream = replace(clip.stream, parameters=0) if clip.stream.codec == "av1" else clip.stream
         parts = (
-            _Stretch(steps[: own.start]),
-            _Stretch(steps[own.start : own.stop], stream if is_copied else None, delay or 0),
-            _Stretch(steps[own.stop :]),
+            _VideoStretch(steps[: own.start]),
+            _VideoStretch(steps[own.start : own.stop], stream if is_copied else None, delay or 0),
+            _VideoStretch(steps[own.stop :]),
         )
         yield from (part for part in parts if part.steps)
         first = steps.stop
@@ -114,7 +114,7 @@ def _cut_group(rows: EncodedVideo, among: Stream, fps: float) -> Iterable[Packet
 
 
 def _h264_clips(rows: Encoded, among: Stream) -> Iterator[Clip]:
-    """With the stream's own settings, if epistore encoded that too."""
+    """Frames encoded to stand in an H.264 stream: with its settings, if epistore encoded it."""
     settings = (among.crf, 0) if among.crf else (CUT_GROUP_CRF, SETTINGS_NUMBER)
     return map(Clip, encode_h264(rows.frames(), *settings))
 
@@ -159,7 +159,7 @@ def _av1_packets(encoder: "VideoCodecContext", frames: Iterable[Array]) -> Itera
 
 
 def _delay(clip: Clip, is_first: bool) -> int | None:
-    """As in `CameraPackets`. None unless LeRobot finds each step in these packets.
+    """A clip's `CameraPackets.delay`, or None unless LeRobot finds each step in its packets.
 
     It takes the steps to be consecutive frames. It also never finds a frame of an open group, which
     comes after a keyframe and is shown before it, since its decoder seeks to that keyframe.

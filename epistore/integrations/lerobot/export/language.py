@@ -41,7 +41,7 @@ def declare_language(steps: ServedSteps) -> None:
 
 
 def language_column(steps: ServedSteps, key: str, episodes: Array, at: Array) -> Any:
-    """At one step of each of these episodes."""
+    """A language column's values, at one step of each of these episodes."""
     try:
         if key == EVENTS:
             cells = (_parsed(cell) for cell in steps.read(key, episodes, at)[:, 0])
@@ -75,7 +75,7 @@ def _persistent(steps: ServedSteps, episode: int) -> list[Message]:
 
 
 def _in_force(messages: list[tuple[int, Message]], length: int) -> list[tuple[int, Message]]:
-    """Without those that come after the last step, or give way to another before their step."""
+    """The messages, without any that come after the last step or are replaced within their step."""
 
     def slot(step: int, message: Message) -> tuple[Any, ...]:
         return step, *map(message.get, ("style", "role", "camera"))

@@ -14,7 +14,7 @@ from epistore.core.lerobot_keys import DEPTH_UNITS, SCORES, SOURCE_KEYS, TOOLS
 from epistore.core.rows import Array
 from epistore.format import disk
 from epistore.integrations.lerobot import meta_folder
-from epistore.integrations.lerobot.export.episodes import DATA_PATHS, VIDEO_PATHS, Written
+from epistore.integrations.lerobot.export.episodes import DATA_PATHS, VIDEO_PATHS, WrittenRun
 from epistore.integrations.lerobot.meta_folder import CHUNK_FILES, as_json, file_address
 from epistore.integrations.lerobot.metadata import ServedMetadata
 from epistore.integrations.lerobot.statistics import Stats, feature_stats, pixel_stats
@@ -44,8 +44,8 @@ class MetaWriter:
         self._extremes: dict[str, list[Array]] = {}
         disk.make_folder(root / "meta")
 
-    def add(self, number: int, episodes: range, written: Written) -> None:
-        """Takes the runs in order."""
+    def add(self, number: int, episodes: range, written: WrittenRun) -> None:
+        """Write the metadata of a run of episodes. The runs must come in order."""
         rows = [self._meta.episodes[episode] for episode in episodes]
         attrs = {key: each[episodes.start : episodes.stop] for key, each in self._attrs.items()}
         if self._version == "3.0":
@@ -93,7 +93,7 @@ class MetaWriter:
             self._append(f"{name}s", ({f"{name}_index": n, name: t} for n, t in texts.items()))
 
     def _add_table(
-        self, number: int, rows: list[dict[str, Any]], attrs: dict[str, Any], written: Written
+        self, number: int, rows: list[dict[str, Any]], attrs: dict[str, Any], written: WrittenRun
     ) -> None:
         address = file_address(number)
         for row, place, stats in zip(rows, written.places, written.stats, strict=True):
@@ -106,7 +106,7 @@ class MetaWriter:
         meta_folder.write_table(self._root / meta_folder.EPISODES_PATH.format(**address), table)
 
     def _add_lines(
-        self, rows: list[dict[str, Any]], attrs: dict[str, Any], written: Written
+        self, rows: list[dict[str, Any]], attrs: dict[str, Any], written: WrittenRun
     ) -> None:
         lines = (
             {key: row[key] for key in ("episode_index", "tasks", "length")}
@@ -130,7 +130,7 @@ class MetaWriter:
         return stats | dict(zip(("min", "max"), self._extremes[key], strict=True))
 
     def _video_info(self, key: str) -> dict[str, Any]:
-        """Of the first file, as LeRobot does it."""
+        """A camera's entry in `info.json`. As in LeRobot, it describes the first file."""
         zeros = {"episode_chunk": 0, "episode_index": 0, **file_address(0)}
         path = self._root / VIDEO_PATHS[self._version].format(video_key=key, **zeros)
         with av.open(str(path)) as container:
@@ -148,7 +148,10 @@ class MetaWriter:
 
 
 def _for_v2(stats: dict[str, Stats]) -> dict[str, Stats]:
-    """LeRobot 0.3 opens no dataset in which a key with "image" in it has other than RGB's shape."""
+    """The statistics that LeRobot 0.3 accepts.
+
+    It opens no dataset in which a key with "image" in it has other than RGB's shape.
+    """
     return {k: v for k, v in stats.items() if "image" not in k or v["mean"].shape == (3, 1, 1)}
 
 
@@ -186,7 +189,10 @@ def _columns(
 
 
 def _column(values: list[Any]) -> Any:
-    """None unless they are numbers, texts or lists of these, all of one type."""
+    """The values as an Arrow column.
+
+    None unless they are numbers, texts or lists of these, all of one type.
+    """
     try:
         column = pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):

@@ -22,7 +22,7 @@ class CameraPackets(NamedTuple):
 
     stream: Stream
     packets: Iterable[Packet]
-    """Their `order` counts the frames from 0, without gaps."""
+    """The packets, whose `order` counts the frames from 0 without gaps."""
     delay: int
     """By how many frames, at most, a packet comes later than it is shown."""
     encoded: int
