@@ -83,11 +83,13 @@ def warm_cost(path, seconds):
         epistore.Loader(store.windows(1), 32, workers=0).forever(),
     )
 
-    def next_batch(warmth):
-        column.warmth = warmth
+    def next_batch(page_cache):
+        column.page_cache = page_cache
         next(batches)
 
-    times = _median_times([partial(next_batch, each) for each in (column.warmth, None)], seconds)
+    times = _median_times(
+        [partial(next_batch, each) for each in (column.page_cache, None)], seconds
+    )
     return times[1] / times[0]
 
 

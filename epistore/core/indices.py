@@ -11,7 +11,10 @@ from epistore.core.rows import Array
 
 
 def as_integers(values: Any, what: str) -> Array:
-    """Floats and bools are refused: rounding them would serve a wrong sample."""
+    """As int64. Floats and bools are refused: rounding them would serve a wrong sample.
+
+    `what` names the values in an error.
+    """
     if isinstance(values, range):
         return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     try:
@@ -26,7 +29,7 @@ def as_integers(values: Any, what: str) -> Array:
 
 
 def as_positions(values: Any, length: int, what: str) -> Array:
-    """Indices into `length` things, where a negative one counts from the end."""
+    """Indices into `length` things, checked, and with negative ones counted from the end."""
     array = as_integers(values, f"{what} indices")
     if array.size:
         low, high = int(array.min()), int(array.max())
@@ -36,6 +39,12 @@ def as_positions(values: Any, length: int, what: str) -> Array:
         if low < 0:
             return np.where(array < 0, array + length, array)
     return array
+
+
+def as_epoch(epoch: Any) -> int:
+    if not isinstance(epoch, int | np.integer) or epoch < 0:
+        raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
+    return int(epoch)
 
 
 def select_fields(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:

@@ -16,7 +16,7 @@ FITS = ("stretch", "pad", "crop")
 
 
 class Box(NamedTuple):
-    """A rectangle of a frame, which indexes it."""
+    """A rectangle of a frame. `frame[box]` gives its pixels."""
 
     rows: slice
     columns: slice
@@ -28,7 +28,11 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Resize:
-    """The fit "pad" centres the whole picture between black bars, and "crop" takes its centre."""
+    """A size for frames, and how they are fitted to it.
+
+    "stretch" changes the picture's proportions, "pad" centres the whole picture between black bars,
+    and "crop" takes its centre.
+    """
 
     height: int
     width: int
@@ -36,6 +40,7 @@ class Resize:
 
     @classmethod
     def parse(cls, size: str | Iterable[int] | None, fit: str) -> Self | None:
+        """From a user's `resize` and `fit`. None if there is no size."""
         if fit not in FITS:
             raise UsageError(f"there is no fit {fit!r}. {suggest(str(fit), FITS)}")
         if size is None:
@@ -49,6 +54,7 @@ class Resize:
         return cls(int(found[1]), int(found[2]), fit)
 
     def field(self, field: Field) -> Field:
+        """The type of a field's frames after resizing."""
         return Field(field.dtype, (self.height, self.width, *field.shape[2:]))
 
     def boxes(self, height: int, width: int) -> tuple[Box, Box]:
@@ -90,6 +96,7 @@ def _by_pillow(mode: str, pixels: Array, size: tuple[int, int]) -> Array:
 
 
 def _largest_like(shape: tuple[int, int], within: tuple[int, int]) -> tuple[int, int]:
+    """The largest (height, width) with the proportions of `shape` that fits `within`."""
     scale = min(within[0] / shape[0], within[1] / shape[1])
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 

@@ -34,6 +34,7 @@ class LazyRows:
         return self.length
 
     def blocks(self) -> Iterator[Array]:
+        """Read the rows, checking their type and their number."""
         done = 0
         for block in self._read():
             found = Field(block.dtype, block.shape[1:])
@@ -51,7 +52,7 @@ class Encoded(ABC):
     """Frames that come encoded, and may be stored as they are. They can be read many times."""
 
     obstacle = ""
-    """Why `pieces` returned None."""
+    """For a note to the user: why `pieces` returned None."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -63,11 +64,11 @@ class Encoded(ABC):
     @property
     @abstractmethod
     def codec(self) -> str | None:
-        """The name of the store's codec that they are in, if it has one."""
+        """The name of the store's codec that matches their encoding, or None if none does."""
 
     @abstractmethod
     def pieces(self) -> Iterable[bytes] | None:
-        """What a column of that codec holds for them, or None if they are not fit to be kept."""
+        """The bytes for a column of that codec, or None if these frames must be encoded anew."""
 
     @abstractmethod
     def frames(self) -> Iterator[Array]:
@@ -86,7 +87,7 @@ class Encoded(ABC):
 
 
 class EncodedImages(Encoded):
-    """One image file per step. Clean JPEGs are stored as they are, without a full decode."""
+    """One image file per step. Regular JPEGs are stored as they are, without a full decode."""
 
     obstacle = "some JPEG files are irregular"
 
@@ -150,11 +151,12 @@ def sliced_rows(array: Any, start: int, stop: int) -> LazyRows:
 
 
 def as_bytes(array: Array) -> Array:
+    """Flat uint8: a view if the array is contiguous, and else a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def decode_text(data: bytes) -> str:
-    """Sources hold text that is UTF-8 by habit only. Other bytes survive being stored and read."""
+    """As UTF-8. Sources do not always keep to that, so other bytes are escaped and not lost."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -178,11 +180,12 @@ def field_of(rows: Rows) -> Field:
     return field_of_cell(rows[0])
 
 
-# Each episode asks several times for each field, and fields that are one object compare at once.
+# Cached because `field_of` is called often, and comparing a Field with itself is fastest.
 _array_field = lru_cache(maxsize=1024)(Field)
 
 
 def field_of_cell(cell: object) -> Field:
+    """The type of a field whose steps vary in size, from the value of one step."""
     if isinstance(cell, np.ndarray):
         return Field(cell.dtype, (-1,) * cell.ndim, "ragged")
     if isinstance(cell, str | bytes):
@@ -204,7 +207,7 @@ def to_array(rows: Rows) -> Array:
 
 
 def to_numpy(values: Any) -> Array:
-    """Of a tensor on any device, or of whatever NumPy takes. Torch's bfloat16 becomes float32."""
+    """As an array, also from a tensor on any device. A bfloat16 tensor becomes float32."""
     if hasattr(values, "new_tensor"):
         values = values.detach().cpu()
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values

@@ -11,15 +11,17 @@ _ROW_BITS = 40
 
 
 class Slots:
-    """The rows that each sample wants. Slot k of sample b is row `rows[b, k]` of part `parts[b]`.
+    """The rows that each sample wants. A slot is one step's place in a sample.
 
-    Where samples run on into other episodes, `parts` has an entry for each slot instead.
-    A slot that is not `real` is padding, and reads as zeros. If `real` is None, all slots are real.
-    Real rows must exist: nothing checks that later.
+    Slot k of sample b is row `rows[b, k]` of part `parts[b]`. Where samples run on into other
+    episodes, `parts` has an entry for each slot instead. A slot that is not `real` is padding, and
+    reads as zeros. If `real` is None, all slots are real. Real rows must exist: nothing checks that
+    later.
     """
 
     are_kept = False
-    """Whether the reader keeps these rows for good, so that no later read could report damage."""
+    """Whether the caller keeps these rows for good. Their checksums are then checked at once,
+    since no later read would come to report damage."""
 
     def __init__(self, parts: Array, rows: Array, real: Array | None = None) -> None:
         self.parts = parts
@@ -35,7 +37,7 @@ class Slots:
 
     @property
     def width(self) -> int:
-        """The slots of each sample."""
+        """How many slots each sample has."""
         return int(self._rows.shape[1])
 
     def keys(self) -> Array:
@@ -46,37 +48,39 @@ class Slots:
 
     @staticmethod
     def of_keys(keys: Array, are_kept: bool = False) -> "Slots":
-        """One sample for each of these rows."""
+        """The reverse of `keys`: one sample of one slot for each key."""
         slots = Slots(keys >> _ROW_BITS, (keys & (2**_ROW_BITS - 1))[:, None])
         slots.are_kept = are_kept
         return slots
 
     def only(self, samples: Array) -> "Slots":
+        """The slots of some of the samples."""
         real = None if self.real is None else self.real[samples]
         return Slots(self.parts[samples], self.rows[samples], real)
 
     def within_episodes(self) -> "Slots":
-        """Itself, or with each slot as a sample of its own if samples span episodes."""
+        """These slots. If samples span episodes, each slot is made a sample of its own."""
         if self.parts.ndim == 1:
             return self
         real = None if self.real is None else self.real.reshape(-1, 1)
         return Slots(self.parts.reshape(-1), self.rows.reshape(-1, 1), real)
 
-    def consecutive(self) -> "Consecutive | None":
-        """The same slots in a form that is faster to copy, if they have one."""
+    def consecutive(self) -> "ConsecutiveRows | None":
+        """These slots as ranges of rows, which are faster to copy. None if they are not ranges."""
         return None
 
 
-class Consecutive(NamedTuple):
-    """Each sample wants consecutive rows from `first_rows` on, except for a few that are padded."""
+class ConsecutiveRows(NamedTuple):
+    """Each sample wants consecutive rows from its `first_rows` on, unless it has padding."""
 
     first_rows: Array
-    exceptions: Array
-    exception_slots: Slots
+    padded: Array
+    """The samples that have padding, and so are not ranges."""
+    padded_slots: Slots
 
 
 class Read(NamedTuple):
-    """Sample b of `slots` goes to `out[b]`, or with `at` to `out[at[b]]`."""
+    """A request for rows: sample b of `slots` goes to `out[b]`, or with `at` to `out[at[b]]`."""
 
     slots: Slots
     out: Array
@@ -86,8 +90,8 @@ class Read(NamedTuple):
         return Read(self.slots.only(samples), self.out, positions_in(self.at, samples))
 
 
-class Values(Protocol):
-    """The values of one field."""
+class FieldValues(Protocol):
+    """Whatever can read the rows of one field: a store, or a robot's latest steps."""
 
     @property
     def field(self) -> Field: ...
@@ -107,8 +111,8 @@ class ReadCost(NamedTuple):
 
 
 @runtime_checkable
-class StoredValues(Values, Protocol):
-    """Values that are read from a store, and so are worth planning for."""
+class StoredValues(FieldValues, Protocol):
+    """Values that come from a store, and so are worth fetching ahead and buffering."""
 
     def will_need(self, slots: Slots) -> None:
         """Start fetching what these slots need, without waiting for it."""
@@ -119,18 +123,18 @@ class StoredValues(Values, Protocol):
         """Whether rows of these parts are decoded or resized, going by a few of them."""
 
 
-def take(values: Values, slots: Slots) -> Array:
-    """Gather into a new array."""
+def take(values: FieldValues, slots: Slots) -> Array:
+    """Read these slots into a new array of (samples, slots, *shape of a step)."""
     out = np.empty(slots.rows.shape + values.field.array_shape, values.field.array_dtype)
     values.gather(Read(slots, out))
     return out
 
 
 def positions_in(at: Array | None, samples: Array) -> Array:
-    """Where some of the samples of a read go."""
+    """The positions in `Read.out` of some of a read's samples, given its `at`."""
     return samples if at is None else at[samples]
 
 
 def positions_or_all(at: Array | None) -> Array | slice:
-    """An index of all the positions that a read writes to."""
+    """A read's `at` as an index into its `out`."""
     return slice(None) if at is None else at

@@ -77,16 +77,16 @@ class Augment:
                     "(samples, ..., height, width, channels)."
                 )
             random = np.random.default_rng(key_of(seed, zlib.crc32(camera.encode())))
-            frames = self._changed(key, frames, random.random((len(frames), 5)))
+            frames = self._augmented(key, frames, random.random((len(frames), 5)))
             changed[key] = frames.numpy() if isinstance(batch[key], np.ndarray) else frames
         return changed
 
     def __repr__(self) -> str:
         return f"Augment(crop={self._crop}, color={self._color})"
 
-    def _changed(self, key: str, frames: "Tensor", draws: Array) -> "Tensor":
+    def _augmented(self, key: str, frames: "Tensor", draws: Array) -> "Tensor":
         """`draws` has five numbers from 0 to 1 a sample: two for the crop, and three for colour."""
-        size = _size(self._crop, key, frames.shape)
+        size = _cropped_size(self._crop, key, frames.shape)
         room = np.subtract(frames.shape[-3:-1], size) + 1
         result = _cropped(frames, (draws[:, :2] * room).astype(np.int64), size)
         is_rgb = str(frames.dtype) == "torch.uint8" and frames.shape[-1] == 3
@@ -96,15 +96,18 @@ class Augment:
 
 
 def crop_sizes(augment: Augment, layout: Mapping[str, Field]) -> dict[str, tuple[int, int]]:
-    """For each key whose frames it makes smaller, their height and width afterwards."""
+    """For each key whose frames `augment` makes smaller, their height and width afterwards."""
     if not isinstance(augment, Augment):
         raise UsageError(f"augment takes the epistore.Augment that training used, not {augment!r}.")
     shapes = {key: layout[key].shape for key in _cameras_among(layout)}
-    sizes = {key: _size(augment._crop, key, shape) for key, shape in shapes.items()}  # noqa: SLF001
+    sizes = {key: _cropped_size(augment._crop, key, shape) for key, shape in shapes.items()}  # noqa: SLF001
     return {key: size for key, size in sizes.items() if size != shapes[key][-3:-1]}
 
 
-def _size(crop: tuple[int, int] | None, key: str, shape: tuple[int, ...]) -> tuple[int, int]:
+def _cropped_size(
+    crop: tuple[int, int] | None, key: str, shape: tuple[int, ...]
+) -> tuple[int, int]:
+    """The height and width of frames of this shape after the crop. Raises if it does not fit."""
     crop = crop or (shape[-3], shape[-2])
     if crop[0] > shape[-3] or crop[1] > shape[-2]:
         raise UsageError(
@@ -115,7 +118,10 @@ def _size(crop: tuple[int, int] | None, key: str, shape: tuple[int, ...]) -> tup
 
 
 def _cropped(frames: "Tensor", corners: Array, size: tuple[int, int]) -> "Tensor":
-    """A copy. Each row of a crop is one run of the batch's memory, and is picked whole."""
+    """A copy of each sample's crop, whose top left is at `corners`.
+
+    Each row of a crop is contiguous in the batch's memory, so one `index_select` takes them all.
+    """
     import torch
 
     *leading, height, width, channels = frames.shape
@@ -132,20 +138,23 @@ def _cropped(frames: "Tensor", corners: Array, size: tuple[int, int]) -> "Tensor
 
 
 def _recolour(frames: "Tensor", factors: Array) -> None:
-    """In place. The three changes are linear, so they are one matrix and one offset a sample."""
+    """Scale each sample's brightness, contrast and saturation by its three factors, in place.
+
+    The three changes are linear, so they are one matrix and one offset for each sample.
+    """
     import torch
 
     brightness, contrast, saturation = factors.T[:, :, None, None]
     saturated = saturation * np.eye(3) + (1 - saturation) * _GREY[:, None]
     pictures = frames.view(len(frames), -1, frames.shape[-3:].numel())
-    # BLAS is slow on three columns. Four pixels to a row, with the matrix repeated, take a third.
+    # BLAS is slow on three columns. With four pixels to a row it takes a third of the time.
     columns = 3 * math.gcd(4, pictures[0].numel() // 3)
     repeated = np.kron(np.eye(columns // 3), brightness * contrast * saturated)
     matrices, offsets = (
         torch.tensor(values, dtype=torch.float32, device=frames.device)
         for values in (repeated, (1 - contrast) * _MID_GREY)
     )
-    # Padding and a mix's absent cameras stay black, as they are on the robot. The half rounds.
+    # Padding and a mix's absent cameras stay black, as on the robot. Adding 0.5 rounds.
     offsets = offsets * (pictures.amax(dim=2, keepdim=True) > 0) + 0.5
     per_core = max(1, _CPU_VALUES // pictures[0].numel())
     count = per_core * torch.get_num_threads() if frames.is_cpu else len(frames)

@@ -22,7 +22,7 @@ _CACHE_LINE = 128
 
 
 def aligned_bytes(size: int) -> Array:
-    """NumPy's own arrays start within a cache line, which slows a copy into them by a quarter."""
+    """Memory that starts at a cache line. Copying into NumPy's own takes a quarter longer."""
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
 
@@ -30,18 +30,24 @@ def aligned_bytes(size: int) -> Array:
 def reusable_bytes(
     shape: tuple[int, ...], dtype: np.dtype[Any], least: int = MIN_REUSED_BYTES
 ) -> int:
-    """The size of such an array, or 0 if it should not come from a pool."""
+    """The size of such an array, or 0 if it holds objects or is too small to be worth reusing."""
     size = math.prod(shape) * dtype.itemsize
     return size if size >= least and not dtype.hasobject else 0
 
 
 def lease(memory: Array, size: int) -> Array:
-    """An array that is the `base` of all its views, as a plain slice of `memory` would not be."""
+    """The first bytes of `memory`, as an array that lives just as long as any view of it does.
+
+    A plain slice would not: its views refer straight to `memory`.
+    """
     return np.frombuffer(memory.data, np.uint8, size)
 
 
 class BufferPool:
-    """Safe across threads and forks without a lock: a deque's pop and append are atomic."""
+    """Allocates a batch's arrays, and keeps up to `spares` returned buffers for each key.
+
+    It is safe across threads and forks without a lock: a deque's pop and append are atomic.
+    """
 
     def __init__(
         self,
@@ -68,20 +74,23 @@ class BufferPool:
         if memory is None or len(memory) < size:
             memory = self._new_memory(size)
         lent = lease(memory, size)
-        forks = _forks[0] if self._is_shared else None
+        forks = _fork_count[0] if self._is_shared else None
         weakref.finalize(lent, _give_back, free, memory, forks).atexit = False
         return lent.view(dtype).reshape(shape)
 
 
 def _give_back(free: deque[Array], memory: Array, forks: int | None) -> None:
-    """A child that was forked meanwhile may go on reading shared memory, so that is not reused."""
-    if forks in (None, _forks[0]):
+    """Return memory to its pool, unless it is shared and the process has forked since `forks`.
+
+    The child may go on reading it.
+    """
+    if forks in (None, _fork_count[0]):
         free.append(memory)
 
 
 def _count_fork() -> None:
-    _forks[0] += 1
+    _fork_count[0] += 1
 
 
-_forks = [0]
+_fork_count = [0]
 os.register_at_fork(before=_count_fork)

@@ -1,4 +1,4 @@
-"""What makes a stock DataLoader fast. Importing this teaches torch about `Item`.
+"""Making torch's own DataLoader fast. Importing this teaches its default collate about `Item`.
 
 torch has no public hooks for this. If a private one moves, items are treated as the plain dicts
 that they are, which is slower and gives the same batches.
@@ -25,7 +25,7 @@ _HOOKS: dict[Any, Any] = {}
 
 
 def worker_buffers() -> Allocate | None:
-    """Where a batch should be gathered, if this is a DataLoader worker."""
+    """In a DataLoader worker, the allocator of memory that its parent shares. Elsewhere None."""
     if get_worker_info() is None:
         return None
     _send_tensors_without_copies()
@@ -33,6 +33,7 @@ def worker_buffers() -> Allocate | None:
 
 
 def takes_whole_batches(collate_fn: object) -> bool:
+    """Whether this is torch's default collate, and our hook in it is in place."""
     return collate_fn is default_collate and _HOOKS.get(Item) is collate_items
 
 
@@ -55,17 +56,20 @@ def _collate(key: str, values: list[Any]) -> Any:
 
 @cache
 def _send_tensors_without_copies() -> None:
-    """In workers only. It goes by tensor, so a `collate_fn` may arrange the batch as it likes."""
-    ForkingPickler.register(torch.Tensor, _reduce)
+    """Change how this worker pickles tensors. That works whatever a `collate_fn` puts them in."""
+    ForkingPickler.register(torch.Tensor, _pickle_tensor)
 
 
-def _reduce(tensor: torch.Tensor) -> Any:
-    """torch would copy each tensor into fresh shared memory, and pass a descriptor for it."""
+def _pickle_tensor(tensor: torch.Tensor) -> Any:
+    """Pickle a tensor in a shared buffer as a reference to it, and other NumPy memory by value.
+
+    torch would copy each tensor into fresh shared memory, and pass a descriptor for it.
+    """
     is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
     if not is_plain or tensor.requires_grad or tensor.untyped_storage().resizable():
         return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
     buffer = worker_pool().buffer_at.get(tensor.untyped_storage().data_ptr())
-    if buffer is not None and not buffer.is_away:
+    if buffer is not None and not buffer.is_with_parent:
         layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
         return _from_buffer, (buffer.send(), *layout)
     if tensor.is_shared():  # type: ignore[no-untyped-call]

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from epistore.core.errors import UsageError
 from epistore.core.fields import Field
-from epistore.core.indices import as_positions
+from epistore.core.indices import as_epoch, as_positions
 from epistore.core.progress import log_note
 from epistore.core.resize import Resize
 from epistore.core.rows import Array
 from epistore.loading.augment import Augment, crop_sizes
 from epistore.loading.buffers import BufferPool
-from epistore.loading.epochs import Epochs
+from epistore.loading.epochs import EpochCounter
 from epistore.loading.items import Item, WholeBatch, to_items
 from epistore.reading.view import View, episodes_of
 from epistore.robot.description import preprocessing_of
@@ -35,7 +35,7 @@ from epistore.sampling.window_spec import Offsets, Pad, resolve
 from epistore.sampling.windows import WindowSampler
 
 # While a Loader indexes a user's subclass: the epoch and the seed of the sample that it asks for.
-_DRAWN: ContextVar[tuple[int, int] | None] = ContextVar("drawn", default=None)
+_EPOCH_AND_SEED: ContextVar[tuple[int, int] | None] = ContextVar("drawn", default=None)
 
 
 class Dataset:
@@ -44,7 +44,7 @@ class Dataset:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._buffers = BufferPool(spares=2)
-        self._epochs = Epochs() if sampler.varies_by_epoch() else None
+        self._epochs = EpochCounter() if sampler.varies_by_epoch() else None
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -94,7 +94,7 @@ class Dataset:
             >>> store.windows({"actions": 8}).map(with_speed)[0]["speed"].shape
             (7,)
         """
-        return self._of(MappedSampler(self._plain_sampler("map"), function, fields))
+        return self._with_sampler(MappedSampler(self._plain_sampler("map"), function, fields))
 
     def rename(self, names: Mapping[str, str]) -> Self:
         """The same samples under other keys. Nothing is copied.
@@ -107,7 +107,7 @@ class Dataset:
             >>> sorted(store.windows({"observations": 2}).rename({"observations": "state"}).fields)
             ['episode', 'masks/state', 'state', 'step']
         """
-        return self._of(RenamedSampler(self._plain_sampler("rename"), names))
+        return self._with_sampler(RenamedSampler(self._plain_sampler("rename"), names))
 
     def stats(self, field: str, per_offset: bool = False) -> dict[str, Array]:
         """Statistics of the values as they are served, where their mask is true.
@@ -170,14 +170,13 @@ class Dataset:
             >>> windows[:8]["goal/step"].tolist() == before
             False
         """
-        if not isinstance(epoch, int | np.integer) or epoch < 0:
-            raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
+        epoch = as_epoch(epoch)
         if self._epochs is not None:
-            self._epochs.choose(int(epoch))
+            self._epochs.choose(epoch)
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
-        """How a DataLoader asks for a batch."""
+        """How a DataLoader asks for a batch. It is a property so that it can see who is asking."""
         caller = sys._getframe(1)  # noqa: SLF001
         if _is_forwarded(self, caller):
             raise AttributeError("__getitems__ is not forwarded through wrappers")
@@ -189,6 +188,7 @@ class Dataset:
         return f"<{type(self).__name__}: {len(self):,} of {{{', '.join(keys)}}}>"
 
     def _plain_sampler(self, method: str) -> Sampler:
+        """The sampler, unless a subclass has its own `__getitem__`, which `method` would skip."""
         if has_own_getitem(self):
             raise UsageError(
                 f"{method} would skip the `__getitem__` of {type(self).__name__}. "
@@ -196,26 +196,30 @@ class Dataset:
             )
         return self._sampler
 
-    def _of(self, sampler: Sampler) -> Self:
-        """Of our own class, since a subclass may hold attributes that only it can set."""
+    def _with_sampler(self, sampler: Sampler) -> Self:
+        """A dataset of this kind. Never of a user's subclass, whose attributes only it can set."""
         kind = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
         dataset: Dataset = object.__new__(kind)
         Dataset.__init__(dataset, sampler)
         return cast("Self", dataset)
 
     def _draw(self, indices: Array) -> Draw:
-        return Draw(indices, *(_DRAWN.get() or (self._epochs.current() if self._epochs else 0, 0)))
+        """These indices with the epoch and seed of whoever is asking: a Loader or a DataLoader."""
+        return Draw(
+            indices, *(_EPOCH_AND_SEED.get() or (self._epochs.current() if self._epochs else 0, 0))
+        )
 
     def _items(self, indices: Sequence[int]) -> list[Any]:
         batch = self._batch_for_collate(indices)
         return [self[index] for index in indices] if batch is None else to_items(batch)
 
     def _whole_batch(self, indices: Sequence[int]) -> list[Any]:
-        """For small samples, a Python object for each costs several times their copying."""
+        """The batch as one item, since an object per small sample costs more than its copying."""
         batch = self._batch_for_collate(indices)
         return [self[index] for index in indices] if batch is None else [WholeBatch(batch)]
 
     def _batch_for_collate(self, indices: Sequence[int]) -> Batch | None:
+        """The samples as one batch, or None if they must be taken one by one."""
         if (
             has_own_getitem(self)
             or (positions := as_positions(indices, len(self), "window")).ndim != 1
@@ -330,24 +334,24 @@ def mix(
 
 
 def sampler_of(dataset: Dataset) -> Sampler:
-    """What the package itself reads a dataset by. As an attribute it would be public for ever."""
+    """The sampler behind a dataset, for use within the package. An attribute would be public."""
     return dataset._sampler  # noqa: SLF001
 
 
 def has_own_getitem(dataset: Dataset) -> bool:
-    """Whether it is of a user's subclass that changes its samples, which no shortcut may skip."""
+    """Whether a user's subclass overrides `__getitem__`, which no shortcut may then skip."""
     return type(dataset).__getitem__ is not Dataset.__getitem__
 
 
-def own_samples(dataset: Dataset, draw: Draw) -> list[dict[str, Any]]:
-    """One by one, through the `__getitem__` of a user's subclass."""
+def subclass_samples(dataset: Dataset, draw: Draw) -> list[dict[str, Any]]:
+    """The samples of a draw, taken one by one through the `__getitem__` of a user's subclass."""
     samples = []
     for index, epoch in np.broadcast(draw.indices, draw.epochs):
-        token = _DRAWN.set((int(epoch), draw.seed))
+        token = _EPOCH_AND_SEED.set((int(epoch), draw.seed))
         try:
             samples.append(dataset[int(index)])
         finally:
-            _DRAWN.reset(token)
+            _EPOCH_AND_SEED.reset(token)
     return samples
 
 

@@ -1,7 +1,8 @@
 """A process that decodes frames for a Loader, straight into memory that it shares with it.
 
-It is a fresh interpreter that imports neither torch nor the user's script. It takes its orders
-from a socket, one at a time, and answers each `Decode` with None or with the error.
+It is a fresh interpreter that imports neither torch nor the user's script. It takes the messages
+below from a socket, one at a time, and answers each `Decode` with None or with the error. Later
+messages refer to a memory or a reader by its number.
 """
 
 import os
@@ -22,22 +23,28 @@ from epistore.io.shared_memory import map_shared
 
 
 class AddMemory(NamedTuple):
-    """Its file follows on the socket."""
+    """Map some shared memory. Its file descriptor follows on the socket."""
 
     number: int
     size: int
 
 
 class AddReader(NamedTuple):
+    """Keep a pickled `FieldReader`."""
+
     number: int
     pickled: bytes
 
 
 class Forget(NamedTuple):
+    """Drop a memory or a reader."""
+
     number: int
 
 
 class SharedArray(NamedTuple):
+    """An array within the memory of this number."""
+
     memory: int
     offset: int
     shape: tuple[int, ...]
@@ -46,17 +53,17 @@ class SharedArray(NamedTuple):
 
 
 class Decode(NamedTuple):
-    """`Read`s of one field, each as its slots, its target and its places in that."""
+    """Carry out reads of one field. Each is a `Read` with a `SharedArray` as its `out`."""
 
     reader: int
     reads: list[tuple[Slots, SharedArray, Array | None]]
 
 
 def serve(channel: socket.socket) -> None:
-    orders = Connection(os.dup(channel.fileno()))
+    connection = Connection(os.dup(channel.fileno()))
     known: dict[int, Any] = {}
     while True:
-        match orders.recv():
+        match connection.recv():
             case AddMemory(number, size):
                 [file] = socket.recv_fds(channel, 1, 1)[1]
                 known[number] = map_shared(file, size)
@@ -65,19 +72,19 @@ def serve(channel: socket.socket) -> None:
                 known[number] = pickled
             case Forget(number):
                 del known[number]
-            case Decode() as order:
-                orders.send(_decode(order, known))
+            case Decode() as message:
+                connection.send(_decode(message, known))
 
 
-def _decode(order: Decode, known: dict[int, Any]) -> Exception | None:
+def _decode(message: Decode, known: dict[int, Any]) -> Exception | None:
     try:
-        if isinstance(known[order.reader], bytes):  # unpickled here, where a failure is answered
-            known[order.reader] = pickle.loads(known[order.reader])
+        if isinstance(known[message.reader], bytes):  # unpickled here, where a failure is answered
+            known[message.reader] = pickle.loads(known[message.reader])
         reads = [
             Read(slots, np.ndarray(a.shape, a.dtype, known[a.memory], a.offset, a.strides), at)
-            for slots, a, at in order.reads
+            for slots, a, at in message.reads
         ]
-        known[order.reader].gather(*reads)
+        known[message.reader].gather(*reads)
     except EpistoreError as error:
         return error
     except Exception as error:  # it may not pickle

@@ -1,8 +1,8 @@
 """The trainer's end of the processes that decode for a Loader.
 
 Decoding holds the interpreter's lock for much of its time, which the trainer needs to launch its
-kernels. Here the trainer only sends row numbers. It needs no thread for that, and no named
-semaphore, as the pools of `multiprocessing` and loky do, which lie in /dev/shm.
+kernels. Here the trainer only sends row numbers. The pools of `multiprocessing` and loky are not
+used, since they need a thread in the trainer, and named semaphores in /dev/shm.
 """
 
 import os
@@ -28,13 +28,17 @@ from epistore.loading.decoder_process import AddMemory, AddReader, Decode, Forge
 
 # With more, answers could fill the socket while the trainer waits to send, and both would hang.
 _MAX_JOBS_PER_PROCESS = 128
-# Work that can wait is held back beyond this, since a job cannot move to a process that is idle.
+# Once every process has so many jobs, none is given work ahead of need: a job that was sent cannot
+# move to a process that falls idle.
 _JOBS_WHEN_BUSY = 8
 _START = "from epistore.loading.decoder_process import main; main()"
 
 
-class Job:
-    """It holds its targets, so their memory is not reused while a process may still write to it."""
+class DecodeJob:
+    """Some reads that were sent to a process.
+
+    It holds their targets, so that memory is not reused while the process may still write to it.
+    """
 
     def __init__(self, process: "_Process", reads: Sequence[Read]) -> None:
         self._process, self._reads = process, reads
@@ -52,7 +56,7 @@ class Job:
 
 
 class Decoders:
-    """The processes end with this object. Only one thread at a time may give them work."""
+    """The decoding processes, which end with this object. One thread at a time may give work."""
 
     def __init__(self, processes: int) -> None:
         self._processes: list[_Process] = []
@@ -77,7 +81,7 @@ class Decoders:
         return all(len(process.jobs) >= _JOBS_WHEN_BUSY for process in self._processes)
 
     def new_memory(self, size: int, is_reserved: bool = True) -> Array:
-        """Bytes that the processes can write to."""
+        """Bytes that the processes can write to. Unless `is_reserved`, pages come on first use."""
         (file, memory), number = new_shared_memory(size, is_reserved), next(self._numbers)
         try:
             self._send_to_all(AddMemory(number, size), file)
@@ -91,42 +95,44 @@ class Decoders:
     def can_write_to(self, out: Array) -> bool:
         return isinstance(out.base, np.ndarray) and out.base.ctypes.data in self._memories
 
-    def submit(self, values: StoredValues, reads: Sequence[Read]) -> Job:
-        """To the process that has the fewest jobs left."""
+    def submit(self, values: StoredValues, reads: Sequence[Read]) -> DecodeJob:
+        """Send reads to the process that has the fewest jobs left."""
         if values not in self._readers:
             self._send_to_all(AddReader(number := next(self._numbers), pickle.dumps(values)))
             self._readers[values] = number
             weakref.finalize(values, self._forgotten.append, number).atexit = False
-        order = Decode(self._readers[values], [(s, self._shared(out), at) for s, out, at in reads])
+        message = Decode(
+            self._readers[values], [(s, self._shared_array(out), at) for s, out, at in reads]
+        )
         process = min(self._processes, key=lambda each: len(each.jobs))
         while len(process.jobs) >= _MAX_JOBS_PER_PROCESS:
             process.take_answer()
-        job = Job(process, reads)
-        process.send(order, job=job)
+        job = DecodeJob(process, reads)
+        process.send(message, job=job)
         return job
 
     def catch_up(self) -> None:
-        """Have the processes free what is no longer used, and learn which are furthest ahead."""
+        """Have the processes free what is no longer used, and take the answers that are ready."""
         while self._forgotten:
             self._send_to_all(Forget(self._forgotten.popleft()))
         for process in self._processes:
             process.take_ready_answers()
 
-    def _shared(self, out: Array) -> SharedArray:
+    def _shared_array(self, out: Array) -> SharedArray:
         assert out.base is not None
         start = out.base.ctypes.data
         place = self._memories[start], out.ctypes.data - start
         return SharedArray(*place, out.shape, out.strides, out.dtype)
 
-    def _send_to_all(self, order: object, file: int | None = None) -> None:
+    def _send_to_all(self, message: object, file: int | None = None) -> None:
         for process in self._processes:
-            process.send(order, file)
+            process.send(message, file)
 
 
 class _Process:
     def __init__(self) -> None:
-        self.jobs = deque[Job]()
-        """Those that are not answered yet, in the order in which they will be."""
+        self.jobs = deque[DecodeJob]()
+        """The jobs that are not answered yet, oldest first."""
         self._owner, self._lock = os.getpid(), threading.Lock()
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -146,15 +152,15 @@ class _Process:
     def is_alive(self) -> bool:
         return self._owner == os.getpid() and self._child.poll() is None
 
-    def send(self, order: object, file: int | None = None, job: Job | None = None) -> None:
+    def send(self, message: object, file: int | None = None, job: DecodeJob | None = None) -> None:
         with self._ending_on_error():
             self.jobs.extend([job] if job else [])
-            self._connection.send(order)
+            self._connection.send(message)
             if file is not None:
                 socket.send_fds(self._socket, [b"."], [file])
 
-    def take_answer(self, awaited: Job | None = None) -> None:
-        """Wait for the next one, unless another thread has meanwhile taken the `awaited`."""
+    def take_answer(self, awaited: DecodeJob | None = None) -> None:
+        """Wait for the next answer, unless another thread has meanwhile taken that of `awaited`."""
         with self._lock:
             if self.jobs and not (awaited and awaited.is_done):
                 self._read_answer()
@@ -184,7 +190,7 @@ class _Process:
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:
-        """After half a message, as on Ctrl-C, the two ends would be out of step for good."""
+        """End the process on any error: after half a message, as on Ctrl-C, it is out of step."""
         try:
             yield
         except BaseException as error:

@@ -8,20 +8,20 @@ from epistore.sampling.plan import Batch
 
 
 class Delivery:
-    """This one hands over the NumPy arrays themselves. `devices` has the others."""
+    """Hands over the NumPy arrays themselves. `devices` has the subclasses that make tensors."""
 
     def new_memory(self, size: int) -> Array:
-        """For a batch to be gathered in."""
+        """Memory for a batch to be gathered in."""
         return aligned_bytes(size)
 
     def pinned(self, memory: Array) -> Array:
-        """The same for memory that exists already."""
+        """Prepare existing memory for a batch to be gathered in. For a GPU, that pins it."""
         return memory
 
     def send(self, batch: Batch) -> dict[str, Any]:
-        """The first half, on the thread that gathered the batch."""
+        """Start a batch on its way, on the thread that gathered it."""
         return batch
 
     def receive(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """The second half, on the caller's thread."""
+        """Finish what `send` began, on the caller's thread."""
         return batch

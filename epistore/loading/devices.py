@@ -28,7 +28,7 @@ def check_device(device: Any) -> torch.device:
 
 
 def current_device(device: Any) -> torch.device:
-    """A bare "cuda" means the current GPU, which is per thread: call this on the caller's."""
+    """The device, with the current GPU for a bare "cuda". Call it on the caller's own thread."""
     parsed = check_device(device)
     if parsed.type == "cuda" and parsed.index is None:
         return torch.device("cuda", torch.cuda.current_device())
@@ -40,6 +40,7 @@ def delivery_to(device: torch.device) -> Delivery:
 
 
 def move(key: str, value: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """A tensor on the device, in a dtype that it has. Anything else is left as it is."""
     if not isinstance(value, torch.Tensor):
         return value
     if device.type == "mps" and value.dtype in _ON_MPS:

@@ -8,14 +8,14 @@ from epistore.sampling.plan import Batch
 
 
 class Item(dict[str, Any]):
-    """A plain dict to its user. The type lets the default collate hand the batch on whole."""
+    """One sample. It is a plain dict to its user, but lets the default collate find its batch."""
 
     __slots__ = ("batch", "original")
 
     batch: list[Batch]
-    """The batch that it was cut from, in a list that all of that batch's items share."""
+    """The batch that it was cut from, in a list that its items share and `whole_batch` empties."""
     original: tuple[Any, ...]
-    """Its values as they were cut, and then its position."""
+    """Its values as they were cut, and then its position in the batch: to notice any change."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -10,15 +10,16 @@ from typing import Any, Self
 import numpy as np
 
 from epistore.core.errors import UsageError
+from epistore.core.indices import as_epoch
 from epistore.core.progress import log_note
 from epistore.core.sizes import parse_size
 from epistore.loading.cursor import Cursor
 from epistore.loading.datasets import Dataset, has_own_getitem, sampler_of
-from epistore.loading.lookahead import reach_of
+from epistore.loading.lookahead import lookahead_settings
 from epistore.loading.ordering import Ordering
 from epistore.loading.pipeline import Pipeline, ReadyBatch
 from epistore.loading.ranks import Ranks
-from epistore.loading.workers import Staffing
+from epistore.loading.workers import Parallelism
 from epistore.sampling.weights import Weights
 
 BatchTransform = Callable[[dict[str, Any], int], Any]
@@ -34,7 +35,7 @@ class _Loop:
 
 
 class _WaitingShare:
-    """Each moment counts for less the longer ago it was. Time between two loops does not count."""
+    """The share of time spent waiting for batches, as a moving average over the time in loops."""
 
     def __init__(self) -> None:
         self._waited = self._passed = self._since = 0.0
@@ -152,7 +153,7 @@ class Loader:
         self._loop: _Loop | None = None
         """The latest loop. A `break` leaves it here, and only the end of its epoch clears it."""
         if ordering.lane_choice is not None:
-            for line in ordering.lane_choice.warnings(self._ranks.size_so_far):
+            for line in ordering.lane_choice.warnings(self._ranks.known_world_size):
                 log_note(line)
 
     def __len__(self) -> int:
@@ -187,10 +188,9 @@ class Loader:
             >>> next(iter(loader))["step"].tolist() == first["step"].tolist()
             True
         """
-        if not isinstance(epoch, int | np.integer) or epoch < 0:
-            raise UsageError(f"an epoch is a whole number from 0, not {epoch!r}.")
+        epoch = as_epoch(epoch)
         if self._loop is not None or epoch != self._cursor.position.epoch:
-            self._cursor.start_epoch(int(epoch))
+            self._cursor.start_epoch(epoch)
             self._loop = None
 
     def set_weights(self, indices: Any, weights: Any) -> None:
@@ -234,7 +234,7 @@ class Loader:
             raise UsageError("refresh() cannot go with a subclass's own __getitem__.")
         cursor = self._cursor
         added = cursor.refresh()
-        if added and cursor.ordering is not cursor.newest:
+        if added and cursor.ordering is not cursor.next_ordering:
             if self._loop is not None and self._loop.is_endless:
                 cursor.start_epoch(cursor.position.epoch + 1)
             elif self._loop is None and not cursor.position.consumed:
@@ -307,7 +307,7 @@ class Loader:
         return vars(self) | {"_pipeline": None}
 
     def _run(self, loop: _Loop) -> Iterator[Any]:
-        """A generator, so nothing is settled before the first batch is asked for.
+        """The batches of one loop. As a generator, it settles nothing until the first is asked for.
 
         Lightning makes an iterator first and sets the epoch afterwards.
         """
@@ -326,11 +326,11 @@ class Loader:
                         batch = self._transform(batch, scheduled.transform_seed)
                     if loop is self._loop:
                         cursor.position = scheduled.after
-                        cursor.latest_windows = scheduled.draw.indices, scheduled.draw.indices
+                        cursor.latest_indices = scheduled.draw.indices, scheduled.draw.indices
                     yield batch
                     self._waiting.add_time_since_last_call(was_waiting=False)
                     del batch  # or it would stay out of the pool while the next one is gathered
-                    if loop is not self._loop and ordering is not cursor.newest:
+                    if loop is not self._loop and ordering is not cursor.next_ordering:
                         self._follow_refresh(loop, ordering)
                     if loop is self._loop and ordering is not cursor.ordering:
                         break  # refresh() took in other episodes, so plan again
@@ -340,7 +340,11 @@ class Loader:
                         self._loop = loop if loop.is_endless else None
 
     def _follow_refresh(self, loop: _Loop, ordering: Ordering) -> None:
-        """For a loop that is no longer the latest. An endless one becomes the latest again."""
+        """After a `refresh`, deal with a loop that another was started over.
+
+        An endless one becomes the latest again. A `for` goes on only if its samples are still
+        valid.
+        """
         if loop.is_endless:
             self._loop = loop
             self._cursor.start_epoch(self._cursor.position.epoch + 1)
@@ -353,31 +357,36 @@ class Loader:
     def _batches(self, is_endless: bool) -> Generator[ReadyBatch, None, None]:
         cursor, pipeline = self._cursor, self._ready_pipeline()
         ordering, world_size = cursor.ordering, self._ranks.get()[1]
-        reach = reach_of(ordering, cursor.lanes(), pipeline.staffing, world_size)
-        if reach is not None and cursor.weights is not None:
-            reach = reach._replace(lead=0)  # what is drawn far ahead would miss new weights
-        return pipeline.run(ordering.sampler, cursor.batches(is_endless), reach)
+        settings = lookahead_settings(ordering, cursor.lanes(), pipeline.parallelism, world_size)
+        if settings is not None and cursor.weights is not None:
+            settings = settings._replace(lead=0)  # what is drawn far ahead would miss new weights
+        return pipeline.run(ordering.sampler, cursor.batches(is_endless), settings)
 
     def _ready_pipeline(self) -> Pipeline:
+        """The pipeline of the last loop if it will still do, and otherwise a new one."""
         device = self._device
         if device is not None:
             from epistore.loading.devices import current_device
 
             device = current_device(device)
-        if self._pipeline is None or not self._is_adequate(self._pipeline, device):
+        if self._pipeline is None or not self._can_keep(self._pipeline, device):
             self._pipeline = None  # or both would need room at once
-            self._pipeline = Pipeline(self._dataset, self._staffing(device), device, self._resident)
+            self._pipeline = Pipeline(
+                self._dataset, self._parallelism(device), device, self._resident
+            )
         return self._pipeline
 
-    def _is_adequate(self, pipeline: Pipeline, device: Any) -> bool:
-        """A store that was too small to be worth decoding processes may have grown."""
+    def _can_keep(self, pipeline: Pipeline, device: Any) -> bool:
+        """False if the pipeline cannot serve, or if the store has grown to be worth processes."""
         is_same_data = pipeline.sampler is self._cursor.ordering.sampler
         return pipeline.can_serve(device) and bool(
-            is_same_data or pipeline.staffing.processes or not self._staffing(device).processes
+            is_same_data
+            or pipeline.parallelism.processes
+            or not self._parallelism(device).processes
         )
 
-    def _staffing(self, device: Any) -> Staffing:
-        return Staffing.choose(
+    def _parallelism(self, device: Any) -> Parallelism:
+        return Parallelism.choose(
             self._cursor.ordering,
             self._workers,
             is_copied_ahead=device is not None and device.type != "cpu",
@@ -388,4 +397,5 @@ class Loader:
 
 
 def has_full_batches(loader: Loader) -> bool:
+    """Whether even the last batch of an epoch has `batch_size` samples."""
     return loader._cursor.schedule().has_full_batches  # noqa: SLF001

@@ -17,6 +17,11 @@ from epistore.sampling.sampler import Sampler
 
 
 class Ordering:
+    """The samples that a loader serves, and what it needs to put them in order.
+
+    It never changes: a `refresh` that finds other episodes makes a new one.
+    """
+
     def __init__(
         self, sampler: Sampler, count: int, batch_size: int, buffer_bytes: int | None
     ) -> None:
@@ -30,11 +35,13 @@ class Ordering:
         self.buffer_room = choice.room if choice and not choice.is_idle else None
         """The bytes to set aside for a shuffle buffer, if there is one and it has work to do."""
 
-    def over(self, sampler: Sampler) -> "Ordering":
+    def with_sampler(self, sampler: Sampler) -> "Ordering":
+        """An ordering with the same settings for other samples."""
         return Ordering(sampler, len(sampler), self.batch_size, self._buffer_bytes)
 
     @cached_property
     def digest(self) -> str:
+        """What a saved state recognises these samples by."""
         return digest_of(self.sampler.identity())
 
     def order(self, shuffle: bool, seed: int, lanes: Lanes | None) -> Order:
@@ -63,7 +70,7 @@ def _order(ends: Array, shuffle: bool, seed: int, lanes: Lanes | None) -> Order:
 def _orders_by_quota(
     quotas: Sequence[int], ends: Array, shuffle: bool, seed: int, lanes: Lanes | None
 ) -> Iterator[Order]:
-    """Each source gets its share of the lanes."""
+    """An order for each source of an exact mix, with that source's share of the lanes."""
     start = 0
     for number, quota in enumerate(quotas):
         own = np.append(ends[(start < ends) & (ends < start + quota)] - start, quota)

@@ -18,45 +18,47 @@ import numpy as np
 from epistore.core.errors import EpistoreError
 from epistore.core.rows import Array, object_rows
 from epistore.loading.buffers import BufferPool
-from epistore.loading.datasets import Dataset, has_own_getitem, own_samples
+from epistore.loading.datasets import Dataset, has_own_getitem, subclass_samples
 from epistore.loading.decoders import Decoders
 from epistore.loading.delivery import Delivery
-from epistore.loading.lookahead import Group, Lookahead, Reach
+from epistore.loading.lookahead import BatchGroup, Lookahead, LookaheadSettings
 from epistore.loading.shuffle_buffer import ShuffleBuffer
-from epistore.loading.workers import Staffing, Started, Workers
+from epistore.loading.workers import Parallelism, PendingWork, Workers
 from epistore.reading.field_reader import FieldReader
 from epistore.sampling.plan import Batch, PendingBatch
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
 from epistore.sampling.schedule import ScheduledBatch, concatenated
 
 if TYPE_CHECKING:
-    from epistore.loading.resident import Resident
+    from epistore.loading.resident import ResidentTables
 
 ReadyBatch = tuple[ScheduledBatch, dict[str, Any]]
 
 
 class Pipeline:
-    """Holds what outlasts a loop: the decoding processes, and memory."""
+    """Makes a loader's batches, and holds what outlasts a loop: decoding processes and memory."""
 
-    def __init__(self, dataset: Dataset, staffing: Staffing, device: Any, resident: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, parallelism: Parallelism, device: Any, resident: bool
+    ) -> None:
         """`device` is a torch device, or None for NumPy batches."""
-        self.staffing = staffing
+        self.parallelism = parallelism
         self._dataset, self._device, self._is_resident = dataset, device, resident
         self._is_by_sample = has_own_getitem(dataset)
         self._process = os.getpid()
         self._lock = threading.Lock()
         """Loops on several threads take turns at the processes and the shuffle buffer."""
         self.sampler: Sampler | None = None
-        """That of the latest loop."""
-        self._resident: Resident | None = None
+        """The sampler of the latest loop."""
+        self._resident: ResidentTables | None = None
         self._lookahead: Lookahead | None = None
-        self._decoders = Decoders(staffing.processes) if staffing.processes else None
+        self._decoders = Decoders(parallelism.processes) if parallelism.processes else None
         self._delivery = delivery = Delivery()
         if device is not None:
             from epistore.loading.devices import delivery_to  # imports torch
 
             self._delivery = delivery = delivery_to(device)
-        spares = staffing.groups_ahead + 3
+        spares = parallelism.groups_ahead + 3
         self._buffers = self._frame_buffers = BufferPool(spares, delivery.new_memory)
         if (decoders := self._decoders) is not None:
             self._frame_buffers = BufferPool(
@@ -64,29 +66,33 @@ class Pipeline:
             )
 
     def can_serve(self, device: Any) -> bool:
+        """Whether it is for this device and this process, and its decoding processes are alive."""
         is_alive = self._decoders is None or self._decoders.are_alive
         return is_alive and self._process == os.getpid() and device == self._device
 
     def run(
-        self, sampler: Sampler, batches: Iterator[ScheduledBatch], reach: Reach | None
+        self,
+        sampler: Sampler,
+        batches: Iterator[ScheduledBatch],
+        settings: LookaheadSettings | None,
     ) -> Generator[ReadyBatch, None, None]:
-        """Without `reach` there is no shuffle buffer."""
+        """Yield each scheduled batch with its values. `settings` are a shuffle buffer's."""
         with self._lock:
-            self._get_ready_for(sampler, reach)
-            resident, lookahead, staffing = self._resident, self._lookahead, self.staffing
+            self._get_ready_for(sampler, settings)
+            resident, lookahead, parallelism = self._resident, self._lookahead, self.parallelism
         groups = self._groups(sampler, batches, resident)
-        groups = groups if lookahead is None else lookahead.looking_at(groups)
-        started: deque[tuple[int, Started[list[ReadyBatch]]]] = deque()
+        groups = groups if lookahead is None else lookahead.planned_ahead(groups)
+        started: deque[tuple[int, PendingWork[list[ReadyBatch]]]] = deque()
         group = None
-        with Workers(staffing.threads, self._decoders, sampler) as workers:
+        with Workers(parallelism.threads, self._decoders, sampler) as workers:
             while True:
-                if staffing.groups_ahead and self._process != os.getpid():
+                if parallelism.groups_ahead and self._process != os.getpid():
                     raise EpistoreError(
                         "a loop cannot go on in a forked process, which lacks its workers. "
                         "Start a new loop there."
                     )
                 with self._lock:
-                    while len(started) <= staffing.groups_ahead:
+                    while len(started) <= parallelism.groups_ahead:
                         if (group := group or next(groups, None)) is None:
                             break
                         if self._decoders is not None:
@@ -108,42 +114,42 @@ class Pipeline:
                     yield scheduled, batch if resident is None else resident.look_up(batch)
                     del batch
 
-    def _get_ready_for(self, sampler: Sampler, reach: Reach | None) -> None:
-        """What is resident or buffered is kept from the loop before, if that had the same data."""
+    def _get_ready_for(self, sampler: Sampler, settings: LookaheadSettings | None) -> None:
+        """Set up what is resident or buffered, keeping the last loop's if it had the same data."""
         earlier = self._lookahead.hand_over() if self._lookahead else None
         if sampler is not self.sampler:
             self._resident = self._lookahead = earlier = None  # or both would need room at once
             if self._is_resident:
-                from epistore.loading.resident import Resident  # imports torch
+                from epistore.loading.resident import ResidentTables  # imports torch
 
-                self._resident = Resident(sampler, self._device)
+                self._resident = ResidentTables(sampler, self._device)
             self.sampler = sampler
-        if reach is not None:
-            buffer = earlier or ShuffleBuffer(reach.buffer_bytes)
-            self._lookahead = Lookahead(sampler, buffer, reach)
+        if settings is not None:
+            buffer = earlier or ShuffleBuffer(settings.buffer_bytes)
+            self._lookahead = Lookahead(sampler, buffer, settings)
 
     def _groups(
-        self, sampler: Sampler, batches: Iterator[ScheduledBatch], resident: "Resident | None"
-    ) -> Iterator[Group]:
-        size = self.staffing.group_size
+        self, sampler: Sampler, batches: Iterator[ScheduledBatch], resident: "ResidentTables | None"
+    ) -> Iterator[BatchGroup]:
+        size = self.parallelism.group_size
         for number, some in enumerate(iter(lambda: list(islice(batches, size)), [])):
             draw = concatenated([batch.draw for batch in some])
             plan = sampler.plan(NO_SAMPLES if self._is_by_sample else draw)
-            yield Group(number, some, draw, resident.numbered(plan) if resident else plan)
+            yield BatchGroup(number, some, draw, resident.numbered(plan) if resident else plan)
 
     def _start(
         self,
-        group: Group,
+        group: BatchGroup,
         workers: Workers,
         lookahead: Lookahead | None,
-        resident: "Resident | None",
-    ) -> Started[list[ReadyBatch]]:
-        """Give a group its memory, and its reads to the shuffle buffer and to the processes."""
+        resident: "ResidentTables | None",
+    ) -> PendingWork[list[ReadyBatch]]:
+        """Allocate a group's arrays, and hand its reads to the shuffle buffer and the processes."""
         allocate = partial(resident.allocate, self._allocate) if resident else self._allocate
         pending = PendingBatch(group.plan, allocate)
         buffer = lookahead.buffer if lookahead else None
         awaited = buffer.serve(pending, group.number) if buffer else []
-        for values, reads in list(pending.reads.items()) if self.staffing.groups_ahead else ():
+        for values, reads in list(pending.reads.items()) if self.parallelism.groups_ahead else ():
             if not isinstance(values, FieldReader):
                 continue
             for read in reads:
@@ -158,14 +164,15 @@ class Pipeline:
         return work
 
     def _allocate(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Frames get memory that the decoding processes can write to."""
         may_be_frames = len(shape) > 3
         return (self._frame_buffers if may_be_frames else self._buffers).allocate(key, shape, dtype)
 
 
 def _finish(
-    group: Group,
+    group: BatchGroup,
     pending: PendingBatch,
-    awaited: list[Started[None]],
+    awaited: list[PendingWork[None]],
     subclass: Dataset | None,
     delivery: Delivery,
 ) -> list[ReadyBatch]:
@@ -177,7 +184,7 @@ def _finish(
     for work in awaited:
         work.result()
     if subclass is not None:
-        items = own_samples(subclass, group.draw)
+        items = subclass_samples(subclass, group.draw)
         gathered = {key: _stacked([item[key] for item in items]) for key in items[0]}
     else:
         gathered = pending.finish()
@@ -195,7 +202,7 @@ def _finish(
 
 
 def _stacked(values: list[Any]) -> Array:
-    """Text, and whatever else is not numbers of one shape, stays one object per sample."""
+    """Samples' values as one array: of objects, unless they are numbers of one shape."""
     with suppress(ValueError):
         if (stacked := np.stack(values)).dtype.kind not in "SU":
             return stacked
@@ -203,7 +210,7 @@ def _stacked(values: list[Any]) -> Array:
 
 
 def _blank(batch: Batch) -> None:
-    """Filler, for a rank that has no sample left but must take a step with the others."""
+    """Make a batch a filler, for a rank that has no sample left but must step with the others."""
     for key, values in batch.items():
         nothing = "" if values.dtype.hasobject else 0
         values[...] = -1 if key in ("episode", "step", "source") else nothing

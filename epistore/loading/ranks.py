@@ -13,7 +13,7 @@ from epistore.core.progress import log_note
 
 
 class Ranks:
-    """As given, or else from torch.distributed, from JAX, or from the variables of torchrun.
+    """This process's rank and the world size: as given, or from torch.distributed, JAX or torchrun.
 
     They are looked up at each use until a process group exists, since a trainer such as Lightning
     starts its group only after the Loader was made.
@@ -25,6 +25,7 @@ class Ranks:
             self.get()
 
     def get(self) -> tuple[int, int]:
+        """The rank and the world size."""
         rank, world_size = self._rank, self._world_size
         if found := _launched_as():
             world_size = found[1] if world_size is None else world_size
@@ -40,12 +41,15 @@ class Ranks:
         return rank, world_size
 
     @property
-    def size_so_far(self) -> int:
+    def known_world_size(self) -> int:
         """The number of ranks, as far as that is known yet."""
         return self._world_size or (_launched_as() or (0, 1))[1]
 
-    def least(self, numbers: list[int]) -> list[int]:
-        """The least of each number over all ranks, which must all ask, if they can be reached."""
+    def minima(self, numbers: list[int]) -> list[int]:
+        """The minimum of each number over all ranks, which must all call this.
+
+        Without a process group of these ranks, it is this rank's own numbers.
+        """
         (_, world_size), everyones = self.get(), [numbers]
         if (group := _process_group()) and group.get_world_size() == world_size:
             group.all_gather_object(everyones := [numbers] * world_size, numbers)
@@ -55,13 +59,15 @@ class Ranks:
         return [min(each) for each in zip(*everyones, strict=True)]
 
     def agree_on(self, digest: str) -> bool:
-        """Whether all ranks have this one. It goes in pieces, since JAX has 32-bit integers."""
+        """Whether all ranks have this digest. It goes in pieces, since JAX has 32-bit integers."""
         pieces = [int(digest[at : at + 4], 16) for at in range(0, len(digest), 4)]
-        least = self.least([*pieces, *(-piece for piece in pieces)])
-        return least[: len(pieces)] == [-piece for piece in least[len(pieces) :]]
+        # The minimum of the negated pieces gives their maximum, which must equal their minimum.
+        minima = self.minima([*pieces, *(-piece for piece in pieces)])
+        return minima[: len(pieces)] == [-piece for piece in minima[len(pieces) :]]
 
 
 def _launched_as() -> tuple[int, int] | None:
+    """The rank and world size that a launcher gave this process, if one did."""
     if group := _process_group():
         return group.get_rank(), group.get_world_size()
     if jax := _distributed_jax():
@@ -76,7 +82,11 @@ def _process_group() -> Any:
 
 
 def _distributed_jax() -> Any:
-    """Asking a JAX that is not initialised would start it, and then it could no longer be."""
+    """The module `jax`, if its distributed mode is initialised.
+
+    This looks at its private state, since a public call would start JAX, and it could then no
+    longer be initialised for several processes.
+    """
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return sys.modules["jax"] if state and state.client is not None else None
 

@@ -18,7 +18,7 @@ from epistore.loading.devices import move
 from epistore.loading.tensors import to_tensor
 from epistore.reading.row_table import RowTable
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.plan import Allocate, Entry, Plan, StoredRows
+from epistore.sampling.plan import Allocate, Assignment, Plan, StoredRows
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
 
 # torch cannot index tensors of these types, so their bits are looked up as signed integers.
@@ -26,19 +26,22 @@ _AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64
 
 
 @dataclass(eq=False)
-class _Stretch:
-    """The rows that a view has of one field, and where they lie in a table."""
+class _FieldRange:
+    """The range of a resident table that holds one field of a view.
+
+    It is also the `FieldValues` that stand in for that field in a plan, and give row numbers.
+    """
 
     rows: StoredRows
     first_keys: Array
-    """Of each episode, in ascending order."""
+    """The key (see `Slots.keys`) of each episode's first row, in ascending order."""
     bounds: Array
-    """Where each of those starts in the table, and where the last one ends."""
+    """Where each of those episodes starts in the table, and where the last one ends."""
 
     field = COUNT
 
     def gather(self, *reads: Read) -> None:
-        """As `Values`, it gives the number of each row in place of the row."""
+        """Write each row's number in the table, in place of its value."""
         for slots, out, at in reads:
             keys = slots.keys()
             episodes = self.first_keys.searchsorted(keys, side="right") - 1
@@ -46,6 +49,7 @@ class _Stretch:
             out[positions_or_all(at)] = np.where(keys < 0, 0, numbers)
 
     def read_into(self, table: RowTable) -> None:
+        """Read the whole field from the store into its range of the table."""
         values, (first, end) = self.rows.values, self.bounds[[0, -1]].tolist()
         own = table.rows[:, None, *map(slice, values.field.shape)]
         stride = max(1, BLOCK_BYTES // max(32, values.field.step_bytes))
@@ -56,16 +60,18 @@ class _Stretch:
             values.gather(Read(Slots.of_keys(keys, are_kept=True), own[start : start + len(keys)]))
 
 
-class Resident:
+class ResidentTables:
+    """The tables on the device. `numbered` turns a plan into row numbers, `look_up` into values."""
+
     def __init__(self, sampler: Sampler, device: torch.device) -> None:
         plan = sampler.plan(NO_SAMPLES)
         # In a mix, one source may store what another computes. Such a key is made on the host.
         made = {key for key, source, _, _ in plan.writes if not _is_in_table(source)}
-        self._steps: dict[str, Field] = {}
+        self._step_types: dict[str, Field] = {}
         """For each key that is kept, the type of one step as it is served."""
-        self._stretches: dict[tuple[Field, Episodes, str], _Stretch] = {}
+        self._ranges: dict[tuple[Field, Episodes, str], _FieldRange] = {}
         self._fill_rows: dict[tuple[str, Episodes, int], int] = {}
-        """The row that padding reads where that is not zeros, by the `id` of the value."""
+        """For a pad other than zero, the row that holds it: by key, view and the pad's `id`."""
         counts: defaultdict[Field, int] = defaultdict(lambda: 1)
         fills = []
         for key, rows, _, _ in (*plan.reads, *plan.writes):
@@ -75,66 +81,69 @@ class Resident:
                 and key not in made
             ):
                 whole, axes = plan.layout[key], len(rows.values.field.shape)
-                step = self._steps[key] = Field(whole.dtype, whole.shape[len(whole.shape) - axes :])
-                if (which := (step, rows.episodes, rows.name)) not in self._stretches:
-                    self._stretches[which] = _stretch_of(rows, counts[step])
-                    counts[step] = int(self._stretches[which].bounds[-1])
+                step = self._step_types[key] = Field(
+                    whole.dtype, whole.shape[len(whole.shape) - axes :]
+                )
+                if (which := (step, rows.episodes, rows.name)) not in self._ranges:
+                    self._ranges[which] = _range_of(rows, counts[step])
+                    counts[step] = int(self._ranges[which].bounds[-1])
                 if rows.fill is not None:
                     self._fill_rows[key, rows.episodes, id(rows.fill)] = counts[step]
                     fills.append((step, counts[step], rows))
                     counts[step] += 1
         tables = {step: RowTable(step, count) for step, count in counts.items()}
-        for (step, _, _), stretch in self._stretches.items():
-            stretch.read_into(tables[step])
+        for (step, _, _), field_range in self._ranges.items():
+            field_range.read_into(tables[step])
         for step, number, rows in fills:
             own = tuple(map(slice, rows.values.field.shape))
             tables[step].rows[number : number + 1][:, *own] = rows.fill
-        names = {step: key for key, step in self._steps.items()}
+        names = {step: key for key, step in self._step_types.items()}
         self._tables = {s: move(names[s], to_tensor(t.rows), device) for s, t in tables.items()}
         self._layout = dict(plan.layout)
-        for key, step in self._steps.items():
+        for key, step in self._step_types.items():
             shape = plan.layout[key].shape
             self._layout[key] = Field(COUNT.dtype, shape[: len(shape) - len(step.shape)])
 
     def numbered(self, plan: Plan) -> Plan:
-        """The same batch, with row numbers in place of the values that are on the device."""
+        """The same plan, with row numbers in place of the values that are on the device."""
         reads, writes = (
             [
-                self._numbered(entry) if entry.key in self._steps else entry
+                self._numbered(entry) if entry.key in self._step_types else entry
                 for entry in entries
-                if entry.key not in self._steps or isinstance(entry.source, StoredRows)
+                if entry.key not in self._step_types or isinstance(entry.source, StoredRows)
             ]
             for entries in (plan.reads, plan.writes)
         )
         return Plan(plan.size, self._layout, reads, writes)
 
     def allocate(self, allocate: Allocate, key: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Numbers start as 0, since what a mix pads is given none."""
-        return np.zeros(shape, dtype) if key in self._steps else allocate(key, shape, dtype)
+        """Row numbers start as 0, the row of zeros, since nothing is written where a mix pads."""
+        return np.zeros(shape, dtype) if key in self._step_types else allocate(key, shape, dtype)
 
     def look_up(self, batch: dict[str, Any]) -> dict[str, Any]:
-        for key, step in self._steps.items():
+        """Replace a delivered batch's row numbers by the rows, on the device."""
+        for key, step in self._step_types.items():
             table, numbers = self._tables[step], batch[key]
             signed = table.view(_AS_SIGNED.get(table.dtype, table.dtype))
             rows = signed.index_select(0, numbers.reshape(-1)).view(table.dtype)
             batch[key] = rows.reshape(numbers.shape + table.shape[1:])
         return batch
 
-    def _numbered(self, entry: Entry) -> Entry:
+    def _numbered(self, entry: Assignment) -> Assignment:
         key, rows, at, within = entry
-        stretch = self._stretches[self._steps[key], rows.episodes, rows.name]
+        field_range = self._ranges[self._step_types[key], rows.episodes, rows.name]
         fill = self._fill_rows.get((key, rows.episodes, id(rows.fill)))
-        numbers = rows._replace(fill=fill, stand_in=stretch)
-        return Entry(key, numbers, at, within[: len(self._layout[key].shape)])
+        numbers = rows._replace(fill=fill, replacement=field_range)
+        return Assignment(key, numbers, at, within[: len(self._layout[key].shape)])
 
 
 def _is_in_table(source: object) -> bool:
-    """Stored rows are, and so are the zeros that a mix pads with."""
+    """Whether a table can serve this source: stored rows, or the zeros that a mix pads with."""
     return isinstance(source, StoredRows) or (type(source) is int and source == 0)
 
 
-def _stretch_of(rows: StoredRows, start: int) -> _Stretch:
-    """An episode that the view repeats is in it once."""
+def _range_of(rows: StoredRows, start: int) -> _FieldRange:
+    """A field's range from row `start` on. An episode that the view repeats is in it once."""
     episodes, field = rows.episodes, rows.name.removeprefix(f"{FINAL}/")
     if field == rows.name:
         parts, first_rows = episodes.locations(slice(None))
@@ -143,4 +152,4 @@ def _stretch_of(rows: StoredRows, start: int) -> _Stretch:
         firsts = episodes.final_slots(np.flatnonzero(episodes.has_final(field)))
         lengths = np.ones(len(firsts), np.int64)
     first_keys, distinct = np.unique(firsts.keys(), return_index=True)
-    return _Stretch(rows, first_keys, np.cumsum([start, *lengths[distinct].tolist()]))
+    return _FieldRange(rows, first_keys, np.cumsum([start, *lengths[distinct].tolist()]))

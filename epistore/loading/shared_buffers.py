@@ -26,11 +26,14 @@ from epistore.loading.buffers import lease, reusable_bytes
 # Beyond this the caller is keeping batches, and gets plain copies.
 MAX_BUFFERS_PER_KEY = 12
 
-# A buffer's first byte. One that is kept stays with the parent for good.
+# The values of a buffer's first byte: the worker may fill it, the parent has it, or the parent
+# keeps it for good because it has forked.
 _FREE, _SENT, _KEPT = range(3)
 
 
 class SharedBuffer:
+    """In a worker: memory for one array. Its first page holds only the byte of its state."""
+
     def __init__(self, pool: "WorkerPool", size: int) -> None:
         self.size = size
         self._pool = pool
@@ -41,7 +44,7 @@ class SharedBuffer:
         self.address: int = self._memory[PAGE:].ctypes.data
 
     @property
-    def is_away(self) -> bool:
+    def is_with_parent(self) -> bool:
         return bool(self._memory[0] != _FREE)
 
     @property
@@ -51,28 +54,31 @@ class SharedBuffer:
     @property
     def is_free(self) -> bool:
         # In this order: the queue's thread marks the buffer as sent while it still holds the array.
-        return self._lent() is None and not self.is_away
+        return self._lent() is None and not self.is_with_parent
 
     def lend(self, size: int) -> Array:
         lent = lease(self._memory[PAGE:], size)
         self._lent = weakref.ref(lent)
         return lent
 
-    def send(self) -> "Parcel":
+    def send(self) -> "BufferReference":
+        """Mark the buffer as the parent's. Returns what to pickle in place of its bytes."""
         self._memory[0] = _SENT
         descriptors = None
-        if self._fd is not None:  # the parent keeps its map, so only the first parcel needs them
+        if self._fd is not None:  # the parent keeps its map, so they are sent only once
             descriptors = DupFd(self._fd), DupFd(self._pool.lifeline)
             os.close(self._fd)
             self._fd = None
-        return Parcel(self._pool.name, self._name, self.size, descriptors)
+        return BufferReference(self._pool.name, self._name, self.size, descriptors)
 
 
 class WorkerPool:
+    """The shared buffers of one DataLoader worker."""
+
     def __init__(self) -> None:
         self.name = secrets.token_hex(8)
-        # Nothing is ever written to this pipe. It closes when we die, which tells the parent.
-        self.lifeline, self._pulse = os.pipe()
+        # Nothing is written to this pipe. It closes when the worker dies, which tells the parent.
+        self.lifeline, self._lifeline_write_end = os.pipe()
         self._buffers: dict[str, list[SharedBuffer]] = {}
         self.buffer_at: dict[int, SharedBuffer] = {}
 
@@ -95,7 +101,7 @@ class WorkerPool:
         return np.empty(shape, dtype)
 
 
-class Parcel:
+class BufferReference:
     """Pickles in the worker as a buffer's name, and unpickles in the parent as its bytes."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -124,20 +130,24 @@ def worker_pool() -> WorkerPool:
 
 
 def _receive(pool: str, name: str, size: int, descriptors: tuple[Any, Any] | None) -> Array:
+    """In the parent: the bytes of a buffer that was sent. It is freed when they are dropped."""
     if descriptors is None:
         memory = _mapped.get(pool, {}).get(name)
         if memory is None:
             # An OSError, as from torch's own transport: the DataLoader then names the dead worker.
             raise ConnectionError("the DataLoader worker that made this batch has died")
     else:
-        memory = _adopt(pool, name, size, *(descriptor.detach() for descriptor in descriptors))
+        memory = _map_new_buffer(
+            pool, name, size, *(descriptor.detach() for descriptor in descriptors)
+        )
     lent = lease(memory[PAGE:], size)
     _held[name] = memory
     weakref.finalize(lent, _release, pool, name).atexit = False
     return lent
 
 
-def _adopt(pool: str, name: str, size: int, fd: int, lifeline: int) -> Array:
+def _map_new_buffer(pool: str, name: str, size: int, fd: int, lifeline: int) -> Array:
+    """In the parent: map a buffer that arrives for the first time."""
     try:
         memory = map_shared(fd, PAGE + size)
     finally:

@@ -19,7 +19,7 @@ from epistore.core.rows import Array, as_bytes
 from epistore.core.slots import Read, Slots, StoredValues
 from epistore.io.shared_memory import HUGE_PAGE, use_huge_pages
 from epistore.loading.decoders import Decoders
-from epistore.loading.workers import Started, Workers
+from epistore.loading.workers import PendingWork, Workers
 from epistore.reading.row_table import RowTable, zeroed_bytes
 from epistore.sampling.lane_choice import BOOKKEEPING_BYTES
 from epistore.sampling.plan import PendingBatch
@@ -33,8 +33,11 @@ _NOT_HELD = 0
 _FREE = -1.0
 
 
-class _Pool:
-    """Room for rows of one type. Only the places that were ever used take up memory."""
+class _RowPool:
+    """A table for rows of one type, and which row is at each of its places.
+
+    Only the places that were ever used take up memory.
+    """
 
     def __init__(self, field: Field, size: int, decoders: Decoders | None) -> None:
         self.row_bytes = field.step_bytes + BOOKKEEPING_BYTES
@@ -68,6 +71,7 @@ class _Pool:
         index.update(zip(keys, places, strict=True))
 
     def drop(self, places: Array) -> None:
+        """Free these places, and take their rows out of the index of their field."""
         for load in set(self.loads[places]):
             _succeeds(load)  # nothing may be writing to a place that is free
         for index, key in zip(self._indexes[places], self._keys[places].tolist(), strict=True):
@@ -77,18 +81,20 @@ class _Pool:
 
 
 class ShuffleBuffer:
+    """Rows of any fields, in up to `size` bytes. `Lookahead` decides which rows it holds."""
+
     def __init__(self, size: int) -> None:
         self._size = size
-        self._pools: dict[Field, _Pool] = {}
+        self._pools: dict[Field, _RowPool] = {}
         self._places: defaultdict[StoredValues, dict[int, int]] = defaultdict(dict)
         """For each field, the place in its pool of each row that is held, by the row's key."""
         self._unread: defaultdict[StoredValues, list[int]] = defaultdict(list)
-        """The keys of the rows that have a place, and no job yet."""
-        self.readers = deque[Started[object]]()
-        """The batches that may still be taking rows."""
+        """The keys of the rows that have a place, and whose reading has not started."""
+        self.readers = deque[PendingWork[object]]()
+        """The work of the batches that may still be copying rows out, oldest first."""
 
     def hold(self, wanted: WantedRows, workers: Workers) -> bool:
-        """Give places to the rows that have none. False, and nothing done, if there is no room."""
+        """Hold these rows until their last batches. Returns False, and holds none, without room."""
         new = {v: sorted(self._lacking(v, keys)) for v, keys in wanted.items()}
         if not self._has_room(new, workers):
             return False
@@ -104,13 +110,16 @@ class ShuffleBuffer:
         return True
 
     def start_reading(self, workers: Workers) -> None:
-        """Start on all rows that have a place and no job yet."""
+        """Start reading all rows that have a place and are still unread."""
         for values in [values for values, keys in self._unread.items() if keys]:
             self._read(values, workers)
 
-    def serve(self, pending: PendingBatch, batch: int) -> list[Started[None]]:
-        """Take over the samples whose rows are all here. Returns the copies that are then due."""
-        copies: list[Started[None]] = []
+    def serve(self, pending: PendingBatch, batch: int) -> list[PendingWork[None]]:
+        """Take from `pending` the reads of the samples whose rows are all held.
+
+        Returns the copies into the batch, which the caller must carry out.
+        """
+        copies: list[PendingWork[None]] = []
         for values in self._places.keys() & pending.reads.keys():
             if (pool := self._pools.get(values.field)) is None:
                 continue
@@ -123,17 +132,17 @@ class ShuffleBuffer:
                     pending.reads.setdefault(values, []).append(missed)
                     read, places = read.only(np.flatnonzero(is_whole)), places[is_whole]
                 loads = set(pool.loads[places].flat) - {None}
-                copies.append(_Copy(pool.table, places, read, loads))
+                copies.append(_CopyFromBuffer(pool.table, places, read, loads))
         return copies
 
     def release(self, batch: int) -> None:
-        """This batch and all before it have been handed over."""
+        """Drop the rows that no later batch needs, once this batch has been handed over."""
         self.readers.popleft()
         for pool in self._pools.values():
             pool.drop(np.flatnonzero(pool.last_batches[: 1 + pool.used] == batch))
 
     def start_over(self) -> None:
-        """Keep only the rows that are held for good, and that were read whole."""
+        """For a new loop, keep only the rows that are held for good and were read without error."""
         while self.readers:
             _succeeds(self.readers.pop())
         self._unread.clear()
@@ -163,18 +172,18 @@ class ShuffleBuffer:
         for values, keys in new.items():
             needed[field := values.field] += len(keys)
             if field not in self._pools:
-                self._pools[field] = _Pool(field, self._size, workers.decoders_of(values))
+                self._pools[field] = _RowPool(field, self._size, workers.decoders_of(values))
         return self._size >= sum(
             (pool.used + max(0, needed[field] - len(pool.free))) * pool.row_bytes
             for field, pool in self._pools.items()
         )
 
 
-class _Copy:
-    """From a table into a batch, once the rows are there."""
+class _CopyFromBuffer:
+    """A copy from a table into a batch, made by `result` once the rows have been read."""
 
     def __init__(
-        self, table: RowTable, index: Array, read: Read, loads: Iterable[Started[None]]
+        self, table: RowTable, index: Array, read: Read, loads: Iterable[PendingWork[None]]
     ) -> None:
         self._table, self._index, self._read, self._loads = table, index, read, loads
 
@@ -184,8 +193,8 @@ class _Copy:
         self._table.take(self._index, self._read.out, self._read.at)
 
 
-def _succeeds(work: Started[object] | None) -> bool:
-    """Waits for it to end."""
+def _succeeds(work: PendingWork[object] | None) -> bool:
+    """Wait for some work to end, and say whether it succeeded."""
     with suppress(Exception):
         if work is not None:
             work.result()

@@ -44,7 +44,7 @@ def get_all_actions(view: View) -> torch.Tensor:
 
 
 def _observed(stored: Mapping[str, Field], fields: str | Iterable[str] | None) -> list[str]:
-    """The actions are the labels, so they stay out even where `fields` or a glob names them."""
+    """The fields that make up `obs`. Actions are the labels, so they never do, even if named."""
     if fields is None:
         names = _numeric(stored, "frames") or _numeric(stored, "observations")
     else:
@@ -62,7 +62,7 @@ def _observed(stored: Mapping[str, Field], fields: str | Iterable[str] | None) -
 
 
 def _numeric(stored: Mapping[str, Field], group: str) -> list[str]:
-    """Text beside numbers is left out. A group without any numbers must not pass for none."""
+    """A group's array fields, without its text. A group that has only text is refused."""
     members = {name: field for name, field in stored.items() if in_group(name, group)}
     names = [name for name, field in members.items() if field.kind == "array"]
     if members and not names:
@@ -72,7 +72,7 @@ def _numeric(stored: Mapping[str, Field], group: str) -> list[str]:
 
 
 def _cameras(cameras: list[Array]) -> torch.Tensor:
-    """Float32 (T, V, C, H, W), laid out channels last in memory as DynaMo's is."""
+    """The cameras as float32 (T, V, C, H, W), laid out channels last in memory as DynaMo's are."""
     steps, *shape = cameras[0].shape
     obs = np.empty((steps, len(cameras), *shape), np.float32)
     for view, pixels in enumerate(cameras):
@@ -84,7 +84,7 @@ def _cameras(cameras: list[Array]) -> torch.Tensor:
 
 
 def _joined(arrays: list[Array], steps: int) -> torch.Tensor:
-    """Along the last axis. A scalar counts as one value, and unlike matrices are flattened."""
+    """Arrays joined along their last axis. Scalars and unlike matrices are first made vectors."""
     tensors = [to_tensor(array) for array in arrays]
     if len(tensors) < 2:
         return tensors[0] if tensors else torch.empty(steps, 0)

@@ -14,21 +14,21 @@ import numpy as np
 from epistore.core.errors import EpistoreError
 from epistore.core.fields import is_frames
 from epistore.core.machine import cores_of_this_rank
-from epistore.core.slots import Read, StoredValues, Values
-from epistore.loading.decoders import Decoders, Job
+from epistore.core.slots import FieldValues, Read, StoredValues
+from epistore.loading.decoders import DecodeJob, Decoders
 from epistore.loading.ordering import Ordering
 from epistore.sampling.plan import Plan
 from epistore.sampling.sampler import NO_SAMPLES, Sampler
 from epistore.sampling.weights import WEIGHTED_BATCHES
 
-# Below these sizes, threads spend more on the interpreter's lock than they gain. Frames may have
-# to be fetched, so they gain sooner.
+# For a batch below both sizes, threads lose more to the interpreter's lock than they gain. Frames
+# may have to be fetched, so threads pay off sooner for them.
 _THREADED_BATCH_BYTES = 2**22
 _THREADED_FRAME_BYTES = 2**18
-# An epoch with fewer bytes of frames is decoded sooner than a process starts.
+# An epoch with fewer bytes of frames takes less time to decode than a process takes to start.
 _MIN_EPOCH_BYTES_FOR_PROCESSES = 2**24
 # Small batches cost more in calls than in copying, so several are gathered as one group.
-# Workers gain from larger groups, since each handing over has a fixed cost, and so does a buffer.
+# Processes and a shuffle buffer get larger groups, since they add a fixed cost to each group.
 _GROUP_BYTES, _PROCESSES_GROUP_BYTES, _BUFFERED_GROUP_BYTES = 2**22, 2**24, 2**25
 # Each thread fills a group of its own, while one more waits and one is with the trainer.
 _BYTES_OF_ALL_THREADED_GROUPS = 2**28
@@ -44,7 +44,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True)
-class Staffing:
+class Parallelism:
     """How many processes and threads a loader works with, and on how much at a time."""
 
     processes: int
@@ -65,7 +65,11 @@ class Staffing:
         is_by_sample: bool,
         is_weighted: bool,
     ) -> Self:
-        """`is_copied_ahead` is for an accelerator. `is_by_sample` is for a subclass's indexing."""
+        """The numbers for a loader's `workers`, or by default for its batches and cores.
+
+        `is_copied_ahead` says that batches go to an accelerator, and `is_by_sample` that they come
+        from a subclass's own `__getitem__`.
+        """
         sampler, batch_size, buffer_bytes = (
             ordering.sampler,
             ordering.batch_size,
@@ -99,8 +103,8 @@ class Staffing:
         return cls(processes, threads, 1 if is_by_sample else group_size, ahead)
 
 
-def _encoded_fields(plan: Plan) -> set[Values]:
-    """Those that are work for the processes."""
+def _encoded_fields(plan: Plan) -> set[FieldValues]:
+    """The fields of a plan that need decoding or resizing, which is the processes' work."""
     return {
         values
         for rows, _ in plan.rows()
@@ -111,19 +115,22 @@ def _encoded_fields(plan: Plan) -> set[Values]:
 
 
 def _threads_for(sizes: dict[str, int], cores: int, has_buffer: bool) -> int:
+    """How many threads should copy batches whose keys have these sizes in bytes."""
     total, frames = sum(sizes.values()), sum(sizes[key] for key in sizes if is_frames(key))
     if total < _THREADED_BATCH_BYTES and frames < _THREADED_FRAME_BYTES and not has_buffer:
         return 0
     return max(1, min(cores, _MAX_THREADS, _MAX_PREFETCHED_BYTES // total))
 
 
-class Started(Protocol[T_co]):
+class PendingWork(Protocol[T_co]):
+    """Work whose result can be asked for."""
+
     def result(self) -> T_co:
         """Waits for the work, and raises what that raised."""
 
 
 class Workers:
-    """The threads last for one loop only, so a fork between loops finds none."""
+    """Hands out one loop's work. Its threads end with it, so a fork between loops finds none."""
 
     def __init__(self, threads: int, decoders: Decoders | None, sampler: Sampler) -> None:
         self._decoders = decoders
@@ -144,20 +151,24 @@ class Workers:
     def are_busy(self) -> bool:
         return self._decoders is not None and self._decoders.are_busy
 
-    def decoders_of(self, values: Values) -> Decoders | None:
+    def decoders_of(self, values: FieldValues) -> Decoders | None:
+        """The processes, if this field is theirs to decode."""
         return self._decoders if values in self._encoded else None
 
-    def start(self, work: Callable[[], T]) -> Started[T]:
+    def start(self, work: Callable[[], T]) -> PendingWork[T]:
         """Start work on a thread. Without threads, whoever first asks for the result does it."""
         return _Postponed(work if self._pool is None else self._pool.submit(work).result)
 
-    def start_reading(self, values: StoredValues, read: Read) -> Started[None]:
+    def start_reading(self, values: StoredValues, read: Read) -> PendingWork[None]:
+        """Start one read: in a process if that can do it, and otherwise as `start` does."""
         if (decoders := self.decoders_of(values)) and decoders.can_write_to(read.out):
             return _start_job(decoders, values, [read])
         return self.start(partial(values.gather, read))
 
-    def start_decoding(self, values: StoredValues, reads: Sequence[Read]) -> list[Started[None]]:
-        """Each process gets a share of the samples. Nothing is started if they cannot take it."""
+    def start_decoding(
+        self, values: StoredValues, reads: Sequence[Read]
+    ) -> list[PendingWork[None]]:
+        """Share reads out among the processes. Returns no work if they cannot do these reads."""
         decoders = self.decoders_of(values)
         if not (decoders and all(decoders.can_write_to(read.out) for read in reads)):
             return []
@@ -169,15 +180,17 @@ class Workers:
         ]
 
 
-def _start_job(decoders: Decoders, values: StoredValues, reads: Sequence[Read]) -> Started[None]:
+def _start_job(
+    decoders: Decoders, values: StoredValues, reads: Sequence[Read]
+) -> PendingWork[None]:
     return _Postponed(partial(_finish_job, decoders.submit(values, reads), values, reads))
 
 
-def _finish_job(job: Job, values: StoredValues, reads: Sequence[Read]) -> None:
+def _finish_job(job: DecodeJob, values: StoredValues, reads: Sequence[Read]) -> None:
     if (error := job.wait()) is not None:
         if values.cost().cache_size is None:
             raise copy.copy(error)  # for the reason that `_Postponed` gives
-        # A store at a URL may lie in a file system that only this process has set up.
+        # A URL may be of a file system that only this process has set up, so try again here.
         values.gather(*reads)
 
 

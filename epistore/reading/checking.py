@@ -1,9 +1,9 @@
 """Checking the episodes of a local store against their checksums as they are read.
 
-A small field is checked before it is served, and so are rows that will not be read again. For the
-others that would hold up the first batches for as long as it takes to read their episodes whole, so
-their checks get a share of the time instead.
-What is found sound is remembered, so each copy of a store is checked once.
+A small field is checked before it is served, and so are rows that will not be read again. Checking
+a large field first would hold up the first batches until their episodes were read whole, so those
+checks get a small share of the time instead. What is found sound is remembered in the user's cache
+folder, so each copy of a store is checked once.
 """
 
 import os
@@ -30,7 +30,11 @@ _MAX_SAVED_SECONDS = 0.25
 
 
 class _TimeBudget:
-    """For all checks of this process. One thread at a time spends it, and the others go on."""
+    """Keeps the checks of this process within `_SHARE_OF_TIME` of the clock.
+
+    Unused time is saved up, to at most `_MAX_SAVED_SECONDS`. One thread at a time spends it, and
+    the others go on without checking.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -43,6 +47,7 @@ class _TimeBudget:
         return bool(self._spent_until > time.monotonic())
 
     def spend_on(self, steps: Iterator[object]) -> None:
+        """Advance an iterator until it ends or the saved time is used up."""
         if self._lock.acquire(blocking=False):
             start = time.monotonic()
             saved = min(_MAX_SAVED_SECONDS, (start - self._spent_until) * _SHARE_OF_TIME)
@@ -59,7 +64,7 @@ _BUDGET = _TimeBudget()
 
 
 class Checker:
-    """Of one field. Damage is an error for the reads of its own episode, and for no others."""
+    """Checks one field. Damage is an error for the reads of its own episode, and for no others."""
 
     def __init__(self, name: str, field: Field, parts: Sequence[Part], rows: int) -> None:
         step_bytes = max(1, field.step_bytes) if field.kind == "array" else TEXT_STEP_BYTES
@@ -67,36 +72,42 @@ class Checker:
         self._is_small = rows * step_bytes <= MAX_CHECKED_AT_ONCE_BYTES
         self._excerpts = Excerpts(name, parts, max(1, _EXCERPT_BYTES // step_bytes))
         self._is_checked = np.zeros(len(self._excerpts), bool)
-        self._are_all_checked = False
-        self._begun: list[Iterator[object]] = []
+        self._is_all_sound = False
+        self._paused: list[Iterator[object]] = []
         """A check that ran out of time, and goes on at the next read."""
         self._damaged: set[tuple[int, int]] = set()
         """The part of each damaged episode, and its number within that."""
 
     def check(self, slots: Slots) -> None:
-        if not self._are_all_checked:
-            if self._is_small or slots.are_kept:
-                for number in self._excerpts.holding(slots, self._is_checked):
-                    for _ in self._check(number):
-                        pass
-            elif not _BUDGET.is_spent():
-                _BUDGET.spend_on(self._checks(slots))
-        for part, episode in self._damaged.copy() if self._damaged else ():
+        """Check the episodes of these rows as far as is due, and raise if one is damaged."""
+        if self._is_all_sound:
+            return
+        if self._is_small or slots.are_kept:
+            for number in self._excerpts.holding(slots, self._is_checked):
+                for _ in self._check_excerpt(number):
+                    pass
+        elif not _BUDGET.is_spent():
+            _BUDGET.spend_on(self._pending_checks(slots))
+        for part, episode in self._damaged.copy():  # another thread may add to the set
             bounds = self._parts[part].episode_bounds(self._name)[episode : episode + 2]
             first, stop = Slots(np.array([part]), bounds[None]).keys()[0]
             if ((first <= (keys := slots.keys())) & (keys < stop)).any():
-                raise self._damage(part, episode)
+                raise self._damage_error(part, episode)
 
-    def _checks(self, slots: Slots) -> Iterator[object]:
+    def _pending_checks(self, slots: Slots) -> Iterator[object]:
+        """Finish the check that ran out of time, and then check the excerpts of these rows."""
         numbers = self._excerpts.holding(slots, self._is_checked)
-        for check in (self._begun.pop() if self._begun else iter(()), *map(self._check, numbers)):
+        for check in (
+            self._paused.pop() if self._paused else iter(()),
+            *map(self._check_excerpt, numbers),
+        ):
             for _ in check:
-                self._begun.append(check)
+                self._paused.append(check)
                 yield None
-                self._begun.pop()
+                self._paused.pop()
 
-    def _check(self, number: int) -> Iterator[object]:
-        """Pauses after each piece."""
+    def _check_excerpt(self, number: int) -> Iterator[object]:
+        """Check one excerpt. It yields after each piece, so that the caller can pause it."""
         at, first, stop = self._excerpts[number]
         part = self._parts[at]
         # Each packet of video has a checksum of its own, which is checked as it is decoded.
@@ -116,13 +127,13 @@ class Checker:
                 self._damaged.update((at, episode) for episode in failing)
                 if not failing:
                     mark.set()
-                elif stop - first == 1:  # it was read, and may not be read again
-                    raise self._damage(at, first)
+                elif stop - first == 1:  # so this is the episode that a read asked for
+                    raise self._damage_error(at, first)
         self._is_checked[number] = True
-        self._are_all_checked = bool(self._is_checked.all())
+        self._is_all_sound = bool(self._is_checked.all()) and not self._damaged
         yield None
 
-    def _damage(self, part: int, episode: int) -> Exception:
+    def _damage_error(self, part: int, episode: int) -> Exception:
         number = episode + sum(earlier.entry.episodes for earlier in self._parts[:part])
         cause = f"{self._name} of episode {number} fails its checksum"
         return nodes.damaged(self._parts[part].column(self._name).file.path, cause)

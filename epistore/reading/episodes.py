@@ -1,4 +1,4 @@
-"""Some episodes of a snapshot, in some order: all that the rest of the package reads them by."""
+"""Some episodes of a snapshot, in some order. The rest of the package reads a store by these."""
 
 import math
 import zlib
@@ -24,9 +24,10 @@ _SCAN_BYTES = 2**22
 
 
 class StoredEpisodes:
-    """An episode is named by its position here. `indices` holds the store's own numbers.
+    """The episodes of a view. This is the `sampling.episodes.Episodes` of a real store.
 
-    With `resize`, all frames are read at that size.
+    Methods name an episode by its position here, and `indices` holds its number in the store. With
+    `resize`, all frames are read at that size.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class StoredEpisodes:
             if resize.field(field) != field
         }
         self.fields = snapshot.fields | self._resized
+        self._readers: dict[str, FieldReader] = {}
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Small: consecutive indices cost next to nothing, and a sorted subset bits per index."""
+        """The indices pickle as compressed differences, so that even a large view stays small."""
         planes = np.diff(self.indices, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
         return _restore, (self.snapshot, zlib.compress(planes.tobytes()), self.resize)
 
@@ -81,14 +83,32 @@ class StoredEpisodes:
         return StoredEpisodes(self.snapshot, self.indices, resize)
 
     def values(self, name: str) -> FieldReader:
-        is_resized = name.removeprefix(f"{FINAL}/") in self._resized
-        return self.snapshot.reader(name, self.resize if is_resized else None)
+        """The reader of a field, of "masks" or of "final/<field>"."""
+        if name not in self._readers:
+            is_resized = name.removeprefix(f"{FINAL}/") in self._resized
+            self._readers[name] = self.snapshot.reader(name, self.resize if is_resized else None)
+        return self._readers[name]
 
     def locations(self, positions: Array | slice) -> tuple[Array, Array]:
+        """The part that each of these episodes lies in, and its first row there."""
         indices = self.indices[positions]
         return self.snapshot.part_of[indices], self.snapshot.first_rows[indices]
 
+    def step_slots(self, positions: Array, steps: Array) -> Slots:
+        """One sample of one slot for each of these steps of these episodes."""
+        parts, first_rows = self.locations(positions)
+        return Slots(parts, (first_rows + steps)[:, None])
+
+    def step_blocks(self, size: int) -> Iterator[tuple[Array, Array]]:
+        """Every step, `size` at a time, as its episode's position and its number in that."""
+        ends = np.cumsum(self.lengths)
+        for start in range(0, int(self.lengths.sum()), size):
+            numbers = np.arange(start, min(start + size, ends[-1]))
+            positions = ends.searchsorted(numbers, side="right")
+            yield positions, numbers - (ends[positions] - self.lengths[positions])
+
     def final_slots(self, positions: Array) -> Slots:
+        """The rows of these episodes in any "final/<field>", which has one row per episode."""
         indices = self.indices[positions]
         parts = self.snapshot.part_of[indices]
         return Slots(parts, (indices - self.snapshot.first_episodes[parts])[:, None])
@@ -102,6 +122,7 @@ class StoredEpisodes:
         return checksums
 
     def take(self, name: str, slots: Slots) -> Array:
+        """Read these slots of a field into a new array."""
         reader = self.values(name)
         reader.open(slots.parts)  # damaged metadata must not get as far as an allocation
         return take(reader, slots)
@@ -117,8 +138,9 @@ class StoredEpisodes:
         return next(part.attrs(number, number + 1))
 
     def all_attrs(self) -> Iterator[Attrs]:
-        """Neighbouring episodes are read together."""
+        """The attrs of each episode in turn. Those of neighbouring episodes are read together."""
         parts = self.snapshot.part_of[self.indices]
+        # Opens all columns at once, which saves waiting for a server part by part.
         self.snapshot.each_part(lambda part: part.column(ATTRS), np.unique(parts))
         breaks = np.flatnonzero((np.diff(self.indices) != 1) | (np.diff(parts) != 0)) + 1
         for run in np.split(self.indices, breaks) if len(self) else ():
@@ -126,7 +148,7 @@ class StoredEpisodes:
             yield from part.attrs(number, number + len(run))
 
     def attr_values(self, key: str) -> list[Any]:
-        """None where an episode lacks the key. If all do, it is taken for a misspelling."""
+        """One attr of each episode, or None where it is absent. A key that none has is refused."""
         values: list[Any] = []
         keys: set[str] = set()
         for attrs in self.all_attrs():
@@ -144,15 +166,11 @@ class StoredEpisodes:
 
         With `dimensions`, each value is flattened and only those are read.
         """
-        field, ends = self.fields[name], np.cumsum(self.lengths)
+        field = self.fields[name]
         width = len(range(math.prod(field.shape))[dimensions or slice(None)])
         stride = max(1, _SCAN_BYTES // max(32, width * field.dtype.itemsize))
-        for start in range(0, int(self.lengths.sum()), stride):
-            steps = np.arange(start, min(start + stride, ends[-1]))
-            positions = np.searchsorted(ends, steps, side="right")
-            parts, first_rows = self.locations(positions)
-            steps -= ends[positions] - self.lengths[positions]
-            slots = Slots(parts, (first_rows + steps)[:, None])
+        for positions, steps in self.step_blocks(stride):
+            slots = self.step_slots(positions, steps)
             if dimensions is None:
                 values = self.take(name, slots)
             else:

@@ -10,7 +10,7 @@ from epistore.core.slots import Slots
 from epistore.format.part import Part
 
 TEXT_STEP_BYTES = 64
-"""A guess, by which to cut fields whose steps vary in size."""
+"""A guess at the size of a step that varies in size, by which to cut its column into excerpts."""
 
 
 class Excerpt(NamedTuple):
@@ -21,12 +21,12 @@ class Excerpt(NamedTuple):
 
 
 def first_episodes(bounds: Array, rows: int) -> Array:
-    """Cuts a column into excerpts of about so many rows, or of one episode if that has more."""
+    """The first episode of each excerpt, which has about `rows` rows or one longer episode."""
     return np.flatnonzero(np.diff(bounds[:-1] // rows, prepend=-1))
 
 
 class Excerpts:
-    """Those of a field in all parts, numbered in order."""
+    """The excerpts of one field in all parts, numbered in order."""
 
     def __init__(self, name: str, parts: Sequence[Part], rows: int) -> None:
         none = np.zeros(0, np.int64)
@@ -48,7 +48,10 @@ class Excerpts:
         return Excerpt(part, int(self._firsts[number]), stop)
 
     def holding(self, slots: Slots, skipped: Array) -> list[int]:
-        """The excerpts that these slots lie in, in order of use, without the `skipped` ones."""
+        """The numbers of the excerpts that these slots lie in, in order of use.
+
+        `skipped` has a bool for each excerpt, and those that are true are left out.
+        """
         # A sample lies within one episode, so any of its real rows will do.
         keys = slots.keys().max(axis=1, initial=-1)
         numbers = self._first_keys.searchsorted(keys[keys >= 0], side="right") - 1

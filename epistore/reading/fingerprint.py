@@ -11,7 +11,7 @@ from epistore.reading.episodes import StoredEpisodes
 
 
 def fingerprint_of(episodes: StoredEpisodes) -> str:
-    """It does not depend on where the store lies, or on how its episodes are laid out in parts."""
+    """The same wherever the store lies, and however its episodes are laid out in parts."""
     fields = sorted((name, str(field), field.names) for name, field in episodes.fields.items())
     digest = hashlib.sha256(ascii(fields).encode())
     if len(episodes):
@@ -23,7 +23,7 @@ def fingerprint_of(episodes: StoredEpisodes) -> str:
 
 
 def _final_checksums(episodes: StoredEpisodes, name: str) -> Array:
-    """-1 where an episode has no final observation."""
+    """The checksum of each episode's final observation in a field, or -1 where it has none."""
 
     def of_part(part: Part) -> Array:
         if name not in part.has_final:

@@ -1,8 +1,8 @@
 """Each episode's id.
 
-It is a digest of the episode's length and of the checksums of its numbers, which no codec changes.
-So nothing has to be stored or read for it. Further episodes with the same digest count on from
-"-2". A change that would give an episode another id writes the old one into its attrs.
+An id is a digest of the episode's length and of the checksums of its numeric fields, which no codec
+changes. So nothing has to be stored or read for it. Further episodes with the same digest get "-2",
+"-3" and so on appended. An edit that would change an id writes the old one into the attrs.
 """
 
 import re
@@ -24,8 +24,8 @@ from epistore.reading.snapshot import Snapshot
 _BOOKKEEPING = re.compile(r"(^|[/_.])(ids?|uid|idx|index|time|timestamps?)$", re.I)
 
 
-def telling_fields(fields: Mapping[str, Field]) -> list[str]:
-    """The recorded arrays that say what happened: not which step or episode it was."""
+def content_fields(fields: Mapping[str, Field]) -> list[str]:
+    """The recorded arrays that say what happened, without indices, ids and timestamps."""
     return [
         name
         for name, field in fields.items()
@@ -34,15 +34,19 @@ def telling_fields(fields: Mapping[str, Field]) -> list[str]:
 
 
 def id_columns(fields: Mapping[str, Field]) -> list[str]:
-    """The observations and actions. Actions alone may agree by chance, so else all numbers."""
-    names = [name for name in telling_fields(fields) if not is_frames(without_next(name))]
+    """The columns that ids are made from.
+
+    These are the observations and actions, without frames. Actions alone may agree by chance, so
+    without observations they are all numeric fields, and without any of those the attrs.
+    """
+    names = [name for name in content_fields(fields) if not is_frames(without_next(name))]
     if observations := [name for name in names if in_group(name, "observations")]:
         return observations + [name for name in names if in_group(name, "actions")]
     return names or [ATTRS]
 
 
 def digests_of(snapshot: Snapshot, names: Sequence[str]) -> Array:
-    """For each episode, of its length and these columns, whatever their names and order."""
+    """A digest of each episode's length and these columns, whatever their names and order."""
     total = np.zeros(len(snapshot.lengths), np.uint64)
     for name in names:
         total += scramble(snapshot.checksums(name).astype(np.uint64), 1)
@@ -50,7 +54,7 @@ def digests_of(snapshot: Snapshot, names: Sequence[str]) -> Array:
 
 
 class Ids:
-    """Of all episodes of a snapshot, as two numbers each."""
+    """The ids of all episodes of a snapshot, each held as a digest and the number of the copy."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.digests = digests_of(snapshot, id_columns(snapshot.fields))
@@ -62,6 +66,7 @@ class Ids:
         self._count_copies()
 
     def texts(self, episodes: Array) -> list[str]:
+        """The ids of these episodes, as users see them."""
         texts = self.digests[episodes].astype(">u8").tobytes().hex(" ", 8).split()
         copies = self.copies[episodes]
         for at in np.flatnonzero(copies > 1).tolist():
@@ -69,7 +74,7 @@ class Ids:
         return texts
 
     def find(self, ids: Sequence[str]) -> Array:
-        """The numbers of these episodes in the store."""
+        """The store's numbers of the episodes with these ids."""
         for malformed in (each for each in ids if not re.fullmatch(ID_PATTERN, each)):
             raise UsageError(
                 f"episodes are named by integers or by their `store.ids`, not {str(malformed)!r}."
@@ -82,12 +87,12 @@ class Ids:
 
     @cached_property
     def shared(self) -> Array:
-        """In order, the episodes whose digest another has too."""
+        """The numbers of the episodes whose digest another has too, in order."""
         ordered = np.sort(self.digests)
         return np.flatnonzero(np.isin(self.digests, ordered[1:][ordered[1:] == ordered[:-1]]))
 
     def _count_copies(self) -> None:
-        """An id that an earlier episode has is not given again, so appending changes none."""
+        """Number the episodes that share a digest, in order, so that appending changes no id."""
         taken: set[tuple[int, int]] = set()
         highest: dict[int, int] = {}
         digests, copies = self.digests[self.shared].tolist(), self.copies[self.shared].tolist()
@@ -103,14 +108,14 @@ _KNOWN: WeakKeyDictionary[Snapshot, Ids] = WeakKeyDictionary()
 
 
 def ids_of(snapshot: Snapshot) -> Ids:
-    """Worked out once for all views of a snapshot."""
+    """A snapshot's ids, which are worked out once for all its views."""
     if snapshot not in _KNOWN:
         _KNOWN[snapshot] = Ids(snapshot)
     return _KNOWN[snapshot]
 
 
 def hand_on_ids(snapshot: Snapshot, later: Snapshot) -> None:
-    """`later` has the same episodes, so it need not open every part to work them out again."""
+    """Give a snapshot's ids to a later one with the same episodes, to save opening every part."""
     if snapshot in _KNOWN:
         _KNOWN[later] = _KNOWN[snapshot]
 

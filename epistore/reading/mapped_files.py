@@ -1,4 +1,4 @@
-"""Fetching from a store on this machine, which is to map its files."""
+"""Reading a store on this machine, by mapping its files into memory."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from epistore.reading.checking import Checker
 from epistore.reading.field_reader import Fetcher
 from epistore.reading.row_table import RowTable
 
-# A process may hold only so many mappings, so a field whose columns are smaller than this is
-# copied instead. But every worker pays for its own copy, so only a small field is.
+# A process may hold only so many mappings, so columns that are on average smaller than the first
+# size are copied instead. Every worker pays for its own copy, so the second limits their total.
 MIN_MAPPED_BYTES = 2**16
 _MAX_COPIED_BYTES = 2**23
-# Touching a mapped page that has been cut off is a bus error. Sizes are checked before mapping,
-# and afterwards for as many parts of a batch as takes no noticeable time.
+# Touching a mapped page of a file that was cut short is a bus error. So each read checks the sizes
+# of two of its files, and of one more for each so many bytes, which takes no noticeable time.
 _BYTES_PER_SIZE_CHECK = 2**20
 
 
@@ -36,16 +36,19 @@ class MappedFiles(Fetcher):
     def __init__(self, name: str, field: Field, parts: Sequence[Part], uses_table: bool) -> None:
         super().__init__(name, field, parts, uses_table)
         self._opened: set[int] = set()
+        self._columns: dict[int, Column] = {}
+        self._step_bytes = field.step_bytes
         self._is_in_table = np.zeros(len(parts), bool)
         self._are_all_in_table = False
-        total = sum(self.rows) * field.step_bytes
+        total = sum(self.row_counts) * field.step_bytes
         most_copied = min(MIN_MAPPED_BYTES * len(parts), max(_MAX_COPIED_BYTES, PAGE * len(parts)))
         self._maps_table = total > most_copied
         # A file can only be mapped at a page boundary, and it must start at a whole row.
         stride = PAGE // math.gcd(PAGE, field.step_bytes) if self._maps_table else 1
-        self.first_rows = np.cumsum([-(-rows // stride) * stride for rows in (1, *self.rows)])
+        self.first_rows = np.cumsum([-(-rows // stride) * stride for rows in (1, *self.row_counts)])
         self._tables: list[tuple[RowTable, Region | None]] = []
-        """If two threads made one at once, both use the first."""
+        """The table and its mapped region. A list, since two threads may each make one at once:
+        both then use the first."""
 
     @property
     def table(self) -> RowTable:
@@ -55,11 +58,11 @@ class MappedFiles(Fetcher):
         if self._are_all_in_table:
             return
         for part in set(parts[~self._is_in_table[parts]].tolist()) - self._opened:
-            column = self.parts[part].column(self.name)
+            column = self._columns[part] = self.parts[part].column(self.name)
             is_plain = column.plain_file is not None or self.parts[part].amends(self.name)
             if not (self.uses_table and is_plain):
                 column.map()
-            elif self._place(part, column):
+            elif self._add_to_table(part, column):
                 self._is_in_table[part] = True
                 self._are_all_in_table = bool(self._is_in_table.all())
             self._opened.add(part)
@@ -69,18 +72,16 @@ class MappedFiles(Fetcher):
         self.open(parts)
         touched = [0]
         if len(self.parts) > 1:
-            size = len(parts) * slots.width * self.field.step_bytes
-            touched = np.flatnonzero(np.bincount(parts))[
-                : 2 + size // _BYTES_PER_SIZE_CHECK
-            ].tolist()
+            count = 2 + len(parts) * slots.width * self._step_bytes // _BYTES_PER_SIZE_CHECK
+            touched = np.bincount(parts).nonzero()[0][:count].tolist()
         for part in touched if len(parts) else ():
-            self.parts[part].column(self.name).check_not_cut()
+            self._columns[part].check_not_cut()
         self._checker.check(slots)
         return self._are_all_in_table or self._is_in_table[parts]
 
     def read_ahead(self, index: Array) -> None:
         if (region := self._tables[0][1]) is not None:
-            rows, step_bytes = np.sort(index, axis=None), self.field.step_bytes
+            rows, step_bytes = np.sort(index, axis=None), self._step_bytes
             gaps = np.flatnonzero(np.diff(rows) > 1)
             starts, stops = rows[np.append(0, gaps + 1)], rows[np.append(gaps, -1)] + 1
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
@@ -88,11 +89,11 @@ class MappedFiles(Fetcher):
 
     @cached_property
     def _checker(self) -> Checker:
-        return Checker(self.name, self.field, self.parts, sum(self.rows))
+        return Checker(self.name, self.field, self.parts, sum(self.row_counts))
 
-    def _place(self, part: int, column: Column) -> bool:
+    def _add_to_table(self, part: int, column: Column) -> bool:
         """Make a part's rows appear in the table. False if the process has no room for that."""
-        count, step_bytes = int(self.first_rows[-1]), self.field.step_bytes
+        count, step_bytes = int(self.first_rows[-1]), self._step_bytes
         if not self._tables and may_reserve(count * step_bytes):
             with suppress(OSError, OverflowError, MemoryError):
                 if self._maps_table:

@@ -1,4 +1,4 @@
-"""A few bytes by which another process finds the same snapshot, whatever is committed later."""
+"""How a pickled store names its snapshot, so that another process finds it after later commits."""
 
 import hashlib
 from contextlib import suppress
@@ -14,23 +14,31 @@ from epistore.io.transfer import RefusedError
 from epistore.reading.origin import record_at
 
 
-class Mark(NamedTuple):
-    """Within a lineage, parts, fields and amendments are only ever added."""
+class CommitMark(NamedTuple):
+    """Names one commit by how much of each thing the record had.
+
+    That is enough because a lineage only ever gains parts, fields and amendments. A change that
+    takes something away starts a new lineage, and keeps the old one's record in the retired folder.
+    """
 
     lineage: str
     parts: int
     fields: int
     serial: int
+    """The number of the latest amendment."""
     digest: bytes
 
 
-def mark_of(record: Record) -> Mark:
+def mark_of(record: Record) -> CommitMark:
     contents = [(part.folders, part.amendments) for part in record.parts]
     digest = hashlib.sha256(repr(contents).encode()).digest()[:8]
-    return Mark(record.lineage, len(record.parts), len(record.fields), last_serial(record), digest)
+    return CommitMark(
+        record.lineage, len(record.parts), len(record.fields), last_serial(record), digest
+    )
 
 
-def marked_record(root: Path | RemotePath, mark: Mark) -> Record:
+def marked_record(root: Path | RemotePath, mark: CommitMark) -> Record:
+    """The record as it was when it had this mark."""
     if not mark.parts:  # an empty record is not retired, since it names nothing worth keeping
         return Record(lineage=mark.lineage, complete=True)
     record = record_at(root, partial=True)
@@ -50,6 +58,7 @@ def marked_record(root: Path | RemotePath, mark: Mark) -> Record:
 
 
 def _as_it_was(part: PartEntry, serial: int, fields: set[str]) -> PartEntry:
+    """A part without the amendments after `serial`, and without the fields that came later."""
     if not part.is_amended:
         return part
     return replace(

@@ -16,7 +16,7 @@ from epistore.io.transfer import MissingError, retried
 
 
 def origin_of(source: str | os.PathLike[str]) -> Path | RemotePath:
-    """No request is made."""
+    """A user's path or URL as a resolved folder or a remote path. No request is made."""
     # A Path turns "s3://" into "s3:/".
     address = re.sub(r"^([a-z][a-z0-9+]+:/)(?!/)", r"\1/", os.fspath(source))
     path = local_path(address)
@@ -24,7 +24,7 @@ def origin_of(source: str | os.PathLike[str]) -> Path | RemotePath:
 
 
 def record_at(root: Path | RemotePath, partial: bool = False) -> Record:
-    """An unfinished store is refused, unless `partial` is set."""
+    """The store's commit record. An unfinished store is refused, unless `partial` is set."""
     if isinstance(root, Path):
         return read_record(root) if partial else read_whole_record(root)
     return fetch_record(root, partial)[1]

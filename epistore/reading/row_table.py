@@ -10,9 +10,9 @@ import numpy as np
 from epistore.core.fields import Field
 from epistore.core.rows import Array, as_bytes
 
-# The first of two copies is made in pieces that stay in a core's cache.
+# `take_windows` copies by way of a temporary array, in pieces that stay in a core's cache.
 _CACHED_BYTES = 2**17
-# From here on, a call per sample costs less than a second copy.
+# For samples of this size or more, a call per sample costs less than a temporary array.
 _WIDE_SAMPLE_BYTES = 2**15
 
 
@@ -21,7 +21,7 @@ def zeroed_bytes(size: int) -> Array:
 
 
 class RowTable:
-    """Row 0 is all zeros, so padding is a row like any other."""
+    """An array of rows. Row 0 is all zeros, so padding is a row like any other."""
 
     def __init__(
         self, field: Field, count: int, new_memory: Callable[[int], Array] = zeroed_bytes
@@ -45,7 +45,7 @@ class RowTable:
             out[... if at is None else at] = self.rows.take(index, axis=0, mode="clip")
 
     def take_windows(self, first_rows: Array, out: Array, at: Array | None) -> None:
-        """As `take`, of consecutive rows into a contiguous array. It copies a window at a time."""
+        """As `take`, for consecutive rows from each of `first_rows` on, into a contiguous `out`."""
         windows = self._windows_of(out.shape[1])
         out, count = out.reshape(-1).view(windows.dtype), 1 + _CACHED_BYTES // windows.itemsize
         for start in range(0, len(first_rows), count):

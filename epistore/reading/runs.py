@@ -22,24 +22,33 @@ def read_in_runs(
     resize: Resize | None,
     is_cold: bool,
 ) -> None:
-    """A row that is wanted again, as by edge padding, is read once and then copied.
+    """Carry out reads by asking the columns for runs: neighbouring rows with neighbouring targets.
 
-    The targets must be contiguous.
+    A row that is wanted again, as by edge padding, is decoded once and then copied. Each read's
+    `out` must be contiguous. With `is_cold`, the disk is told of all runs before the first is read.
     """
     outs = [out.reshape(math.prod(out.shape[:2]), *out.shape[2:]) for _, out, _ in reads]
-    wanted = [_wanted(read, target, outs[target], field) for target, read in enumerate(reads)]
+    wanted = [_real_slots(read, target, outs[target], field) for target, read in enumerate(reads)]
     targets, places, keys = wanted[0] if len(wanted) == 1 else np.hstack(wanted)
     if not len(keys):
         return
+    # Slot i wants the row `keys[i]` at `outs[targets[i]][places[i]]`. A run is made of the slots
+    # that are the first to want their row, and ends where the row, place or target jumps.
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     new = np.sort(first)
     breaks = (np.diff(keys[new]) != 1) | (np.diff(places[new]) != 1)
     bounds = np.flatnonzero(np.concatenate([[True], breaks | (np.diff(targets[new]) != 0), [True]]))
-    heads = new[bounds[:-1]]
-    starts = Slots.of_keys(keys[heads])
+    run_starts = new[bounds[:-1]]
+    starts = Slots.of_keys(keys[run_starts])
     columns = {part: parts[part].column(name) for part in set(starts.parts.tolist())}
     by_kind: dict[type[Column], list[Run]] = {}
-    described = (starts.parts, starts.rows[:, 0], np.diff(bounds), targets[heads], places[heads])
+    described = (
+        starts.parts,
+        starts.rows[:, 0],
+        np.diff(bounds),
+        targets[run_starts],
+        places[run_starts],
+    )
     for part, row, length, target, place in zip(*(a.tolist() for a in described), strict=True):
         column = columns[part]
         by_kind.setdefault(type(column), []).append(Run(column, row, length, outs[target], place))
@@ -53,7 +62,7 @@ def read_in_runs(
                 kind.read_resized(runs, resize)
     except RowError as error:
         part = next(n for n, column in columns.items() if str(column.file.path) == error.path)
-        raise _by_episode_and_step(error, name, parts, part) from error
+        raise _damage_error(error, name, parts, part) from error
     if len(new) < len(keys):
         origins = first[inverse]
         for repeat in np.flatnonzero(origins != np.arange(len(origins))).tolist():
@@ -61,7 +70,8 @@ def read_in_runs(
             outs[targets[repeat]][places[repeat]] = outs[targets[origin]][places[origin]]
 
 
-def _by_episode_and_step(error: RowError, name: str, parts: Sequence[Part], at: int) -> StoreError:
+def _damage_error(error: RowError, name: str, parts: Sequence[Part], at: int) -> StoreError:
+    """Names the episode and step of a row that failed to decode in the part `at`."""
     bounds = parts[at].episode_bounds(name)
     within = int(np.searchsorted(bounds, error.row, "right")) - 1
     episode = sum(part.entry.episodes for part in parts[:at]) + within
@@ -73,8 +83,8 @@ def _by_episode_and_step(error: RowError, name: str, parts: Sequence[Part], at: 
     )
 
 
-def _wanted(read: Read, target: int, out: Array, field: Field) -> Array:
-    """Write a read's padding. Returns the target, place and key of each real slot."""
+def _real_slots(read: Read, target: int, out: Array, field: Field) -> Array:
+    """Write a read's padding into `out`. Returns the target, place and key of each real slot."""
     slots, _, at = read
     count, width = slots.rows.shape
     wanted = np.empty((3, count, width), np.int64)

@@ -1,6 +1,6 @@
 """Which episodes the arguments of `select` mean. Each function gives their positions."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ _STEPS_PER_READ = 2**16
 
 
 def chosen_by(episodes: StoredEpisodes, which: Any) -> Array:
+    """The episodes that `select(which)` means."""
     if callable(which):
         return np.flatnonzero([bool(which(attrs)) for attrs in episodes.all_attrs()])
     if isinstance(which, slice):
@@ -31,13 +32,13 @@ def chosen_by(episodes: StoredEpisodes, which: Any) -> Array:
 
 
 def numbers_and_ids(which: Any) -> list[Any]:
-    """One or several, also in an array or a tensor, as a list."""
+    """One or several episodes' numbers or ids, also in an array or a tensor, as a list."""
     items = which.tolist() if hasattr(which, "tolist") else which
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def named(episodes: StoredEpisodes, items: list[Any]) -> Array:
-    """Each item is an episode's number or its id."""
+    """The episodes with these numbers or ids, in the same order."""
     if ids := [item for item in items if isinstance(item, str)]:
         position_of = np.full(len(episodes.snapshot.lengths), -1)
         position_of[episodes.indices] = np.arange(len(episodes))
@@ -62,7 +63,7 @@ def in_split(episodes: StoredEpisodes, split: Any) -> Array:
 
 
 def with_value(episodes: StoredEpisodes, key: str, wanted: Any) -> Array:
-    """Those in which the attr has that value, or one of those values, at any step."""
+    """The episodes in which an attr has the wanted value, or one of several, at any step."""
     options = _options(wanted)
     if key == REJECTED and all(isinstance(option, bool | np.bool_) for option in options):
         return np.flatnonzero([bool(each.get(key)) in options for each in episodes.all_attrs()])
@@ -77,19 +78,12 @@ def with_value(episodes: StoredEpisodes, key: str, wanted: Any) -> Array:
     if not (episodes.fields.get(key) == TEXT or (key in TASKS and timeline.changes)):
         return np.flatnonzero([is_wanted(value) for value in episodes.attr_values(key)])
     is_found = np.zeros(len(episodes), bool)
-    for positions, steps in _all_steps(episodes.lengths):
+    for positions, steps in episodes.step_blocks(_STEPS_PER_READ):
         is_found[positions[[is_wanted(value) for value in timeline.at(positions, steps)]]] = True
     return np.flatnonzero(is_found)
 
 
 def _options(wanted: Any) -> list[Any]:
+    """The wanted value, or each of several, as a list."""
     wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
     return list(wanted) if isinstance(wanted, list | tuple | range | Set) else [wanted]
-
-
-def _all_steps(lengths: Array) -> Iterator[tuple[Array, Array]]:
-    ends = np.cumsum(lengths)
-    for start in range(0, int(lengths.sum()), _STEPS_PER_READ):
-        rows = np.arange(start, min(start + _STEPS_PER_READ, ends[-1]))
-        positions = ends.searchsorted(rows, side="right")
-        yield positions, rows - (ends - lengths)[positions]

@@ -16,14 +16,14 @@ from epistore.format.record import PartEntry, Record, to_fields
 from epistore.io.path import RemotePath
 from epistore.reading.field_reader import Fetcher, FieldReader
 from epistore.reading.mapped_files import MappedFiles
-from epistore.reading.marks import Mark, mark_of, marked_record
+from epistore.reading.marks import CommitMark, mark_of, marked_record
 from epistore.reading.origin import record_at
 
 T = TypeVar("T")
 
 
 class Snapshot:
-    """Of a store that is read where it lies. `CachedSnapshot` is for one that is fetched."""
+    """A store that is read where it lies. `CachedSnapshot` is for one that is fetched."""
 
     _FETCHER: type[Fetcher] = MappedFiles
 
@@ -42,12 +42,12 @@ class Snapshot:
         bounds = self._bounds()
         counts = np.array([entry.episodes for entry in record.parts], np.int64)
         self.first_episodes: Array = np.cumsum(counts) - counts
-        """Per part. The arrays below are per episode."""
+        """For each part, the number of its first episode. The arrays below are per episode."""
         self.part_of: Array = np.repeat(np.arange(len(counts)), counts)
         self.first_rows: Array = _end_to_end([edges[:-1] for edges in bounds], np.int64)
         self.lengths: Array = _end_to_end([np.diff(edges) for edges in bounds], np.int64)
         self.history = object()
-        """Shared with the snapshots that differ from this one only by episodes at the end."""
+        """A token that `refreshed` passes on for as long as episodes were only appended."""
         self._readers: dict[tuple[str, Resize | None], FieldReader] = {}
 
     @classmethod
@@ -59,7 +59,7 @@ class Snapshot:
         record = self.current_record()
         if record.parts == self.record.parts:
             return self
-        now = self._with(record)
+        now = self._with_record(record)
         if record.parts and not self.fields.items() <= now.fields.items():
             raise StoreError(
                 f"{self.root}: fields were dropped, renamed or replaced since the store was "
@@ -78,7 +78,7 @@ class Snapshot:
         return self._map(function, chosen)
 
     def reader(self, name: str, resize: Resize | None = None) -> FieldReader:
-        """Of a field, of "masks" or of "final/<field>"."""
+        """The reader of a field, of "masks" or of "final/<field>"."""
         if (name, resize) not in self._readers:
             field = FLAG if name == MASKS else self.fields[name.removeprefix(f"{FINAL}/")]
             reader = FieldReader(self._FETCHER, name, field, self.parts, resize)
@@ -103,7 +103,7 @@ class Snapshot:
         return _reopen, (str(self.root), mark_of(self.record))
 
     def _is_start_of(self, other: "Snapshot") -> bool:
-        """Small parts may have been joined, which moves episodes and does not change them."""
+        """Whether `other` begins with the same episodes, even if small parts were joined since."""
         count = len(self.lengths)
         with suppress(StoreError):  # what was cleaned away cannot be compared
             return np.array_equal(other.lengths[:count], self.lengths) and all(
@@ -112,20 +112,21 @@ class Snapshot:
             )
         return False
 
-    def _with(self, record: Record) -> "Snapshot":
+    def _with_record(self, record: Record) -> "Snapshot":
         return Snapshot(self.root, record, self.parts)
 
     def _new_part(self, entry: PartEntry) -> Part:
         return Part(self.root, entry, self.fields)
 
     def _bounds(self) -> list[Array]:
+        """For each part, the first row of each episode and the end of the last."""
         return [part.bounds for part in self.parts]
 
     def _map(self, function: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
         return [function(part) for part in parts]
 
 
-def _reopen(path: str, mark: Mark) -> Snapshot:
+def _reopen(path: str, mark: CommitMark) -> Snapshot:
     """The very same snapshot in another process."""
     return Snapshot(Path(path), marked_record(Path(path), mark))
 

@@ -9,7 +9,6 @@ from epistore.core.caching import cached_property
 from epistore.core.errors import UsageError
 from epistore.core.fields import TEXT
 from epistore.core.rows import Array, object_rows
-from epistore.core.slots import Slots
 
 if TYPE_CHECKING:
     from epistore.reading.episodes import Attrs, StoredEpisodes
@@ -19,6 +18,8 @@ _SLACK_SECONDS = 1e-4
 
 
 class Span(NamedTuple):
+    """The steps `start:stop` of an episode, over which a value holds."""
+
     start: int
     stop: int
     value: Any
@@ -31,14 +32,14 @@ def spans_of(values: Array) -> list[Span]:
 
 
 def list_keys(key: str) -> tuple[str, str]:
-    """The attrs in which an earlier ingest says when each text of `attrs[key + "s"]` holds."""
+    """The attrs in which versions 0.1 and 0.2 say when each text of `attrs[key + "s"]` holds."""
     return f"{key}_indices", f"{key}_timestamps"
 
 
 class Timeline:
-    """A step's value is its text in the field `key` or, where that is empty, `attrs[key]`.
+    """The value of one attr at each step: its text in the field `key`, or else `attrs[key]`.
 
-    Earlier releases wrote no such field. They listed an episode's texts in its attrs, beside
+    Versions 0.1 and 0.2 wrote no such field. They listed an episode's texts in its attrs, beside
     either their numbers in the field `<key>_index` or the times from which they hold.
     """
 
@@ -58,12 +59,12 @@ class Timeline:
         return np.where(own != "", own, self._attrs[0][positions])
 
     def spans(self, position: int) -> list[Span]:
-        """One episode from its first step to its last. No other is read."""
+        """One episode's values from its first step to its last. No other episode is read."""
         alone = Timeline(self._episodes.only(np.array([position])), self._key)
         return spans_of(alone.at(0, np.arange(self._episodes.lengths[position])))
 
     def own(self, positions: Array, steps: Array) -> Array:
-        """The texts of these steps themselves, which are empty where the attr holds."""
+        """The texts that these steps have of their own. Empty where the episode's attr holds."""
         texts = np.full(len(steps), "", object)
         if self._has_field:
             texts = self._read(self._key, positions, steps)
@@ -76,7 +77,7 @@ class Timeline:
 
     @cached_property
     def _attrs(self) -> tuple[Array, dict[int, "Attrs"]]:
-        """Every episode's attr, and all attrs of those that list their texts."""
+        """Each episode's value of the attr, and by position all attrs of those that list texts."""
         values, listed = [], {}
         numbers, times = list_keys(self._key)
         for position, attrs in enumerate(self._episodes.all_attrs()):
@@ -87,6 +88,7 @@ class Timeline:
         return object_rows(values), listed
 
     def _from_lists(self, position: int, steps: Array) -> Array:
+        """The texts of some steps of an episode that lists its texts in its attrs."""
         attrs, (numbers, times) = self._attrs[1][position], list_keys(self._key)
         texts, positions = [*map(str, attrs[f"{self._key}s"])], np.full(len(steps), position)
         fields, index = self._episodes.fields, f"{self._key}_index"
@@ -94,22 +96,25 @@ class Timeline:
             text_of = dict(zip(attrs[numbers], texts, strict=True))
             found = self._read(index, positions, steps).tolist()
             if unknown := set(found) - text_of.keys():
-                raise self._unknown(position, f"its attrs have no text for {index} {min(unknown)}")
+                raise self._no_text_error(
+                    position, f"its attrs have no text for {index} {min(unknown)}"
+                )
             return object_rows([text_of[number] for number in found])
         if attrs.get(times) and "timestamp" in fields:
             seconds = self._read("timestamp", positions, steps)
         elif attrs.get(times) and attrs.get("fps"):
             seconds = steps / attrs["fps"]
         else:
-            raise self._unknown(position, f"the store lacks the field {index!r} or 'timestamp'")
+            raise self._no_text_error(
+                position, f"the store lacks the field {index!r} or 'timestamp'"
+            )
         latest = np.searchsorted(attrs[times], seconds + _SLACK_SECONDS, side="right") - 1
         return object_rows(texts)[np.maximum(latest, 0)]
 
     def _read(self, name: str, positions: Array, steps: Array) -> Array:
-        parts, first_rows = self._episodes.locations(positions)
-        return self._episodes.take(name, Slots(parts, (first_rows + steps)[:, None])).reshape(-1)
+        return self._episodes.take(name, self._episodes.step_slots(positions, steps)).reshape(-1)
 
-    def _unknown(self, position: int, cause: str) -> UsageError:
+    def _no_text_error(self, position: int, cause: str) -> UsageError:
         number = self._episodes.indices[position]
         return UsageError(
             f"the {self._key} of episode {number} changes, but {cause}. Ingest it again, or give "

@@ -1,4 +1,4 @@
-"""The document of a `Preprocessing`, from the samplers that training used."""
+"""Writing down what the samplers of training do, as the JSON document of a `Preprocessing`."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ from epistore.sampling.placed import PlacedSampler
 from epistore.sampling.plan import Batch
 from epistore.sampling.rate import FPS, Rate
 from epistore.sampling.renamed import RenamedSampler
-from epistore.sampling.sampler import Sampler, Wrapper
+from epistore.sampling.sampler import Sampler, SamplerWrapper
 from epistore.sampling.saving import to_json
 from epistore.sampling.sequences import SequenceSampler
 from epistore.sampling.window_spec import FieldWindow
@@ -32,7 +32,7 @@ from epistore.sampling.windows import WindowSampler
 
 Document = dict[str, Any]
 
-# What only follows from acting, so a robot cannot know it of the step that it is at.
+# These follow from acting, so a robot cannot know them yet for its present step.
 _OUTCOMES = ("actions", "rewards", "terminated", "truncated", "discount", "next")
 _TRIAL_SAMPLES = 8
 
@@ -42,17 +42,22 @@ def preprocessing_of(
 ) -> Preprocessing:
     base, wrappers = _unwrapped(sampler, source)
     functions: dict[str, BatchFunction] = {}
-    stages = [_stage(wrapper, source, functions) for wrapper in wrappers]
+    stages = [_describe_stage(wrapper, source, functions) for wrapper in wrappers]
     renames = [wrapper for wrapper in wrappers if isinstance(wrapper, RenamedSampler)]
-    document = {"format": FORMAT, **_steps(base, renames, fps), "stages": stages, "crops": crops}
+    document = {
+        "format": FORMAT,
+        **_describe_fields(base, renames, fps),
+        "stages": stages,
+        "crops": crops,
+    }
     return Preprocessing(document, functions)
 
 
-def _unwrapped(sampler: Sampler, source: str | None) -> tuple[Sampler, list[Wrapper]]:
-    """The windows or transitions with their goals, and what was done to them, in order."""
-    wrappers: list[Wrapper] = []
+def _unwrapped(sampler: Sampler, source: str | None) -> tuple[Sampler, list[SamplerWrapper]]:
+    """The innermost windows or transitions with their goals, and the wrappers in order of use."""
+    wrappers: list[SamplerWrapper] = []
     is_mixed = False
-    while isinstance(sampler, Wrapper | MixSampler) and not isinstance(sampler, GoalSampler):
+    while isinstance(sampler, SamplerWrapper | MixSampler) and not isinstance(sampler, GoalSampler):
         if isinstance(sampler, MixSampler):
             if source not in sampler.placed:
                 raise UsageError(
@@ -67,8 +72,8 @@ def _unwrapped(sampler: Sampler, source: str | None) -> tuple[Sampler, list[Wrap
     return sampler, wrappers
 
 
-def _steps(base: Sampler, renames: list[RenamedSampler], fps: float | None) -> Document:
-    """What `observe` takes, and how it makes a window of that."""
+def _describe_fields(base: Sampler, renames: list[RenamedSampler], fps: float | None) -> Document:
+    """The document's entries on the fields that `observe` takes, and on their windows."""
     (episodes,), goals = base.stores(), goal_names(base.layout)
     assert isinstance(episodes, StoredEpisodes)
     inner = base.source if isinstance(base, GoalSampler) else base
@@ -81,7 +86,9 @@ def _steps(base: Sampler, renames: list[RenamedSampler], fps: float | None) -> D
             )
         rate, align = inner.ticks_per_second, inner.align
         fps = _steps_per_second(episodes, fps) if rate else None
-        windows = {name: _on_robot(window, inner, fps) for name, window in inner.windows.items()}
+        windows = {
+            name: _window_on_robot(window, inner, fps) for name, window in inner.windows.items()
+        }
     if fps is not None and rate is None:
         raise UsageError("fps matters only to windows with a rate. Leave it out.")
     stored = episodes.snapshot.fields
@@ -101,7 +108,9 @@ def _steps(base: Sampler, renames: list[RenamedSampler], fps: float | None) -> D
         )
         is_required = key == name != counter and _is_input(key, window, renames)
         fields[key] = {"type": str(stored.get(name, window.field)), "required": is_required}
-        fields[key] |= _window(window, fields[key]["type"]) | _resizes(name, episodes, ways)
+        fields[key] |= _describe_window(window, fields[key]["type"]) | _describe_resizes(
+            name, episodes, ways
+        )
     ignored = [name for name in stored if name not in fields]
     return {
         "fps": fps,
@@ -123,8 +132,8 @@ def _steps_per_second(episodes: StoredEpisodes, fps: float | None) -> float:
     return float(rates[0])
 
 
-def _on_robot(window: FieldWindow, sampler: WindowSampler, fps: float | None) -> FieldWindow:
-    """With offsets in steps. A robot needs padding to start, even if training had none."""
+def _window_on_robot(window: FieldWindow, sampler: WindowSampler, fps: float | None) -> FieldWindow:
+    """A field's window with offsets in steps. A robot needs padding, even if training had none."""
     offsets = window.offsets
     if sampler.ticks_per_second is not None:
         steps = Rate(sampler.ticks_per_second, [fps]).steps(offsets.reshape(-1))
@@ -133,7 +142,10 @@ def _on_robot(window: FieldWindow, sampler: WindowSampler, fps: float | None) ->
 
 
 def _is_input(key: str, window: FieldWindow, renames: list[RenamedSampler]) -> bool:
-    """Whether a policy would miss it. Other fields that reach past the anchor are its targets."""
+    """Whether the robot must give this field, because it is an input of the policy.
+
+    Actions, outcomes, and fields that reach past the anchor and are no observations, are targets.
+    """
     names = [key]
     for rename in renames:
         names.append(rename.new_keys.get(names[-1], names[-1]))
@@ -142,7 +154,7 @@ def _is_input(key: str, window: FieldWindow, renames: list[RenamedSampler]) -> b
     return bool(window.offsets.max() <= 0) or any(map(is_observation, names))
 
 
-def _window(window: FieldWindow, stored_type: str) -> Document:
+def _describe_window(window: FieldWindow, stored_type: str) -> Document:
     entry: Document = {"pad": "edge" if window.edge else "zeros"}
     if window.fill is not None:
         number = np.real(window.fill).item()
@@ -154,8 +166,14 @@ def _window(window: FieldWindow, stored_type: str) -> Document:
     return entry | ({"names": window.field.names} if window.field.names else {})
 
 
-def _resizes(name: str, episodes: StoredEpisodes, ways: list[tuple[Resize, ...]]) -> Document:
-    """Where ingests fitted frames in different ways, or changed them since, none is repeated."""
+def _describe_resizes(
+    name: str, episodes: StoredEpisodes, ways: list[tuple[Resize, ...]]
+) -> Document:
+    """The resizes that the robot repeats on a camera: the ingest's, and then the windows'.
+
+    `ways` lists how the store's ingests resized. If they differ, or the frames were changed since,
+    the ingest's resize is not repeated.
+    """
     stored, entry = episodes.snapshot.fields.get(name), dict[str, Any]()
     if stored is None or not is_frames(without_next(name)) or len(stored.shape) != 3:
         return entry
@@ -166,8 +184,10 @@ def _resizes(name: str, episodes: StoredEpisodes, ways: list[tuple[Resize, ...]]
     return entry
 
 
-def _stage(sampler: Wrapper, source: str | None, functions: dict[str, BatchFunction]) -> Document:
-    """A function that cannot be saved is added to `functions`."""
+def _describe_stage(
+    sampler: SamplerWrapper, source: str | None, functions: dict[str, BatchFunction]
+) -> Document:
+    """One entry of "stages". A user's function cannot be saved, and is added to `functions`."""
     if isinstance(sampler, RenamedSampler):
         return {"rename": sampler.names}
     if isinstance(sampler, PlacedSampler):
@@ -182,14 +202,15 @@ def _stage(sampler: Wrapper, source: str | None, functions: dict[str, BatchFunct
     keys = {"takes": sampler.given, "returns": {k: str(field) for k, field in sampler.made.items()}}
     if type(function) in SAVED_FUNCTIONS.values():
         name, settings = type(function).__name__, to_json(function)
-        made_from = _references(settings, sampler) if name == "Relative" else {}
+        made_from = _relative_sources(settings, sampler) if name == "Relative" else {}
         return {"map": name, "settings": settings, "made_from": made_from, **keys}
     name = _name_of(function, functions)
     functions[name] = function
-    return {"map": name, **_behaviour(sampler), **keys}
+    return {"map": name, **_describe_function(sampler), **keys}
 
 
-def _references(settings: Document, sampler: MappedSampler) -> dict[str, list[str]]:
+def _relative_sources(settings: Document, sampler: MappedSampler) -> dict[str, list[str]]:
+    """For each key that a `Relative` makes, the keys that it makes it from."""
     made_from = {}
     for name, pair in settings["fields"].items():
         made_from[name] = [name, pair["reference"]]
@@ -198,14 +219,14 @@ def _references(settings: Document, sampler: MappedSampler) -> dict[str, list[st
 
 
 def _name_of(function: Any, taken: Mapping[str, BatchFunction]) -> str:
-    """Lambdas, and others that share a name, are numbered from the second on."""
+    """The name to save a function under. Lambdas, and others that share one, get numbers."""
     named = getattr(function, "func", function)  # of a functools.partial
     name = str(getattr(named, "__name__", type(named).__name__))
     numbered = (name, *(f"{name} {number}" for number in range(2, len(taken) + 2)))
     return next(each for each in numbered if taken.get(each, function) is function)
 
 
-def _behaviour(sampler: MappedSampler) -> Document:
+def _describe_function(sampler: MappedSampler) -> Document:
     """Which keys a user's function changes, and what it makes each from, as trials show.
 
     It is given real samples, and then the same with one key blank, as on a robot that lacks it.
@@ -233,6 +254,7 @@ def _blank(batch: Batch, key: str) -> Any:
 
 
 def _differing(expected: Batch, function: Callable[[Batch], Batch], batch: Batch) -> set[str]:
+    """The keys in which the function's result for this batch differs from `expected`."""
     try:
         with np.errstate(all="ignore"):
             found = function(copy.deepcopy(batch))

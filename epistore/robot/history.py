@@ -9,16 +9,19 @@ import numpy as np
 from epistore.core.fields import FLAG, MASKS, Field
 from epistore.core.rows import Array
 from epistore.core.slots import Read
-from epistore.robot.inputs import Input
-from epistore.sampling.anchors import Places
+from epistore.robot.inputs import RobotInput
+from epistore.sampling.anchors import StepLocations
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.plan import Assignment, Plan
 from epistore.sampling.sampler import Draw
 from epistore.sampling.windows import WindowSampler
 
 
 class RecentValues:
-    """As many of a field's latest steps as its offsets reach back. Row 0 is the latest."""
+    """As many of a field's latest steps as its offsets reach back.
+
+    Row 0 is the latest step, and row -1 the one before.
+    """
 
     def __init__(self, field: Field, reach: int) -> None:
         self.field = field
@@ -26,7 +29,7 @@ class RecentValues:
         self._padding = field.padding
 
     def gather(self, *reads: Read) -> None:
-        """Of one sample. A field that the robot does not give is all padding."""
+        """Carry out reads of one sample. A field that the robot does not give is all padding."""
         for slots, out, _ in reads:
             for slot, row in enumerate(slots.rows[0].tolist()):
                 is_real = self.steps and (slots.real is None or slots.real[0, slot])
@@ -34,11 +37,14 @@ class RecentValues:
 
 
 class History:
-    """As much of `Episodes` as windows need. They are told where the episode lies by `places`."""
+    """The steps of the robot's episode, with as much of `Episodes` as a `WindowSampler` needs.
+
+    It lists no episodes. `LatestWindow` takes its one anchor from `places` instead.
+    """
 
     lengths = np.zeros(0, np.int64)
 
-    def __init__(self, inputs: Mapping[str, Input]) -> None:
+    def __init__(self, inputs: Mapping[str, RobotInput]) -> None:
         self.fields = {name: each.window.field for name, each in inputs.items()}
         reaches = {name: max(0, -int(each.window.offsets.min())) for name, each in inputs.items()}
         self._values = {name: RecentValues(self.fields[name], n) for name, n in reaches.items()}
@@ -65,13 +71,13 @@ class History:
         for name, value in step.items():
             self._values[name].steps[-1] = value
 
-    def places(self) -> Places:
-        """The episode ends at the latest step, so whatever comes after that is padding."""
+    def places(self) -> StepLocations:
+        """The latest step as an anchor. The episode ends there, so later offsets are padding."""
         first = np.zeros(1, np.int64)
-        return Places(first, self._step, self._step + 1, first, -self._step)
+        return StepLocations(first, self._step, self._step + 1, first, -self._step)
 
     def needs_new_plan(self) -> bool:
-        """Once windows have left the episode's start behind, all have the same rows and masks."""
+        """Whether the last plan is out of date. Past the episode's start, all plans are equal."""
         return self.count <= self._reach + 1 or self.has_masked_steps
 
     def values(self, name: str) -> RecentValues:
@@ -87,7 +93,7 @@ class LatestWindow(WindowSampler):
     A transition, a goal and an attr are each a window of one step, without an axis for it.
     """
 
-    def __init__(self, history: History, inputs: Mapping[str, Input], align: str) -> None:
+    def __init__(self, history: History, inputs: Mapping[str, RobotInput], align: str) -> None:
         windows = {name: each.window for name, each in inputs.items()}
         super().__init__(cast("Episodes", history), windows, slice(None), True, align, ())
         self._history = history
@@ -97,8 +103,8 @@ class LatestWindow(WindowSampler):
     def plan(self, draw: Draw) -> Plan:
         plan = self.plan_at(self._history.places())
         absent = (name for name in self.windows if not self._history.values(name).steps)
-        plan.writes.extend(Entry(f"{MASKS}/{name}", False) for name in absent)
+        plan.writes.extend(Assignment(f"{MASKS}/{name}", False) for name in absent)
         return plan.only(self.layout)
 
     def _agent_of(self, name: str) -> None:
-        """An agent that has left asks for no action."""
+        """On the robot no agent counts as gone: one that has left asks for no action anyway."""

@@ -25,7 +25,7 @@ def parse_field(text: str) -> Field:
     return Field(dtype, shape, "ragged" if -1 in shape else "array")
 
 
-class Input:
+class RobotInput:
     def __init__(self, name: str, entry: Mapping[str, Any]) -> None:
         """`entry` is one of the document's "fields"."""
         self.name = name
@@ -48,7 +48,7 @@ class Input:
         field = self.stored
         if field.dtype.hasobject:
             if not isinstance(value, {"text": str, "bytes": bytes}.get(field.kind, object)):
-                raise self._refusal(f"a {type(value).__name__}")
+                raise self._wrong_value_error(f"a {type(value).__name__}")
             return value
         array = self._with_dtype(value)
         resizes = [self._resize] if self._resize else []
@@ -59,7 +59,7 @@ class Input:
             pairs = zip(array.shape, field.shape, strict=False)
             fits = array.ndim == len(field.shape) and all(edge in (n, -1) for n, edge in pairs)
         if not fits:
-            raise self._refusal(Field(array.dtype, array.shape))
+            raise self._wrong_value_error(Field(array.dtype, array.shape))
         for resize in resizes:
             size = resize.height, resize.width, *array.shape[2:]
             array = resize.apply(array, np.empty(size, array.dtype))
@@ -69,15 +69,16 @@ class Input:
         return f"{self.stored}{' of any height and width' if self._ingest_resizes else ''}"
 
     def _with_dtype(self, value: Any) -> Array:
-        """Another width of the same kind of number will do: simulators give float64.
+        """The value in the store's dtype. Another width will do, since simulators give float64.
 
-        Another kind is likely to be in other units too, as frames from 0 to 1 are.
+        Another kind of number is refused: it is likely in other units too, as frames from 0 to 1
+        are.
         """
         dtype = self.stored.dtype
         try:
             array = to_numpy(value)
         except ValueError:
-            raise self._refusal("rows of several lengths") from None
+            raise self._wrong_value_error("rows of several lengths") from None
         if array.dtype == dtype:
             return array
         found, wanted = (_kind_of(each) for each in (array.dtype, dtype))
@@ -87,9 +88,9 @@ class Input:
         is_image = len(self.stored.shape) == 3
         if found == wanted == "i" and not is_image and (array.astype(dtype) == array).all():
             return array.astype(dtype)
-        raise self._refusal(Field(array.dtype, array.shape))
+        raise self._wrong_value_error(Field(array.dtype, array.shape))
 
-    def _refusal(self, found: object) -> UsageError:
+    def _wrong_value_error(self, found: object) -> UsageError:
         return UsageError(
             f"{self.name!r} is {found}, and training had {self}. "
             "Give one step, with the dtype and the units that the store has."

@@ -11,7 +11,7 @@ from epistore.core.fields import MASKS, Field
 from epistore.core.resize import centred
 from epistore.core.rows import Array, to_numpy
 from epistore.robot.history import History, LatestWindow
-from epistore.robot.inputs import Input
+from epistore.robot.inputs import RobotInput
 from epistore.robot.stages import Stage, stage_of
 from epistore.sampling.keys import camera_keys, without_mask
 from epistore.sampling.mapped import BatchFunction
@@ -20,7 +20,7 @@ from epistore.sampling.sampler import Draw, Sampler
 from epistore.sampling.saving import reading_json, write_json
 
 FORMAT = 1
-"""Of the document. Every later release reads every earlier one."""
+"""The version of the saved document. Every later release reads every earlier one."""
 _ONE_SAMPLE = Draw(np.zeros(1, np.int64))
 
 
@@ -44,8 +44,9 @@ class Preprocessing:
 
     def __init__(self, document: Mapping[str, Any], functions: Mapping[str, BatchFunction]) -> None:
         self._document, self._functions = document, functions
-        self._inputs = {name: Input(name, entry) for name, entry in document["fields"].items()}
+        self._inputs = {name: RobotInput(name, entry) for name, entry in document["fields"].items()}
         self._counter: str | None = document["counter"]
+        """The field that `observe` fills with the step's number, if the windows have one."""
         self._ignored = {MASKS, *document["ignored"]}
         self._history = History(self._inputs)
         self._sampler: Sampler = LatestWindow(self._history, self._inputs, document["align"])
@@ -63,6 +64,7 @@ class Preprocessing:
         self._given: set[str] = set()
         """The fields of this episode's steps."""
         self._served: list[str] = []
+        """The keys of a window that follow from those fields."""
         self._plan = Plan(1, {}, [], [])
 
     @classmethod
@@ -154,10 +156,10 @@ class Preprocessing:
             values[self._counter] = history.count
         if not history.count:
             self._start(set(values))
-        if odd := (self._given ^ values.keys()) | (corrected.keys() - self._given):
+        if uneven := (self._given ^ values.keys()) | (corrected.keys() - self._given):
             raise UsageError(
-                f"{min(odd)!r} is in some steps of this episode and not in others. Give every step "
-                f"the fields of the first ({some_of(sorted(self._given), 20)}), or call reset."
+                f"{min(uneven)!r} is in some steps of this episode and not in others. Give every "
+                f"step the fields of the first ({some_of(sorted(self._given), 20)}), or call reset."
             )
         if history.count:
             history.correct_latest(corrected)
@@ -220,15 +222,15 @@ class Preprocessing:
         return type(self), (self._document, self._functions)
 
     def __repr__(self) -> str:
-        return f"<Preprocessing of steps with {{{self._expected()}}}>"
+        return f"<Preprocessing of steps with {{{self._needed_fields()}}}>"
 
-    def _expected(self) -> str:
+    def _needed_fields(self) -> str:
         required = {name: each for name, each in self._inputs.items() if each.is_required}
         return ", ".join(f"{name}: {each}" for name, each in (required or self._inputs).items())
 
     def _prepared(self, step: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(step, Mapping):
-            raise UsageError(f"observe takes a dict of one step, with {self._expected()}.")
+            raise UsageError(f"observe takes a dict of one step, with {self._needed_fields()}.")
         for name in step.keys() - self._inputs.keys() - self._ignored:
             raise UnknownFieldError(
                 f"the store had no field {name!r}. {suggest(str(name), self._inputs)} "
@@ -239,13 +241,13 @@ class Preprocessing:
         }
 
     def _start(self, given: set[str]) -> None:
-        """Work out which keys of a window follow from these fields. Only those are served."""
+        """Begin an episode whose steps have these fields, and work out which keys it serves."""
         lacking = [
             name for name, each in self._inputs.items() if each.is_required and name not in given
         ]
         if lacking or not given:
             what = some_of(map(repr, lacking)) or "every field"
-            raise UnknownFieldError(f"the step lacks {what}. It needs {self._expected()}.")
+            raise UnknownFieldError(f"the step lacks {what}. It needs {self._needed_fields()}.")
         known = {"step", *given, *(f"{MASKS}/{name}" for name in given)}
         for stage in self._stages:
             known = stage.start(known)
@@ -260,7 +262,7 @@ class Preprocessing:
         return self._sampler.layout[key]
 
     def _as_stored(self, name: str, values: Array) -> Array:
-        """Whole numbers are rounded, since scaling and undoing it leaves them a little off."""
+        """In the store's dtype. Integers are rounded: scaling and undoing it leaves them off."""
         dtype = self._inputs[name].stored.array_dtype if name in self._inputs else values.dtype
         if dtype.kind in "biu" and values.dtype != dtype:
             whole = np.rint(values) if values.dtype.kind == "f" else values

@@ -15,21 +15,21 @@ from epistore.sampling.plan import Batch
 from epistore.sampling.relative import Relative
 from epistore.sampling.renamed import RenamedSampler
 from epistore.sampling.sampler import Sampler
-from epistore.sampling.saving import Saved, from_json
+from epistore.sampling.saving import JsonSavable, from_json
 
-SAVED_FUNCTIONS: dict[str, type[Saved]] = {"Relative": Relative, "Normalizer": Normalizer}
+SAVED_FUNCTIONS: dict[str, type[JsonSavable]] = {"Relative": Relative, "Normalizer": Normalizer}
 
 
 class Stage(Protocol):
     @property
     def sampler(self) -> Sampler:
-        """The one that training used, around the stages before."""
+        """The same sampler as in training, wrapped around the earlier stages."""
 
     def start(self, known: set[str]) -> set[str]:
-        """Begin an episode in which the robot has these keys. Returns those that it has then."""
+        """Begin an episode. From the keys that are known before this stage, to those after it."""
 
     def undo(self, commands: Batch) -> Batch:
-        """For a batch of the policy's outputs."""
+        """Reverse this stage for a batch of the policy's outputs."""
 
 
 def stage_of(
@@ -37,15 +37,15 @@ def stage_of(
 ) -> Stage:
     """`entry` is one of the document's "stages"."""
     if "rename" in entry:
-        return Rename(entry, source)
+        return RenameStage(entry, source)
     if "mix" in entry:
-        return Place(entry, source)
+        return MixStage(entry, source)
     if "settings" in entry:
-        return Map(entry, source, from_json(SAVED_FUNCTIONS[entry["map"]], entry["settings"]))
-    return Map(entry, source, functions[entry["map"]])
+        return MapStage(entry, source, from_json(SAVED_FUNCTIONS[entry["map"]], entry["settings"]))
+    return MapStage(entry, source, functions[entry["map"]])
 
 
-class Rename:
+class RenameStage:
     def __init__(self, entry: Mapping[str, Any], source: Sampler) -> None:
         self.sampler = RenamedSampler(source, entry["rename"])
 
@@ -56,7 +56,7 @@ class Rename:
         return {self.sampler.old_keys.get(key, key): values for key, values in commands.items()}
 
 
-class Place:
+class MixStage:
     """One source's samples in the layout of its mix."""
 
     def __init__(self, entry: Mapping[str, Any], source: Sampler) -> None:
@@ -65,19 +65,20 @@ class Place:
         self.sampler = PlacedSampler(source, layout, placements, entry["number"])
 
     def start(self, known: set[str]) -> set[str]:
-        """What the mix adds is the same in every sample."""
+        """The keys that the mix adds are constants, and so are always known."""
         return known | (self.sampler.layout.keys() - self.sampler.source.layout.keys())
 
     def undo(self, commands: Batch) -> Batch:
         return {key: self.sampler.own_values(key, values) for key, values in commands.items()}
 
 
-class Map:
-    """The function is given every key that it had in training. What the robot lacks is padding."""
+class MapStage:
+    """One `map`. Its function gets every key that it had in training, padded if it is unknown."""
 
     def __init__(self, entry: Mapping[str, Any], source: Sampler, function: BatchFunction) -> None:
         self._name, self._function, self._is_saved = entry["map"], function, "settings" in entry
         self._made_from: dict[str, list[str]] = entry["made_from"]
+        """For each returned key, the keys that it depends on. By default that is itself."""
         self._changed: list[str] = entry.get("changes", [])
         self._made = {key: parse_field(text) for key, text in entry["returns"].items()}
         self.sampler = MappedSampler(source, self._call, entry["takes"], self._made)
@@ -121,7 +122,7 @@ class Map:
         return self._latest
 
     def _sources_of(self, key: str) -> list[str]:
-        """A mask goes with its field."""
+        """The keys that a returned key is made from. A mask has those of its field."""
         field = key if key.startswith(f"{DIMS}/") else without_mask(key)
         return self._made_from.get(field, [field])
 

@@ -1,4 +1,7 @@
-"""From the index of a sample to its episode and step, in memory that grows only with episodes."""
+"""From a sample's index to its anchor: the episode and step that the sample is built around.
+
+The memory that this takes grows with the episodes, and not with the samples.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,23 +13,23 @@ from epistore.core.fields import MASKS
 from epistore.core.indices import select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
-from epistore.sampling.episodes import Episodes, after
+from epistore.sampling.episodes import Episodes, episodes_after
 
 # So that the temporary arrays stay in the processor's cache.
 _EPISODES_AT_ONCE = 2**13
 _SCAN_STEPS = 2**18
-# For fewer numbers, a table's extra calls cost more than the binary searches that they save.
+# Fewer numbers than this are found faster by binary search than by the table of `Ranges`.
 _MIN_LOOKED_UP = 200
 
 
-class Places(NamedTuple):
-    """Where each sample of a batch is anchored."""
+class StepLocations(NamedTuple):
+    """Where some steps lie, such as the anchors of a batch. Each array has an entry per step."""
 
     episode: Array
-    """Its position in the view."""
+    """The episode's position in the view."""
     step: Array
     length: Array
-    """This and what follows are the episode's."""
+    """The episode's length. `part` and `first_row` say where the episode is stored."""
     part: Array
     first_row: Array
 
@@ -41,10 +44,11 @@ class Ranges:
         self.ends = ends
 
     def containing(self, numbers: Array) -> Array:
-        """The range of each number. A binary search would mispredict a branch at every level.
+        """Which range each number lies in.
 
-        So numbers are looked up in a table with a few entries per range. Only those that lie more
-        than one range past their entry are searched for.
+        A binary search would mispredict a branch at every level. So numbers are looked up in a
+        table with a few entries per range, and only those that lie more than one range past their
+        entry are searched for.
         """
         if len(numbers) < _MIN_LOOKED_UP:
             return self.ends.searchsorted(numbers, side="right")
@@ -58,7 +62,7 @@ class Ranges:
 
     @cached_property
     def _table(self) -> tuple[int, Array]:
-        """A shift, and the range that holds each multiple of two to its power."""
+        """`(shift, table)`, where `table[i]` is the range that holds the number `i << shift`."""
         count = int(self.ends[-1])
         shift = max(0, (count // len(self.ends)).bit_length() - 1)
         entries_so_far = -(-self.ends >> shift)
@@ -66,7 +70,11 @@ class Ranges:
 
 
 class Anchors:
-    """The steps that `chosen` selects in each episode, with room for `before` and `after`."""
+    """The steps that get a sample, numbered by episode and then by step.
+
+    These are the slice `chosen` of each episode, less the steps that do not have `before` steps
+    before them and `after` steps after them.
+    """
 
     def __init__(
         self, episodes: Episodes, chosen: slice, before: Array | int = 0, after: Array | int = 0
@@ -85,8 +93,8 @@ class Anchors:
         for start in range(0, len(self.ends), _EPISODES_AT_ONCE):
             some = slice(start, start + _EPISODES_AT_ONCE)
             lengths = episodes.lengths[some]
-            first = _bound(chosen.start or 0, lengths)
-            stop = lengths if chosen.stop is None else _bound(chosen.stop, lengths)
+            first = _slice_bound(chosen.start or 0, lengths)
+            stop = lengths if chosen.stop is None else _slice_bound(chosen.stop, lengths)
             first += _strides(np.broadcast_to(before, shape)[some] - first, stride) * stride
             stop = np.minimum(stop, lengths - np.broadcast_to(after, shape)[some])
             counts = _strides(stop - first, stride)
@@ -95,13 +103,13 @@ class Anchors:
             origins = first - (ends - counts) * stride
             np.stack([origins, lengths, *episodes.locations(some)], axis=1, out=self._table[some])
         self.origins = self._table[:, 0]
-        """For each episode, the step that index 0 would have if its samples went back that far."""
+        """For each episode: its sample of index i is anchored at step `origin + i * stride`."""
         self._ranges = Ranges(self.ends)
 
-    def locate(self, indices: Array) -> Places:
+    def locate(self, indices: Array) -> StepLocations:
         episode = self._ranges.containing(indices)
         origin, length, part, first_row = self._table.take(episode, axis=0).T
-        return Places(episode, origin + indices * self._stride, length, part, first_row)
+        return StepLocations(episode, origin + indices * self._stride, length, part, first_row)
 
 
 class FlaggedSteps(NamedTuple):
@@ -113,16 +121,17 @@ class FlaggedSteps(NamedTuple):
     """Where the flags are stored. None if they were given as an array."""
     episode_count: int
 
-    def over(self, episodes: Episodes) -> "FlaggedSteps":
-        """For the same store with episodes gained or lost at its end. Only new ones are read."""
+    def with_episodes(self, episodes: Episodes) -> "FlaggedSteps":
+        """The flags after the store gained or lost episodes at its end. Only new ones are read."""
         count = len(episodes.lengths)
         if count <= self.episode_count:
             return FlaggedSteps(self.runs[self.runs[:, 0] < count], self.field, count)
-        new = self.read_again(after(episodes, self.episode_count)).runs
+        new = self.read_again(episodes_after(episodes, self.episode_count)).runs
         new[:, 0] += self.episode_count
         return FlaggedSteps(np.concatenate([self.runs, new]), self.field, count)
 
     def read_again(self, episodes: Episodes) -> "FlaggedSteps":
+        """The flags of the same field in other episodes."""
         if self.field is None:
             raise UsageError(
                 "anchors= was given as an array, which says nothing of other episodes. "
@@ -132,7 +141,7 @@ class FlaggedSteps(NamedTuple):
 
 
 class FlaggedAnchors(Anchors):
-    """The flagged steps that have room for `before` and `after`. Memory grows with the runs."""
+    """Anchors at flagged steps, in place of a slice. Its table has a row for each run of them."""
 
     def __init__(
         self, episodes: Episodes, chosen: FlaggedSteps, before: Array | int, after: Array | int
@@ -148,14 +157,14 @@ class FlaggedAnchors(Anchors):
         self.ends = np.append(0, run_ends)[runs_so_far]
         self.count = int(counts.sum())
 
-    def locate(self, indices: Array) -> Places:
+    def locate(self, indices: Array) -> StepLocations:
         run = self._ranges.containing(indices)
         episode, origin, length, part, first_row = self._table.take(run, axis=0).T
-        return Places(episode, origin + indices, length, part, first_row)
+        return StepLocations(episode, origin + indices, length, part, first_row)
 
 
 def flagged_steps(episodes: Episodes, flags: Any) -> FlaggedSteps:
-    """From the name of a bool field, or from one bool for each step of the episodes."""
+    """The steps that `anchors=` chooses by the name of a bool field, or by one bool per step."""
     steps = Anchors(episodes, slice(None))
     field = _flag_field(episodes, flags) if isinstance(flags, str) else None
     if field is None:
@@ -166,8 +175,10 @@ def flagged_steps(episodes: Episodes, flags: Any) -> FlaggedSteps:
         places = steps.locate(numbers)
         is_set = flags[numbers] if field is None else take(episodes.values(field), places.slots())
         chosen = np.flatnonzero(is_set)
-        runs.append(_joined(np.stack([places.episode, places.step, places.step + 1], 1)[chosen]))
-    return FlaggedSteps(_joined(np.concatenate(runs)), field, len(episodes.lengths))
+        runs.append(
+            _merged_runs(np.stack([places.episode, places.step, places.step + 1], 1)[chosen])
+        )
+    return FlaggedSteps(_merged_runs(np.concatenate(runs)), field, len(episodes.lengths))
 
 
 def _flag_field(episodes: Episodes, name: str) -> str:
@@ -195,14 +206,15 @@ def _flag_array(flags: Any, count: int) -> Array:
     return array
 
 
-def _joined(runs: Array) -> Array:
-    """With each run that goes on from the one before it made a part of that one."""
+def _merged_runs(runs: Array) -> Array:
+    """Join each run to the one before it, where that ends at its first step."""
     is_first = np.ones(len(runs), bool)
     is_first[1:] = (runs[1:, 0] != runs[:-1, 0]) | (runs[1:, 1] != runs[:-1, 2])
     return np.column_stack([runs[is_first, :2], runs[np.roll(is_first, -1), 2]])
 
 
-def _bound(bound: int, lengths: Array) -> Array:
+def _slice_bound(bound: int, lengths: Array) -> Array:
+    """A slice's start or stop, resolved for each episode's length."""
     bounded: Array = np.clip(lengths + bound if bound < 0 else bound, 0, lengths)
     return bounded
 

@@ -20,8 +20,8 @@ from epistore.core.errors import UsageError
 from epistore.core.fields import COUNT, FLAG, Field, in_group
 from epistore.core.rows import Array, object_rows
 from epistore.core.slots import Slots
-from epistore.sampling.anchors import Places
-from epistore.sampling.episodes import Episodes, after
+from epistore.sampling.anchors import StepLocations
+from epistore.sampling.episodes import Episodes, episodes_after
 
 TIMESTEPS = "timesteps"
 RETURNS_TO_GO = "returns_to_go"
@@ -29,7 +29,7 @@ AGENTS_PRESENT = "agents_present"
 
 
 def computed_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
-    """A stored field of the same name goes first."""
+    """The fields that can be computed from these, unless the store has one of the same name."""
     fields = {TIMESTEPS: COUNT}
     with suppress(UsageError):  # rewards that cannot be added up can still be served
         fields |= summed_rewards(RETURNS_TO_GO, stored)
@@ -39,7 +39,7 @@ def computed_fields(stored: Mapping[str, Field]) -> dict[str, Field]:
 
 
 def summed_rewards(key: str, stored: Mapping[str, Field]) -> dict[str, Field]:
-    """The keys and the type of a sum of rewards, which has their form."""
+    """The keys and types of a sum of rewards called `key`: per agent if the rewards are."""
     dtypes = {field.dtype for name, field in stored.items() if in_group(name, REWARDS)}
     dtype = np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
     if agents := agents_in(REWARDS, stored):
@@ -47,34 +47,34 @@ def summed_rewards(key: str, stored: Mapping[str, Field]) -> dict[str, Field]:
     return {key: Field(dtype)} if REWARDS in stored else {}
 
 
-class Computed:
-    """The fields of `computed_fields`, for some episodes. Each is worked out when first asked."""
+class ComputedFields:
+    """The values of `computed_fields` for some episodes, each worked out when first asked for."""
 
-    def __init__(self, episodes: Episodes, earlier: "Computed | None" = None) -> None:
-        """`earlier` is of the same store when it had fewer episodes, which are not read again."""
+    def __init__(self, episodes: Episodes, earlier: "ComputedFields | None" = None) -> None:
+        """`earlier` covers the same store when it had fewer episodes, which are not read again."""
         self._episodes = episodes
         if earlier is not None and "_returns" in vars(earlier):
             self._returns = _returns_to_go(episodes, earlier._returns)  # noqa: SLF001
 
-    def at(self, name: str, places: Places) -> Array:
+    def at(self, name: str, places: StepLocations) -> Array:
         if name == TIMESTEPS:
             return places.step
         if name == AGENTS_PRESENT:
             return self.are_present(places)
         firsts, sums = self._returns
-        column = self.agents.keys(RETURNS_TO_GO)[name] if self._has_own_rewards else 0
+        column = self.agents.keys(RETURNS_TO_GO)[name] if self._has_rewards_per_agent else 0
         returns: Array = sums[firsts[places.episode] + places.step, column]
         return returns
 
-    def are_present(self, places: Places) -> Array:
-        """With a last axis of agents."""
+    def are_present(self, places: StepLocations) -> Array:
+        """Which agents have not left yet at these steps, along a last axis."""
         if self.departures is None:
             return np.ones((*places.step.shape, self.agents.count), bool)
         are_present: Array = places.step[..., None] <= self.departures.last_steps[places.episode]
         return are_present
 
     def owner_that_may_leave(self, field: str) -> int | None:
-        """The flags are read only if the field is an agent's."""
+        """The number of the agent that a field belongs to, if agents leave one by one."""
         with suppress(UsageError):
             if (agent := self.agents.owner_of(field)) is not None and self.departures is not None:
                 return agent
@@ -89,7 +89,7 @@ class Computed:
         return departures_of(self._episodes)
 
     @cached_property
-    def _has_own_rewards(self) -> bool:
+    def _has_rewards_per_agent(self) -> bool:
         return agents_in(REWARDS, self._episodes.fields) is not None
 
     @cached_property
@@ -98,8 +98,11 @@ class Computed:
 
 
 def _returns_to_go(episodes: Episodes, known: tuple[Array, Array] | None) -> tuple[Array, Array]:
-    """Each episode's first row in a table, and that table, which has a row for each step."""
-    new = after(episodes, 0 if known is None else len(known[0]))
+    """Each episode's first row in a table, and that table, with the return to go of each step.
+
+    `known` is the result for the first episodes, which are not read again.
+    """
+    new = episodes_after(episodes, 0 if known is None else len(known[0]))
     parts, first_rows = new.locations(slice(None))
     # An episode that a view repeats is in the table once.
     _, distinct, which = np.unique(Slots(parts, first_rows[:, None]).keys()[:, 0], True, True)
@@ -119,7 +122,7 @@ def attr_values(episodes: Episodes, key: str, known: Sequence[Any] = ()) -> list
     """An attr of every episode. Those of the first episodes are `known`, and not read again."""
     if not known:
         return episodes.attr_values(key)
-    new = after(episodes, len(known))
+    new = episodes_after(episodes, len(known))
     try:
         return [*known, *new.attr_values(key)][: len(episodes.lengths)]
     except UsageError:  # none of the new ones has it, which is no misspelling here

@@ -1,4 +1,4 @@
-"""Which step of its reference a field is relative to, and which dimensions go with which."""
+"""For `Relative`: which step of the reference it takes, and which dimensions go with which."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,33 +10,36 @@ from epistore.core.errors import UsageError, some_of, suggest
 from epistore.core.fields import Field
 
 Dims = tuple[int | str, ...] | None
-"""None stands for all."""
+"""Dimensions by number or by name. None stands for all."""
 Names = tuple[str, ...]
 
 
-class Step(NamedTuple):
-    """One of a window's steps."""
+class WindowStep(NamedTuple):
+    """The step `number` of a window that has `total` steps."""
 
     number: int
-    among: int
+    total: int
 
 
-class Pair(NamedTuple):
+class ReferencePair(NamedTuple):
     """A field's reference, and the dimensions of each, in matching order."""
 
     reference: str
     dims: Dims
     reference_dims: Dims
     """None stands for the same as `dims`."""
-    step: Step | None = None
-    """Of the reference. None stands for the last, of however many."""
+    step: WindowStep | None = None
+    """Which of the reference's steps is subtracted. None stands for the last."""
 
     @property
     def has_names(self) -> bool:
         return any(isinstance(d, str) for d in (*(self.dims or ()), *(self.reference_dims or ())))
 
-    def numbered(self, name: str, fields: Mapping[str, Field]) -> "Pair":
-        """With numbers for names. A name that both fields have may lie elsewhere in each."""
+    def numbered(self, name: str, fields: Mapping[str, Field]) -> "ReferencePair":
+        """This pair for the field `name`, with numbers in place of the names of dimensions.
+
+        A name that both fields have may lie elsewhere in each.
+        """
         own, other = fields[name].names or (), fields[self.reference].names or ()
         dims = _numbers(self.dims, name, own)
         if self.reference_dims is not None or not (own and other):
@@ -50,13 +53,13 @@ class Pair(NamedTuple):
         # Numbers count the field's own dimensions, so they may lie beyond a narrower reference.
         width = len(other if dims is None else own)
         chosen, _ = self._replace(dims=dims).indices(name, len(own), width)
-        namesakes = tuple(self._namesake(name, own, other, dim) for dim in chosen)
+        matches = tuple(self._same_name_in_reference(name, own, other, dim) for dim in chosen)
         return self._replace(
-            dims=dims, reference_dims=None if namesakes == tuple(chosen) else namesakes
+            dims=dims, reference_dims=None if matches == tuple(chosen) else matches
         )
 
-    def _namesake(self, name: str, own: Names, other: Names, dim: int) -> int:
-        """The dimension of the reference that has the name of this one."""
+    def _same_name_in_reference(self, name: str, own: Names, other: Names, dim: int) -> int:
+        """The dimension of the reference that has the same name as the field's dimension `dim`."""
         if other[dim : dim + 1] == (own[dim],):
             return dim
         if own.count(own[dim]) == other.count(own[dim]) == 1:
@@ -68,7 +71,10 @@ class Pair(NamedTuple):
         )
 
     def indices(self, name: str, width: int, reference_width: int) -> tuple[list[int], list[int]]:
-        """For arrays of these widths. The pair must have no names."""
+        """The chosen dimensions of the field and of the reference, for arrays of these widths.
+
+        The pair must be `numbered` already.
+        """
         own = range(width) if self.dims is None else self.dims
         other = self.reference_dims or self.dims or range(reference_width)
         if len(own) != len(other):
@@ -82,8 +88,11 @@ class Pair(NamedTuple):
         return list(map(int, own)), list(map(int, other))
 
 
-def anchor_step(name: str, field: Field) -> Step | None:
-    """Of a reference as it is served: its step at the anchor, or else the last one before that."""
+def anchor_step(name: str, field: Field) -> WindowStep | None:
+    """Which step of a served reference is at the anchor, or else the last one before the anchor.
+
+    None if that is the window's last step.
+    """
     count = math.prod(field.shape[:-1])
     if field.offsets is None and count == 1:
         return None
@@ -105,7 +114,7 @@ def anchor_step(name: str, field: Field) -> Step | None:
             "not know it. Give the reference the offset 0."
         )
     _, number = max(earlier)
-    return None if number == len(field.offsets) - 1 else Step(number, count)
+    return None if number == len(field.offsets) - 1 else WindowStep(number, count)
 
 
 def as_dims(values: Iterable[Any] | None) -> Dims:

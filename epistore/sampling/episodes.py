@@ -7,7 +7,7 @@ import numpy as np
 
 from epistore.core.fields import Field
 from epistore.core.rows import Array
-from epistore.core.slots import Slots, Values
+from epistore.core.slots import FieldValues, Slots
 
 
 class ChangingAttr(Protocol):
@@ -21,7 +21,7 @@ class ChangingAttr(Protocol):
 
 
 class Episodes(Protocol):
-    """Episodes are named by their position, and arrays have an entry for each. It pickles."""
+    """Some episodes, named by their position from 0. Arrays have an entry for each. It pickles."""
 
     @property
     def fields(self) -> Mapping[str, Field]: ...
@@ -33,39 +33,42 @@ class Episodes(Protocol):
     def has_masked_steps(self) -> bool:
         """If not, "masks" is true throughout and need not be read."""
 
-    def only(self, positions: Array) -> Self: ...
+    def only(self, positions: Array) -> Self:
+        """The episodes at these positions."""
 
     def refreshed(self) -> Self:
         """The episodes that the store has now, or itself if nothing was committed."""
 
     @property
     def history(self) -> object:
-        """The same for episodes that differ only by some more or fewer at their end."""
+        """A token that stays the same for as long as episodes are only appended to the store."""
 
     def ids(self) -> list[str]: ...
 
-    def values(self, name: str) -> Values:
-        """Of a field, of "masks", or of "final/<field>"."""
+    def values(self, name: str) -> FieldValues:
+        """The reader of a field, of "masks", or of "final/<field>"."""
 
     def locations(self, positions: Array | slice) -> tuple[Array, Array]:
         """The part that each of these episodes lies in, and its first row there."""
 
     def final_slots(self, positions: Array) -> Slots:
-        """Where these episodes lie in any "final/<field>"."""
+        """The rows of these episodes in any "final/<field>", which has one row per episode."""
 
-    def has_final(self, name: str) -> Array: ...
+    def has_final(self, name: str) -> Array:
+        """Which episodes have a final observation of a field."""
 
-    def attr_values(self, key: str) -> list[Any]: ...
+    def attr_values(self, key: str) -> list[Any]:
+        """One attr of each episode, or None where it is absent. A key that none has is refused."""
 
     def timeline(self, key: str) -> ChangingAttr: ...
 
     def checksums(self, name: str) -> Array:
-        """Equal for equal stored values of a field, wherever the store lies."""
+        """Each episode's checksum of a field, which is the same wherever the store lies."""
 
     def scan(self, name: str) -> Iterator[tuple[Array, ...]]:
         """Every step of a field, in blocks of: its episode's position, its value and its mask."""
 
 
-def after(episodes: Episodes, count: int) -> Episodes:
+def episodes_after(episodes: Episodes, count: int) -> Episodes:
     """All but the first `count` episodes."""
     return episodes.only(np.arange(count, len(episodes.lengths)))

@@ -15,9 +15,9 @@ from epistore.core.hashing import key_of, scramble
 from epistore.core.rows import Array
 from epistore.core.slots import take
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors, Places
-from epistore.sampling.plan import Entry, Plan, StoredRows
-from epistore.sampling.sampler import Draw, Sampler, Wrapper, served
+from epistore.sampling.anchors import Anchors, StepLocations
+from epistore.sampling.plan import Assignment, Plan, StoredRows
+from epistore.sampling.sampler import Draw, Sampler, SamplerWrapper, served_field
 from epistore.sampling.transitions import TransitionSampler
 from epistore.sampling.windows import WindowSampler
 
@@ -70,7 +70,9 @@ class Goals:
             raise UsageError(f"max_distance counts steps from 1, not {self.max_distance!r}.")
 
 
-class GoalSampler(Wrapper):
+class GoalSampler(SamplerWrapper):
+    """Adds goals to the windows or transitions of another sampler."""
+
     source: WindowSampler | TransitionSampler
 
     def __init__(
@@ -89,7 +91,7 @@ class GoalSampler(Wrapper):
                     f"a goal cannot be called {name!r}. Take one word that no key has."
                 )
             for field in source.observed:
-                self.layout[f"{name}/{field}"] = served(source.episodes.fields[field])
+                self.layout[f"{name}/{field}"] = served_field(source.episodes.fields[field])
                 self.layout[f"{MASKS}/{name}/{field}"] = FLAG
             self.layout |= {f"{name}/episode": COUNT, f"{name}/step": COUNT}
             self.layout[f"{name}/reached"] = FLAG
@@ -98,17 +100,17 @@ class GoalSampler(Wrapper):
         anchors, episodes = self.source.anchors.locate(draw.indices), self.source.episodes
         size, _, reads, writes = self.source.plan_at(anchors)
         for name, goals in self._goals.items():
-            places = _choose(goals, _random_bits(draw, name), anchors, self._steps)
+            places = _choose_goals(goals, _random_bits(draw, name), anchors, self._all_steps)
             slots = places.slots()
             valid = take(episodes.values(MASKS), slots)[:, 0] if episodes.has_masked_steps else True
             for field in self._observed:
                 rows = StoredRows(episodes, field, slots, is_near_anchor=False)
-                reads.append(Entry(f"{name}/{field}", rows))
-                writes.append(Entry(f"{MASKS}/{name}/{field}", valid))
+                reads.append(Assignment(f"{name}/{field}", rows))
+                writes.append(Assignment(f"{MASKS}/{name}/{field}", valid))
             is_anchor = (places.step == anchors.step) & (places.episode == anchors.episode)
-            writes.append(Entry(f"{name}/episode", places.episode))
-            writes.append(Entry(f"{name}/step", places.step))
-            writes.append(Entry(f"{name}/reached", is_anchor))
+            writes.append(Assignment(f"{name}/episode", places.episode))
+            writes.append(Assignment(f"{name}/step", places.step))
+            writes.append(Assignment(f"{name}/reached", is_anchor))
         return Plan(size, self.layout, reads, writes)
 
     def implied_keys(self) -> set[str]:
@@ -120,7 +122,7 @@ class GoalSampler(Wrapper):
     def varies_by_epoch(self) -> bool:
         return True
 
-    def around(self, source: Sampler) -> Sampler:
+    def with_source(self, source: Sampler) -> Sampler:
         assert isinstance(source, WindowSampler | TransitionSampler)
         return GoalSampler(source, self._goals)
 
@@ -129,19 +131,21 @@ class GoalSampler(Wrapper):
         return self.source.identity() + identity.of_goals(goals)
 
     @cached_property
-    def _steps(self) -> Anchors:
+    def _all_steps(self) -> Anchors:
         return Anchors(self.source.episodes, slice(None))
 
 
 def _random_bits(draw: Draw, name: str) -> Array:
-    """64 for each sample. They depend on the seed, its epoch, its index and the goal's name."""
+    """64 random bits for each sample, from the seed, its epoch, its index and the goal's name."""
     key = key_of(draw.seed, zlib.crc32(name.encode()))
     starts = scramble(np.array(draw.epochs, np.uint64, ndmin=1), key)
     return scramble(starts + draw.indices.astype(np.uint64), key)
 
 
-def _choose(goals: Goals, bits: Array, anchors: Places, steps: Anchors) -> Places:
-    """The rule of OGBench's goal-conditioned datasets. `steps` are all of the view's."""
+def _choose_goals(
+    goals: Goals, bits: Array, anchors: StepLocations, steps: Anchors
+) -> StepLocations:
+    """Each sample's goal, by the rule of OGBench's datasets. `steps` numbers all of the view's."""
     kind = (bits & np.uint64(2**_KIND_BITS - 1)).view(np.int64) * 2.0**-_KIND_BITS
     uniform = (bits >> np.uint64(_KIND_BITS)).view(np.int64) * 2.0 ** (_KIND_BITS - 64)
     now, last = anchors.step, anchors.length - 1
@@ -158,4 +162,4 @@ def _choose(goals: Goals, bits: Array, anchors: Places, steps: Anchors) -> Place
         return places
     table = np.stack(places)
     table[:, anywhere] = steps.locate((uniform[anywhere] * steps.count).astype(np.int64))
-    return Places(*table)
+    return StepLocations(*table)

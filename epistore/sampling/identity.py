@@ -31,6 +31,7 @@ def of_transitions(keys: Iterable[str], n_step: int, gamma: float) -> bytes:
 
 
 def of_mix(quotas: Sequence[int], sources: Sequence[bytes], is_exact: bool) -> bytes:
+    """`sources` holds the identity of each source."""
     both = f"({[int(quota) for quota in quotas]}, {[bytes(each) for each in sources]})"
     return (f"{both}exact" if is_exact else both).encode()
 
@@ -41,7 +42,7 @@ def of_flagged_steps(steps: FlaggedSteps) -> bytes:
 
 def of_rate(rate: Rate) -> bytes:
     ratios = [f"{ratio.numerator}/{ratio.denominator}" for ratio in rate.steps_per_tick]
-    episodes = hashlib.sha256(rate.number_of.astype("<i8").tobytes()).digest()
+    episodes = hashlib.sha256(rate.fps_index.astype("<i8").tobytes()).digest()
     return f"rate{ratios}".encode() + episodes
 
 
@@ -55,7 +56,7 @@ def of_goals(goals: Mapping[str, Iterable[float | None]]) -> bytes:
 
 
 def of_keys(keys: Iterable[str]) -> bytes:
-    """For `map` and `rename`. A function has no bytes that would outlast a restart."""
+    """For `map` and `rename`, which count only by their keys: a function has no lasting bytes."""
     return f"keys{sorted(map(str, keys))}".encode()
 
 

@@ -1,4 +1,4 @@
-"""One layout for the samples of unlike sources, and where each source's values lie in it."""
+"""For a mix: one layout for the samples of all sources, and where each one's values lie in it."""
 
 from collections.abc import Mapping
 from numbers import Integral
@@ -15,20 +15,24 @@ from epistore.sampling.sampler import Sampler
 
 
 class JointLayout:
+    """`fields` has each key of the mix, large enough for every source. Other differences raise."""
+
     def __init__(self, sources: Mapping[str, Sampler], pad_to: Mapping[str, int]) -> None:
         self._sources = sources
         keys = dict.fromkeys(key for source in sources.values() for key in source.layout)
         self._cameras = camera_keys(keys)
         self._widths = _widths(pad_to, list(keys))
-        self._dims = {key: _lined_up(self._having(key)) for key in keys if self._has_width(key)}
+        self._dims = {key: _lined_up(self._by_source(key)) for key in keys if self._has_width(key)}
         # A field is checked before its mask, so that a message names the field.
-        joint = {key: self._joint(key) for key in sorted(keys, key=lambda k: k != without_mask(k))}
+        joint = {
+            key: self._joint_field(key) for key in sorted(keys, key=lambda k: k != without_mask(k))
+        }
         self.fields = {key: joint[key] for key in keys}
         for key in filter(self._is_widened, keys):
             self.fields[f"{DIMS}/{key}"] = Field(FLAG.dtype, self.fields[key].shape[-1:])
 
     def placements(self, name: str) -> dict[str, Placement]:
-        """Of a source. Steps are padded on either side, so that the anchors of all line up."""
+        """Where a source's values go, for the keys that they do not fill as they are."""
         placements = {}
         for key, field in self._sources[name].layout.items():
             dims = self._dims.get(key, {}).get(name)
@@ -36,17 +40,21 @@ class JointLayout:
                 placements[key] = Placement(self._first_steps(key)[name], dims)
         return placements
 
-    def _having(self, key: str) -> dict[str, Field]:
+    def _by_source(self, key: str) -> dict[str, Field]:
+        """A key's type in each source that has it."""
         return {name: s.layout[key] for name, s in self._sources.items() if key in s.layout}
 
     def _step_axes(self, key: str) -> int:
-        """Only a mask tells which axes are steps."""
-        masks = self._having(f"{MASKS}/{without_mask(key)}").values()
+        """How many of a key's leading axes count steps, which only its mask tells."""
+        masks = self._by_source(f"{MASKS}/{without_mask(key)}").values()
         return max((len(mask.shape) for mask in masks), default=0)
 
     def _first_steps(self, key: str) -> dict[str, int]:
-        """Where each source's steps start. Without an anchor, the latest step stands for it."""
-        having = self._having(key := without_mask(key))
+        """Where each source's steps start in the mix's window, so that their anchors line up.
+
+        If all of a source's steps come before its anchor, its last step stands for the anchor.
+        """
+        having = self._by_source(key := without_mask(key))
         if not self._step_axes(key) or len({field.shape[0] for field in having.values()}) == 1:
             return dict.fromkeys(having, 0)
         counts = {name: field.shape[0] for name, field in having.items()}
@@ -60,15 +68,17 @@ class JointLayout:
         return starts
 
     def _has_width(self, key: str) -> bool:
-        axes = min(len(field.shape) for field in self._having(key).values())
+        """Whether a key's last axis is that of a vector, which may be padded."""
+        axes = min(len(field.shape) for field in self._by_source(key).values())
         return key not in self._cameras and key == without_mask(key) and axes > self._step_axes(key)
 
     def _is_widened(self, key: str) -> bool:
-        widths = {field.shape[-1:] for field in self._having(key).values()}
+        widths = {field.shape[-1:] for field in self._by_source(key).values()}
         return key in self._widths or (self._has_width(key) and len(widths) > 1)
 
-    def _joint(self, key: str) -> Field:
-        having = self._having(key)
+    def _joint_field(self, key: str) -> Field:
+        """A key's type in the mix."""
+        having = self._by_source(key)
         lacking = [name for name in self._sources if name not in having]
         if lacking and key not in self._cameras:
             raise UsageError(
@@ -93,9 +103,9 @@ class JointLayout:
         return Field(dtype, shape, names=self._names(key, shape), offsets=self._offsets(key))
 
     def _names(self, key: str, shape: tuple[int, ...]) -> tuple[str, ...] | None:
-        """If every dimension has one name, in all the sources that fill it."""
+        """The names of a key's dimensions in the mix. None unless all sources agree on them."""
         found: set[tuple[int, str]] = set()
-        for source, field in self._having(key).items():
+        for source, field in self._by_source(key).items():
             if not field.names:
                 return None
             own = self._dims.get(key, {}).get(source, range(len(field.names)))
@@ -104,8 +114,8 @@ class JointLayout:
         return names if dims == tuple(range(shape[-1] if shape else 1)) else None
 
     def _offsets(self, key: str) -> tuple[int, ...] | None:
-        """If every step has one offset, in all the sources that fill it."""
-        offsets = {name: field.offsets or () for name, field in self._having(key).items()}
+        """The offsets of a key's steps in the mix. None unless all sources agree on them."""
+        offsets = {name: field.offsets or () for name, field in self._by_source(key).items()}
         if not all(offsets.values()):
             return None
         longest, starts = max(offsets.values(), key=len), self._first_steps(key)
@@ -113,8 +123,8 @@ class JointLayout:
         return longest if agree else None
 
     def _remedy(self, key: str, fields: list[Field], dtype: np.dtype[Any] | None) -> str | None:
-        """What to do about a difference that padding and promotion cannot bridge."""
-        masks = {mask.shape for mask in self._having(f"{MASKS}/{without_mask(key)}").values()}
+        """Advice for a difference that padding and a wider dtype cannot bridge, or else None."""
+        masks = {mask.shape for mask in self._by_source(f"{MASKS}/{without_mask(key)}").values()}
         steps, is_camera = self._step_axes(key), key in self._cameras
         if len(masks) > 1 and any(len(shape) != 1 for shape in masks):
             return "Give the sources the same offsets"
@@ -152,7 +162,7 @@ def _lined_up(fields: Mapping[str, Field]) -> dict[str, list[int]]:
 
 
 def _widths(pad_to: Mapping[str, int], keys: list[str]) -> dict[str, int]:
-    """The width of a field holds for its next value and its goals too."""
+    """`pad_to` by key. The width of a field holds for its next value and its goals too."""
     if not isinstance(pad_to, Mapping) or not all(isinstance(w, Integral) for w in pad_to.values()):
         raise UsageError(f'pad_to takes a dict of widths, such as {{"actions": 32}}, not {pad_to}.')
     goals, keys = goal_names(keys), [key for key in keys if key == without_mask(key)]

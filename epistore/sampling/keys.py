@@ -5,7 +5,9 @@ from collections.abc import Collection
 from epistore.core.fields import MASKS, in_group, is_frames
 
 DIMS = f"{MASKS}/dims"
+"""The group of the masks by which a mix marks the real dimensions of a padded vector."""
 GOAL_KEYS = ("episode", "step", "reached")
+"""What each goal has under its name, besides observations and frames."""
 
 
 def is_observation(name: str) -> bool:
@@ -13,6 +15,7 @@ def is_observation(name: str) -> bool:
 
 
 def goal_names(keys: Collection[str]) -> list[str]:
+    """The goals among a batch's keys: the groups that have all of `GOAL_KEYS`."""
     names = (str(key).partition("/")[0] for key in keys if str(key).endswith("/reached"))
     return [name for name in names if all(f"{name}/{own}" in keys for own in GOAL_KEYS)]
 

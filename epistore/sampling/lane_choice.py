@@ -1,4 +1,4 @@
-"""Choosing the lanes and runs that a shuffle buffer has room for."""
+"""Choosing how many lanes, and how long a run, a shuffle buffer has room for. See `lanes`."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ import numpy as np
 from epistore.core.fields import Field
 from epistore.core.rows import Array
 from epistore.core.sizes import size_of_at_least
-from epistore.core.slots import StoredValues, Values
+from epistore.core.slots import FieldValues, StoredValues
 from epistore.sampling.lanes import Lanes
 from epistore.sampling.sampler import Draw, Sampler
 
@@ -16,17 +16,19 @@ BOOKKEEPING_BYTES = 200
 """What the buffer spends on each row besides the row itself."""
 
 _RUNS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 384)
+"""The lengths of run to choose from."""
 _PROBES = 12
 # Narrower rows are read about as fast at random as in order.
 _MIN_BUFFERED_BYTES = 4096
 # The rest of the buffer holds the runs that are loaded ahead.
 _SHARE_IN_USE = 0.9
-# Lanes help learning more than long runs help speed, so runs are only as long as it takes to keep
-# the work within this many times that of reading everything once. Above the second, we warn.
+# Many lanes help learning more than long runs help speed. So a run is only as long as it takes to
+# keep the work within `_GOOD_WORK` times that of reading everything once, and at least `_GOOD_RUN`.
+# A buffer that lacks room even for the poor run gets a warning.
 _GOOD_WORK, _POOR_WORK = 1.15, 2.0
 _GOOD_RUN, _POOR_RUN = 16, 8
 _MAX_LANES_PER_RANK = 1024
-# A frame on the way to a wanted one is decoded, but not converted or copied.
+# In video, a frame on the way to a wanted one is decoded, but not converted or copied.
 _LEAD_IN_WORK = 0.5
 # A lane that works through one episode's worth of runs touches two, while a third is fetched.
 _CACHED_EPISODES_PER_LANE = 3
@@ -35,26 +37,36 @@ _MAX_RANKS_PER_CACHE = 8
 
 
 def is_buffered(field: Field) -> bool:
+    """Whether a shuffle buffer holds this field's rows: frames and other wide arrays."""
     is_wide = len(field.shape) == 3 or field.step_bytes >= _MIN_BUFFERED_BYTES
     return field.kind == "array" and is_wide and field.step_bytes > 0
 
 
 class LaneChoice:
-    """Looks at which rows some runs of samples need. It reads no frames, and every rank agrees."""
+    """Estimates the memory of a run of each length, from the plans of a few runs.
+
+    It reads no frames, and comes to the same result on every rank.
+    """
 
     def __init__(self, sampler: Sampler, buffer_bytes: int, batch_size: int) -> None:
         self._buffer_bytes, self._batch_size, self._count = buffer_bytes, batch_size, len(sampler)
         self._run_bytes: dict[int, float] = dict.fromkeys(_RUNS, 0.0)
-        self._lead_in_bytes = self._cache_share = 0.0
+        """By a run's length, the mean bytes of the buffered rows that it needs."""
+        self._lead_in_bytes = 0.0
+        """The work of decoding up to a run's first frame, as so many bytes of rows."""
+        self._cache_share = 0.0
+        """The share of the cache that one sample fills. 0 for a store that is not fetched."""
         self._probe(sampler)
         sizes = np.diff(sampler.episode_ends(), prepend=0).astype(float)
-        self._episode_samples = float(sizes @ sizes) / max(1, self._count)  # of a random sample
+        self._episode_samples = float(sizes @ sizes) / max(1, self._count)
+        """How many samples the episode of a random sample has, on average."""
         longest, half = self._run_bytes[_RUNS[-1]], self._run_bytes[_RUNS[-2]]
         self._sample_bytes = max(longest - half, longest / 4) / _RUNS[-2]
+        """What one more sample adds to a long run."""
         self.total_bytes = self._sample_bytes * self._count
         """About what all buffered rows take together."""
         self.room = min(buffer_bytes, int(2 * self.total_bytes) + 2**20)
-        """The size to set aside, so that even one larger than the machine can be asked for."""
+        """The bytes to set aside. Capped by the data, so a user may ask for more than there is."""
         self.holds_everything = (
             self.total_bytes <= buffer_bytes and self._cache_share * self._count <= 1
         )
@@ -63,7 +75,7 @@ class LaneChoice:
         self.good_run = self._shortest_run(_GOOD_WORK, _GOOD_RUN)
 
     def lanes(self, world_size: int) -> Lanes | None:
-        """None for a full shuffle."""
+        """The lanes and run that fit. None if the buffer holds everything, for a full shuffle."""
         if self.holds_everything:
             return None
         run = max((r for r in _RUNS if r <= self.good_run and self._batches_held(r)), default=1)
@@ -99,16 +111,17 @@ class LaneChoice:
         return lines
 
     def _batches_held(self, run: int) -> int:
-        """For how many batches there is room for one run per sample."""
+        """How many batches' worth of lanes fit in the buffer, if each lane holds one such run."""
         batch_bytes = max(1.0, self._run_bytes[run] * self._batch_size)
         return int(self._buffer_bytes * _SHARE_IN_USE / batch_bytes + 1e-9)
 
     def _cached_episodes(self, world_size: int) -> float:
-        """Per rank. The ranks of a node share the cache."""
+        """How many episodes the cache holds for each rank. The ranks of a node share the cache."""
         ranks = min(world_size, _MAX_RANKS_PER_CACHE)
         return 1 / (self._cache_share * self._episode_samples * ranks)
 
     def _shortest_run(self, work: float, at_least: int) -> int:
+        """The shortest run that takes at most `work` times the work of reading each row once."""
         for run in _RUNS[_RUNS.index(at_least) :]:
             if self._run_bytes[run] + self._lead_in_bytes <= work * run * self._sample_bytes:
                 return run
@@ -121,7 +134,7 @@ class LaneChoice:
         length = min(_RUNS[-1], self._count)
         starts = np.linspace(0, self._count - length, min(_PROBES, -(-self._count // length)))
         indices = (starts.astype(np.int64)[:, None] + np.arange(length)).reshape(-1)
-        wanted: defaultdict[Values, list[Array]] = defaultdict(list)
+        wanted: defaultdict[FieldValues, list[Array]] = defaultdict(list)
         for rows, samples in sampler.plan(Draw(indices)).rows():
             if rows.is_near_anchor:
                 keys = rows.slots.keys()
@@ -133,6 +146,7 @@ class LaneChoice:
                 self._add_field(values, np.hstack(found), len(indices))
 
     def _add_field(self, values: StoredValues, pairs: Array, probed: int) -> None:
+        """Add a field's cost. Each column of `pairs` is a row's key and a sample that wants it."""
         keys, samples = pairs[:, np.lexsort(pairs[::-1])]
         is_new_row, cost = np.diff(keys, prepend=-1) != 0, values.cost()
 

@@ -20,10 +20,12 @@ from epistore.sampling.order import Picks
 
 _BLOCK = 2**13
 _ROUNDS = 6
-_CACHED = 3
+_KEPT_BLOCKS = 3
 
 
 class Lanes(NamedTuple):
+    """The shape of a `LaneOrder`: how many lanes it has, and how many samples a run has."""
+
     lanes: int
     run: int
     group: int = 0
@@ -39,7 +41,7 @@ class LaneOrder:
         self._count = int(episode_ends[-1]) if len(episode_ends) else 0
         self._lanes = lanes
         self._seed = seed
-        self._epochs: dict[int, _Epoch] = {}
+        self._epochs: dict[int, _EpochOfLanes] = {}
         self._blocks: dict[tuple[int, int], Array] = {}
 
     def pick(self, epoch: int, start: int, stop: int) -> Picks:
@@ -47,24 +49,26 @@ class LaneOrder:
         blocks = [self._block(epoch, number) for number in numbers]
         joined = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
         indices, runs = joined[:, start % _BLOCK :][:, : stop - start]
-        return Picks(
-            indices, 2 * runs + epoch % 2
-        )  # a loader may look from one epoch into the next
+        # A loader may look from one epoch into the next, so their runs get different numbers.
+        return Picks(indices, 2 * runs + epoch % 2)
 
     def _block(self, epoch: int, number: int) -> Array:
+        """`_EpochOfLanes.at` for one block of positions. The last few blocks are kept."""
         if epoch not in self._epochs:
-            self._epochs[epoch] = _Epoch(self._ends, self._lanes, key_of(self._seed, epoch))
+            self._epochs[epoch] = _EpochOfLanes(self._ends, self._lanes, key_of(self._seed, epoch))
         if (epoch, number) not in self._blocks:
             positions = np.arange(number * _BLOCK, min(self._count, (number + 1) * _BLOCK))
             self._blocks[epoch, number] = self._epochs[epoch].at(positions)
         block = self._blocks[epoch, number]
         for cache in (self._epochs, self._blocks):
-            if len(cache) > _CACHED:
+            if len(cache) > _KEPT_BLOCKS:
                 del cache[next(iter(cache))]  # type: ignore[arg-type]
         return block
 
 
-class _Epoch:
+class _EpochOfLanes:
+    """One epoch's lanes, from which the sample at any position is computed directly."""
+
     def __init__(self, ends: Array, lanes: Lanes, key: int) -> None:
         self._shape = lanes
         order = shuffled(len(ends), key, 0)
@@ -79,15 +83,18 @@ class _Epoch:
         self._starts[laid_out] = np.cumsum(self._lengths[laid_out]) - self._lengths[laid_out]
         self._keys = scramble(np.arange(lanes.lanes, dtype=np.uint64), key_of(key, 2))
         # A first run of any length, so that the lanes do not all need a new run at once.
-        self._heads = np.minimum(_below(self._keys, 0, lanes.run), self._lengths)
-        # Without this, in episodes of equal length all those first runs could be at the same step.
-        self._rotations = _below(self._keys, 1, np.maximum(self._lengths, 1)) * (lanes.group == 0)
+        self._first_run_lengths = np.minimum(_random_below(self._keys, 0, lanes.run), self._lengths)
+        # Each lane is also rotated. Otherwise, in episodes of equal length, all those first runs
+        # could be at the same step.
+        self._rotations = _random_below(self._keys, 1, np.maximum(self._lengths, 1)) * (
+            lanes.group == 0
+        )
 
     def at(self, positions: Array) -> Array:
-        """The index of the sample at each position, and a number that its run has to itself."""
+        """Two rows: the index of the sample at each position, and a number unique to its run."""
         count, run, group = self._shape
         turn, lane = np.divmod(positions, count)
-        head, length, key = self._heads[lane], self._lengths[lane], self._keys[lane]
+        head, length, key = self._first_run_lengths[lane], self._lengths[lane], self._keys[lane]
         number = (turn - head) // run  # -1 for the first run
         start = np.maximum(head + number * run, 0)
         size = np.minimum(head + (number + 1) * run, length) - start
@@ -103,7 +110,8 @@ class _Epoch:
         return np.stack([indices, (number + 1) * count + lane])
 
 
-def _below(keys: Array, salt: int, bounds: Array | int) -> Array:
+def _random_below(keys: Array, salt: int, bounds: Array | int) -> Array:
+    """For each key, a random number from 0 to just below its bound."""
     values: Array = (scramble(keys, salt) >> np.uint64(1)).astype(np.int64) % bounds
     return values
 

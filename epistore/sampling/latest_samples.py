@@ -10,7 +10,7 @@ from epistore.core.fields import MASKS, Field
 from epistore.core.indices import select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
-from epistore.sampling.anchors import Anchors, Places
+from epistore.sampling.anchors import Anchors, StepLocations
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.window_spec import FieldWindow
 
@@ -22,7 +22,10 @@ def with_latest(
     latest: Mapping[str, int],
     resolve: Callable[[Mapping[str, Field]], dict[str, FieldWindow]],
 ) -> dict[str, FieldWindow]:
-    """The windows that `resolve` makes of the store's fields, with these as arrays of samples."""
+    """Call `resolve` with each field of `latest` typed as an array of so many samples.
+
+    Returns the windows that it makes, with those fields marked as `is_latest`.
+    """
     if not isinstance(latest, Mapping):
         raise UsageError(f'latest takes a dict, such as {{"force": 100}}, not {latest!r}.')
     counts = {
@@ -38,7 +41,7 @@ def with_latest(
 
 
 def _latest_field(episodes: Episodes, name: str, count: int) -> Field:
-    """One step as it is served. The shape of a ragged field's samples is that of its first."""
+    """The type of one served step. A ragged field's samples take the shape of its first sample."""
     field = episodes.fields[name]
     if field.kind not in ("array", "ragged") or not field.shape:
         raise UsageError(f"latest needs a field with an axis of samples, and {name!r} is {field}.")
@@ -55,7 +58,7 @@ def _latest_field(episodes: Episodes, name: str, count: int) -> Field:
 
 
 def latest_samples(
-    episodes: Episodes, name: str, served: Field, places: Places, fill: object
+    episodes: Episodes, name: str, served: Field, places: StepLocations, fill: object
 ) -> tuple[Array, Array]:
     """For each of these steps, its own samples and those of the steps before, and their masks.
 

@@ -13,9 +13,9 @@ from epistore.core.rows import Array, object_rows
 from epistore.sampling import identity
 from epistore.sampling.keys import GOAL_KEYS, camera_keys, field_of, goal_names, without_mask
 from epistore.sampling.normalizer import Normalizer
-from epistore.sampling.plan import Batch, Call, Entry, Plan, Result
+from epistore.sampling.plan import Assignment, Batch, CallResult, FunctionCall, Plan
 from epistore.sampling.relative import Relative
-from epistore.sampling.sampler import Draw, Sampler, Wrapper
+from epistore.sampling.sampler import Draw, Sampler, SamplerWrapper
 
 BatchFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -23,8 +23,11 @@ BatchFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 _TRIAL_SAMPLES = 3
 
 
-class MappedSampler(Wrapper):
-    """The function is first tried on a few samples, to learn the keys and shapes that it gives."""
+class MappedSampler(SamplerWrapper):
+    """The sampler of `map`. `given` lists the keys that the function gets, `made` what it returns.
+
+    The function is first tried on a few samples, to learn the keys and shapes that it gives.
+    """
 
     def __init__(
         self,
@@ -39,33 +42,36 @@ class MappedSampler(Wrapper):
         self.source, self.function = source, function
         self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
         self.given = _given_keys(source.layout, self._fields)
-        self._passed = [key for key in source.layout if key not in self.given]
+        self._untouched = [key for key in source.layout if key not in self.given]
         if isinstance(function, Relative):
             _refuse_after_normalizer(function, source)
             self.function = function.for_fields({key: source.layout[key] for key in self.given})
         self.made = self._try_function() if made is None else made
         self._types = {key: (field.dtype, field.shape) for key, field in self.made.items()}
-        is_own = isinstance(function, Relative | Normalizer)
+        is_built_in = isinstance(function, Relative | Normalizer)
         follows_map = isinstance(source, MappedSampler) and source.made.keys() == set(self.given)
-        self._is_chained = is_own and follows_map
-        """Whether it is given the result of the map before it as that is, without a copy. Our own
-        functions never change their input."""
+        self._is_chained = is_built_in and follows_map
+        """Whether the function gets the previous map's result without a copy. That is safe for
+        `Relative` and `Normalizer`, which never change their input."""
         both = source.layout | self.made
-        self.layout = {k: f for k, f in both.items() if k in self.made or k in self._passed}
+        self.layout = {k: f for k, f in both.items() if k in self.made or k in self._untouched}
 
     def plan(self, draw: Draw) -> Plan:
         whole = self.source.plan(draw)
         given = whole.only(self.given)
         if self._is_chained:
-            before: Call = given.writes[0].source.call
-            call = Call(lambda batch: self._make(before.function(batch)), before.plan)
+            before: FunctionCall = given.writes[0].source.call
+            call = FunctionCall(
+                lambda batch: self._checked_call(before.function(batch)), before.plan
+            )
         else:
-            call = Call(self._make, given)
-        size, _, reads, writes = whole.only(self._passed)
-        writes += [Entry(key, Result(call, key)) for key in self.made]
+            call = FunctionCall(self._checked_call, given)
+        size, _, reads, writes = whole.only(self._untouched)
+        writes += [Assignment(key, CallResult(call, key)) for key in self.made]
         return Plan(size, self.layout, reads, writes)
 
-    def _make(self, given: Batch) -> Batch:
+    def _checked_call(self, given: Batch) -> Batch:
+        """Call the function, and check that it gives what it gave in the trial."""
         if not len(given[self.given[0]]):
             return {key: np.empty((0, *f.shape), f.dtype) for key, f in self.made.items()}
         made = self.call(given)
@@ -79,7 +85,7 @@ class MappedSampler(Wrapper):
             )
         return made
 
-    def around(self, source: Sampler) -> Sampler:
+    def with_source(self, source: Sampler) -> Sampler:
         return MappedSampler(source, self.function, self._fields)
 
     def identity(self) -> bytes:
@@ -103,7 +109,7 @@ class MappedSampler(Wrapper):
         given = self.trial_batch(_TRIAL_SAMPLES)
         keeps_order, made = isinstance(self.function, Relative | Normalizer), {}
         for key, values in self.call(dict(given)).items():
-            if key in self._passed:
+            if key in self._untouched:
                 raise UsageError(
                     f"the function of map returned {key!r}, which it was not given. "
                     "Name it in `fields`, or return it under another key."
@@ -116,13 +122,14 @@ class MappedSampler(Wrapper):
         return made
 
     def _offsets(self, key: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """A result has the steps that its key had. A new key has those of any key with as many."""
+        """The offsets of a returned key: those it had, or if it is new, those of keys as long."""
         is_new = key not in self.given
         fields = (self.source.layout[name] for name in (self.given if is_new else [key]))
         offsets = {f.offsets for f in fields if f.offsets and f.shape[:1] == shape[:1]}
         return offsets.pop() if len(offsets) == 1 and (len(shape) > 1 or not is_new) else None
 
     def call(self, given: Batch) -> Batch:
+        """The function's result as arrays, each with one row per sample."""
         count, result = len(given[self.given[0]]), self.function(given)
         if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
             raise UsageError(
@@ -139,7 +146,11 @@ class MappedSampler(Wrapper):
 
 
 def _given_keys(layout: Mapping[str, Field], fields: str | list[str] | None) -> list[str]:
-    """A field comes under all of its keys. Else a normaliser would scale it but not its goal."""
+    """The keys that a function of `map` gets.
+
+    A named field comes with its masks, next values and goals. Otherwise a normaliser would scale a
+    field and not its goal.
+    """
     if fields is None:
         cameras = camera_keys(layout)
         given = [key for key in layout if key not in cameras]

@@ -14,14 +14,18 @@ from epistore.sampling import identity
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.joint_layout import JointLayout
 from epistore.sampling.placed import PlacedSampler
-from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.plan import Assignment, Plan
 from epistore.sampling.sampler import Draw, Sampler
 
 _MAX_BATCH_SIZE = 4096
 
 
 class MixSampler(Sampler):
-    """Each source has a quota of an epoch's samples, and takes up that many consecutive indices."""
+    """The sampler of `mix`.
+
+    A source's quota is its number of samples in an epoch. Each source takes up that many
+    consecutive indices.
+    """
 
     def __init__(
         self,
@@ -62,16 +66,17 @@ class MixSampler(Sampler):
             own = placed[number].plan(own_draw)
             for entries, joint in ((own.reads, plan.reads), (own.writes, plan.writes)):
                 joint += [
-                    Entry(key, source, chosen if at is None else chosen[at], within)
+                    Assignment(key, source, chosen if at is None else chosen[at], within)
                     for key, source, at, within in entries
                 ]
         return plan
 
     def _within_source(self, number: int, draw: Draw) -> Draw:
-        """A quota holds the whole source some times over, and then some extra samples.
+        """From the mix's indices to one source's own.
 
-        The extra ones are spread evenly over the source. They shift by one with each epoch, so that
-        in the long run every sample is drawn equally often.
+        A quota holds the whole source some times over, and then some extra samples. The extra ones
+        are spread evenly over the source. They shift by one with each epoch, so that in the long
+        run every sample is drawn equally often.
         """
         count, quota = len(self.sources[number]), self._quotas[number]
         indices = draw.indices - (self._ends[number] - quota)
@@ -105,9 +110,9 @@ class MixSampler(Sampler):
     def stores(self) -> list[Episodes]:
         return [episodes for source in self.sources for episodes in source.stores()]
 
-    def over(self, stores: Sequence[Episodes]) -> Sampler:
+    def with_episodes(self, stores: Sequence[Episodes]) -> Sampler:
         sources = zip(self.placed, self.sources, stores, strict=True)  # each reads one store
-        changed = {name: source.over([episodes]) for name, source, episodes in sources}
+        changed = {name: source.with_episodes([episodes]) for name, source, episodes in sources}
         return MixSampler(changed, self._weights, self._pad_to, self._is_exact)
 
     def identity(self) -> bytes:
@@ -139,7 +144,7 @@ def _quotas(
 
 
 def _in_whole_numbers(shares: list[Fraction]) -> list[int] | None:
-    """[3, 7] for 0.3 and 0.7, and [1, 2] for 1/3 and 2/3. None if no batch is large enough."""
+    """The shares as a ratio, such as [3, 7] for 0.3 and 0.7. None if no batch could hold it."""
     parts = [(share / sum(shares)).limit_denominator(_MAX_BATCH_SIZE) for share in shares]
     total = math.lcm(*(part.denominator for part in parts))
     is_same = sum(parts) == 1 and list(map(bool, parts)) == list(map(bool, shares))

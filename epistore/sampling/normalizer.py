@@ -10,12 +10,12 @@ from epistore.core.fields import RESERVED, Field, is_bfloat16
 from epistore.core.indices import select_fields
 from epistore.core.rows import Array, to_numpy
 from epistore.sampling.keys import DIMS, field_of, goal_names, without_mask
-from epistore.sampling.saving import Saved
+from epistore.sampling.saving import JsonSavable
 
 # The statistics that each method maps to -1 and 1.
 _RANGES = {"minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _METHODS = ("zscore", *_RANGES)
-# A range above this is never taken for the rounding of float32 values that were stored wider.
+# float64 values may have been float32 once, and carry its rounding. A wider range never is that.
 _MAX_ROUNDING = 1e-4
 
 
@@ -29,17 +29,17 @@ class StoreWithStats(Protocol):
 
 
 @runtime_checkable
-class Samples(Protocol):
-    """Windows, transitions or a mix."""
+class DatasetWithStats(Protocol):
+    """Windows, sequences, transitions or a mix. `rename` is here to tell them from a store."""
 
     def __getitem__(self, index: Any) -> dict[str, Any]: ...
 
-    def rename(self, names: Mapping[str, str]) -> "Samples": ...
+    def rename(self, names: Mapping[str, str]) -> "DatasetWithStats": ...
 
     def stats(self, field: str, per_offset: bool = False) -> dict[str, Array]: ...
 
 
-class Normalizer(Saved):
+class Normalizer(JsonSavable):
     """Scales fields by their statistics: each value becomes `(value - center) / scale`.
 
     `Normalizer.fit` and `Normalizer.load` make one. Call it with a dict of NumPy arrays or of
@@ -55,7 +55,7 @@ class Normalizer(Saved):
     """
 
     def __init__(self, fields: Mapping[str, Mapping[str, Any]]) -> None:
-        """Takes each field's "center", "scale" and maybe "clip". See `fit` and `load`."""
+        """`fields` has each field's "center", "scale" and, if it is clipped, "clip"."""
         self._fields: dict[str, tuple[Array, Array]] = {}
         self._clipped = {name for name, entry in fields.items() if entry.get("clip")}
         self._tensors: dict[object, Any] = {}
@@ -71,7 +71,7 @@ class Normalizer(Saved):
     @classmethod
     def fit(
         cls,
-        store: StoreWithStats | Samples,
+        store: StoreWithStats | DatasetWithStats,
         methods: Mapping[str, str],
         *,
         clip: bool = False,
@@ -96,7 +96,7 @@ class Normalizer(Saved):
         """
         if clip and not any(method in _RANGES for method in methods.values()):
             raise UsageError('clip cuts at -1 and 1, so it needs "minmax" or "quantile".')
-        if isinstance(store, Samples):
+        if isinstance(store, DatasetWithStats):
             empty = store[:0]
             dtypes = {k: v.dtype for k, v in empty.items() if k.partition("/")[0] not in RESERVED}
         elif per_offset:
@@ -108,13 +108,13 @@ class Normalizer(Saved):
             if method not in _METHODS:
                 raise UsageError(f"there is no method {method!r}. {suggest(str(method), _METHODS)}")
             for name in select_fields(pattern, dtypes):
-                if isinstance(store, Samples):
+                if isinstance(store, DatasetWithStats):
                     stats = store.stats(name, per_offset)
                     # An offset or a dimension that is padding in every window is left as it is.
                     stats = {k: np.where(np.isnan(stats["min"]), 0, v) for k, v in stats.items()}
                 else:
                     stats = store.stats(name)
-                fields[name] = _entry(stats, method, dtypes[name])
+                fields[name] = _center_and_scale(stats, method, dtypes[name])
                 fields[name]["clip"] = clip and method in _RANGES
         # A robot's goal comes without the keys that mark it as one, so it is saved by name.
         for goal in () if per_offset else goal_names(dtypes):
@@ -125,7 +125,7 @@ class Normalizer(Saved):
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A new dict, in which the known fields, their `next/` fields and goals are normalised."""
-        return self._map(batch, inverse=False)
+        return self._apply(batch, inverse=False)
 
     def invert(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """A new dict in which the known fields are in their own units again.
@@ -139,7 +139,7 @@ class Normalizer(Saved):
             >>> np.allclose(normalize.invert(normalize(steps))["actions"], steps["actions"])
             True
         """
-        return self._map(batch, inverse=True)
+        return self._apply(batch, inverse=True)
 
     def __contains__(self, field: str) -> bool:
         return field in self._fields
@@ -159,7 +159,7 @@ class Normalizer(Saved):
         }
         return {"fields": fields}
 
-    def _map(self, batch: Mapping[str, Any], inverse: bool) -> dict[str, Any]:
+    def _apply(self, batch: Mapping[str, Any], inverse: bool) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise UsageError('a normalizer takes a dict, such as {"actions": actions}.')
         goals, keys = goal_names(batch), (key for key in batch if key == without_mask(key))
@@ -176,7 +176,7 @@ class Normalizer(Saved):
         return mapped
 
     def _operands(self, name: str, values: Any, real_dims: Any) -> tuple[Any, Any, Any]:
-        """All three as float32, or float64 if the values are, and on the values' device."""
+        """The values, center and scale on one device, as float32 unless the values are float64."""
         center, scale = self._fields[name]
         shape = tuple(np.shape(values))
         if center.ndim and real_dims is not None and shape[-1:] > center.shape[-1:]:
@@ -199,7 +199,7 @@ class Normalizer(Saved):
 
 
 def _padded(name: str, center: Array, scale: Array, real_dims: Array) -> tuple[Array, Array]:
-    """For a vector that a mix has padded. The padding is left as it is."""
+    """The center and scale for a vector that a mix has padded. They leave the padding as it is."""
     width, full = center.shape[-1], real_dims.shape[-1]
     if (real_dims != (np.arange(full) < width)).any():
         raise UsageError(
@@ -211,7 +211,9 @@ def _padded(name: str, center: Array, scale: Array, real_dims: Array) -> tuple[A
     return np.pad(center, sides), np.pad(scale, sides, constant_values=1)
 
 
-def _entry(stats: Mapping[str, Array], method: str, dtype: np.dtype[Any]) -> dict[str, Any]:
+def _center_and_scale(
+    stats: Mapping[str, Array], method: str, dtype: np.dtype[Any]
+) -> dict[str, Any]:
     low, high = (stats[key] for key in _RANGES.get(method, _RANGES["minmax"]))
     center, scale = (low + high) / 2, (high - low) / 2
     if method == "zscore":
@@ -221,7 +223,10 @@ def _entry(stats: Mapping[str, Array], method: str, dtype: np.dtype[Any]) -> dic
 
 
 def _rounding(stats: Mapping[str, Array], dtype: np.dtype[Any]) -> Array | float:
-    """How far a still joint may jitter. Scaled by that, its real moves would be millions."""
+    """The range within which a dimension counts as constant, since it varies only by rounding.
+
+    If a still joint were scaled by its jitter, its real moves would become millions.
+    """
     if dtype.kind in "biu":
         return 0
     largest = np.maximum(abs(stats["min"]), abs(stats["max"]))

@@ -24,6 +24,7 @@ class Picks(NamedTuple):
     runs: Array | None = None
     """A number that is equal for samples whose frames are best read together."""
     probabilities: Array | None = None
+    """With weights, each sample's chance in one draw."""
 
 
 class Order(Protocol):
@@ -47,7 +48,7 @@ class Shuffled:
 
 @dataclass(frozen=True)
 class Resumed:
-    """One epoch in the order that it was begun in, and all others in the usual one."""
+    """For a loaded state: its `epoch` goes on in the order `begun`, and all others are `usual`."""
 
     epoch: int
     begun: Order
@@ -86,6 +87,7 @@ class InProportion:
 
 
 def epoch_order(count: int, seed: int, epoch: int, start: int, stop: int) -> Array:
+    """The positions `start:stop` of an epoch's shuffle of `range(count)`."""
     numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
     blocks = [_block(count, seed, epoch, number) for number in numbers]
     joined = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
@@ -126,8 +128,10 @@ def _feistel_network(bits: int, seed: int, epoch: int) -> Callable[[Array], Arra
 
 
 def _hash(key: int, bits_in: int, bits_out: int) -> Callable[[Array], Array]:
+    """One round's function of a Feistel network, from numbers of `bits_in` bits to `bits_out`."""
+
     def hashed(values: Array) -> Array:
         return (scramble(values.view(np.uint64), key) >> np.uint64(64 - bits_out)).view(np.int64)
 
-    # A lookup is one pass over the values, and the hash is eleven.
+    # Looking up a table takes one pass over the values, and computing the hash takes eleven.
     return hashed(np.arange(2**bits_in)).take if 2**bits_in <= _BLOCK else hashed

@@ -11,7 +11,7 @@ import numpy as np
 
 from epistore.core.fields import Field
 from epistore.core.rows import Array
-from epistore.core.slots import Read, Slots, Values, positions_in
+from epistore.core.slots import FieldValues, Read, Slots, positions_in
 from epistore.sampling.episodes import Episodes
 
 Batch = dict[str, Array]
@@ -20,6 +20,7 @@ Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
 
 
 def fresh(key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """The `Allocate` that reuses no memory."""
     return np.empty(shape, dtype)
 
 
@@ -32,32 +33,33 @@ class StoredRows(NamedTuple):
     fill: Any = None
     """The value of padding, if it is not zero."""
     is_near_anchor: bool = True
-    """If so, the samples that are anchored nearby want much the same rows. Goals are not."""
-    stand_in: Values | None = None
-    """What to read in place of the field."""
+    """Whether neighbouring samples want much the same rows, so that a shuffle buffer helps.
+    False for goals and final observations."""
+    replacement: FieldValues | None = None
+    """What to read in place of the field. `resident=True` reads row numbers this way."""
 
     @property
-    def values(self) -> Values:
-        return self.stand_in or self.episodes.values(self.name)
+    def values(self) -> FieldValues:
+        return self.replacement or self.episodes.values(self.name)
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """A function, and the plan of the batch that it is to be given."""
+class FunctionCall:
+    """A function of a batch, such as that of `map`, and the plan of the batch that it gets."""
 
     function: Callable[[Batch], Batch]
     plan: "Plan"
 
 
-class Result(NamedTuple):
-    """One key of what a call will return."""
+class CallResult(NamedTuple):
+    """One key of the dict that a `FunctionCall` will return."""
 
-    call: Call
+    call: FunctionCall
     key: str
 
 
-class Entry(NamedTuple):
-    """`batch[key][:, *within][at] = source`. Without `at`, it is for all samples."""
+class Assignment(NamedTuple):
+    """`batch[key][:, *within][at] = source`: `at` picks samples, and `within` a part of each."""
 
     key: str
     source: Any
@@ -66,14 +68,17 @@ class Entry(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A plan of no samples still has every entry, so it shows which fields a sampler reads."""
+    """How to fill each key of a batch of `size` samples.
+
+    A plan of no samples still has every assignment, so it shows which fields a sampler reads.
+    """
 
     size: int
     layout: Mapping[str, Field]
-    reads: list[Entry]
-    """Of `StoredRows`. No two overlap, so they can be carried out in any order, or all at once."""
-    writes: list[Entry]
-    """Carried out in order, after the reads. Of a value, of a `Result`, or of `StoredRows`, whose
+    reads: list[Assignment]
+    """Their sources are `StoredRows`. No two overlap, so they can be done in any order."""
+    writes: list[Assignment]
+    """Done in order, after the reads. A source is a value, a `CallResult`, or `StoredRows`, whose
     padding leaves the batch as it is."""
 
     def only(self, keys: Collection[str]) -> "Plan":
@@ -81,44 +86,47 @@ class Plan(NamedTuple):
         return Plan(self.size, {key: self.layout[key] for key in keys}, reads, writes)
 
     def rows(self, at: Array | None = None) -> Iterator[tuple[StoredRows, Array | None]]:
-        """All that is read, also for calls, each with the samples that it is for (None for all)."""
+        """All rows that it or its calls read, each with the samples they are for (None for all)."""
         calls = {}
         for _, source, own, _ in (*self.reads, *self.writes):
             if isinstance(source, StoredRows):
                 yield source, at if own is None else positions_in(at, own)
-            elif isinstance(source, Result):
+            elif isinstance(source, CallResult):
                 calls[source.call] = at if own is None else positions_in(at, own)
         for call, samples in calls.items():
             yield from call.plan.rows(samples)
 
 
 class PendingBatch:
-    """A plan that has been given memory.
+    """A batch whose arrays are allocated, and whose plan is still to be carried out.
 
-    Whoever can carry out some of its `reads` faster, or elsewhere, takes them away and has them
-    done before calling `finish`, which does all that is left.
+    The shuffle buffer and the decoding processes remove from `reads` what they do themselves. Once
+    they are done, `finish` does all that is left.
     """
 
     def __init__(self, plan: Plan, allocate: Allocate = fresh) -> None:
-        self.reads: dict[Values, list[Read]] = {}
+        self.reads: dict[FieldValues, list[Read]] = {}
         self._writes: list[tuple[Array, Any, Any]] = []
-        self._given: dict[Call, Batch] = {}
+        self._call_inputs: dict[FunctionCall, Batch] = {}
         self._batch = self._lay_out(plan, allocate, "")
 
     def finish(self) -> Batch:
         for values, reads in self.reads.items():
             values.gather(*reads)
-        results: dict[Call, Batch] = {}
+        results: dict[FunctionCall, Batch] = {}
         for out, index, source in self._writes:
-            if type(source) is Result:
+            if type(source) is CallResult:
                 if source.call not in results:
-                    results[source.call] = source.call.function(self._given[source.call])
+                    results[source.call] = source.call.function(self._call_inputs[source.call])
                 source = results[source.call][source.key]
             out[index] = source
         return self._batch
 
     def _lay_out(self, plan: Plan, allocate: Allocate, prefix: str) -> Batch:
-        """The prefix tells an allocator the arrays of a call from those of the batch."""
+        """Allocate a plan's arrays, and queue its reads and writes.
+
+        The inputs of a call are allocated under a `prefix`, to tell them from the batch's own keys.
+        """
         batch = {
             key: allocate(prefix + key, (plan.size, *field.shape), field.dtype)
             for key, field in plan.layout.items()
@@ -130,9 +138,9 @@ class PendingBatch:
             if type(source) is StoredRows:
                 self._add_overwrite(source, out, at)
                 continue
-            if type(source) is Result and source.call not in self._given:
+            if type(source) is CallResult and source.call not in self._call_inputs:
                 given = self._lay_out(source.call.plan, allocate, f"{prefix}{key}:")
-                self._given[source.call] = given
+                self._call_inputs[source.call] = given
             self._writes.append((out, ... if at is None else at, source))
         return batch
 
@@ -147,6 +155,7 @@ class PendingBatch:
                 self._writes.append((out, (positions_in(at, samples), padded), rows.fill))
 
     def _add_overwrite(self, rows: StoredRows, out: Array, at: Array | None) -> None:
+        """Queue a read of the real slots alone, and a write of them over what `out` will hold."""
         if len(rows.slots):
             keys, shape = rows.slots.keys(), rows.values.field.array_shape
             samples, slots = np.nonzero(keys >= 0)

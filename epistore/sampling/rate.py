@@ -17,6 +17,8 @@ _MAX_DENOMINATOR = 100_000
 
 
 class Rate:
+    """Converts ticks of `rate` Hz to steps, for episodes whose frame rates may differ."""
+
     def __init__(self, rate: float, fps: Sequence[Any]) -> None:
         """`fps` has an entry for each episode."""
         if not _is_frequency(rate):
@@ -27,7 +29,7 @@ class Rate:
                     f"rate= needs a number in each episode's attrs['fps'], and episode {episode} "
                     f"has {value!r}. Set it with `epistore edit STORE --fps N`."
                 )
-        distinct, self.number_of = np.unique(np.array(fps, np.float64), return_inverse=True)
+        distinct, self.fps_index = np.unique(np.array(fps, np.float64), return_inverse=True)
         """For each episode, which of the distinct frame rates it has."""
         self.steps_per_tick = [_fraction(each) / _fraction(rate) for each in distinct.tolist()]
 

@@ -11,16 +11,16 @@ from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.fields import MASKS, Field
 from epistore.core.rows import Array, to_numpy
 from epistore.sampling import rotations
-from epistore.sampling.dimensions import Pair, Step, anchor_step, as_dims
+from epistore.sampling.dimensions import ReferencePair, WindowStep, anchor_step, as_dims
 from epistore.sampling.keys import DIMS
-from epistore.sampling.saving import Saved
+from epistore.sampling.saving import JsonSavable
 
 _ABSOLUTE = "absolute"
 # Logged quaternions are rounded, but one that is further than this from length 1 is something else.
 _UNIT_TOLERANCE = 0.05
 
 
-class Relative(Saved):
+class Relative(JsonSavable):
     """Makes every step of a field relative to a reference field's step at the window's anchor.
 
     Give it to `Windows.map` before any `Normalizer`, or call it with a batch. A reference without
@@ -61,11 +61,14 @@ class Relative(Saved):
         if pose is not None and pose not in rotations.FORMS:
             raise UsageError(f"there is no pose {pose!r}. {suggest(str(pose), rotations.FORMS)}")
         chosen = as_dims(dims), as_dims(reference_dims)
-        self._pairs = {name: Pair(reference, *chosen) for name, reference in fields.items()}
+        self._pairs = {
+            name: ReferencePair(reference, *chosen) for name, reference in fields.items()
+        }
         self._pose = pose
-        self._settled: list[dict[str, Pair]] = []
-        """What its dimensions and steps have been, in the windows that it was mapped over."""
+        self._resolved: list[dict[str, ReferencePair]] = []
+        """The distinct results of `for_fields`. If there is just one, this object uses it."""
         self._is_for_windows = False
+        """Whether its references have had an axis of steps, as in windows and not transitions."""
 
     def for_fields(self, fields: Mapping[str, Field]) -> Self:
         """A copy for one robot, in which the dimensions and the anchor's step are looked up.
@@ -97,11 +100,11 @@ class Relative(Saved):
         masks = (fields.get(f"{MASKS}/{pair.reference}") for pair in pairs.values())
         is_for_windows = any(mask is not None and mask.shape != () for mask in masks)
         self._is_for_windows |= is_for_windows
-        if pairs not in self._settled:
-            self._settled.append(pairs)
-        settled = copy.copy(self)
-        vars(settled).update(_pairs=pairs, _settled=[], _is_for_windows=is_for_windows)
-        return settled
+        if pairs not in self._resolved:
+            self._resolved.append(pairs)
+        resolved = copy.copy(self)
+        vars(resolved).update(_pairs=pairs, _resolved=[], _is_for_windows=is_for_windows)
+        return resolved
 
     def __iter__(self) -> Iterator[str]:
         """The names of its fields and their references."""
@@ -122,7 +125,7 @@ class Relative(Saved):
                 if (own := batch.get(f"{MASKS}/{name}")) is not None:
                     spread = is_real.reshape(is_real.shape + (1,) * (np.ndim(own) - axes))
                     changed[f"{MASKS}/{name}"] = _like(own, to_numpy(own) & spread)
-            changed[name] = self._move(batch, name, pair, origin, is_real)
+            changed[name] = self._converted(batch, name, pair, origin, is_real)
             if pair.reference in pairs:
                 changed[f"{_ABSOLUTE}/{pair.reference}"] = _like(batch[pair.reference], origin)
         return changed
@@ -153,17 +156,17 @@ class Relative(Saved):
                 axes = self._sample_axes(batch, name, pair.reference)
                 origin = _reference_step(to_numpy(batch[pair.reference]), axes, pair)
             if name not in references or f"{_ABSOLUTE}/{name}" in batch:
-                changed[name] = self._move(batch, name, pair, origin, None)
+                changed[name] = self._converted(batch, name, pair, origin, None)
         return changed
 
     @classmethod
     def _from_json(cls, saved: Mapping[str, Any]) -> Self:
         pairs = {
-            name: Pair(
+            name: ReferencePair(
                 pair["reference"],
                 as_dims(pair["dims"]),
                 as_dims(pair["reference_dims"]),
-                Step(*pair["step"]) if pair.get("step") else None,
+                WindowStep(*pair["step"]) if pair.get("step") else None,
             )
             for name, pair in saved["fields"].items()
         }
@@ -172,15 +175,16 @@ class Relative(Saved):
         return loaded
 
     def _to_json(self) -> dict[str, Any]:
-        fields = {name: pair._asdict() for name, pair in self._settled_pairs().items()}
+        fields = {name: pair._asdict() for name, pair in self._resolved_pairs().items()}
         return {"fields": fields, "pose": self._pose, "windows": self._is_for_windows}
 
-    def _step_in(self, fields: Mapping[str, Field], name: str) -> Step | None:
+    def _step_in(self, fields: Mapping[str, Field], name: str) -> WindowStep | None:
+        """Which step of the reference of `name` is the anchor's, in samples with these fields."""
         reference = self._pairs[name].reference
         if "step" in fields:
             return anchor_step(reference, fields[reference])
-        # These are a store's fields, which have no offsets. It keeps those of its windows.
-        steps = {pairs[name].step for pairs in self._settled or [self._pairs]}
+        # These are a store's fields, which have no offsets. So the step stays as it was mapped.
+        steps = {pairs[name].step for pairs in self._resolved or [self._pairs]}
         if len(steps) > 1:
             raise UsageError(
                 f"the anchor is another step of {reference!r} in each source. "
@@ -188,22 +192,23 @@ class Relative(Saved):
             )
         return steps.pop()
 
-    def _settled_pairs(self) -> dict[str, Pair]:
-        if len(self._settled) == 1:
-            return self._settled[0]
-        if not self._settled and not any(pair.has_names for pair in self._pairs.values()):
+    def _resolved_pairs(self) -> dict[str, ReferencePair]:
+        """The pairs with numbers for dimensions. Raises if those are unknown or ambiguous."""
+        if len(self._resolved) == 1:
+            return self._resolved[0]
+        if not self._resolved and not any(pair.has_names for pair in self._pairs.values()):
             return self._pairs
-        cause = "lie elsewhere in each source" if self._settled else "are not known yet"
+        cause = "lie elsewhere in each source" if self._resolved else "are not known yet"
         raise UsageError(
             f"the dimensions or the step that this Relative takes {cause}. "
             "Use relative.for_fields(windows.fields), with the windows of the robot in question."
         )
 
-    def _pairs_in(self, batch: Mapping[str, Any]) -> dict[str, Pair]:
-        """Those that the batch has. The next action is relative to the next observation."""
+    def _pairs_in(self, batch: Mapping[str, Any]) -> dict[str, ReferencePair]:
+        """The pairs whose field the batch has. A next action pairs with the next observation."""
         if not isinstance(batch, Mapping):
             raise UsageError('a Relative takes a dict, such as {"actions": ..., "state": ...}.')
-        own = self._settled_pairs()
+        own = self._resolved_pairs()
         following = {
             f"next/{name}": pair._replace(reference=f"next/{pair.reference}")
             for name, pair in own.items()
@@ -231,10 +236,18 @@ class Relative(Saved):
             )
         return int(own[0] == other[0])
 
-    def _move(
-        self, batch: Mapping[str, Any], name: str, pair: Pair, origin: Array, is_real: Array | None
+    def _converted(
+        self,
+        batch: Mapping[str, Any],
+        name: str,
+        pair: ReferencePair,
+        origin: Array,
+        is_real: Array | None,
     ) -> Any:
-        """From absolute to relative, given which origins are real, and otherwise back."""
+        """A field made relative to `origin`, or absolute again if `is_real` is None.
+
+        `is_real` says which samples' origins are real steps, and so must be valid rotations.
+        """
         values, samples = to_numpy(batch[name]), origin.shape[:-1]
         has_no_width = np.shape(batch.get(f"{MASKS}/{name}", True)) == values.shape
         if has_no_width or values.shape[:-1][: len(samples)] != samples:
@@ -253,7 +266,7 @@ class Relative(Saved):
             poses, origins = (_as_poses(name, v, form) for v in (values[..., chosen], spread))
             if is_real is not None and form.width == 4:
                 _check_quaternions(pair.reference, origins[is_real][..., 3:])
-            poses = _moved_poses(poses, origins, form, is_back=is_real is None)
+            poses = _converted_poses(poses, origins, form, is_back=is_real is None)
             moved[..., chosen] = poses.reshape(*values.shape[:-1], len(own))
         elif is_real is None:
             moved[..., chosen] += spread
@@ -264,7 +277,7 @@ class Relative(Saved):
     def _refuse_padding(
         self, batch: Mapping[str, Any], name: str, reference: str, own: list[int], other: list[int]
     ) -> None:
-        """Where a mix has padded only one of two joints, or a part of a pose."""
+        """Raise if a mix has padded only one of two paired dimensions, or a part of a pose."""
         masks = [(batch.get(f"{DIMS}/{name}"), own), (batch.get(f"{DIMS}/{reference}"), other)]
         if any(mask is not None for mask, _ in masks):
             a, b = (True if mask is None else to_numpy(mask)[..., dims] for mask, dims in masks)
@@ -275,12 +288,12 @@ class Relative(Saved):
                 )
 
 
-def _reference_step(values: Array, sample_axes: int, pair: Pair) -> Array:
-    """Of a whole window's steps. A reference that comes as a single step is that step."""
+def _reference_step(values: Array, sample_axes: int, pair: ReferencePair) -> Array:
+    """The reference's step at the anchor, from a whole window of it or from that step alone."""
     count = math.prod(values.shape[sample_axes:-1])
-    if pair.step is not None and count not in (1, pair.step.among):
+    if pair.step is not None and count not in (1, pair.step.total):
         raise UsageError(
-            f"{pair.reference!r} has {count} steps. Give the {pair.step.among} of a window, or "
+            f"{pair.reference!r} has {count} steps. Give the {pair.step.total} of a window, or "
             "only the one at its anchor."
         )
     steps = values.reshape(*values.shape[:sample_axes], count, *values.shape[sample_axes:][-1:])
@@ -289,7 +302,7 @@ def _reference_step(values: Array, sample_axes: int, pair: Pair) -> Array:
     return step
 
 
-def _as_poses(name: str, values: Array, form: rotations.Form) -> Array:
+def _as_poses(name: str, values: Array, form: rotations.RotationForm) -> Array:
     count, rest = divmod(values.shape[-1], 3 + form.width)
     if rest:
         raise UsageError(
@@ -308,7 +321,10 @@ def _check_quaternions(name: str, quaternions: Array) -> None:
         )
 
 
-def _moved_poses(poses: Array, origins: Array, form: rotations.Form, is_back: bool) -> Array:
+def _converted_poses(
+    poses: Array, origins: Array, form: rotations.RotationForm, is_back: bool
+) -> Array:
+    """`inverse(origin) @ pose`, or with `is_back`, `origin @ pose`."""
     rotation, turn = form.to_quaternion(poses[..., 3:]), form.to_quaternion(origins[..., 3:])
     if is_back:
         position = rotations.rotate(turn, poses[..., :3]) + origins[..., :3]
@@ -322,7 +338,7 @@ def _moved_poses(poses: Array, origins: Array, form: rotations.Form, is_back: bo
 
 
 def _like(original: Any, values: Array) -> Any:
-    """A tensor on the same device, if the original is one."""
+    """The values as a tensor on the original's device if that is a tensor, and else as they are."""
     if not hasattr(original, "new_tensor"):
         return values
     import torch  # whoever gave a tensor has imported it

@@ -6,11 +6,11 @@ from epistore.core.errors import UnknownFieldError, UsageError, suggest
 from epistore.core.fields import RESERVED, in_group
 from epistore.sampling import identity
 from epistore.sampling.keys import field_of, goal_names, without_mask
-from epistore.sampling.plan import Entry, Plan
-from epistore.sampling.sampler import Draw, Sampler, Wrapper
+from epistore.sampling.plan import Assignment, Plan
+from epistore.sampling.sampler import Draw, Sampler, SamplerWrapper
 
 
-class RenamedSampler(Wrapper):
+class RenamedSampler(SamplerWrapper):
     def __init__(self, source: Sampler, names: Mapping[str, str]) -> None:
         _check(names, source)
         self.source, self.names = source, dict(names)
@@ -25,10 +25,12 @@ class RenamedSampler(Wrapper):
 
     def plan(self, draw: Draw) -> Plan:
         size, _, *entries = self.source.plan(draw)
-        reads, writes = ([Entry(self.new_keys[e[0]], *e[1:]) for e in some] for some in entries)
+        reads, writes = (
+            [Assignment(self.new_keys[e[0]], *e[1:]) for e in some] for some in entries
+        )
         return Plan(size, self.layout, reads, writes)
 
-    def around(self, source: Sampler) -> Sampler:
+    def with_source(self, source: Sampler) -> Sampler:
         return RenamedSampler(source, self.names)
 
     def steps_before(self, key: str) -> int:
@@ -55,7 +57,7 @@ def _check(names: Mapping[str, str], source: Sampler) -> None:
 
 
 def _renamed(key: str, names: Mapping[str, str], goals: list[str]) -> str:
-    """A name of the key itself goes before one of its field, and a field's before its group's."""
+    """A key's new name. Of several names that match, the most specific one counts."""
     for tail in (without_mask(key), field_of(key, goals)):
         if old := max((name for name in names if in_group(tail, name)), key=len, default=None):
             return key.removesuffix(tail) + names[old] + tail.removeprefix(old)

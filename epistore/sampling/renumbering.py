@@ -7,10 +7,13 @@ from epistore.sampling.sampler import Sampler
 
 
 class Renumbering:
-    """An episode is known by its id. If it was trimmed, or has other anchors, it counts as new."""
+    """Maps samples' indices from before a `refresh` to after it. `added` counts the new samples.
+
+    An episode is known by its id. If it was trimmed, or has other anchors, it counts as new.
+    """
 
     def __init__(self, before: Sampler, after: Sampler) -> None:
-        """Both read one store."""
+        """Both samplers must read a single store."""
         (old,), (new,) = before.stores(), after.stores()
         self._old_ends = before.episode_ends()[: len(old.lengths)]
         new_ends = after.episode_ends()[: len(new.lengths)]
@@ -26,6 +29,6 @@ class Renumbering:
         self._is_kept[was], self._shifts[was] = True, new_ends[now] - self._old_ends[was]
 
     def new_indices(self, indices: Array) -> Array:
-        """-1 for a sample that is gone."""
+        """Each sample's index now, or -1 if it is gone."""
         episodes = self._old_ends.searchsorted(indices, side="right")
         return np.where(self._is_kept[episodes], indices + self._shifts[episodes], -1)

@@ -16,7 +16,9 @@ from epistore.core.rows import Array
 _IDENTITY = np.array([0.0, 0.0, 0.0, 1.0])
 
 
-class Form(NamedTuple):
+class RotationForm(NamedTuple):
+    """One way to write a rotation, as `width` numbers."""
+
     width: int
     to_quaternion: Callable[[Array], Array]
     """Gives some rotation for any finite values, also for the zeros of padding."""
@@ -24,7 +26,7 @@ class Form(NamedTuple):
 
 
 def multiply(first: Array, second: Array) -> Array:
-    """The rotation whose matrix is the product of theirs."""
+    """The quaternion of `second` followed by `first`, as in a product of their matrices."""
     (x, y, z, w), (i, j, k, r) = np.moveaxis(first, -1, 0), np.moveaxis(second, -1, 0)
     vector = [w * i + x * r + y * k - z * j, w * j - x * k + y * r + z * i]
     vector.append(w * k + x * j - y * i + z * r)
@@ -53,6 +55,7 @@ def _unit(vectors: Array, if_zero: Array | float = 0.0) -> Array:
 
 
 def _from_quaternion(values: Array, shift: int) -> Array:
+    """`shift` is 1 for the order (w, x, y, z), and 0 for (x, y, z, w)."""
     return _unit(np.roll(values, -shift, axis=-1), _IDENTITY)
 
 
@@ -69,7 +72,7 @@ def _to_vector(quaternion: Array) -> Array:
 
 
 def _from_rows(values: Array) -> Array:
-    """The first two rows of the matrix, made orthonormal, since a policy's are not."""
+    """From the first two rows of a matrix. They are made orthonormal, since a policy's are not."""
     first, second = _unit(values[..., :3]), values[..., 3:]
     second = _unit(second - first * (first * second).sum(axis=-1, keepdims=True))
     rows = np.concatenate([first, second, np.cross(first, second)], axis=-1)
@@ -116,14 +119,16 @@ def _to_euler(quaternion: Array, axes: str) -> Array:
 
 
 FORMS = {
-    "quaternion_xyzw": Form(4, partial(_from_quaternion, shift=0), np.asarray),
-    "quaternion_wxyz": Form(
+    "quaternion_xyzw": RotationForm(4, partial(_from_quaternion, shift=0), np.asarray),
+    "quaternion_wxyz": RotationForm(
         4, partial(_from_quaternion, shift=1), partial(np.roll, shift=1, axis=-1)
     ),
-    "rotation_vector": Form(3, _from_vector, _to_vector),
-    "rotation_6d": Form(6, _from_rows, _to_rows),
+    "rotation_vector": RotationForm(3, _from_vector, _to_vector),
+    "rotation_6d": RotationForm(6, _from_rows, _to_rows),
     **{
-        f"euler_{axes}": Form(3, partial(_from_euler, axes=axes), partial(_to_euler, axes=axes))
+        f"euler_{axes}": RotationForm(
+            3, partial(_from_euler, axes=axes), partial(_to_euler, axes=axes)
+        )
         for letters in ("xyz", "XYZ")
         for axes in map("".join, permutations(letters))
     },

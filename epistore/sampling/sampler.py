@@ -14,11 +14,11 @@ from epistore.sampling.plan import Allocate, Batch, PendingBatch, Plan, fresh
 
 
 class Draw(NamedTuple):
-    """Some samples, as an order drew them. Plain indexing counts as epoch 0 with seed 0."""
+    """The samples of a batch, by index. The epoch and seed decide goals and a mix's repeats."""
 
     indices: Array
     epochs: Array | int = 0
-    """One for each sample, or one for all."""
+    """One epoch for each sample, or one for all."""
     seed: int = 0
 
     def only(self, chosen: Array) -> "Draw":
@@ -29,13 +29,15 @@ class Draw(NamedTuple):
 NO_SAMPLES = Draw(np.zeros(0, np.int64))
 
 
-def served(field: Field, steps: tuple[int, ...] = (), offsets: Array | None = None) -> Field:
-    """A stored field as a key of a sample, with these axes of steps."""
+def served_field(field: Field, steps: tuple[int, ...] = (), offsets: Array | None = None) -> Field:
+    """The type of a stored field in a sample, where it has the axes `steps` in front."""
     flat = None if offsets is None else tuple(offsets.reshape(-1).tolist())
     return Field(field.array_dtype, steps + field.array_shape, names=field.names, offsets=flat)
 
 
 class Sampler(ABC):
+    """A numbered set of samples, which can plan a batch of any of them."""
+
     layout: dict[str, Field]
     """The dtype and shape of each key of one sample."""
 
@@ -44,11 +46,11 @@ class Sampler(ABC):
 
     @abstractmethod
     def plan(self, draw: Draw) -> Plan:
-        """This reads masks, end flags and rewards where it needs them, and no other field."""
+        """The plan of a batch. Planning reads no field but masks, end flags and rewards."""
 
     @abstractmethod
     def episode_ends(self) -> Array:
-        """Where each stretch of indices ends whose samples are neighbours in one episode."""
+        """For each episode, the index after its last sample. A mix may list an episode again."""
 
     @abstractmethod
     def identity(self) -> bytes:
@@ -59,7 +61,7 @@ class Sampler(ABC):
         return 0
 
     def implied_keys(self) -> set[str]:
-        """Those of text and ragged fields that nobody named, which `identity` leaves out."""
+        """The keys of text and ragged fields that are served by default, which `identity` omits."""
         return set()
 
     def varies_by_epoch(self) -> bool:
@@ -67,45 +69,47 @@ class Sampler(ABC):
         return False
 
     def quotas(self) -> list[int] | None:
-        """The sizes of the consecutive ranges of indices that each batch holds in proportion."""
+        """For a mix with `exact`, each source's samples in an epoch. Otherwise None."""
         return None
 
+    @abstractmethod
     def stores(self) -> list[Episodes]:
-        """The episodes of each store that it reads."""
-        return []
+        """The episodes of each store that it reads. Only a mix has more than one."""
 
-    def over(self, stores: Sequence[Episodes]) -> "Sampler":
-        """The same kind of samples, over other episodes of the same stores."""
-        return self
+    @abstractmethod
+    def with_episodes(self, stores: Sequence[Episodes]) -> "Sampler":
+        """The same kind of samples, of other episodes of the same stores."""
 
-    def sizes(self) -> list[int]:
+    def episode_counts(self) -> list[int]:
         return [len(episodes.lengths) for episodes in self.stores()]
 
     def histories(self) -> list[object]:
+        """Each store's `Episodes.history`, which changes when episodes are dropped or edited."""
         return [episodes.history for episodes in self.stores()]
 
     def refreshed(self) -> "Sampler":
-        """Over the episodes that each store has now, or itself if they are the same."""
+        """This sampler for the episodes that each store has now, or itself if they are the same."""
         stores = [episodes.refreshed() for episodes in self.stores()]
         now = [(len(episodes.lengths), episodes.history) for episodes in stores]
-        is_same = now == list(zip(self.sizes(), self.histories(), strict=True))
-        return self if is_same else self.over(stores)
+        is_same = now == list(zip(self.episode_counts(), self.histories(), strict=True))
+        return self if is_same else self.with_episodes(stores)
 
-    def shortened(self, sizes: Sequence[int]) -> "Sampler":
-        """As it was when each store had only so many episodes."""
-        if list(sizes) == self.sizes():
+    def with_first_episodes(self, episode_counts: Sequence[int]) -> "Sampler":
+        """This sampler as it was when each store had only so many episodes."""
+        if list(episode_counts) == self.episode_counts():
             return self
-        stores = zip(self.stores(), sizes, strict=True)
-        return self.over([episodes.only(np.arange(size)) for episodes, size in stores])
+        stores = zip(self.stores(), episode_counts, strict=True)
+        return self.with_episodes([episodes.only(np.arange(size)) for episodes, size in stores])
 
     def gather(self, draw: Draw, allocate: Allocate = fresh) -> Batch:
+        """Plan a batch and carry the plan out, all on this thread."""
         return PendingBatch(self.plan(draw), allocate).finish()
 
     def gather_only(self, draw: Draw, keys: Collection[str]) -> Batch:
         return PendingBatch(self.plan(draw).only(keys)).finish()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Whatever is cached is left out, and derived again from the store."""
+        """Pickles and copies leave out the cached properties, which are derived again."""
         return {
             name: value
             for name, value in vars(self).copy().items()  # a Loader's threads may add to it
@@ -113,14 +117,14 @@ class Sampler(ABC):
         }
 
 
-class Wrapper(Sampler):
-    """The samples of another sampler, with other keys or values."""
+class SamplerWrapper(Sampler):
+    """A sampler that serves the samples of another, with other keys or values."""
 
     source: Sampler
 
     @abstractmethod
-    def around(self, source: Sampler) -> Sampler:
-        """The same change to another source."""
+    def with_source(self, source: Sampler) -> Sampler:
+        """A wrapper that makes the same change to another source."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -143,5 +147,5 @@ class Wrapper(Sampler):
     def stores(self) -> list[Episodes]:
         return self.source.stores()
 
-    def over(self, stores: Sequence[Episodes]) -> Sampler:
-        return self.around(self.source.over(stores))
+    def with_episodes(self, stores: Sequence[Episodes]) -> Sampler:
+        return self.with_source(self.source.with_episodes(stores))

@@ -12,7 +12,7 @@ from typing import Any, Self
 from epistore.core.errors import UsageError
 
 
-class Saved(ABC):
+class JsonSavable(ABC):
     """The base of `Normalizer` and `Relative`: saved alone, or as a part of a `Preprocessing`."""
 
     @classmethod
@@ -51,12 +51,12 @@ class Saved(ABC):
     def _to_json(self) -> dict[str, Any]: ...
 
 
-def to_json(saved: Saved) -> dict[str, Any]:
+def to_json(saved: JsonSavable) -> dict[str, Any]:
     """What `save` writes, for use within the package. A method would be public."""
     return saved._to_json()  # noqa: SLF001
 
 
-def from_json(kind: type[Saved], document: Mapping[str, Any]) -> Any:
+def from_json(kind: type[JsonSavable], document: Mapping[str, Any]) -> Any:
     return kind._from_json(document)  # noqa: SLF001
 
 

@@ -12,25 +12,29 @@ from epistore.sampling.order import Order, Picks
 from epistore.sampling.sampler import Draw
 
 
-class Position(NamedTuple):
+class EpochPosition(NamedTuple):
+    """How far a loader has come."""
+
     epoch: int
     consumed: int
-    """By all ranks together, so that it means the same for any number of them."""
+    """The samples that all ranks together have taken, which suits any number of ranks."""
 
 
 class ScheduledBatch(NamedTuple):
+    """One batch of one rank: which samples it has, and where in the epoch it lies."""
+
     draw: Draw
     picks: Picks
-    start: Position
-    """Of this rank's first sample."""
-    after: Position
-    """Once all ranks have taken their batch."""
+    start: EpochPosition
+    """The position of this rank's first sample."""
+    after: EpochPosition
+    """The position once all ranks have taken their batch."""
     is_filler: bool = False
     """Whether nothing is left for this rank, so that its one sample is to be blanked."""
 
     @property
     def transform_seed(self) -> int:
-        """32 bits, which every generator accepts."""
+        """The seed for the Loader's `transform`. It has 32 bits, which every generator accepts."""
         return key_of(self.draw.seed, *self.start, -1) % 2**32
 
 
@@ -60,33 +64,35 @@ class Schedule:
         stop = self.count - self.global_batch_size + 1 if self._drops_last else self.count
         return range(consumed, stop, self.global_batch_size)
 
-    def epoch(self, position: Position) -> Iterator[ScheduledBatch]:
+    def epoch(self, position: EpochPosition) -> Iterator[ScheduledBatch]:
+        """This rank's batches from a position to the end of its epoch."""
         epoch = position.epoch
         for start in self.starts(position.consumed):
             first = start + self.rank * self.batch_size
             is_filler = first >= self.count
             stop = min(first + self.batch_size, self.count)
             picks = self.order.pick(epoch, *((0, 1) if is_filler else (first, stop)))
-            after = Position(epoch, min(start + self.global_batch_size, self.count))
+            after = EpochPosition(epoch, min(start + self.global_batch_size, self.count))
             draw = Draw(picks.indices, epoch, self.seed)
-            yield ScheduledBatch(draw, picks, Position(epoch, first), after, is_filler)
+            yield ScheduledBatch(draw, picks, EpochPosition(epoch, first), after, is_filler)
 
-    def forever(self, position: Position) -> Iterator[ScheduledBatch]:
+    def forever(self, position: EpochPosition) -> Iterator[ScheduledBatch]:
         """Full batches only: one may straddle two epochs, unless `drop_last` forbids it."""
         if not self.count or (self.drop_last and not self.starts()):
             size = self.global_batch_size
             raise UsageError(f"{self.count} windows cannot fill a batch of {size}.")
         while self.drop_last:
             yield from self.epoch(position)
-            position = Position(position.epoch + 1, 0)
+            position = EpochPosition(position.epoch + 1, 0)
         done = position.epoch * self.count + position.consumed
         while True:
             first = done + self.rank * self.batch_size
             done += self.global_batch_size
-            start, after = (Position(*divmod(at, self.count)) for at in (first, done))
+            start, after = (EpochPosition(*divmod(at, self.count)) for at in (first, done))
             yield ScheduledBatch(*self._full_batch(start), start, after)
 
-    def _full_batch(self, start: Position) -> tuple[Draw, Picks]:
+    def _full_batch(self, start: EpochPosition) -> tuple[Draw, Picks]:
+        """A batch from `start` on, filled up from the following epochs if need be."""
         draws, picks, (epoch, first), missing = [], [], start, self.batch_size
         while missing:
             stop = min(first + missing, self.count)
@@ -103,7 +109,7 @@ class Schedule:
 
     @property
     def _drops_last(self) -> bool:
-        """Without a shuffle the same samples would be dropped in every epoch."""
+        """By default, not without a shuffle: the same samples would be dropped in every epoch."""
         by_default = self.world_size > 1 and self.is_shuffled
         return by_default if self.drop_last is None else self.drop_last
 

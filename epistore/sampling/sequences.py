@@ -8,10 +8,10 @@ from epistore.core.errors import UsageError
 from epistore.core.fields import FLAG, Field
 from epistore.core.rows import Array
 from epistore.core.slots import Slots
-from epistore.sampling.anchors import Anchors, Places
+from epistore.sampling.anchors import Anchors, StepLocations
 from epistore.sampling.computed import computed_fields
 from epistore.sampling.episodes import Episodes
-from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.plan import Assignment, Plan
 from epistore.sampling.window_spec import resolve
 from epistore.sampling.windows import WindowSampler
 
@@ -19,18 +19,18 @@ _IS_FIRST, _IS_LAST = "is_first", "is_last"
 
 
 class SequenceRows:
-    """The steps that follow each anchor in the view. After its last step comes its first."""
+    """The `SampleRows` of sequences: the view's steps from each anchor on, wrapping at its end."""
 
-    def __init__(self, anchors: Places, steps: Anchors, length: int) -> None:
+    def __init__(self, anchors: StepLocations, steps: Anchors, length: int) -> None:
         starts = steps.ends[anchors.episode] - anchors.length + anchors.step
         numbers = (starts[:, None] + np.arange(length)) % max(1, steps.count)
-        self._places = Places(
+        self._places = StepLocations(
             *(each.reshape(numbers.shape) for each in steps.locate(numbers.ravel()))
         )
         self.parts: Array = self._places.part
         self.inside = np.ones(numbers.shape, bool)
 
-    def places(self) -> Places:
+    def places(self) -> StepLocations:
         return self._places
 
     def slots(self, edge: bool) -> Slots:
@@ -50,11 +50,11 @@ class SequenceSampler(WindowSampler):
         kept = {name: each for name, each in windows.items() if name not in (_IS_FIRST, _IS_LAST)}
         super().__init__(episodes, kept, slice(None), True, "left", ())
 
-    def plan_at(self, places: Places) -> Plan:
+    def plan_at(self, places: StepLocations) -> Plan:
         rows = SequenceRows(places, self.anchors, self._length)
         plan, at = self._plan_rows(places, lambda _: rows), rows.places()
-        plan.writes.append(Entry(_IS_FIRST, at.step == 0))
-        plan.writes.append(Entry(_IS_LAST, at.step == at.length - 1))
+        plan.writes.append(Assignment(_IS_FIRST, at.step == 0))
+        plan.writes.append(Assignment(_IS_LAST, at.step == at.length - 1))
         return plan
 
     def identity(self) -> bytes:

@@ -15,7 +15,7 @@ from epistore.sampling.sampler import Draw, Sampler
 
 _BLOCK_BYTES = 2**21
 _MAX_BLOCK_SAMPLES = 2**13
-# Exact quantiles take several passes. Up to this size the samples are gathered for the first only.
+# Exact quantiles take several passes. Values up to this size are gathered once and kept for all.
 MAX_KEPT_BYTES = 2**28
 
 
@@ -57,6 +57,7 @@ def sample_statistics(sampler: Sampler, name: str, per_offset: bool) -> dict[str
 
 
 def _blocks(sampler: Sampler, key: str, dtype: np.dtype, with_gaps: bool) -> Iterator[Array]:
+    """All values of a key, in blocks. Masked ones are left out, or `with_gaps` become NaN."""
     masks = [name for name in (f"{MASKS}/{key}", f"{DIMS}/{key}") if name in sampler.layout]
     size = max(1, min(_MAX_BLOCK_SAMPLES, _BLOCK_BYTES // sampler.layout[key].step_bytes))
     for start in range(0, len(sampler), size):

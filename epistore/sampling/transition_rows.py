@@ -6,7 +6,7 @@ from epistore.core.agents import TERMINATED, TRUNCATED, Departures
 from epistore.core.fields import MASKS
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
-from epistore.sampling.anchors import Places
+from epistore.sampling.anchors import StepLocations
 from epistore.sampling.episodes import Episodes
 
 
@@ -14,16 +14,17 @@ class TransitionRows:
     """Up to `n_step` steps from each anchor. They stop at the episode's end, and at a flag."""
 
     def __init__(
-        self, episodes: Episodes, places: Places, n_step: int, departures: Departures | None
+        self, episodes: Episodes, places: StepLocations, n_step: int, departures: Departures | None
     ) -> None:
         self._episodes = episodes
         self.places = places
         self.first = places.slots()
-        """The anchor itself."""
+        """The anchor's own row."""
         first = self.first.rows
         self.count: Array | int = 1
         """How many steps each transition spans."""
         self.spanned = self.first
+        """The rows whose rewards are summed."""
         if n_step > 1:
             offsets = np.arange(n_step)
             inside = offsets < (places.length - places.step)[:, None]
@@ -41,6 +42,7 @@ class TransitionRows:
         """The row after the last one spanned, where that holds the next observation."""
 
     def last(self) -> Slots:
+        """The last row that each transition spans."""
         return Slots(self.places.part, self.following.rows - 1)
 
     def valid(self, slots: Slots) -> Array:
@@ -50,6 +52,7 @@ class TransitionRows:
         return np.ones(slots.rows.shape, bool) if slots.real is None else slots.real
 
     def _stop_at_flags(self) -> tuple[Array, Array]:
+        """Cut each transition at its first end flag. Returns which are terminated and truncated."""
         terminated, truncated = self._flags(TERMINATED), self._flags(TRUNCATED)
         if (spans := self.spanned.real) is not None:
             # Flags may be set before the last row, where a recording went on past them.
@@ -59,9 +62,11 @@ class TransitionRows:
         return terminated.reshape(-1), truncated.reshape(-1)
 
     def _stop_at_departures(self, departures: Departures, n_step: int) -> tuple[Array, Array]:
-        """All agents share the next observation, so one that is truncated stops them all there.
+        """Cut each transition where agents leave one by one.
 
-        Returns which agents are terminated, and whether the last of all are truncated.
+        All agents share the next observation, so one that is truncated stops them all there.
+        Returns which agents are terminated, and whether the transition ends with all gone and some
+        truncated.
         """
         last_steps, is_terminated, is_truncated = (each[self.places.episode] for each in departures)
         self.steps_left = left = last_steps - self.places.step[:, None] + 1

@@ -15,12 +15,12 @@ from epistore.core.indices import select_fields
 from epistore.core.rows import Array
 from epistore.core.slots import Slots, take
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors, Places
+from epistore.sampling.anchors import Anchors, StepLocations
 from epistore.sampling.computed import summed_rewards
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.keys import field_of, is_observation, without_mask
-from epistore.sampling.plan import Entry, Plan, StoredRows
-from epistore.sampling.sampler import Draw, Sampler, served
+from epistore.sampling.plan import Assignment, Plan, StoredRows
+from epistore.sampling.sampler import Draw, Sampler, served_field
 from epistore.sampling.transition_rows import TransitionRows
 
 DISCOUNT = "discount"
@@ -56,8 +56,8 @@ class TransitionSampler(Sampler):
                     f"next/{name} is {stored[f'next/{name}']} but {name} is {stored[name]}. "
                     "Ingest them alike, or leave the field out of `fields`."
                 )
-        layout = {name: served(stored[name]) for name in (*self.observed, *self.actions)}
-        layout |= {f"next/{name}": served(stored[name]) for name in self.with_next}
+        layout = {name: served_field(stored[name]) for name in (*self.observed, *self.actions)}
+        layout |= {f"next/{name}": served_field(stored[name]) for name in self.with_next}
         masks = {f"{MASKS}/{name}": FLAG for name in layout}
         outcomes = summed_rewards(REWARDS, stored)
         self._rewards = list(outcomes)
@@ -80,32 +80,34 @@ class TransitionSampler(Sampler):
     def plan(self, draw: Draw) -> Plan:
         return self.plan_at(self.anchors.locate(draw.indices))
 
-    def plan_at(self, places: Places) -> Plan:
+    def plan_at(self, places: StepLocations) -> Plan:
         episodes = self.episodes
         rows = TransitionRows(episodes, places, self.n_step, self._departures)
         valid = rows.valid(rows.spanned)
-        reads, writes = [], [Entry("episode", places.episode), Entry("step", places.step)]
+        reads, writes = [], [Assignment("episode", places.episode), Assignment("step", places.step)]
         for name in (*self.observed, *self.actions):
-            reads.append(Entry(name, StoredRows(episodes, name, rows.first)))
-            writes.append(Entry(f"{MASKS}/{name}", self._while_present(name, rows, valid[:, 0], 1)))
+            reads.append(Assignment(name, StoredRows(episodes, name, rows.first)))
+            writes.append(
+                Assignment(f"{MASKS}/{name}", self._while_present(name, rows, valid[:, 0], 1))
+            )
         for name in self.with_next:
             key = f"next/{name}"
             has_next = self._while_present(name, rows, self.has_next(name, rows), rows.count)
-            writes.append(Entry(f"{MASKS}/{key}", has_next))
+            writes.append(Assignment(f"{MASKS}/{key}", has_next))
             if key in episodes.fields:
                 # Stored because it is not always the next row: the episode spans a reset.
-                reads.append(Entry(key, StoredRows(episodes, key, rows.last())))
+                reads.append(Assignment(key, StoredRows(episodes, key, rows.last())))
                 continue
-            reads.append(Entry(key, StoredRows(episodes, name, rows.following)))
+            reads.append(Assignment(key, StoredRows(episodes, name, rows.following)))
             if name in self._has_final:
                 ending = np.flatnonzero(self._ends_in_final(name, rows))
                 slots = episodes.final_slots(places.episode[ending])
                 final = StoredRows(episodes, f"{FINAL}/{name}", slots, is_near_anchor=False)
-                writes.append(Entry(key, final, ending))
+                writes.append(Assignment(key, final, ending))
         return Plan(len(places.step), self.layout, reads, writes + self._outcomes(rows, valid))
 
-    def _outcomes(self, rows: TransitionRows, valid: Array) -> list[Entry]:
-        """The rewards and the discount. Here they have a last axis of agents, or of one."""
+    def _outcomes(self, rows: TransitionRows, valid: Array) -> list[Assignment]:
+        """The writes of the rewards and the discount, which are computed with an axis of agents."""
         spanned, left = rows.spanned, rows.steps_left
         all_valid = valid if spanned.real is None else (valid == spanned.real).all(axis=1)[:, None]
         is_present = all_valid if left is None else all_valid & (left > 0)
@@ -127,11 +129,12 @@ class TransitionSampler(Sampler):
         return entries
 
     @staticmethod
-    def _by_agent(key: str, values: Array, masks: Array, agents: Agents | None) -> list[Entry]:
+    def _by_agent(key: str, values: Array, masks: Array, agents: Agents | None) -> list[Assignment]:
+        """The writes of values and masks with a last axis of agents, under those agents' keys."""
         if agents is None:
-            return [Entry(key, values[:, 0]), Entry(f"{MASKS}/{key}", masks[:, 0])]
+            return [Assignment(key, values[:, 0]), Assignment(f"{MASKS}/{key}", masks[:, 0])]
         return [
-            Entry(prefix + own, np.broadcast_to(both, (len(both), agents.count))[:, columns])
+            Assignment(prefix + own, np.broadcast_to(both, (len(both), agents.count))[:, columns])
             for own, columns in agents.keys(key).items()
             for prefix, both in (("", values), (f"{MASKS}/", masks))
         ]
@@ -139,7 +142,7 @@ class TransitionSampler(Sampler):
     def _while_present(
         self, name: str, rows: TransitionRows, mask: Array, steps: Array | int
     ) -> Array:
-        """An agent's own field is real only if that takes so many more steps."""
+        """A field's mask, made false where the agent that owns it has fewer than `steps` left."""
         agent = self.agents.owner_of(name) if self.agents else None
         if agent is None or rows.steps_left is None:
             return mask
@@ -154,6 +157,7 @@ class TransitionSampler(Sampler):
         return has_next | self._ends_in_final(name, rows) if name in self._has_final else has_next
 
     def _ends_in_final(self, name: str, rows: TransitionRows) -> Array:
+        """Which transitions have their episode's final observation as the next one."""
         ends: Array = rows.is_last & self._has_final[name][rows.places.episode]
         return ends
 
@@ -166,14 +170,15 @@ class TransitionSampler(Sampler):
     def stores(self) -> list[Episodes]:
         return [self.episodes]
 
-    def over(self, stores: Sequence[Episodes]) -> Sampler:
+    def with_episodes(self, stores: Sequence[Episodes]) -> Sampler:
         other = copy.copy(self)  # which leaves out all that is cached
         (other.episodes,) = stores
         return other
 
     def identity(self) -> bytes:
         keys = [key for key in self.layout if key not in self.implied_keys()]
-        if self.agents and self.agents.names:  # a saved state knows one discount, and no group
+        if self.agents and self.agents.names:
+            # States saved by version 0.2 had one discount, and no rewards per agent.
             own = (key for key in keys if not without_mask(key).startswith(f"{REWARDS}/"))
             keys = list(dict.fromkeys(re.sub(f"(?<={DISCOUNT})/.*", "", key) for key in own))
         data = identity.of_data(self.episodes, self.anchors, keys)

@@ -12,7 +12,7 @@ from epistore.core.rows import Array
 from epistore.sampling.order import Picks
 
 WEIGHTED_BATCHES = 4
-"""Weighted draws cost less when several batches are drawn at once, but follow changes later."""
+"""How many batches are drawn at once. More would be faster, but follow `set_weights` later."""
 
 
 class Weights:
@@ -49,19 +49,20 @@ class Weights:
         self._tree[nodes] = values
 
     def grow(self, count: int) -> None:
-        """New samples get the largest weight so far, so that each is soon seen."""
+        """Add samples up to `count`. They get the largest weight so far, so each is soon seen."""
         before, self._count = self._count, count
         if count > self._first_leaf:
             self._build(np.pad(self._tree[self._first_leaf :][:before], (0, count - before)))
         self.set(np.arange(before, count), self._largest or 1)
 
     def renumber(self, new_indices: Callable[[Array], Array], count: int) -> None:
-        """Each weight moves with its sample, or goes with it. New samples are as in `grow`."""
+        """Move each weight to its sample's new index. New samples are weighted as in `grow`."""
         places, weights = new_indices(np.arange(self._count)), np.full(count, self._largest or 1.0)
         weights[places[places >= 0]] = self._tree[self._first_leaf :][: self._count][places >= 0]
         self._build(weights)
 
     def total(self) -> float:
+        """The sum of all weights. This first carries the collected changes up the tree."""
         if self._changed:
             nodes, children = np.concatenate(self._changed), self._tree.reshape(-1, 2)
             self._changed.clear()
@@ -78,7 +79,7 @@ class Weights:
         return shares
 
     def at(self, shares: Array) -> Array:
-        """The sample at each share, from 0 to 1, of the way through all the weights."""
+        """The samples found at these shares, from 0 to 1, of the running sum of the weights."""
         rest, nodes = shares * self.total(), np.ones(len(shares), np.int64)
         for _ in range(self._levels):
             nodes <<= 1
@@ -101,7 +102,7 @@ class Weights:
 
 
 class WeightedOrder:
-    """Each position has a random number of its own, so a resumed run draws the same samples."""
+    """Draws by weight. Each position has its own random number, so a resumed run draws the same."""
 
     def __init__(self, weights: Weights, seed: int, ahead: int) -> None:
         """`ahead` positions are drawn at a time, with the weights as they are then."""
@@ -120,6 +121,7 @@ class WeightedOrder:
 
 
 def on_host(values: Any) -> Any:
+    """A tensor on the CPU and without gradients. Anything else is left as it is."""
     return values.detach().cpu() if hasattr(values, "detach") else values
 
 

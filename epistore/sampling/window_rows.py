@@ -7,12 +7,12 @@ import numpy as np
 from epistore.core.agents import TRUNCATED
 from epistore.core.fields import FINAL, MASKS, without_next
 from epistore.core.rows import Array
-from epistore.core.slots import Consecutive, Slots, take
-from epistore.sampling.anchors import Places
-from epistore.sampling.computed import Computed
+from epistore.core.slots import ConsecutiveRows, Slots, take
+from epistore.sampling.anchors import StepLocations
+from epistore.sampling.computed import ComputedFields
 from epistore.sampling.episodes import Episodes
 from epistore.sampling.latest_samples import latest_samples
-from epistore.sampling.plan import Batch, Call, Entry, Plan, Result, StoredRows
+from epistore.sampling.plan import Assignment, Batch, CallResult, FunctionCall, Plan, StoredRows
 from epistore.sampling.window_spec import FieldWindow
 
 
@@ -24,17 +24,17 @@ class SampleRows(Protocol):
     """Which slots are steps, and not padding."""
 
     def slots(self, edge: bool) -> Slots:
-        """Padding reads as zeros, or with `edge` as the nearest step of the episode."""
+        """The rows to read. Padding reads as zeros, or with `edge` as the nearest real step."""
 
-    def places(self) -> Places:
-        """Of each slot, or of the nearest step for padding. They broadcast to `inside`."""
+    def places(self) -> StepLocations:
+        """Each slot's step, or the nearest one for padding. The arrays broadcast to `inside`."""
 
 
-class Pattern:
+class OffsetPattern:
     """The offsets of a window from its anchor."""
 
     def __init__(self, offsets: Array, align_right: bool, row_of: Array | None = None) -> None:
-        """Where episodes differ in their offsets, `row_of` names each one's row of `offsets`."""
+        """If episodes differ in their offsets, `offsets` is 2-D and `row_of` has each one's row."""
         self.offsets = offsets
         self.align_right = align_right
         self.row_of = row_of
@@ -44,12 +44,12 @@ class Pattern:
 
 
 class WindowRows:
-    """A pattern laid over the anchors of a batch.
+    """The `SampleRows` of windows: a pattern of offsets laid over the anchors of a batch.
 
     Few windows reach past their episode, so only those are looked at slot by slot.
     """
 
-    def __init__(self, places: Places, pattern: Pattern) -> None:
+    def __init__(self, places: StepLocations, pattern: OffsetPattern) -> None:
         self.parts = places.part
         self._anchors, self._pattern = places, pattern
         self._offsets = pattern.offsets
@@ -66,8 +66,8 @@ class WindowRows:
         if self.has_padding:
             self._pad(places)
 
-    def places(self) -> Places:
-        anchors = Places(*(each[:, None] for each in self._anchors))
+    def places(self) -> StepLocations:
+        anchors = StepLocations(*(each[:, None] for each in self._anchors))
         return anchors._replace(step=self.rows() - anchors.first_row)
 
     def slots(self, edge: bool) -> Slots:
@@ -80,14 +80,15 @@ class WindowRows:
                 self._rows[self._padded] = self._padded_rows
         return self._rows
 
-    def consecutive(self, is_zero_padded: bool) -> Consecutive | None:
+    def consecutive(self, is_zero_padded: bool) -> ConsecutiveRows | None:
         if not self._pattern.is_consecutive:
             return None
         real = self._padded_inside if is_zero_padded else None
         padded = Slots(self.parts[self._padded], self._padded_rows, real)
-        return Consecutive(self._anchor_rows + self._pattern.offsets[0], self._padded, padded)
+        return ConsecutiveRows(self._anchor_rows + self._pattern.offsets[0], self._padded, padded)
 
-    def _pad(self, places: Places) -> None:
+    def _pad(self, places: StepLocations) -> None:
+        """Work out the rows and masks of the windows that reach past their episode."""
         offsets = self._offsets if self._offsets.ndim == 1 else self._offsets[self._padded]
         steps = places.step[self._padded, None] + offsets
         length = places.length[self._padded, None]
@@ -103,7 +104,7 @@ class WindowRows:
 
 
 class _WindowSlots(Slots):
-    """Spells out the row of each slot only on request: narrow fields do not need it."""
+    """Slots that compute their rows only on request. Narrow fields need only `consecutive`."""
 
     def __init__(self, windows: WindowRows, is_zero_padded: bool) -> None:
         self.parts = windows.parts
@@ -118,12 +119,12 @@ class _WindowSlots(Slots):
     def width(self) -> int:
         return int(self._windows.inside.shape[1])
 
-    def consecutive(self) -> Consecutive | None:
+    def consecutive(self) -> ConsecutiveRows | None:
         return self._windows.consecutive(self.real is not None)
 
 
-class WantedField(NamedTuple):
-    """One field of the samples of a batch."""
+class FieldRequest(NamedTuple):
+    """What the `add_...` functions below need to add one field of a batch to its plan."""
 
     episodes: Episodes
     name: str
@@ -132,38 +133,41 @@ class WantedField(NamedTuple):
     valid: Array
     """Which slots hold a valid step."""
     is_present: Array | None
-    """For an agent's own field, the slots at which that has not left."""
+    """For a field of one agent, the slots at which that agent has not left yet."""
 
-    def mask(self, is_real: Array) -> Entry:
+    def mask(self, is_real: Array) -> Assignment:
+        """The write of the field's mask."""
         if self.is_present is not None:
             is_real = (is_real.T & self.is_present.T).T
         return self.write(f"{MASKS}/{self.name}", is_real)
 
-    def write(self, key: str, values: Array) -> Entry:
-        """From a row of slots to the shape of the offsets."""
+    def write(self, key: str, values: Array) -> Assignment:
+        """The write of a value per slot, reshaped if the offsets are a nested list."""
         if self.window.offsets.ndim == 1:
-            return Entry(key, values)
+            return Assignment(key, values)
         shape = (len(values), *self.window.offsets.shape, *values.shape[2:])
-        return Entry(key, values.reshape(shape))
+        return Assignment(key, values.reshape(shape))
 
 
-def add_stored(plan: Plan, wanted: WantedField) -> None:
-    episodes, name, window, rows, valid, _ = wanted
-    plan.reads.append(Entry(name, StoredRows(episodes, name, rows.slots(window.edge), window.fill)))
-    plan.writes.append(wanted.mask(valid))
+def add_stored(plan: Plan, request: FieldRequest) -> None:
+    episodes, name, window, rows, valid, _ = request
+    plan.reads.append(
+        Assignment(name, StoredRows(episodes, name, rows.slots(window.edge), window.fill))
+    )
+    plan.writes.append(request.mask(valid))
 
 
-def add_computed(plan: Plan, wanted: WantedField, computed: Computed) -> None:
-    _, name, window, rows, valid, _ = wanted
+def add_computed(plan: Plan, request: FieldRequest, computed: ComputedFields) -> None:
+    _, name, window, rows, valid, _ = request
     values = np.array(computed.at(name, rows.places()), window.field.dtype)
     if not window.edge:
         values[~rows.inside] = 0 if window.fill is None else window.fill
-    plan.writes.extend([wanted.write(name, values), wanted.mask(valid)])
+    plan.writes.extend([request.write(name, values), request.mask(valid)])
 
 
-def add_next(plan: Plan, wanted: WantedField, stride: int, has_final: Array | None) -> None:
-    """The value `stride` steps on. After an episode's last step, that is its final observation."""
-    episodes, key, window, rows, _, _ = wanted
+def add_next(plan: Plan, request: FieldRequest, stride: int, has_final: Array | None) -> None:
+    """Add "next/<field>": the value `stride` steps on, or past the end the final observation."""
+    episodes, key, window, rows, _, _ = request
     name, at = without_next(key), rows.places()
     following = at.step + stride
     has_row = following < at.length
@@ -177,8 +181,8 @@ def add_next(plan: Plan, wanted: WantedField, stride: int, has_final: Array | No
     if episodes.has_masked_steps:
         is_valid = take(episodes.values(MASKS), slots)
     slots = Slots(rows.parts, next_rows) if window.edge else slots
-    plan.reads.append(Entry(key, StoredRows(episodes, name, slots, window.fill)))
-    plan.writes.append(wanted.mask((is_valid | is_final) & rows.inside))
+    plan.reads.append(Assignment(key, StoredRows(episodes, name, slots, window.fill)))
+    plan.writes.append(request.mask((is_valid | is_final) & rows.inside))
     if has_final is not None:
         is_final &= window.edge | rows.inside
         ending = np.flatnonzero(is_final.any(axis=1))
@@ -187,16 +191,16 @@ def add_next(plan: Plan, wanted: WantedField, stride: int, has_final: Array | No
         parts, numbers = (each.reshape(positions.shape) for each in (found.parts, found.rows))
         finals = Slots(parts, numbers, is_final[ending])
         final = StoredRows(episodes, f"{FINAL}/{name}", finals, is_near_anchor=False)
-        plan.writes.append(Entry(key, final, ending))
+        plan.writes.append(Assignment(key, final, ending))
 
 
-def add_latest(plan: Plan, wanted: WantedField) -> None:
-    """A call, since which rows it takes is known only once they have been read."""
-    episodes, name, window, rows, _, _ = wanted
+def add_latest(plan: Plan, request: FieldRequest) -> None:
+    """Add a field of `latest=`. It is a call, since only reading shows how far back it goes."""
+    episodes, name, window, rows, _, _ = request
 
     def read(_: Batch) -> Batch:
         shape, is_read = rows.inside.shape, rows.inside | window.edge
-        places = Places(*(np.broadcast_to(each, shape)[is_read] for each in rows.places()))
+        places = StepLocations(*(np.broadcast_to(each, shape)[is_read] for each in rows.places()))
         fill = 0 if window.fill is None else window.fill
         samples = np.full(shape + window.field.shape, fill, window.field.dtype)
         masks = np.zeros(shape + window.field.shape[:1], bool)
@@ -204,8 +208,8 @@ def add_latest(plan: Plan, wanted: WantedField) -> None:
             episodes, name, window.field, places, fill
         )
         masks &= rows.inside[..., None]
-        entries = wanted.write(name, samples), wanted.mask(masks)
+        entries = request.write(name, samples), request.mask(masks)
         return {entry.key: entry.source for entry in entries}
 
-    call = Call(read, Plan(plan.size, {}, [], []))
-    plan.writes.extend(Entry(key, Result(call, key)) for key in (name, f"{MASKS}/{name}"))
+    call = FunctionCall(read, Plan(plan.size, {}, [], []))
+    plan.writes.extend(Assignment(key, CallResult(call, key)) for key in (name, f"{MASKS}/{name}"))

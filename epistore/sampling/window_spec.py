@@ -19,10 +19,13 @@ Pad = str | float
 
 @dataclass(frozen=True)
 class FieldWindow:
+    """How one field is served in a window."""
+
     field: Field
-    """One step as it is served."""
+    """The type of one step as it is served."""
     offsets: Array
     edge: bool
+    """Whether padding repeats the episode's nearest step."""
     fill: Any
     """The value of padding, or None for zeros and for edge padding."""
     is_implied: bool = False
@@ -38,6 +41,7 @@ def resolve(
     fields: str | Iterable[str] | None,
     pad: Pad | Mapping[str, Pad] | None,
 ) -> dict[str, FieldWindow]:
+    """The window of each field that the arguments name, among the stored and computed ones."""
     known = {**_next_fields(stored), **stored, **computed}
     implied: list[str] = []
     if isinstance(offsets, Mapping):
@@ -77,9 +81,10 @@ def _is_essential(name: str) -> bool:
 def _by_field(
     values: Mapping[str, Any], stored: Mapping[str, Field], computed: Mapping[str, Field]
 ) -> dict[str, Any]:
-    """A glob stands for stored fields only, and a field's own name overrules it.
+    """From a dict by name, group or glob to a dict by field.
 
-    "next/<field>" is worked out only where the store has nothing of that name.
+    A glob stands for stored fields only, and a field's own name overrules it. "next/<field>" is
+    computed only where the store has nothing of that name.
     """
     by_field = {}
     for pattern, value in values.items():
@@ -107,12 +112,13 @@ def _field_window(name: str, field: Field, offsets: Offsets, pad: Pad | None) ->
 
 
 def _widened(field: Field, pad: Pad | None) -> Field:
-    """Decision Transformer pads its done flags with 2, which no bool can hold."""
+    """A bool field becomes int64 if its pad needs that, as Decision Transformer's 2 for dones."""
     is_wider = field.dtype == bool and isinstance(pad, int) and pad not in (0, 1)
     return Field(COUNT.dtype, field.shape) if is_wider and field.kind == "array" else field
 
 
 def _fill(name: str, field: Field, pad: Any) -> Any:
+    """The pad in the field's dtype. Raises if that cannot hold it."""
     if field.kind == "array":
         with np.errstate(all="ignore"):
             fill = np.array(pad).astype(field.dtype)

@@ -14,17 +14,23 @@ from epistore.core.fields import COUNT, FLAG, MASKS, RESERVED, TASKS, TEXT, Fiel
 from epistore.core.rows import Array, object_rows
 from epistore.core.slots import take
 from epistore.sampling import identity
-from epistore.sampling.anchors import Anchors, FlaggedAnchors, FlaggedSteps, Places, flagged_steps
-from epistore.sampling.computed import Computed, attr_array, attr_values
+from epistore.sampling.anchors import (
+    Anchors,
+    FlaggedAnchors,
+    FlaggedSteps,
+    StepLocations,
+    flagged_steps,
+)
+from epistore.sampling.computed import ComputedFields, attr_array, attr_values
 from epistore.sampling.episodes import ChangingAttr, Episodes
 from epistore.sampling.keys import is_observation, without_mask
-from epistore.sampling.plan import Entry, Plan
+from epistore.sampling.plan import Assignment, Plan
 from epistore.sampling.rate import FPS, Rate
-from epistore.sampling.sampler import Draw, Sampler, served
+from epistore.sampling.sampler import Draw, Sampler, served_field
 from epistore.sampling.window_rows import (
-    Pattern,
+    FieldRequest,
+    OffsetPattern,
     SampleRows,
-    WantedField,
     WindowRows,
     add_computed,
     add_latest,
@@ -51,7 +57,9 @@ class WindowSampler(Sampler):
             raise UsageError(f'align takes "left" or "right", not {align!r}.')
         self.episodes = episodes
         self.windows = windows
-        self._chosen = anchors if isinstance(anchors, slice) else flagged_steps(episodes, anchors)
+        self._anchor_choice = (
+            anchors if isinstance(anchors, slice) else flagged_steps(episodes, anchors)
+        )
         self.ticks_per_second = rate
         self.is_padded = is_padded
         self.align = align
@@ -59,12 +67,13 @@ class WindowSampler(Sampler):
         self._lay_out()
 
     def _lay_out(self) -> None:
+        """Set `layout` and the number of windows, for the present episodes."""
         self.layout = {}
         for name, window in self.windows.items():
-            offsets = window.offsets if self._stays_in_place(window.offsets) else None
-            self.layout[name] = served(window.field, window.offsets.shape, offsets)
+            offsets = window.offsets if self._has_fixed_offsets(window.offsets) else None
+            self.layout[name] = served_field(window.field, window.offsets.shape, offsets)
             samples = window.field.shape[:1] if window.is_latest else ()
-            self.layout[f"{MASKS}/{name}"] = served(FLAG, window.offsets.shape + samples)
+            self.layout[f"{MASKS}/{name}"] = served_field(FLAG, window.offsets.shape + samples)
         self.layout |= {"episode": COUNT, "step": COUNT}
         for key in self._attr_keys:
             if key in self.layout or key in RESERVED:
@@ -73,8 +82,8 @@ class WindowSampler(Sampler):
         self._count = self.anchors.count
         self._adders  # noqa: B018  (so that what cannot be served is refused now)
 
-    def _stays_in_place(self, offsets: Array) -> bool:
-        """Aligning right moves steps, unless all padding comes before them anyway."""
+    def _has_fixed_offsets(self, offsets: Array) -> bool:
+        """Whether each slot has one offset in all windows, which `align="right"` may undo."""
         is_history = offsets.max() <= 0 and (np.diff(offsets.reshape(-1)) >= 0).all()
         return bool(self.align == "left" or not self.is_padded or is_history)
 
@@ -91,12 +100,14 @@ class WindowSampler(Sampler):
     def plan(self, draw: Draw) -> Plan:
         return self.plan_at(self.anchors.locate(draw.indices))
 
-    def plan_at(self, places: Places) -> Plan:
+    def plan_at(self, places: StepLocations) -> Plan:
         return self._plan_rows(places, partial(WindowRows, places))
 
-    def _plan_rows(self, places: Places, rows_of: Callable[[Pattern], SampleRows]) -> Plan:
+    def _plan_rows(
+        self, places: StepLocations, rows_of: Callable[[OffsetPattern], SampleRows]
+    ) -> Plan:
         episodes = self.episodes
-        writes = [Entry("episode", places.episode), Entry("step", places.step)]
+        writes = [Assignment("episode", places.episode), Assignment("step", places.step)]
         plan = Plan(len(places.step), self.layout, [], writes)
         for pattern, names in self._patterns:
             rows = rows_of(pattern)
@@ -108,11 +119,11 @@ class WindowSampler(Sampler):
                 is_present = None
                 if agent is not None:
                     is_present = self._computed.are_present(rows.places())[..., agent]
-                add(plan, WantedField(episodes, name, self.windows[name], rows, valid, is_present))
-        writes += [Entry(key, values[places.episode]) for key, values in self._attrs.items()]
+                add(plan, FieldRequest(episodes, name, self.windows[name], rows, valid, is_present))
+        writes += [Assignment(key, values[places.episode]) for key, values in self._attrs.items()]
         for key, timeline in self._timelines.items():
             texts = [text or "" for text in timeline.at(places.episode, places.step)]
-            writes.append(Entry(key, object_rows(texts)))
+            writes.append(Assignment(key, object_rows(texts)))
         return plan
 
     def episode_ends(self) -> Array:
@@ -130,27 +141,27 @@ class WindowSampler(Sampler):
     def stores(self) -> list[Episodes]:
         return [self.episodes]
 
-    def over(self, stores: Sequence[Episodes]) -> Sampler:
+    def with_episodes(self, stores: Sequence[Episodes]) -> Sampler:
         other = copy.copy(self)  # which leaves out all that is cached
         (other.episodes,) = (episodes,) = stores
         if episodes.history is self.episodes.history:
-            self._hand_over_to(other)
-        elif isinstance(self._chosen, FlaggedSteps):
-            other._chosen = self._chosen.read_again(episodes)  # noqa: SLF001
+            self._pass_cache_to(other)
+        elif isinstance(self._anchor_choice, FlaggedSteps):
+            other._anchor_choice = self._anchor_choice.read_again(episodes)  # noqa: SLF001
         other._lay_out()  # noqa: SLF001
         return other
 
-    def _hand_over_to(self, other: "WindowSampler") -> None:
-        """What is known of the episodes that both have, so that only new ones are read."""
+    def _pass_cache_to(self, other: "WindowSampler") -> None:
+        """Pass on what is cached of the episodes that both have, so that only new ones are read."""
         episodes, cached = other.episodes, vars(other)
         known = ((k, v) for k, v in self._attr_values.items() if k not in other._timelines)  # noqa: SLF001
         cached["_attr_values"] = {key: attr_values(episodes, key, values) for key, values in known}
         if self.ticks_per_second is not None:
             cached["_fps"] = attr_values(episodes, FPS, self._fps)
-        if isinstance(self._chosen, FlaggedSteps):
-            cached["_chosen"] = self._chosen.over(episodes)
-        if other.sizes() >= self.sizes():
-            cached["_computed"] = Computed(episodes, self._computed)
+        if isinstance(self._anchor_choice, FlaggedSteps):
+            cached["_anchor_choice"] = self._anchor_choice.with_episodes(episodes)
+        if other.episode_counts() >= self.episode_counts():
+            cached["_computed"] = ComputedFields(episodes, self._computed)
 
     def identity(self) -> bytes:
         windows = {name: window for name, window in self.windows.items() if not window.is_implied}
@@ -158,8 +169,8 @@ class WindowSampler(Sampler):
         data = identity.of_data(self.episodes, self.anchors, stored)
         if latest := {name: w.field.shape[0] for name, w in windows.items() if w.is_latest}:
             data += identity.of_latest(latest)
-        if isinstance(self._chosen, FlaggedSteps):
-            data += identity.of_flagged_steps(self._chosen)
+        if isinstance(self._anchor_choice, FlaggedSteps):
+            data += identity.of_flagged_steps(self._anchor_choice)
         if self._rate is not None:
             data += identity.of_rate(self._rate)
         return identity.of_windows(windows, self.align) + data
@@ -168,24 +179,25 @@ class WindowSampler(Sampler):
     def anchors(self) -> Anchors:
         offsets = np.concatenate([window.offsets.reshape(-1) for window in self.windows.values()])
         reach = np.array([0, 0] if self.is_padded else [offsets.min(), offsets.max()])
-        low, high = reach if self._rate is None else self._rate.steps(reach)[self._rate.number_of].T
-        if isinstance(self._chosen, FlaggedSteps):
-            return FlaggedAnchors(self.episodes, self._chosen, -low, high)
-        return Anchors(self.episodes, self._chosen, -low, high)
+        low, high = reach if self._rate is None else self._rate.steps(reach)[self._rate.fps_index].T
+        if isinstance(self._anchor_choice, FlaggedSteps):
+            return FlaggedAnchors(self.episodes, self._anchor_choice, -low, high)
+        return Anchors(self.episodes, self._anchor_choice, -low, high)
 
     @cached_property
-    def _computed(self) -> Computed:
-        return Computed(self.episodes)
+    def _computed(self) -> ComputedFields:
+        return ComputedFields(self.episodes)
 
     @cached_property
-    def _adders(self) -> dict[str, tuple[Callable[[Plan, WantedField], None], int | None]]:
-        """For each field, what adds it to a plan, and whose it is if that agent may leave."""
-        return {
-            name: (self._adder(name), self._computed.owner_that_may_leave(name))
-            for name in self.windows
-        }
+    def _adders(self) -> dict[str, tuple[Callable[[Plan, FieldRequest], None], int | None]]:
+        """For each field, the function that adds it to a plan, and `_agent_of` it."""
+        return {name: (self._adder(name), self._agent_of(name)) for name in self.windows}
 
-    def _adder(self, name: str) -> Callable[[Plan, WantedField], None]:
+    def _agent_of(self, name: str) -> int | None:
+        """The agent whose leaving makes this field's mask false, if there is one."""
+        return self._computed.owner_that_may_leave(name)
+
+    def _adder(self, name: str) -> Callable[[Plan, FieldRequest], None]:
         if name in self.episodes.fields:
             return add_latest if self.windows[name].is_latest else add_stored
         if name == without_next(name):
@@ -202,21 +214,21 @@ class WindowSampler(Sampler):
         )
 
     @cached_property
-    def _patterns(self) -> list[tuple[Pattern, list[str]]]:
-        """Fields with the same offsets share their index arithmetic."""
-        groups: dict[object, tuple[Pattern, list[str]]] = {}
+    def _patterns(self) -> list[tuple[OffsetPattern, list[str]]]:
+        """Each distinct pattern and its fields, which share their index arithmetic."""
+        groups: dict[object, tuple[OffsetPattern, list[str]]] = {}
         for name, window in self.windows.items():
             pattern = self._pattern(window.offsets.reshape(-1))
             groups.setdefault(window.offsets.tobytes(), (pattern, []))[1].append(name)
         return list(groups.values())
 
-    def _pattern(self, offsets: Array) -> Pattern:
+    def _pattern(self, offsets: Array) -> OffsetPattern:
         is_right = self.align == "right"
         if self._rate is None or not len(steps := self._rate.steps(offsets)):
-            return Pattern(offsets, is_right)
+            return OffsetPattern(offsets, is_right)
         if (steps == steps[0]).all():
-            return Pattern(steps[0], is_right)
-        return Pattern(steps, is_right, self._rate.number_of)
+            return OffsetPattern(steps[0], is_right)
+        return OffsetPattern(steps, is_right, self._rate.fps_index)
 
     @cached_property
     def _rate(self) -> Rate | None:
@@ -231,6 +243,7 @@ class WindowSampler(Sampler):
 
     @cached_property
     def _attrs(self) -> dict[str, Array]:
+        """The served attrs that do not change within an episode, with an entry per episode."""
         return {key: attr_array(values) for key, values in self._attr_values.items()}
 
     @cached_property

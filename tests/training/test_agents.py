@@ -116,3 +116,13 @@ def test_flags_of_other_agents_than_the_rewards_are_refused(path):
     with pytest.raises(epistore.EpistoreError, match="different agents: rewards has 2"):
         store.transitions()
     assert store.windows(1)[0]["rewards"].tolist() == [[1, 1]]
+
+
+def test_a_robot_can_run_windows_that_hold_end_flags_per_agent(path):
+    steps = np.arange(3)[:, None]
+    game = {"observations": steps + np.array([10.0, 20, 30]), "terminated": steps >= [0, 2, 2]}
+    windows = write(path, [as_groups(game)]).windows([-1, 0])
+    robot = windows.preprocessing()
+    for step in range(3):
+        seen = robot.observe({name: values[step] for name, values in as_groups(game).items()})
+    assert seen["observations/blue"].tolist() == [21, 22]

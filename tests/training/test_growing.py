@@ -66,9 +66,9 @@ def test_a_refreshed_sampler_equals_a_new_one_and_reads_only_new_episodes(
         refreshed = before.refreshed()
         refreshed.gather(Draw(np.arange(2)))
     assert read <= {3, 4}
-    assert set(refreshed.sizes()) == {5}
+    assert set(refreshed.episode_counts()) == {5}
     assert_same_samples(refreshed, after)
-    assert_same_samples(after.shortened(before.sizes()), before)
+    assert_same_samples(after.with_first_episodes(before.episode_counts()), before)
 
 
 def test_anchors_from_an_array_cannot_grow(tmp_path):

@@ -23,15 +23,18 @@ MAX_COPIED_BYTES = 2**28
 
 
 class CachedFiles(Fetcher):
-    """No locks are taken, since a fork could inherit one. Doing a thing twice is harmless."""
+    """Fetches a field's excerpts into the cache, and copies narrow rows on into a table.
+
+    No locks are taken, since a fork could inherit one. Fetching an excerpt twice is harmless.
+    """
 
     def __init__(self, name: str, field: Field, parts: Sequence[Part], uses_table: bool) -> None:
         super().__init__(name, field, parts, uses_table)
         self._parts = cast(Sequence[CachedPart], parts)
         self.cache_size = self._parts[0].cache.size if parts else None
-        self.first_rows = np.cumsum([1, *self.rows])
+        self.first_rows = np.cumsum([1, *self.row_counts])
         self._table: RowTable | None = None
-        if is_narrow(field) and sum(self.rows) * field.step_bytes <= MAX_COPIED_BYTES:
+        if is_narrow(field) and sum(self.row_counts) * field.step_bytes <= MAX_COPIED_BYTES:
             with suppress(MemoryError):
                 self._table = RowTable(field, int(self.first_rows[-1]))
         self._opened: set[int] = set()
@@ -51,27 +54,28 @@ class CachedFiles(Fetcher):
             self._opened.update(new)
 
     def fetch(self, slots: Slots) -> bool:
-        in_parallel(self._fetch, self._missing(slots))
+        in_parallel(self._fetch_excerpt, self._missing(slots))
         if self._table is None:
             self.open(slots.parts)
         return self._table is not None
 
     def will_need(self, slots: Slots) -> None:
         for number in self._missing(slots):
-            BACKGROUND.start((self, number), partial(self._fetch, number))
+            BACKGROUND.start((self, number), partial(self._fetch_excerpt, number))
 
     def _missing(self, slots: Slots) -> list[int]:
-        """Those that the cache has are marked as used, so that they are the last to be evicted."""
+        """The excerpts of these slots that must still be fetched, or copied into the table."""
         if self._are_all_copied:
             return []
         numbers = self._excerpts.holding(slots, self._is_copied)
         return [n for n in numbers if not self._touch(n) or self._table is not None]
 
     def _touch(self, number: int) -> bool:
+        """Whether the cache has an excerpt. If so, it is marked as used, to be evicted last."""
         at, first, stop = self._excerpts[number]
         return self._parts[at].cache.touch(self._parts[at].key_of(self.name, first, stop))
 
-    def _fetch(self, number: int) -> None:
+    def _fetch_excerpt(self, number: int) -> None:
         at, first, stop = self._excerpts[number]
         part = self._parts[at]
         if self._table is None:

@@ -30,7 +30,7 @@ from epistore.reading.excerpts import TEXT_STEP_BYTES, first_episodes
 # The episodes of a narrow field are fetched many at a time, and those of others one by one.
 _NARROW_STEP_BYTES = 2**10
 _EXCERPT_BYTES = 2**18
-# From here on, mapping some bytes costs less than reading them.
+# For this many bytes or more, mapping costs less than reading.
 _MIN_MAPPED_BYTES = 2**18
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def is_narrow(field: Field) -> bool:
 
 
 def excerpt_rows(field: Field) -> int:
-    """It follows from the record alone, so all processes cut a column alike."""
+    """About how many rows an excerpt has. Only the field decides, so all processes cut alike."""
     if field.kind == "text":
         return _EXCERPT_BYTES // TEXT_STEP_BYTES or 1
     if not is_narrow(field):
@@ -77,9 +77,10 @@ class CachedPart(Part):
         return super().has_final
 
     def at_origin(self, ask: Callable[[Part], T]) -> T:
-        """The origin is blamed only for a fault that is still there when all is fetched afresh.
+        """Call a function with the part as the server has it. If that fails, try again uncached.
 
-        A transfer may have gone wrong, or the same files may have been uploaded again.
+        A transfer may have gone wrong, or the same files may have been uploaded again. So only a
+        fault that is still there the second time is the store's.
         """
         try:
             return ask(self._origin)
@@ -91,7 +92,7 @@ class CachedPart(Part):
         return answer
 
     def key_of(self, name: str, first: int, stop: int) -> str:
-        """Of the cache's entry for these episodes."""
+        """The cache's key for the episodes `first:stop` of a column."""
         return key_of(f"{self.root}/{self.folder_of(name)}/{name}", first, stop)
 
 
@@ -106,41 +107,49 @@ class CachedColumn:
         self._part, self._name, self._cache = part, name, part.cache
         self._bounds = bounds = part.episode_bounds(name)
         rows = len(bounds) if name == ATTRS else excerpt_rows(origin.field)
-        self._cuts: list[int] = [*first_episodes(bounds, rows).tolist(), len(bounds) - 1]
-        ranges = [origin.byte_range(*each) for each in pairwise(bounds[self._cuts].tolist())]
-        self._edges = [*(start for start, _ in ranges), ranges[-1][1]]
+        self._episode_edges: list[int] = [*first_episodes(bounds, rows).tolist(), len(bounds) - 1]
+        """The first episode of each excerpt, and then the number of episodes."""
+        ranges = [
+            origin.byte_range(*each) for each in pairwise(bounds[self._episode_edges].tolist())
+        ]
+        self._byte_edges = [*(start for start, _ in ranges), ranges[-1][1]]
+        """Where each excerpt starts in the column's file, and then where the last one ends."""
         self._checked: set[int] = set()
-        self.end = self._edges[-1]
+        self.end = self._byte_edges[-1]
         self.column = origin.reading_from(self)
 
     def fetch(self, first_episode: int) -> None:
         """Have the excerpt that starts with this episode in the cache."""
-        number = bisect_right(self._cuts, first_episode) - 1
-        os.close(self._cache.open(self._key(number), partial(self._add, number)))
+        number = bisect_right(self._episode_edges, first_episode) - 1
+        os.close(self._cache.open(self._key(number), partial(self._download, number)))
 
     def read_into(self, offset: int, out: Array) -> None:
         while len(out):
-            number = bisect_right(self._edges, offset) - 1
-            count = min(len(out), self._edges[number + 1] - offset)
+            number = bisect_right(self._byte_edges, offset) - 1
+            count = min(len(out), self._byte_edges[number + 1] - offset)
             with self._entry(number) as entry:
                 entry.read_into(offset, out[:count])
             offset, out = offset + count, out[count:]
 
     def mapped(self, start: int, stop: int) -> memoryview | None:
-        """The entry keeps its disk space while the view is held, even if it is evicted."""
-        number = bisect_right(self._edges, start) - 1
-        if stop - start < _MIN_MAPPED_BYTES or stop > self._edges[number + 1]:
+        """The bytes `start:stop` without a copy, or None if they are few or span excerpts.
+
+        The excerpt keeps its disk space while the view is held, even if it is evicted.
+        """
+        number = bisect_right(self._byte_edges, start) - 1
+        if stop - start < _MIN_MAPPED_BYTES or stop > self._byte_edges[number + 1]:
             return None
         with self._entry(number) as entry:
             return entry.mapped(start, stop)
 
     @contextmanager
-    def _entry(self, number: int) -> Iterator["_Entry"]:
+    def _entry(self, number: int) -> Iterator["_CacheEntry"]:
+        """Open an excerpt, fetching it if it is missing, and once more if the cache damaged it."""
         key = self._key(number)
         for _ in range(2):
-            file = self._cache.open(key, partial(self._add, number))
+            file = self._cache.open(key, partial(self._download, number))
             try:
-                entry = _Entry(file, *self._edges[number : number + 2])
+                entry = _CacheEntry(file, *self._byte_edges[number : number + 2])
                 if entry.is_whole() and (number in self._checked or self._is_sound(number, entry)):
                     self._checked.add(number)
                     yield entry
@@ -155,16 +164,18 @@ class CachedColumn:
         )
 
     def _key(self, number: int) -> str:
-        return self._part.key_of(self._name, *self._cuts[number : number + 2])
+        return self._part.key_of(self._name, *self._episode_edges[number : number + 2])
 
-    def _is_sound(self, number: int, entry: "_Entry") -> bool:
+    def _is_sound(self, number: int, entry: "_CacheEntry") -> bool:
         self._part.stored_checksums(self._name)  # a failure to fetch them is not the entry's
         with suppress(StoreError):
             deque(self._checked_pieces(self._part, self.column.reading_from(entry), number), 0)
             return True
         return False
 
-    def _add(self, number: int) -> int:
+    def _download(self, number: int) -> int:
+        """Fetch an excerpt into the cache. Returns the descriptor of its open file."""
+
         def write(origin: Part, folder: Path) -> Path:
             column = origin.stored_column(self._name).loaded()
             origin.stored_checksums(self._name)  # fetched now, so that the cache keeps them
@@ -173,13 +184,14 @@ class CachedColumn:
                     file.write(piece if isinstance(piece, bytes) else piece.data)
             return folder / "excerpt"
 
-        key, size = self._key(number), self._edges[number + 1] - self._edges[number]
+        key, size = self._key(number), self._byte_edges[number + 1] - self._byte_edges[number]
         return self._part.at_origin(
             lambda origin: self._cache.add(key, size, partial(write, origin), waits=True)
         )
 
     def _checked_pieces(self, part: Part, column: Column, number: int) -> Iterator[Bytes]:
-        first, stop = self._cuts[number : number + 2]
+        """The bytes of an excerpt. After the last piece, it raises if a checksum fails."""
+        first, stop = self._episode_edges[number : number + 2]
         found = [0] * (stop - first)
         yield from column.summed_pieces(self._bounds[first : stop + 1].tolist(), found)
         for episode in first + np.flatnonzero(
@@ -189,7 +201,7 @@ class CachedColumn:
             raise nodes.damaged(column.file.path, cause)
 
 
-class _Entry:
+class _CacheEntry:
     """An open entry of the cache, which holds the bytes `start:end` of a column's file."""
 
     def __init__(self, file: int, start: int, end: int) -> None:

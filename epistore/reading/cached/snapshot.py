@@ -16,7 +16,7 @@ from epistore.io.threads import in_parallel
 from epistore.io.url import UrlPath
 from epistore.reading.cached.files import CachedFiles
 from epistore.reading.cached.part import CachedPart
-from epistore.reading.marks import Mark, mark_of, marked_record
+from epistore.reading.marks import CommitMark, mark_of, marked_record
 from epistore.reading.origin import fetch_record, record_at
 from epistore.reading.snapshot import Snapshot
 
@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 class CachedSnapshot(Snapshot):
-    """On a server, `root` is a pure path that holds the address without its credentials."""
+    """A store on a server or a slow mount, read through a cache.
+
+    For a server, `root` is a pure path that holds the address without its credentials.
+    """
 
     _FETCHER = CachedFiles
 
@@ -43,17 +46,17 @@ class CachedSnapshot(Snapshot):
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.origin, self._cache.folder, self._cache.size, mark_of(self.record))
 
-    def _with(self, record: Record) -> Snapshot:
+    def _with_record(self, record: Record) -> Snapshot:
         return CachedSnapshot(self.origin, self._cache, record, self.parts)
 
     def _new_part(self, entry: PartEntry) -> Part:
         part = CachedPart(self._cached_root, entry, self.fields)
-        if self._is_mounted:
+        if self._is_mounted:  # as for any local store, so that a Writer keeps a part that it joins
             part.hold = super()._new_part(entry).hold
         return part
 
     def _bounds(self) -> list[Array]:
-        """The record of a store from the first release does not hold the episodes' lengths."""
+        """The record of a store from version 0.1 lacks the lengths, so those are fetched."""
         parts = cast(list[CachedPart], self.parts)
         in_parallel(CachedPart.load_bounds, [part for part in parts if not part.entry.lengths])
         return [part.bounds for part in parts]
@@ -82,5 +85,5 @@ def open_cached(
     return CachedSnapshot(origin, cache, record)
 
 
-def _reopen(origin: Path | RemotePath, folder: Path, size: int, mark: Mark) -> CachedSnapshot:
+def _reopen(origin: Path | RemotePath, folder: Path, size: int, mark: CommitMark) -> CachedSnapshot:
     return CachedSnapshot(origin, Cache(folder, size), marked_record(origin, mark))
