@@ -59,7 +59,7 @@ def _as_episode(
 
 
 def _rows(name: str, value: Any, videos: ExitStack) -> Rows:
-    """A path in place of a camera's frames is a video of them."""
+    """A field's rows. A camera may be given as the path of a video."""
     if not (is_frames(name) and isinstance(value, str | os.PathLike)):
         return as_rows(name, value)
     if not os.path.isfile(path := os.path.expanduser(value)):

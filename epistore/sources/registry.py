@@ -67,7 +67,8 @@ def detect(listing: Listing, name: str | None, note: Note) -> Detected:
     if name is not None and name not in known:
         raise UsageError(f"there is no format {name!r}. {suggest(name, known)}")
     candidates = list(known.values()) if name is None else [known[name]]
-    # What reads any container would also claim the stray files beside every other dataset.
+    # The format `table` reads any container, so it would claim stray files beside every other
+    # dataset. It is asked only if no other format finds anything.
     particular = [format for format in candidates if format.name != _LAST_RESORT]
     found = _claims(listing, particular)
     for _ in range(2):  # an archive of archives, but no deeper
@@ -114,6 +115,7 @@ def configure(format: type[Format], options: Mapping[str, object]) -> Format:
 
 
 def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
+    """Each format that recognises some files, with those files. No file goes to two formats."""
     found = []
     unclaimed = listing
     for format in candidates:
@@ -125,6 +127,7 @@ def _claims(listing: Listing, candidates: list[type[Format]]) -> list[Detected]:
 
 
 def _store_of(file: File) -> re.Match[str] | None:
+    """If the file is part of an epistore store, a match whose group 1 is that store's path."""
     return _IN_STORE.match(file.address)
 
 
@@ -146,7 +149,8 @@ def _unrecognised(listing: Listing, candidates: list[type[Format]]) -> SourceErr
 
 
 def _first_fault(listing: Listing, candidates: list[type[Format]]) -> str:
-    """A lone file may be unrecognisable because it is damaged. Reading it tells how."""
+    """A sentence on why a lone file cannot be read, or "". Damage may be what kept every format
+    from recognising it."""
     for format in candidates if len(listing.files) == 1 else ():
         try:
             if files := format.assume(listing):

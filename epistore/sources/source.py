@@ -16,11 +16,11 @@ Wants = Callable[[str], bool]
 
 @dataclass(frozen=True)
 class Request:
-    """What a format may know of the ingest that it serves."""
+    """What a format is told of the ingest that it reads for."""
 
     wants: Wants = lambda name: True
-    """Whether a field is kept. Unwanted ones are dropped later anyway: ask in order to skip reading
-    them, and so that damage in them cannot fail the ingest."""
+    """Whether the field of this name is kept. The ingest drops the others anyway. A format asks so
+    that it need not read them, and so that damage in them cannot fail the ingest."""
     note: Note = lambda line: None
     """Adds a line to the summary, for whatever is dropped, renamed or decided. Equal lines are
     shown once, so leave the episode out of the wording."""
@@ -30,7 +30,8 @@ class Request:
     """The files that the store already holds, on append. Units already taken are skipped by
     name; only a format that joins all of its files into one unit has to leave these out."""
     dropped: Sequence[str] = ()
-    """The patterns of `drop`, while planning: for a column whose field has no name yet."""
+    """The patterns of `drop`, while planning. They let a column go unparsed before the name of its
+    field is known."""
 
 
 @dataclass
@@ -51,24 +52,27 @@ class SourceEpisode:
 
 @dataclass(frozen=True, kw_only=True)
 class Unit(ABC):
-    """A run of episodes that one process can read alone. It is pickled, so keep it small."""
+    """Consecutive episodes that one process can read alone. It is pickled, so keep it small."""
 
     name: str
     """Unique, and the same in every run: a file's path, and a place in it if need be."""
     files: tuple[File, ...]
-    """All that it reads. A change to one of them makes it another unit."""
+    """All files that it reads. Once one of them has changed, it no longer counts as the unit that
+    an earlier ingest took."""
     metadata_files: tuple[File, ...] = ()
-    """Files that describe it and are rewritten as the dataset grows. A change to one of them
-    makes it another ingest, but does not stand in the way of appending the new units."""
+    """Files that describe it and are rewritten as the dataset grows. After a change to one, an
+    ingest cannot be resumed, but new units can still be appended."""
     size: int
-    """Roughly the bytes it hands over, after any video decoding. Balances and measures work."""
+    """Roughly the bytes that it yields, with video decoded. Work is shared out, and progress shown,
+    by this."""
     episodes: int | None = None
     """How many items `read` yields, where that is known for certain."""
     splits: tuple[str, ...] = ()
     """The splits that all of its episodes are in."""
 
     is_foreign: ClassVar[bool] = True
-    """False for the caller's own iterable, which is read once and keeps its own exceptions."""
+    """False for the caller's own iterable, which can be read only once, and whose exceptions reach
+    the caller as they are."""
 
     @abstractmethod
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
@@ -83,7 +87,11 @@ class Unit(ABC):
         return {str(file): file.size for file in self.files}
 
     def changed_meaning(self, options: Mapping[str, Any]) -> str:
-        """What the release whose receipt has these options stored otherwise, if anything."""
+        """How an earlier version read this unit differently, or "" if it did not.
+
+        `options` are those in the receipt of an earlier ingest, and show which version made it. An
+        append is refused if there is a difference.
+        """
         return ""
 
     def count(self, request: Request) -> int:
@@ -93,7 +101,8 @@ class Unit(ABC):
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """A subclass is a frozen dataclass whose fields are its `-o KEY=VALUE` options."""
+    """A kind of dataset. Each subclass is a frozen dataclass, whose fields are the format's `-o
+    KEY=VALUE` options."""
 
     name: ClassVar[str]
 

@@ -29,7 +29,8 @@ class SourceArray(Protocol):
 
 @dataclass(frozen=True)
 class BadArray:
-    """An array that is unreadable or does not fit. Only reading it fails, so it can be dropped."""
+    """Stands for an array that is unreadable or does not fit. It fails only when it is read, so
+    `--drop` gets past it."""
 
     message: str
     shape: tuple[int, ...] = (0,)
@@ -42,7 +43,8 @@ class BadArray:
 class JoinedArray:
     """Arrays of numbers or vectors side by side, as one vector per row.
 
-    Rows are joined ahead, since slicing every part for each episode takes longer than decoding.
+    It joins more rows than are asked for and keeps them, since slicing every part for each short
+    episode takes longer than decoding the file.
     """
 
     def __init__(self, parts: Sequence[SourceArray]) -> None:

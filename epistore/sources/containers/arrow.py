@@ -47,7 +47,8 @@ def open_parquet(file: File) -> Iterator[Any]:
 
 
 def unpacked_bytes(parquet: Any) -> int:
-    """Run-length coding hides values from the byte count, so each counts as a byte at least."""
+    """Roughly a Parquet file's size once decoded. Each value counts as a byte at least, since the
+    stated sizes do not show run-length coding."""
     total = 0
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         values = sum(group.column(at).num_values for at in range(group.num_columns))
@@ -129,6 +130,8 @@ def is_numeric(type: Any) -> bool:
 
 
 def _numbers(column: Any, place: object) -> Array:
+    """Numbers or nested lists of them as one array, or as an array of arrays if the lists vary in
+    length."""
     shape, values = [len(column)], column
     while True:
         if values.null_count:

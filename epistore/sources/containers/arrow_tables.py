@@ -1,7 +1,7 @@
 """Parquet, Arrow, CSV and JSON Lines files as named arrays. This module imports pyarrow.
 
-A file is decoded once, a block at a time, into a scratch file. Memory then stays flat, and a column
-has one type although a file of text may show its first fraction in the last line.
+A file is decoded once, a block at a time, into a scratch file. So memory does not grow with the
+file, and a column gets one dtype even if its first fraction is in the last line.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,7 +37,8 @@ def table_arrays(
     is_dropped: ColumnTest,
     is_number: ColumnTest = lambda name: False,
 ) -> dict[str, SourceArray]:
-    """The columns of files that are one table together, with those of a struct below its name."""
+    """The columns of files that make one table together. The members of a struct become
+    `<column>/<member>`."""
     texts: set[str] = set()
     while True:
         columns: dict[str, SpooledColumn] = {}
@@ -55,7 +56,8 @@ def table_arrays(
                 except SourceError as error:
                     columns[name].fault = columns[name].fault or str(error)
             starts += [starts[-1] + block.length] if block.length else []
-        # Text that looks like numbers throughout a block has to be read again, as it was written.
+        # A column that turns out to be text may have been parsed as numbers in some blocks. Then
+        # the files are read again, to get those cells as they were written.
         if not (mixed := {name for name, column in columns.items() if column.is_mixed} - texts):
             return {name: column.array() for name, column in columns.items()}
         texts |= mixed
@@ -88,6 +90,7 @@ def _parquet_blocks(file: File, is_dropped: ColumnTest) -> Iterator[Block]:
 
 
 def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The columns, with each struct replaced by its members. A column that was not read is None."""
     for name, column in columns:
         if isinstance(column, pa.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

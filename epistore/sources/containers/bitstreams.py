@@ -16,14 +16,15 @@ class Headers(NamedTuple):
     is_key: bool = False
     """Decoding from here gives exactly the pixels that decoding from the start gives."""
     is_disposable: bool = False
+    """No other frame refers to this one."""
     parameters: tuple[bytes, ...] = ()
     """Settings for the decoder, which last beyond this packet."""
     continues: bool = False
-    """For H.264: it is no IDR frame, so its headers may name frames that came before it."""
+    """For H.264: the frame is no IDR frame, so its headers may name frames that came before it."""
 
 
 def _h264(data: bytes, extradata: bytes) -> Headers:
-    """ITU-T H.264, section 7.3.1."""
+    """The headers of an H.264 packet (ITU-T H.264, section 7.3.1)."""
     is_key, is_disposable, parameters, continues = False, True, [], False
     for unit in _units(data, extradata, length_at=4):
         kind = unit[0] & 0x1F
@@ -46,7 +47,7 @@ def _recovers_at_once(messages: bytes) -> bool:
 
 
 def _hevc(data: bytes, extradata: bytes) -> Headers:
-    """ITU-T H.265, table 7-1."""
+    """The headers of an H.265 packet (ITU-T H.265, table 7-1)."""
     kinds = [(unit[0] >> 1 & 0x3F, unit) for unit in _units(data, extradata, length_at=21)]
     # A higher temporal layer may refer to a frame that its own layer does not.
     has_one_layer = extradata[:1] == b"\1" and extradata[21] >> 3 & 7 == 1
@@ -72,7 +73,7 @@ def _units(data: bytes, extradata: bytes, length_at: int) -> Iterator[bytes | me
 
 
 def _av1(data: bytes, extradata: bytes) -> Headers:
-    """The AV1 specification, section 5.9.2."""
+    """The headers of an AV1 packet (section 5.9.2 of its specification)."""
     parameters = []
     for kind, unit in _av1_units(data):
         if kind == 1:
@@ -97,13 +98,14 @@ def _av1_units(data: bytes) -> Iterator[tuple[int, memoryview]]:
 
 
 def _vp9(data: bytes, extradata: bytes) -> Headers:
-    """The VP9 specification, section 6.2. A keyframe's first bytes give its colours and size."""
+    """The headers of a VP9 packet (section 6.2 of its specification). A keyframe's first bytes give
+    its colours and size."""
     is_key = data[0] & 0xCE == 0x82 and data[1:4] == b"\x49\x83\x42"
     return Headers(is_key, False, (data[:8],) if is_key else ())
 
 
 def _mpeg4(data: bytes, extradata: bytes) -> Headers:
-    """ISO/IEC 14496-2, section 6.2."""
+    """The headers of an MPEG-4 packet (ISO/IEC 14496-2, section 6.2)."""
     before, *frames = data.split(_START_CODE + b"\xb6")
     if len(frames) != 1:
         raise ValueError("its B-frames are packed into other frames' packets")
@@ -118,7 +120,8 @@ READERS: dict[str, Callable[[bytes, bytes], Headers]] = {
     "vp9": _vp9,
     "mpeg4": _mpeg4,
 }
-"""By codec. Each takes a packet and the extradata, and may raise ValueError or IndexError."""
+"""The reader of each codec's headers. It takes a packet and the extradata, and may raise ValueError
+or IndexError."""
 
 
 def has_unshown_frames(codec: str, packets: Iterable[bytes]) -> bool:

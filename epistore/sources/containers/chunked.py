@@ -10,13 +10,15 @@ from epistore.core.rows import Array
 
 
 class ChunkedArray:
-    """Two chunks are kept, so slices taken in order decode each once, also if they overlap.
+    """An array whose rows are decoded when they are sliced.
 
-    `starts` holds the first row of each chunk, and `decode` gives the chunk of that number.
+    `starts` holds the first row of each chunk, and `decode` gives the chunk of a number. The last
+    two chunks are kept, so slices that are taken in order decode each chunk once, even if they
+    overlap.
     """
 
     remark: str | None = None
-    """What the summary should say of its decoding, if it is kept."""
+    """A note for the summary if its field is kept, such as that empty cells became NaN."""
 
     def __init__(
         self,

@@ -30,11 +30,12 @@ class CsvLayout(NamedTuple):
     delimiter: str
     decimal_mark: str
     is_padded: bool
-    """Whether spaces at the start of a cell only set it off from the one before."""
+    """Whether cells start with spaces that are not part of their value, as in `1, 2`."""
     names: list[str]
-    """As the header has them, or numbers if there is none. A name may be empty."""
+    """The columns' names from the header, or their numbers if there is none. A name may be empty.
+    """
     width: int
-    """The cells in a row. It is one more than the names if rows end in a delimiter."""
+    """The number of cells in a row. It is one more than the names if rows end in a delimiter."""
     start: Line | None
     """The first line of values."""
 
@@ -85,8 +86,9 @@ def _sample(file: File) -> list[Line]:
 
 
 def _delimiter(lines: list[str]) -> str:
-    """Spaces separate the cells if nothing else does, since text and printed vectors hold them."""
-    import clevercsv  # it takes 0.2 s
+    """The delimiter. It is a space only if nothing else fits, since text and printed vectors hold
+    spaces too."""
+    import clevercsv  # importing it takes 0.2 s
 
     # What is in quotes or brackets is one cell, and numbers that are all alike are sniffed faster.
     sample = "".join(lines)
@@ -98,7 +100,8 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def _is_padded(lines: list[str], delimiter: str, names: list[str]) -> bool:
-    """Text may start with a space, but a number, a quote or a column's name does not."""
+    """Whether spaces follow the delimiters. Only a space before a number, a quote or a column's
+    name shows that, since text may start with one."""
     text = _QUOTES_OR_BRACKETS.sub('"', "".join(lines))
     number = f"{_NUMBER.pattern}\\s*(?:[{delimiter}]|$)"
     if re.search(f'(?:^|[{delimiter}]) +(?:{number}|")', text, re.M):
@@ -129,6 +132,7 @@ def _has_only_words(row: list[str]) -> bool:
 
 
 def _are_names(file: File, row: list[str], below: list[list[str]]) -> bool:
+    """Whether a row is the header, and not the first row of values."""
     if _has_only_words(row):
         return True
     values = [cell for cell in row if _VALUE.fullmatch(cell)]

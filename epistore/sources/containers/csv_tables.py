@@ -24,7 +24,8 @@ _OPEN_QUOTE = rb'"[^"]*+(?:""[^"]*+)*+'
 
 
 def csv_blocks(file: File, is_text: ColumnTest, is_number: ColumnTest) -> Iterator[Block]:
-    """Each block has its own types. pyarrow's own stream would fix them by the first.
+    """The file in blocks of rows, each with its own types. pyarrow's streaming reader would force
+    the first block's types on all.
 
     Digits with leading zeros are text, as a serial number is, unless the column `is_number`.
     """
@@ -51,7 +52,8 @@ def csv_blocks(file: File, is_text: ColumnTest, is_number: ColumnTest) -> Iterat
 
 
 def _row_blocks(file: File, layout: CsvLayout) -> Iterator[tuple[int, bytes]]:
-    """Runs of rows, each with the number of its first line. A row may go on within quotes."""
+    """Blocks of whole rows, each after the number of its first line. A quoted cell may hold line
+    breaks."""
     if layout.start is None:
         return
     ends = layout.delimiter.encode() + rb"\r\n"
@@ -76,7 +78,7 @@ def _row_blocks(file: File, layout: CsvLayout) -> Iterator[tuple[int, bytes]]:
 
 
 def _tidied(text: bytes, layout: CsvLayout) -> bytes:
-    """Without padding, and without the rows of bare delimiters that a spreadsheet leaves."""
+    """The text without padding, or the rows of bare delimiters that a spreadsheet leaves."""
     delimiter = layout.delimiter.encode()
     empty_row = rb'(?<![^\r\n])(?:"")?(?:[%b](?:""| +)?)++(?![^\r\n])' % delimiter
     cell_start = rb"(?<![^%b\r\n])" % delimiter
@@ -92,6 +94,9 @@ def _columns(
     are_text: list[bool],
     may_be_codes: set[str],
 ) -> Any:
+    """Parses a block that starts at line `number`. The columns `may_be_codes` stay text if a cell
+    has a leading zero."""
+
     def on_bad_row(row: Any) -> str:
         if not row.text.strip(" ,;\t") or row.text.startswith("# "):
             return "skip"
@@ -146,7 +151,8 @@ def _columns(
 
 
 def _has_leading_zero(text: bytes) -> bool:
-    """Many times as fast as a regular expression, so that other files are parsed only once."""
+    """Whether any number starts like `07`. This is many times as fast as a regular expression, and
+    spares most blocks a second parse."""
     codes = np.frombuffer(b"\n" + text, np.uint8)
     is_digit = codes - np.uint8(ord("0")) < 10
     is_within = is_digit | (codes == ord(".")) | (codes == ord("-"))
@@ -154,7 +160,8 @@ def _has_leading_zero(text: bytes) -> bool:
 
 
 def _may_be_altered(column: Any) -> bool:
-    """pyarrow parses dates, and makes floats of whole numbers that do not fit int64."""
+    """Whether pyarrow may have changed what was written. It parses dates, and makes floats of whole
+    numbers that do not fit int64."""
     if pa.types.is_floating(column.type):
         return any(
             (np.abs(each.to_numpy(zero_copy_only=False)) >= 2**63).any() for each in column.chunks

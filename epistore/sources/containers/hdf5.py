@@ -1,7 +1,7 @@
-"""Reading an HDF5 file without ever leaving it.
+"""Reading an HDF5 file, without following its links to other files.
 
-HDF5 can name other files of the machine in three ways: external links, external storage and
-virtual datasets. h5py follows all three unasked, so formats reach members only through `Hdf5Group`.
+HDF5 can name other files of the machine in three ways: external links, external storage and virtual
+datasets. h5py follows all three unasked, so formats reach members only through `Hdf5Group`.
 """
 
 import importlib
@@ -31,7 +31,8 @@ _READ_AHEAD_BYTES = 2**19
 _MAX_READ_AHEAD_BYTES = 2**27
 # The library spends kilobytes on each chunk of a read, and some writers make one per row.
 _MAX_CHUNKS_PER_READ = 1024
-# h5py picks among these by which layer of the library met the damage.
+# h5py raises any of these for a damaged file, depending on which layer of the library met the
+# damage.
 _DAMAGE = (OSError, KeyError, RuntimeError, ValueError, TypeError)
 
 
@@ -208,7 +209,7 @@ class Hdf5Array:
 
     @property
     def holds_steps(self) -> bool:
-        """Whether a store can hold its rows. It cannot hold records or references."""
+        """Whether a store can hold its rows. It cannot hold compound types or references."""
         is_cells = self._is_string or (self._is_ragged and len(self.shape) == 1)
         return bool(self.shape) and (is_cells or is_storable(self.dtype))
 
@@ -224,6 +225,7 @@ class Hdf5Array:
         return self._as_cells(values) if self._is_string else values
 
     def _hold(self, start: int, stop: int) -> None:
+        """Reads the rows `start:stop` and the rest of their chunks into memory."""
         stride, held = self.stride, self._held
         first = held.stop if start in held else start - start % stride
         last = min(-(-stop // stride) * stride, self.shape[0])

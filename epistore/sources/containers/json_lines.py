@@ -34,13 +34,13 @@ def read_json(file: File) -> Any:
 
 
 def is_json_lines(file: File) -> bool:
-    """Whether a second object starts where the first line ends, as it cannot in one document."""
+    """Whether the first two lines each hold an object, as they cannot in one JSON document."""
     starts = [line.data.strip() for line in islice(lines_of(file), 2)]
     return [(line[:1], line[-1:]) for line in starts] == [(b"{", b"}")] * 2
 
 
 def is_cut_in_first_line(head: bytes) -> bool:
-    """Whether the start of a file is all that is left of a line that holds an object."""
+    """Whether the start of a file looks like JSON Lines that were cut off within the first line."""
     text = head.removeprefix(codecs.BOM_UTF8).strip()
     return text.startswith(b"{") and b"\n" not in text and text.count(b"{") > text.count(b"}")
 
@@ -61,7 +61,7 @@ def objects_of(file: File, size: int) -> Iterator[list[dict[str, Any]]]:
 
 def parse_line(file: File, line: Line, remedy: str = _SKIP) -> dict[str, Any]:
     place = f"{file}, line {line.number}"
-    data = line.data.removeprefix(codecs.BOM_UTF8)  # of each file, if several were concatenated
+    data = line.data.removeprefix(codecs.BOM_UTF8)  # concatenated files have several
     if not data.lstrip().startswith(b"{"):
         raise SourceError(
             f"{place}: not a JSON object (it starts with {line.data[:20]!r}). Write one object on "
@@ -85,7 +85,8 @@ def parse_json(data: bytes, place: object, remedy: str = _FETCH) -> Any:
 
 
 def json_text(value: object) -> str:
-    """Text stays as it is, so that it reads the same whatever the other steps hold."""
+    """A value as JSON text. A string stays as it is, without quotes, so that it reads the same
+    whatever the other steps hold."""
     if isinstance(value, dict) and not value:  # most of RLlib's infos
         return "{}"
     return (

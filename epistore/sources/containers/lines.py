@@ -27,7 +27,7 @@ class Line(NamedTuple):
 
 
 def unpacked_suffix(file: File) -> str:
-    """That of `steps.csv` and of `steps.csv.gz` is ".csv"."""
+    """A file's suffix without that of its compression: ".csv" for `steps.csv.gz`."""
     name, suffix = os.path.splitext(file.name)
     return os.path.splitext(name)[1] if suffix in _UNPACKERS else suffix
 
@@ -42,14 +42,15 @@ def read_text(file: File) -> bytes:
 
 
 def lines_of(file: File, offset: int = 0, number: int = 1) -> Iterator[Line]:
-    """They may start from the offset and number of one seen before."""
+    """The lines that are not blank. To start at a line that was seen before, give its offset and
+    number."""
     for block in line_blocks(file, offset, 2**16):
         yield from lines_in(block, offset, number)
         offset, number = offset + len(block), number + len(block.splitlines())
 
 
 def lines_in(block: bytes, offset: int, number: int) -> Iterator[Line]:
-    """Of a block that starts at this offset and line of its file."""
+    """The lines of a block that starts at this offset and line number of its file."""
     for line in block.splitlines(keepends=True):
         data = line if offset else line.removeprefix(_BYTE_ORDER_MARK)
         if data and not data.isspace():
@@ -82,11 +83,13 @@ def _chunks(file: File, offset: int = 0, size: int = BLOCK_BYTES) -> Iterator[by
 
 
 def _after_last_line(chunk: bytes) -> int:
-    """A carriage return at the very end may be the first half of a line break."""
+    """The offset after a chunk's last line break, or 0. A carriage return at the very end does not
+    count, since a line feed may follow."""
     return chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
 
 
 def _measure_lines(file: File) -> None:
+    """Raises if a line is too long to be held in memory, without holding it."""
     number, length = 1, 0
     for chunk in _chunks(file):
         first_end = chunk.find(b"\n") + 1 or chunk.find(b"\r") + 1

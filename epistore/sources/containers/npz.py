@@ -32,7 +32,7 @@ _names: WeakKeyDictionary[File, frozenset[str]] = WeakKeyDictionary()
 
 
 def array_names(file: File) -> frozenset[str]:
-    """Empty, not an error, if the file cannot be read."""
+    """The names of an npz file's arrays. Empty if the file cannot be read."""
     if file not in _names:
         _names[file] = frozenset()
         with suppress(*_DAMAGE), file.open() as stream, zipfile.ZipFile(stream) as archive:
@@ -83,7 +83,8 @@ def open_npy(file: File, stack: ExitStack) -> "NpyArray":
 
 
 class NpyArray:
-    """One array of an open file. If its header is bad, `error` says so, and reading it raises."""
+    """One array of an open `.npz` or `.npy` file. If its header is bad, `error` says so, and
+    reading it raises."""
 
     def __init__(
         self,
@@ -139,7 +140,8 @@ class NpyArray:
         return ChunkedArray(self.dtype, self.shape, starts, decode)
 
     def value(self) -> Any:
-        """The array without reading its rows, or the plain values of one that is pickled."""
+        """The array, whose rows are read only when they are sliced. A pickled one gives its plain
+        values, and a damaged one a `BadArray`."""
         if self.error:
             return BadArray(self.error)
         if not self.dtype.hasobject:

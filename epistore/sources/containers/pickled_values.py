@@ -25,7 +25,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 class Unbuilt:
-    """An object that a pickle makes first and gives its state later."""
+    """An array or dtype that a pickle has made, and whose state is still to come."""
 
     __slots__ = ("build", "value")
 
@@ -35,9 +35,10 @@ class Unbuilt:
 
 
 class UnknownGlobal:
-    """A class or function that has no stand-in. A `Attributes` can be made from it, but no call.
+    """A class or function that a pickle names, and that has no stand-in.
 
-    If it `defers`, it also stands for what a call would give, and fails only when that is used.
+    An instance of it becomes `Attributes`. Calling it is an error, unless it `defers`: then it
+    stands for the call's result too, and fails only when that is used.
     """
 
     def __init__(self, path: str, place: object, defers: bool) -> None:
@@ -257,3 +258,4 @@ GLOBALS: dict[str, object] = {
         )
     },
 }
+"""The stand-in for each global that a pickle may use."""

@@ -51,7 +51,8 @@ def unpickle_table(file: File) -> Any:
 
 
 def content_of(file: File) -> bytes | mmap:
-    """A large file is mapped, so that its arrays are not copied more often than they must be."""
+    """A file's bytes. A large file is mapped, so that its arrays are not copied more often than
+    they must be."""
     if file.size <= BLOCK_BYTES:
         return file.read()
     with file.local() as path, path.open("rb") as stream:
@@ -131,7 +132,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         )
 
     def load_floats(self) -> None:
-        """Trajectories saved as plain lists are little else, so a run is taken at once."""
+        """Reads a whole run of floats at once. Trajectories that were saved as plain lists are
+        little else."""
         run = _FLOAT_RUN.match(self._data, self.position - 1)
         self._stream.seek(run.end() if run else len(self._data))
         self.stack += [value for (value,) in struct.iter_unpack(">xd", run[0] if run else b"")]
@@ -173,7 +175,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self.stack[-1] = blank.value = blank.build(state)
 
     def _pop_arguments(self) -> tuple[Any, ...]:
-        """The memo lets a pickle have one large value copied again and again, so count them."""
+        """The arguments of a call. Their sizes are counted, since the memo lets a pickle have one
+        large value copied again and again."""
         arguments = self.stack.pop()
         if type(arguments) is not tuple or len(arguments) > 16:
             raise TypeError
@@ -186,7 +189,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
 
 class _Memo(dict[int, Any]):
-    """An object is memoised while it is blank, and wanted again once it is built."""
+    """The unpickler's memo. An array is put in while it is `Unbuilt`, and comes out as what was
+    built."""
 
     def __getitem__(self, index: int) -> Any:
         value = dict.__getitem__(self, index)

@@ -16,14 +16,15 @@ from epistore.io.transfer import TransferError
 
 @dataclass(frozen=True)
 class Scratch:
-    """It is only a path, so whatever refers to it can be pickled. One process writes at a time."""
+    """A file of pickled values. The object is only a path, so it can be sent to a worker. One
+    process writes at a time."""
 
     path: Path
 
     @classmethod
     @contextmanager
     def temporary(cls) -> Iterator["Scratch"]:
-        """Its file is made by the first `put`, so it costs nothing if none comes."""
+        """A scratch file for the length of the block. It is made only by the first `put`."""
         path = Path(gettempdir(), f"epistore-{uuid4().hex}")
         try:
             yield cls(path)

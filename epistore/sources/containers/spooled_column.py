@@ -19,7 +19,8 @@ _EXACT_IN_FLOAT = 2**53
 
 @dataclass
 class SpooledColumn:
-    """Only cells with a value are put aside. What fills the others depends on all blocks."""
+    """Collects one column's blocks. Only cells with a value are written, since the dtype, and what
+    fills the empty cells, are known only after the last block."""
 
     place: str
     name: str
@@ -27,6 +28,7 @@ class SpooledColumn:
     starts: list[int]
     """The first row of each block of the table so far, and of the one to come."""
     fault: str = ""
+    """Why the column cannot be stored, if it cannot."""
     _offsets: dict[int, int] = field(default_factory=dict)
     _dtypes: set[np.dtype[Any]] = field(default_factory=set)
     _shapes: set[tuple[int, ...]] = field(default_factory=set)
@@ -63,6 +65,7 @@ class SpooledColumn:
             self._integer_range = min(low, int(rows.min())), max(high, int(rows.max()))
 
     def array(self) -> SourceArray:
+        """The whole column, once all blocks have been added."""
         total = self.starts[-1]
         gaps, dtype = total - self._filled, self._dtype()
         # A vector or a group that is null as a whole is usually what follows the last step.
@@ -85,7 +88,7 @@ class SpooledColumn:
         return array
 
     def _dtype(self) -> np.dtype[Any] | None:
-        """None if no type of number holds all values exactly."""
+        """The dtype for all blocks, or None if no type of number holds all values exactly."""
         dtype = np.result_type(*self._dtypes or [float], *[object] * (len(self._shapes) > 1))
         low, high = self._integer_range
         if dtype.kind != "f" or max(-low, high) <= _EXACT_IN_FLOAT:
@@ -108,7 +111,8 @@ class SpooledColumn:
         return filled
 
     def _with_nan_items(self, cells: Any) -> Any:
-        """pandas and JavaScript write the NaN in a vector as null."""
+        """The cells with NaN for each null within a vector, which is how pandas and JavaScript
+        write NaN."""
         if pa.types.is_list(cells.type) and not cells.null_count:
             return pa.ListArray.from_arrays(cells.offsets, self._with_nan_items(cells.values))
         if pa.types.is_null(cells.type):

@@ -21,7 +21,8 @@ from epistore.sources.containers.lines import Line, read_text
 
 _BLOCK_BYTES = 2**20  # of JSON text, whose Python objects are several times as large
 _BLOCK_FILES = 1000
-# What Python, NumPy and torch print, in the order in which it is taken off.
+# What Python, NumPy and torch print around a vector, and its replacement. They are applied in this
+# order.
 _WRAPPERS = (
     (r",\s*(dtype|device|grad_fn|requires_grad|shape)=(\([^)]*\)|[^,)]*)", ""),
     (r"\b(np\.\w+|[aA]rray|tensor)\(([^()]*)\)", r"\2"),
@@ -63,7 +64,8 @@ def printed_vectors(column: Any, place: str) -> Any:
 
 
 def keeping_large_integers(floats: Any, words: Any) -> Any:
-    """`floats`, unless they round the whole numbers in `words`: then integers, or the words."""
+    """`floats`, which were parsed from `words`, unless that rounded large whole numbers. Then
+    integers, or the words if no integer type holds them."""
     flat = words
     while pa.types.is_list(flat.type):
         flat = flat.flatten()
@@ -104,7 +106,8 @@ def json_blocks(
 
 
 def _column(cells: list[Any]) -> Any:
-    """Values of several types, and numbers that no type holds exactly, become JSON text."""
+    """JSON values as an Arrow array. Values of several types, and numbers that no type holds
+    exactly, become JSON text."""
     with suppress(OverflowError, pa.ArrowException):
         try:
             return pa.array(cells)

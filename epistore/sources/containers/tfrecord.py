@@ -23,7 +23,7 @@ class TfRecord(NamedTuple):
     number: int
     """Counted from 0 at the start of the file."""
     payload: bytes | None
-    """None if it fails its checksum. The next record can still be found."""
+    """The record's bytes, or None if they fail their checksum. The next one can still be found."""
     is_last: bool
 
 

@@ -110,6 +110,7 @@ class Video:
         return VideoRows(np.array(positions, np.int64), field, pictures, clips, str(self.file))
 
     def pictures(self, positions: Iterable[int], depth: DepthScale | None) -> Iterator[Array]:
+        """The pixels of the frames at these positions. With `depth` they are in metres."""
         from av.video.reformatter import VideoReformatter
 
         reformatter = VideoReformatter()
@@ -124,12 +125,14 @@ class Video:
             yield pixels if depth is None else depth.metres(pixels)
 
     def clips(self, positions: Array, depth: DepthScale | None) -> Iterator[Clip]:
-        """The same frames as their packets. Raises `CannotKeepError` at once, or not at all."""
+        """The frames at these positions as their packets. Raises `CannotKeepError` at once, or not
+        at all."""
         plans = self._table.plan(self._ticks[positions], depth, self._orientation)
         clips = map(self._clip, plans)
         first = next(clips)
         if first.stream not in self._verified_streams:
-            # A container can tell a decoder more than a clip does, so one frame is compared.
+            # The file may give a decoder settings that a clip lacks, so one frame is decoded both
+            # ways and compared.
             [expected] = self.pictures(positions[:1], depth)
             self._close_decoder()
             try:
@@ -237,7 +240,8 @@ class Video:
                     raise
 
     def _retimed(self, frames: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
-        """The nth frame gets the nth tick, once it is certain that none before it went missing."""
+        """For AVI, whose frames carry their times of decoding: gives the nth frame shown the nth
+        tick, once it is certain that none before it went missing."""
         held: list[VideoFrame] = []
         done = 0
         for frame in frames:

@@ -1,4 +1,7 @@
-"""Which packets of a video file some frames need, and whether they can be kept as they are."""
+"""Which packets of a video file some frames need, and whether they can be kept as they are.
+
+A tick is a time in the units of the file's own clock.
+"""
 
 import zlib
 from collections.abc import Iterable
@@ -32,7 +35,7 @@ class ClipPlan(NamedTuple):
     stream: Stream
     packets: range
     ticks: list[int]
-    """Of each step's frame."""
+    """The tick of each step's frame."""
 
 
 class PacketTable:
@@ -128,7 +131,8 @@ class PacketTable:
         return ticks, np.argsort(ticks), keyframes, offsets
 
     def _parameters(self, packets: range) -> int:
-        """Decoding may start at any keyframe, so each must leave the decoder set up alike."""
+        """A checksum of the decoder's settings in these packets, or 0 if the extradata has them
+        all. Decoding may start at any keyframe, so all keyframes must carry the same ones."""
         entries = self.entries[packets.start : packets.stop]
         found = {each for entry in entries for each in entry.headers.parameters}
         if all(each in self._extradata for each in found):

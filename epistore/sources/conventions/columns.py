@@ -1,7 +1,7 @@
 """Per-step values that come without a schema, as arrays with one type for a whole source.
 
-Formats read such a source twice: a `SchemaSurvey` sees every array first, and its `Schema` then
-gives each episode the same fields and dtypes, under the store's names.
+RLlib's and Maze's files are read twice. A `SchemaSurvey` sees every array first, and its `Schema`
+then gives each episode the same fields and dtypes, under the store's names.
 """
 
 from collections import Counter, defaultdict
@@ -27,10 +27,11 @@ from epistore.sources.conventions.step_table import (
 from epistore.sources.source import Note, Request, SourceEpisode, Wants
 
 FieldArrays = dict[str, Array]
-"""By field name. Images are still among "observations", and "next/<name>" follows "<name>"."""
+"""Arrays by field name. Images are still under "observations", and "next/<name>" holds the next
+observations of "<name>"."""
 
 OWN_ATTRS = ("source", "splits", "incomplete")
-"""What an ingest says of an episode. A source's value of such a name goes under "extra/"."""
+"""The attrs that an ingest sets itself. A source's value of such a name goes under "extra/"."""
 
 FLAGS = ("terminated", "truncated")
 
@@ -41,16 +42,19 @@ _CONTAINERS = (list, tuple, dict, np.ndarray)
 
 
 def is_core(name: str) -> bool:
-    """Whether a field is one that is learnt from, so that an odd value in it is an error."""
+    """Whether a field is an observation, action, reward or end flag. An odd value in one is an
+    error, while other fields fall back to JSON text."""
     return name.removeprefix("next/").partition("/")[0] in _CORE
 
 
 def columns_from(
     name: str, cells: Sequence[Any] | Array, place: str, is_json: bool, wants: Wants
 ) -> FieldArrays:
-    """One value per step as an array, or as one for each part of a dict or tuple space.
+    """A list of one value per step as an array, or as one array for each part of a dict or tuple
+    space.
 
-    A field that is malformed but dropped is left out.
+    With `is_json`, floats in core fields become float32, since JSON states no dtype. A field that
+    is malformed but dropped is left out.
     """
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufc":
         return {name: cells}
@@ -106,7 +110,7 @@ def length_of(value: object) -> int | None:
 def checked(
     columns: FieldArrays, steps: int, place: str, wants: Wants, counted: str = "steps"
 ) -> FieldArrays:
-    """The fields, all with `steps` rows, and with one reward or flag in a row."""
+    """Checks that every field has `steps` rows, and gives rewards and flags the shape (steps,)."""
     fitting = {}
     for name, rows in columns.items():
         if len(rows) != steps:
@@ -125,9 +129,10 @@ def checked(
 def unless_field_dropped(
     name: str, cells: Sequence[Any] | Array, wants: Wants
 ) -> AbstractContextManager[None]:
-    """`unless_dropped`, by the name that the first step suggests the field would be stored under.
+    """A block whose errors count only if the field is kept, like `unless_dropped`.
 
-    The flags are never forgiven, since they say where episodes end.
+    The first cell shows whether an observation would be stored under `frames/`. Errors in end flags
+    always count, since those say where episodes end.
     """
     base = name.removeprefix("next/")
     if in_group(base, "observations") and len(cells) and isinstance(cells[0], np.ndarray):
@@ -137,6 +142,7 @@ def unless_field_dropped(
 
 
 def merged(groups: Iterable[FieldArrays], place: str) -> FieldArrays:
+    """Several dicts of arrays as one. A name that is in two of them is an error."""
     columns: FieldArrays = {}
     for group in groups:
         for twin in columns.keys() & group.keys():
@@ -154,7 +160,7 @@ class Schema:
     """The fields whose "next/" field only repeats their following row."""
 
     def episode(self, pieces: Sequence[tuple[str, FieldArrays]], request: Request) -> SourceEpisode:
-        """The episode made of consecutive runs of steps, each with its place."""
+        """One episode from its consecutive pieces, each given as its place and its arrays."""
         episode = SourceEpisode(pieces[0][0], {})
         nexts: dict[str, Rows] = {}
         repeating = set()
@@ -186,14 +192,15 @@ class SchemaSurvey:
         self._needing_next: set[str] = set()
 
     def observe(self, columns: FieldArrays) -> None:
-        """Take a run of steps of any episodes."""
+        """Counts the dtypes and shapes of some steps, of any episodes."""
         if steps := len(next(iter(columns.values()), ())):
             self._steps += steps
             for name, rows in columns.items():
                 self._forms[name][field_of(rows)] += steps
 
     def observe_succession(self, columns: FieldArrays) -> None:
-        """Take a run of consecutive steps of one episode."""
+        """Checks whether the next observations repeat the following rows, in consecutive steps of
+        one episode."""
         for name in fields_with_next(columns) - self._needing_next:
             rows, nexts = columns[name], columns[f"next/{name}"]
             dtype = np.promote_types(rows.dtype, nexts.dtype)
@@ -201,7 +208,7 @@ class SchemaSurvey:
                 self.observe_break(name)
 
     def observe_break(self, name: str) -> None:
-        """Take a step at which a field is not what "next/" said at the step before."""
+        """Records that a field once differed from the next observation of the step before."""
         self._needing_next.add(name)
 
     def schema(self, note: Note) -> Schema:
@@ -226,6 +233,7 @@ def fields_with_next(names: Collection[str]) -> set[str]:
 
 
 def _numbers(cells: Any) -> Array | None:
+    """The cells as one array of numbers, or None if no such array holds them exactly."""
     # NumPy would make text of every number beside a string, each as wide as the longest.
     if _holds_text(cells):
         return None
@@ -245,6 +253,7 @@ def _holds_text(cells: Any) -> bool:
 
 
 def _oddity(cells: Any) -> str:
+    """What keeps the cells from being an array of numbers, for a message."""
     for level in _levels(cells):
         for item in level:
             if item is None or type(item) in _TEXT:
@@ -269,6 +278,7 @@ def _narrowed(numbers: Array, place: str) -> Array:
 
 
 def _ragged(cells: Sequence[Any]) -> Array | None:
+    """Cells of numbers with the same number of axes as an array of arrays, or else None."""
     arrays: list[Array] = []
     for cell in cells:
         array = _numbers(cell) if isinstance(cell, list | tuple | np.ndarray) else None
@@ -294,14 +304,16 @@ def _parts(cells: Sequence[Any]) -> list[tuple[object, list[Any]]] | None:
 
 
 def _widest(forms: Iterable[Field]) -> np.dtype[Any]:
-    """Integers among floats are floats that were written without a point."""
+    """The dtype that holds all of these. Integers among floats are taken for floats that were
+    written without a point."""
     dtypes = {form.dtype for form in forms}
     floats = {dtype for dtype in dtypes if dtype.kind in "fc"}
-    # float16 ends at 65,504.
+    # Integers may be too large for float16, which ends at 65,504.
     return np.result_type(*(floats | {np.dtype("f4")} if floats and floats != dtypes else dtypes))
 
 
 def _common_form(name: str, forms: Counter[Field], note: Note) -> Field:
+    """The dtype and shape to store a field with, given how many steps have each form."""
     shapes: Counter[Field] = Counter()
     for form, steps in forms.items():
         shapes[replace(form, dtype=TEXT.dtype)] += steps
@@ -322,6 +334,7 @@ def _fits(form: Field, wanted: Field) -> bool:
 
 
 def _conformed(name: str, columns: FieldArrays, field: Field, place: str) -> Array:
+    """One field's rows, converted to the dtype and shape that the schema has for it."""
     if name not in columns:
         raise SourceError(f"{place}: {name} is missing, though other steps have it. {_REMEDY}")
     rows = columns[name]
@@ -336,6 +349,7 @@ def _conformed(name: str, columns: FieldArrays, field: Field, place: str) -> Arr
 
 
 def _destination(name: str, field: Field, note: Note) -> tuple[str, Callable[[Array], Rows]]:
+    """A field's name in the store, and the function that puts its axes in the store's order."""
     if not in_group(name, "observations"):
         return name, lambda rows: rows
     observation = classify(name.partition("/")[2], field, note)

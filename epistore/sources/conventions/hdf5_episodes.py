@@ -19,11 +19,13 @@ from epistore.sources.conventions.units import UNIT_BYTES, each_episode, split_f
 from epistore.sources.source import Note, Request, SourceEpisode, Unit
 
 ReadEpisode = Callable[[Any], SourceEpisode]
+"""Reads the episode of one of a unit's `keys`."""
 OpenReader = Callable[[Hdf5Group, Request], ReadEpisode]
-"""Opens what the episodes of a file share. It is pickled."""
+"""Prepares an open file for reading its episodes. It is pickled with the unit."""
 CutEpisode = Callable[[str, range], SourceEpisode]
-"""Makes the episode at some rows, given its place."""
+"""Makes an episode from its place and its rows."""
 OpenCutter = Callable[[Hdf5Group, Request], CutEpisode]
+"""Like `OpenReader`, for a file whose episodes lie end to end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +42,8 @@ class Hdf5Unit(Unit):
 def episode_units(
     root: Hdf5Group, keys: Mapping[str, Any], episode_bytes: int, reader: OpenReader, **more: Any
 ) -> list[Unit]:
-    """For episodes of about one size. Each key is under the name of a unit that starts with it."""
+    """Units for a file whose episodes are of about one size. `keys` has each episode's key, under
+    the name that a unit gets if it starts with that episode."""
     return [
         Hdf5Unit(
             name=f"{root.file}, {run[0]}",
@@ -62,7 +65,8 @@ def row_units(
     stops: Array,
     cutter: OpenCutter,
 ) -> list[Unit]:
-    """For episodes that lie end to end: the rows `starts[i]:stops[i]` of these arrays."""
+    """Units for a file whose episodes lie end to end, in the rows `starts[i]:stops[i]` of these
+    arrays."""
     step_bytes, runs = episode_runs(arrays, stops - starts)
     rows = np.column_stack([starts, stops])
     return [
@@ -107,10 +111,12 @@ def episode_fields(
     request: Request,
     length: int | None = None,
 ) -> tuple[int, dict[str, Series], dict[str, Hdf5Array]]:
-    """The number of steps, the arrays that are fields, and the others.
+    """Sorts an episode's arrays. Returns its number of steps, the arrays that are fields, and the
+    others.
 
-    All in the `required` groups are fields. Unless `length` is given it is what most of these
-    have, and in a tie the first. One that is dropped may have any.
+    Every array in the groups `required` is a field, and a `BadArray` if it has the wrong length.
+    Unless `length` is given, it is the one that most of those have, not counting dropped ones.
+    `named` gives an array its name in the store.
     """
     if length is None:
         usual = [path for group in required for path in arrays if in_group(path, group)] or arrays

@@ -26,14 +26,15 @@ from epistore.sources.source import Format, Request, Unit
 _OUTLINED_GROUPS = ("data", "observations")
 
 Outline = frozenset[str]
-"""A file's top-level names and those in `_OUTLINED_GROUPS`, numbers as "#": `data/demo_#`."""
+"""The names that a file's format is told by: those at its top and in `_OUTLINED_GROUPS`, with "#"
+for numbers, as in `data/demo_#`."""
 
 # Every format asks about every file. An entry lasts as long as the listing that holds its key.
 _outlines: WeakKeyDictionary[File, Outline | None] = WeakKeyDictionary()
 
 
 def outline_of(file: File) -> Outline | None:
-    """None if the file cannot be opened."""
+    """The file's outline, or None if it cannot be opened."""
     if file not in _outlines:
         outline = None
         with suppress(SourceError), open_hdf5(file) as root:
@@ -43,13 +44,15 @@ def outline_of(file: File) -> Outline | None:
 
 
 def _is_damaged(file: File) -> bool:
-    """Whether a file is evidently HDF5, or stands for such a file, and cannot be opened."""
+    """Whether a file cannot be opened, though it starts as HDF5 does or is a Git LFS pointer to
+    such a file."""
     is_unreadable = file.suffix in HDF5_SUFFIXES and outline_of(file) is None
     return is_unreadable and (has_hdf5_signature(file) or file.is_lfs_pointer)
 
 
 def hdf5_files(listing: Listing, recognises: Callable[[Outline], bool]) -> list[File]:
-    """The recognised files and, if there are any, those that look like damaged ones."""
+    """The files with a recognised outline. If there are any, files that are named like them or are
+    damaged come too, so that they are reported."""
     files = [file for file in listing if file.suffix in HDF5_SUFFIXES]
     outlines = zip(files, map(outline_of, files), strict=True)
     patterns = {
@@ -94,8 +97,9 @@ class Hdf5Format(Format):
 def units_of(
     file: File, plan: Callable[[Hdf5Group], list[Unit]], listing: Listing, request: Request
 ) -> list[Unit]:
-    """What `plan` makes of a file."""
-    # What cannot be read in parts is copied once, and not again by each of its units.
+    """Opens a file and has `plan` divide it into units. With `skip_bad`, a damaged file gives one
+    `Unreadable`."""
+    # A file that cannot be read in parts is copied once, and not again by each of its units.
     folder = Path(tempfile.mkdtemp(dir=listing.scratch))
     units: list[Unit] = []
     try:

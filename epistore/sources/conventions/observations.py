@@ -24,7 +24,7 @@ AxisOrder = Literal["HWC", "CHW", "HW"]
 
 @dataclass(frozen=True)
 class Observation:
-    """Where one observation of a source goes. Made by `classify`."""
+    """The field that one observation of a source becomes. `classify` makes it."""
 
     name: str
     """The store's name for it."""
@@ -32,7 +32,7 @@ class Observation:
     """The source's axis order, if it is an image."""
 
     def rows(self, rows: Rows) -> Rows:
-        """The steps as they are stored. Lazy rows stay lazy."""
+        """The rows with an image's channels last. Lazy rows stay lazy."""
         if self.layout in (None, "HWC") or isinstance(rows, EncodedImages):
             return rows
         if isinstance(rows, np.ndarray):
@@ -77,7 +77,7 @@ def image_layout(name: str, shape: tuple[int, ...]) -> AxisOrder | None:
     """The axis order that a step of this shape would have as an image, whatever its dtype."""
     is_named = names_a_camera(name)
     if len(shape) == 2:
-        # A named 4x4 is a camera's pose.
+        # A 4x4 array with a camera's name is its pose, and no picture.
         smallest = _MIN_SIDE + 1 if is_named else _MIN_UNNAMED_PLANE_SIDE
         return "HW" if min(shape) >= smallest else None
     if len(shape) != 3 or 0 in shape:

@@ -19,7 +19,8 @@ def as_uint8(pixels: Array) -> Array | None:
 
 
 def uint8_rows(rows: LazyRows, message: str) -> LazyRows:
-    """Nothing is rounded: a value that uint8 cannot hold is an error with this message."""
+    """The rows as uint8. Nothing is rounded: a value that uint8 cannot hold is an error with this
+    message."""
 
     def convert(block: Array) -> Array:
         if (converted := as_uint8(block)) is None:
@@ -31,7 +32,8 @@ def uint8_rows(rows: LazyRows, message: str) -> LazyRows:
 
 
 def unswapped(images: Rows, place: str, note: Note) -> Rows:
-    """Image files that OpenCV made from RGB, which it takes for BGR. Other rows are left alone."""
+    """Swaps red and blue back in encoded colour images, which OpenCV was given as RGB and took for
+    BGR. Other rows are left alone."""
     if not (isinstance(images, EncodedImages) and len(images)):
         return images
     try:

@@ -41,7 +41,8 @@ _MAX_ATTR_VALUES = 1024
 _MAX_ATTR_CHARACTERS = 2**13
 _RATES = ("fps", "control_freq", "control_frequency", "control_hz", "frame_rate")
 _SMALLEST_IMAGE_FILE = 64
-# JPEG's with the start of its first marker, because two bytes turn up in a vector by chance.
+# JPEG's signature has only two bytes, which turn up in a vector by chance, so the byte after them
+# is included.
 _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _RESERVED_GROUPS = ("observations", "frames", "next", "terminated", "truncated")
 
@@ -53,6 +54,7 @@ class Series:
     name: str
     array: SourceArray
     layout: AxisOrder | None = None
+    """The source's order of axes, if it is a camera."""
     is_encoded: bool = False
     """Whether each row is an image file, which may be followed by zeros."""
     is_scalar: bool = False
@@ -62,7 +64,8 @@ class Series:
 
     @classmethod
     def of_observation(cls, name: str, array: SourceArray, note: Note) -> "Series":
-        """An observation or a camera. `name` is without the source's prefix, so may be empty."""
+        """An observation, which may turn out to be a camera. `name` is what follows the source's
+        prefix, such as "rgb" for `obs/rgb`, and may be empty."""
         if _holds_image_files(name, array):
             return cls(classify(name, EncodedImages([]), note).name, array, is_encoded=True)
         field = BYTES if array.dtype == object else Field(array.dtype, array.shape[1:])
@@ -73,7 +76,8 @@ class Series:
     def under_own_name(
         cls, name: str, array: SourceArray, note: Note, taken: tuple[str, ...] = ()
     ) -> "Series":
-        """An array under the source's own name, unless the format gives that to another."""
+        """An array that keeps its name. It goes under `extra/` if the name is reserved, or is in
+        `taken`."""
         if name.split("/")[0] not in _RESERVED_GROUPS + taken:
             return cls(name, array)
         note(f"the file's own {name!r} is stored as extra/{name}")
@@ -125,13 +129,14 @@ def path_in_group(name: str, group: str) -> str | None:
 
 
 def wanted(series: Mapping[str, Series], request: Request) -> dict[str, Series]:
+    """The series whose fields are not dropped."""
     return {key: each for key, each in series.items() if request.wants(each.name)}
 
 
 def as_attrs(values: Mapping[str, Any], note: Note) -> dict[str, Any]:
-    """Attributes, and arrays that are not per step, as far as they are small enough for attrs.
+    """A file's attributes, and its arrays that are not per step, as an episode's attrs.
 
-    A rate among them is also given as `fps`.
+    Large ones are left out. A rate such as `control_freq` is also given as `fps`.
     """
     attrs, moved = {}, []
     for name, value in values.items():
@@ -183,12 +188,14 @@ def cut_episode(
 
 
 def add_field(episode: SourceEpisode, series: Series, rows: range, has_final: bool) -> None:
-    """With `has_final`, the row after these is the field's final observation."""
+    """Gives an episode a field from these rows. With `has_final`, the row after them is the field's
+    final observation."""
     values = episode.fields[series.name] = series.rows(rows.start, rows.stop)
     if series.names is not None:
         episode.names[series.name] = series.names
     if has_final and isinstance(values, LazyRows):
-        # It is read after them, since going back unpacks an npz's array from its start again.
+        # The final row is read after the others, since going back in an npz file unpacks the array
+        # from its start again.
         last = partial(series.rows, rows.stop, rows.stop + 1)
         episode.final[series.name] = LazyRows(1, values.field, lambda: blocks_of(last()))
     elif has_final:
@@ -196,7 +203,8 @@ def add_field(episode: SourceEpisode, series: Series, rows: range, has_final: bo
 
 
 class TransitionArrays:
-    """Arrays in which every row is a step. `next_<key>` holds what followed the array `<key>`."""
+    """The fields of a table, and the next observations of those that have any. `series` and `nexts`
+    are both by the key of the field's array."""
 
     def __init__(self, series: Mapping[str, Series], nexts: Mapping[str, SourceArray]) -> None:
         self.series = dict(series)
@@ -212,7 +220,8 @@ class TransitionArrays:
     def needing_next(
         self, request: Request, edges: Array | None = None, known: Collection[str] = ()
     ) -> set[str]:
-        """The fields whose next observations are not just their following row, bar the `known`."""
+        """The names of the fields whose next observations are not just their following rows. Those
+        in `known` are not checked again, or returned."""
         pairs = ((self.series[key], after) for key, after in self.nexts.items())
         return {
             now.name
@@ -228,6 +237,8 @@ class TransitionArrays:
         request: Request,
         skip: Collection[str] = (),
     ) -> SourceEpisode:
+        """The episode at the rows `steps`, without the keys in `skip`. A field in `needing_next`
+        gets a `next/<field>`, and any other only a final observation."""
         series = {key: each for key, each in self.series.items() if key not in skip}
         episode = cut_episode(place, wanted(series, request), steps)
         for key, after in self.nexts.items():
@@ -240,6 +251,8 @@ class TransitionArrays:
 
 
 def _repeats(now: Series, after: Series, edges: Array | None, request: Request) -> bool:
+    """Whether `after` only repeats the following row of `now`. Dropped fields are not read if that
+    can be avoided."""
     if not request.wants(now.name) and (is_frames(now.name) or not request.wants(after.name)):
         return True  # so that the two are dropped together, unread
     try:
@@ -251,6 +264,7 @@ def _repeats(now: Series, after: Series, edges: Array | None, request: Request) 
 
 
 def _holds_image_files(name: str, array: SourceArray) -> bool:
+    """Whether each row is a JPEG or PNG file, going by the first."""
     is_padded = array.dtype == np.uint8 and len(array.shape) == 2
     is_unknown = isinstance(array, BadArray) and len(array.shape) == 1
     if not any(array.shape[:1]) or not (is_padded or is_unknown or array.dtype == object):
@@ -265,6 +279,7 @@ def _holds_image_files(name: str, array: SourceArray) -> bool:
 
 
 def _image_file(row: Array | bytes | str) -> bytes:
-    """A row is text where the first image is too damaged to be told from text."""
+    """An image file's bytes without their padding. A row is `str` if the array's first image was so
+    damaged that the array was taken for text."""
     data = row.encode(errors="surrogateescape") if isinstance(row, str) else bytes(row)
     return data.rstrip(b"\0")  # neither a JPEG nor a PNG file ends in a zero

@@ -18,7 +18,8 @@ def with_drop_hint(error: SourceError, name: str) -> SourceError:
 
 @contextmanager
 def unless_dropped(name: str, wants: Wants) -> Iterator[None]:
-    """An error in the block is about the field `name`, so it only counts if that is kept."""
+    """Ignores a `SourceError` in the block if the field `name` is dropped. Otherwise the error
+    suggests dropping it."""
     try:
         yield
     except SourceError as error:
@@ -48,19 +49,21 @@ def as_flags(values: Array, place: str) -> Array:
 
 
 def edges_from_starts(starts: Array) -> Array:
-    """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows before the first flag are an episode."""
+    """The edges for flags on first rows: episode i is `edges[i]:edges[i + 1]`. Rows before the
+    first flag are an episode too."""
     return edges_from_ends(np.roll(starts, -1))
 
 
 def edges_from_ends(ends: Array) -> Array:
-    """Episode i is rows `bounds[i]:bounds[i + 1]`. Rows after the last flag are an episode."""
+    """The edges for flags on last rows: episode i is `edges[i]:edges[i + 1]`. Rows after the last
+    flag are an episode too."""
     is_bound = np.ones(len(ends) + 1, bool)
     is_bound[1:-1] = ends[:-1]
     return np.flatnonzero(is_bound)
 
 
 def with_step_limit(edges: Array, max_steps: int | None) -> Array:
-    """The bounds with one more after every `max_steps` steps of an episode."""
+    """The edges, with one more after every `max_steps` steps of an episode."""
     long = np.flatnonzero(np.diff(edges) > max_steps) if max_steps else ()
     cuts = (np.arange(edges[at], edges[at + 1], max_steps) for at in long)
     return np.unique(np.concatenate([edges, *cuts]))
@@ -110,7 +113,8 @@ def add_next_observations(
             note(f"next/{name} is kept whole: it does not always repeat the following row")
         elif len(rows):
             block = deque(blocks_of(rows), maxlen=1)[0]
-            if not (block.dtype.kind == "f" and np.isnan(block[-1]).all()):  # a null: nothing came
+            # A row of NaN is a null in the file, which means that there is no final observation.
+            if not (block.dtype.kind == "f" and np.isnan(block[-1]).all()):
                 episode.final[name] = block[-1]
             note(f"next/{name} only repeats the following row, so its last row is kept as final")
 

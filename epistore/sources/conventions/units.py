@@ -15,7 +15,8 @@ Read = TypeVar("Read")
 
 @dataclass(frozen=True, kw_only=True)
 class Unreadable(Unit):
-    """Stands for what could not be planned, so that `skip_bad` lists it."""
+    """A unit that only yields an error. It stands for a file that could not be planned, so that
+    `skip_bad` lists that."""
 
     message: str
 
@@ -32,13 +33,14 @@ class Unreadable(Unit):
 
 
 def split_for_units(items: list[T], item_bytes: int) -> list[tuple[T, ...]]:
-    """Episodes of about one size, in runs that each make a unit."""
+    """Divides episodes of about `item_bytes` each into groups of a unit's size."""
     count = max(1, UNIT_BYTES // max(1, item_bytes))
     return [tuple(items[at : at + count]) for at in range(0, len(items), count)]
 
 
 def each_episode(read: Callable[[T], Read], items: Iterable[T]) -> Iterator[Read | SourceError]:
-    """Episodes that lie apart, so that a bad one does not hide the next."""
+    """`read(item)` for each item, or the error that it raises, so that one bad episode does not
+    hide the next."""
     for item in items:
         try:
             yield read(item)

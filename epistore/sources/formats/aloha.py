@@ -58,7 +58,8 @@ class _EpisodeFile(Unit):
 
 def _series(key: str, array: SourceArray, note: Note) -> Series:
     if (camera := path_in_group(key, _CAMERAS)) is not None:
-        # By rank alone, or a damaged first frame would turn a camera into a vector.
+        # The number of axes decides. By content, a damaged first frame would turn a camera into a
+        # vector.
         is_encoded = len(array.shape) < 3
         if is_encoded or (array.dtype == "uint8" and array.shape[3:] == (3,)):
             return Series(f"frames/{camera or 'image'}", array, is_encoded=is_encoded)

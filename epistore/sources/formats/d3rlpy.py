@@ -160,7 +160,7 @@ def _reader(root: Hdf5Group, request: Request) -> ReadEpisode:
 def _episode(
     root: Hdf5Group, request: Request, number: int, names: dict[str, str]
 ) -> SourceEpisode:
-    """`names` has, for each of its columns, the array's name in the file."""
+    """One episode of a version 2 file. `names` maps each column to its array's name in the file."""
     place = f"{root.file}, episode {number}"
     columns = {key: root.array(name) for key, name in names.items() if key != "terminated"}
     present = {key.split("/")[0] for key in names}

@@ -11,7 +11,7 @@ from epistore.io.listing import Listing
 from epistore.sources.containers.hdf5 import Hdf5Group, is_hdf5
 from epistore.sources.conventions.hdf5_episodes import episode_runs
 from epistore.sources.conventions.hdf5_format import hdf5_files
-from epistore.sources.conventions.tables.cameras import FileSet
+from epistore.sources.conventions.tables.files import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
 from epistore.sources.conventions.tables.plain_group import AnyGroup
 from epistore.sources.conventions.tables.steps import StepArrays
@@ -48,7 +48,7 @@ class D4rl(TableFormat):
     def episodes_by_unit(
         self, unit: TablesUnit, root: AnyGroup, table: Table
     ) -> Mapping[str, Sequence[int]]:
-        """Its arrays are compressed, so units follow their chunks."""
+        """Divides the table along its chunks, so that few of them are decompressed by two units."""
         if table.steps.is_reordered or not table.length or not isinstance(root, Hdf5Group):
             return {}
         arrays = root.arrays(skip=("metadata",)).values()

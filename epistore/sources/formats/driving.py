@@ -17,8 +17,7 @@ from epistore.sources.containers.arrays import ColumnTest, SourceArray
 from epistore.sources.containers.json_lines import parse_json, read_json
 from epistore.sources.containers.lines import lines_of
 from epistore.sources.containers.scratch import Scratch
-from epistore.sources.conventions.tables.cameras import FileSet
-from epistore.sources.conventions.tables.files import load
+from epistore.sources.conventions.tables.files import FileSet, load
 from epistore.sources.conventions.tables.format import TableFormat
 from epistore.sources.conventions.tables.plain_group import PlainGroup
 from epistore.sources.source import Note
@@ -106,7 +105,8 @@ class DonkeyCar(TableFormat):
 
 @dataclass(frozen=True)
 class Udacity(TableFormat):
-    """The simulator writes no header, and appends each recording to the same log."""
+    """The log of Udacity's simulator, which writes no header and appends each recording to the same
+    file."""
 
     name: ClassVar[str] = "udacity"
 

@@ -1,7 +1,8 @@
-"""One `.npz` file per episode (DrQ-v2, ExORL, Dreamer, IL-Datasets), and DreamerV3's chunks.
+"""One `.npz` file per episode (DrQ-v2, ExORL, Dreamer, IL-Datasets, or your own), and DreamerV3's
+chunks.
 
-What the rows of the former mean is in `conventions/tables/recorders.py`. The latter are a stream of
-one environment's steps, cut into files with no regard to episodes.
+`conventions/tables/recorders.py` knows what the rows of those recorders mean. DreamerV3's chunks
+are one environment's stream of steps, cut into files with no regard to episodes.
 """
 
 import re
@@ -18,7 +19,7 @@ from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.chunked import ChunkedArray
 from epistore.sources.containers.npz import NpyArray, array_names, claim_npz_files, open_npz
-from epistore.sources.conventions.tables.cameras import FileSet
+from epistore.sources.conventions.tables.files import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
 from epistore.sources.conventions.tables.plain_group import AnyGroup, PlainGroup
 from epistore.sources.conventions.tables.recorders import (
@@ -94,7 +95,7 @@ def _chunk_name(file: File) -> re.Match[str] | None:
 
 
 def _chains(chunks: dict[File, re.Match[str]]) -> dict[File, FileSet]:
-    """Each run of chunks that succeed one another, by its first."""
+    """Each chain of chunks that succeed one another, by its first chunk."""
     # A chunk is saved again, under a new name, each time it has grown.
     growing = sorted(chunks, key=lambda f: (int(chunks[f]["length"]), chunks[f]["successor"]))
     by_id = {(file.path.parent, chunks[file]["id"]): file for file in growing}
@@ -113,7 +114,8 @@ def _chains(chunks: dict[File, re.Match[str]]) -> dict[File, FileSet]:
 
 
 def _written_rows(chunk: File, rows: int, note: Note) -> int:
-    """Early releases save an unfinished chunk at its full size, with whatever the memory held."""
+    """How many of a chunk's rows are steps. Early versions of DreamerV3 save an unfinished chunk at
+    its full size, with whatever the memory held."""
     name = _chunk_name(chunk)
     if name is None or name["successor"].strip("0") or int(name["length"]) >= rows:
         return rows

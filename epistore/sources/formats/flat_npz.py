@@ -10,7 +10,7 @@ from typing import ClassVar
 from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.npz import array_names, claim_npz_files, first_key
-from epistore.sources.conventions.tables.cameras import FileSet
+from epistore.sources.conventions.tables.files import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
 from epistore.sources.conventions.tables.recorders import OBSERVATION_KEYS, is_ogbench
 

@@ -37,7 +37,7 @@ _named = partial(Series.of_path, observations="obs")
 
 @dataclass
 class _DemoAgreement:
-    """What decides the fields of all demos."""
+    """What is decided for all demos at once, so that they have the same fields."""
 
     needing_next: set[str] = field(default_factory=set)
     """The fields whose `next_obs` does not just repeat the following row."""
@@ -67,7 +67,8 @@ class Robomimic(Hdf5Format):
 
     @cached_property
     def _agreement(self) -> _DemoAgreement:
-        """Filled as the files are planned, and complete before any unit is pickled or read."""
+        """What all demos share. It is filled as the files are planned, and complete before any unit
+        is pickled or read."""
         return _DemoAgreement()
 
     def plan_file(self, root: Hdf5Group, request: Request) -> list[Unit]:

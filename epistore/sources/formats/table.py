@@ -22,7 +22,8 @@ class AnyTable(TableFormat):
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
-        """Every container: which of them hold steps depends on the options, so planning decides."""
+        """Claims every file of a known container. Which of them hold steps depends on the options,
+        so planning decides that."""
         files = cls.assume(listing)
         scratch = Scratch(listing.scratch / "stubs")
         return [] if all(_is_stub(file, scratch) for file in files) else files
@@ -33,7 +34,8 @@ class AnyTable(TableFormat):
 
 
 def _is_stub(file: File, scratch: Scratch) -> bool:
-    """What a failed download of any format leaves."""
+    """Whether a file is what a failed download leaves: a Git LFS pointer, or tiny and unreadable.
+    It may have been meant to be of any format."""
     is_lines = unpacked_suffix(file) in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
     if file.size >= _STUB_BYTES or is_lines:
         return file.is_lfs_pointer

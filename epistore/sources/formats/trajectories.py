@@ -9,7 +9,7 @@ from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.arrays import ColumnTest
 from epistore.sources.containers.scratch import Scratch
-from epistore.sources.conventions.tables.cameras import FileSet
+from epistore.sources.conventions.tables.files import FileSet
 from epistore.sources.conventions.tables.format import TableFormat
 from epistore.sources.conventions.tables.plain_group import PlainGroup
 from epistore.sources.conventions.tables.steps import StepArrays
@@ -51,7 +51,8 @@ class Trajectories(TableFormat):
         return items
 
     def adapt(self, steps: StepArrays, files: FileSet, note: Note) -> StepArrays:
-        """Its converter cuts at time limits, and saves only the terminals."""
+        """Takes an end without a flag for a time limit. Decision Transformer's converter cuts
+        there, but saves only the terminals."""
         return replace(steps, unflagged_end="truncated") if steps.is_episode else steps
 
 
@@ -62,7 +63,7 @@ def _is_trajectories(file: File) -> bool:
 
 
 def _is_stub(file: File) -> bool:
-    """What a failed download leaves: too little to tell from what it was meant to be."""
+    """Whether a file is what a failed download leaves, with too little in it to tell its format."""
     head = file.head(1024)
     is_cut = file.size < 1024 and head.startswith(b"\x80") and not head.endswith(b".")
     return is_cut or not head or head.startswith(b"<") or file.is_lfs_pointer

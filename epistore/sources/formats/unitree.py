@@ -27,7 +27,8 @@ class Unitree(TableFormat):
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
-        """One that was cut off before its first step is known by those in the folders beside it."""
+        """Also claims a file that was cut off before its first step, if the folders beside its own
+        hold sound ones."""
         files = cls.assume(listing)
         tasks = {file.path.parent.parent for file in files if _FIRST_STEP.search(file.head(2**16))}
         return [file for file in files if file.path.parent.parent in tasks]
@@ -49,6 +50,7 @@ class Unitree(TableFormat):
 
 
 def _without_blanks(group: dict[str, Any]) -> dict[str, Any]:
-    """The recorder writes null or an empty list for whatever this robot lacks."""
+    """A dict without the nulls and empty lists that the recorder writes for whatever this robot
+    lacks."""
     members = {k: _without_blanks(v) if isinstance(v, dict) else v for k, v in group.items()}
     return {key: value for key, value in members.items() if value not in (None, [], {})}

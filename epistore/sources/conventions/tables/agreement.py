@@ -1,4 +1,4 @@
-"""What tables decide together, so that all of their episodes have the same fields."""
+"""What is decided for many tables at once, so that all of their episodes have the same fields."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
@@ -17,20 +17,26 @@ from epistore.sources.source import Request
 
 @dataclass
 class FieldAgreement:
-    """Among all tables of a source."""
+    """What all tables of a source must agree on. Planning adds each table, and reading then follows
+    the result."""
 
     needing_next: set[str] = field(default_factory=set)
-    """The fields whose next observations are more than their following row."""
+    """The fields that get a `next/<field>`, since somewhere their next observation is not just
+    their following row."""
     dtypes: dict[tuple[str, tuple[int, ...]], np.dtype[Any]] = field(default_factory=dict)
-    """The widest of each field, by its name and shape: text does not tell 1 from 1.0."""
+    """The widest dtype of each field, by its name and shape. One CSV file may have only whole
+    numbers in a column where another has fractions."""
     dimension_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The dimensions of each joined vector, which must be in one order throughout."""
+    """For each vector that is joined from columns, their names. All tables must have them in one
+    order."""
     place_by_final_row: dict[bool, str] = field(default_factory=dict)
-    """A table whose episodes end in a final row, and one whose episodes do not."""
+    """The first table with a final row (under True), and the first without. A source must not have
+    both."""
     faults: dict[str, str] = field(default_factory=dict)
-    """What is wrong with each kept field that cannot be stored."""
+    """For each kept field that cannot be stored, the message that says why."""
 
     def add(self, table: Table, request: Request) -> None:
+        """Takes in one table. Raises `AmbiguousError` if it contradicts those before it."""
         place = table.steps.place
         has_final_row = table.steps.has_final_row
         if other := self.place_by_final_row.get(not has_final_row):
@@ -66,11 +72,13 @@ class FieldAgreement:
         except SourceError:
             if not (request.skip_bad or self.faults):
                 raise
-            # Keeping them all loses nothing, and reading finds the damaged episodes.
+            # Keeping every next observation loses nothing, and the damage is reported when its
+            # episode is read.
             self.needing_next |= {each.name for each in table.fields.series.values()}
 
     def refuse_faults(self) -> None:
-        """Names them all at once, so that one more command is enough."""
+        """Raises one error for all fields that cannot be stored, so that the user needs only one
+        more try."""
         if self.faults:
             causes = "\n".join(self.faults.values())
             drops = " ".join(f"--drop {name}" for name in self.faults)
@@ -78,6 +86,8 @@ class FieldAgreement:
             raise SourceError(f"{causes}{which} out with {drops}.")
 
     def widen(self, table: Table) -> None:
+        """Gives a table's numbers the widest dtype that their field has in any table."""
+
         def widened(each: Series) -> Series:
             dtype = self.dtypes.get((each.name.removeprefix("next/"), each.shape[1:]), each.dtype)
             is_number = each.dtype.kind in "iuf"
@@ -88,7 +98,8 @@ class FieldAgreement:
 
 
 class UsualFields:
-    """Among the tables of one file, such as its groups. An odd one is a bad episode."""
+    """The fields and shapes that most tables of one file have, as its groups do. A table that
+    differs is a bad episode."""
 
     def __init__(self) -> None:
         self._tables = 0
@@ -105,7 +116,8 @@ class UsualFields:
                 self._keys[each.name] = key
 
     def not_per_step(self) -> set[str]:
-        """The arrays that only now and then have a row per step, as a goal of 3 numbers may."""
+        """The keys of arrays that have a row per step only by chance, as a goal of 3 numbers does
+        in an episode of 3 steps."""
         return {
             key
             for name, key in self._keys.items()
@@ -113,6 +125,7 @@ class UsualFields:
         }
 
     def check(self, table: Table) -> None:
+        """Raises if a table lacks a usual field, has a rare one, or has one in another shape."""
         series = {each.name: each for each in table.fields.series.values()}
         for name, shapes in self._shapes.items() if table.length else ():
             found, shape = series.get(name), shapes.most_common(1)[0][0]

@@ -31,23 +31,30 @@ _CUT_OPTIONS = "-o ends=KEY, starts=KEY, lengths=KEY, ids=KEY or max_steps=N"
 _STEP_NUMBERS = ("step", "timestep", "time_step")
 
 EdgesByOption = dict[str, Array]
-"""The edges that some marks give, each under the option that names it, such as "ids=episode"."""
+"""Ways to cut a table into episodes. Each is an array of edges, under the option that would choose
+it, such as "ids=episode"."""
 
 
 @dataclass
 class Bounds:
+    """Where a table's episodes lie, and how each of them ended."""
+
     edges: Array
     """Episode i is the rows `edges[i]:edges[i + 1]`."""
     endings: dict[str, Array]
     """`terminated` and `truncated` for every row, as far as the table has them."""
     is_incomplete: Array
-    """For each episode, whether the table starts or ends within it."""
+    """For each episode, whether the table lacks its start or its end."""
     consumed_keys: set[str]
-    """The arrays of which this says all, so that they are no fields."""
+    """The arrays that only mark episodes, and so are not stored as fields."""
 
 
 class BoundsFinder:
-    """Takes rows that are in order. Marks that the options name decide, and else all must agree."""
+    """Cuts a table, whose rows are already in order, into episodes.
+
+    If an option names the marks to go by, those decide. Otherwise all marks with a usual name are
+    used, and it is an error if they disagree.
+    """
 
     def __init__(self, steps: StepArrays, length: int, request: Request) -> None:
         self._steps, self._length, self._note = steps, length, request.note
@@ -67,6 +74,7 @@ class BoundsFinder:
         options = self._options
         named_keys = [key for key in options.ends if key != "none"]
         self._steps.require_arrays("ends", named_keys)
+        # `-o ends=` names either flags, or one array of the row numbers at which episodes end.
         end_rows = (
             named_keys.pop()
             if len(named_keys) == 1 and not self._is_per_step(named_keys[0])
@@ -81,7 +89,8 @@ class BoundsFinder:
         if cuts:
             names = " and ".join(name.partition("=")[2] for name in cuts)
             self._note(f"episodes are cut by {names}. Cut otherwise with {_CUT_OPTIONS}")
-        # Some environments stay done for their last few steps, which starts no other episode.
+        # Some environments stay done for their last few steps. So flags start another episode only
+        # where they are cleared again, or if every row has one.
         flags_cut_more = len(_rows_after_flags(is_end, edges)) or (len(is_end) > 1 and is_end.all())
         is_settled = bool(cuts) or (self._steps.is_episode and not options.max_steps)
         if named_keys or (not is_settled and (flags_cut_more or options.max_steps)):
@@ -101,6 +110,7 @@ class BoundsFinder:
         return self._with_endings(edges, is_end, has_only_flags)
 
     def _cuts_from_options(self, end_rows: str | None) -> EdgesByOption:
+        """The cuts by the lengths, end rows, starts and ids that the options name."""
         options = self._options
         named = {"lengths": options.lengths, "ends": end_rows, "starts": options.starts}
         cuts = {}
@@ -108,27 +118,31 @@ class BoundsFinder:
             if key is not None and key != "none":
                 self._steps.require_arrays(kind, [key])
                 cuts[f"{kind}={key}"] = self._edges_by(kind, key)
-        # A step number only adds to the ids, and rows that were gathered by them cannot lose them.
+        # The ids count even if they are not named, where a step number only cuts further within
+        # them, and where rows were gathered by them.
         needs_ids = self._steps.is_gathered or f"starts={self._counter}" in cuts
         is_named = set(self._ids) & set(options.ids) or (cuts and needs_ids)
         return cuts | (self._cuts_by_ids() if is_named else {})
 
     def _cuts_from_names(self) -> EdgesByOption:
+        """The cuts by each mark that has a usual name."""
         # One id throughout names the file, and says nothing of its episodes.
         cuts = {name: edges for name, edges in self._cuts_by_ids().items() if len(edges) > 2}
         for kind in ("lengths", "ends", "starts"):
             if self._is_usable(kind, key := self._marks.get(kind, "")):
-                # A mark that divides nothing is an error, unless the options say how to cut.
+                # A mark that does not fit the rows is an error, unless the options say how to cut.
                 with suppress(AmbiguousError) if self._options.cuts_episodes else nullcontext():
                     cuts[f"{kind}={key}"] = self._edges_by(kind, key)
         if self._counter and len(edges := self._edges_by_counter(self._counter)) > 2:
             others = next(iter(cuts.values()), self._environment_edges)
-            # It may also count on through some episodes, so it can only add to what others say.
+            # A counter need not start anew in every episode, so it only adds cuts to those of other
+            # marks.
             if len(np.setdiff1d(edges, np.union1d(others, self._environment_edges))):
                 cuts[f"starts={self._counter}"] = np.union1d(edges, others)
         return cuts
 
     def _refuse_contradictions(self, cuts: EdgesByOption, keys: list[str], is_end: Array) -> None:
+        """Raises unless all cuts, and the end flags `keys`, give the same episodes."""
         cuts = {name: np.union1d(edges, self._environment_edges) for name, edges in cuts.items()}
         first = next(iter(cuts.values()))
         if keys and len(_rows_after_flags(is_end, first)):
@@ -144,7 +158,8 @@ class BoundsFinder:
         return {f"ids={','.join(self._ids)}": edges} if self._ids else {}
 
     def _edges_by_counter(self, key: str) -> Array:
-        """Where a number of steps or a time starts anew. Other columns may have such a name."""
+        """Cuts where a step number or a time falls back to its start. A column that falls in any
+        other way only has a counter's name, and cuts nothing."""
         column = self._arrays[key]
         tests = np.less, np.equal, lambda now, _: now > 1
         falls, repeats, is_past_start = (compare_with_previous(column, test) for test in tests)
@@ -172,6 +187,8 @@ class BoundsFinder:
         return edges_from_starts(falls)
 
     def _edges_by(self, kind: str, key: str) -> Array:
+        """The edges that an array gives, read as `kind`: "lengths", "starts" or "ends". Starts and
+        ends may be flags or row numbers."""
         array, length = self._arrays[key], self._length
         if (
             kind == "starts"
@@ -194,7 +211,8 @@ class BoundsFinder:
             return edges_from_ends(as_flags(values, f"{self._steps.place}, {key}"))
         rows = values.astype(np.int64)
         rows = rows.cumsum() if kind == "lengths" else rows
-        # `imitation` leaves out the last end. Others give an episode's last row, not the next.
+        # Ends are usually the row after an episode, but some files give its last row. The `indices`
+        # of the library `imitation` are the former, without the last one.
         if kind == "ends" and key != "indices" and rows[-1:].tolist() == [length - 1]:
             rows = rows + 1
         is_covered = (
@@ -210,6 +228,7 @@ class BoundsFinder:
         return np.union1d(rows, [0, length])
 
     def _cut_at_flags(self, keys: list[str], is_end: Array, edges: Array) -> Array:
+        """Adds an edge after each row of `is_end`, and notes what may be wrong with that."""
         edges = np.union1d(edges, edges_from_ends(is_end))
         if keys:
             self._note(
@@ -230,6 +249,8 @@ class BoundsFinder:
         return edges
 
     def _with_endings(self, edges: Array, is_end: Array, has_only_flags: bool) -> Bounds:
+        """The result, with the end flags and the incomplete episodes. `has_only_flags` says that no
+        lengths, ids or the like show where the last episode ends."""
         endings, last = self._flags.endings(edges, self._note), edges[1:] - 1
         is_incomplete = ~is_end[last]
         truncated = None
@@ -252,7 +273,8 @@ class BoundsFinder:
         return Bounds(edges, endings, is_incomplete, self._consumed_keys)
 
     def _is_usable(self, kind: str, key: str) -> bool:
-        """Whether an array of such a name has the form for it. Some names have other uses."""
+        """Whether an array that is named like a mark of this kind also has its shape and dtype. A
+        name such as `lengths` has other uses too."""
         array = self._arrays.get(key)
         if array is None or (kind == "starts" and self._options.starts == "none"):
             return False
@@ -269,5 +291,5 @@ class BoundsFinder:
 
 
 def _rows_after_flags(is_end: Array, edges: Array) -> Array:
-    """The rows other than edges at which an end flag is no longer set."""
+    """The rows that follow a run of end flags, other than those that are edges already."""
     return np.setdiff1d(np.flatnonzero(is_end[:-1] & ~is_end[1:]) + 1, edges)

@@ -1,4 +1,4 @@
-"""The cameras that lie beside tables: giving them to units, and their frames to episodes."""
+"""Choosing, while an ingest is planned, which cameras beside the tables each unit reads."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -8,18 +8,19 @@ from epistore.core.fields import matches
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
 from epistore.sources.conventions.tables.cameras import (
-    FileSet,
     TableCamera,
     assign_cameras,
     find_cameras,
     image_series,
 )
+from epistore.sources.conventions.tables.files import FileSet
 from epistore.sources.conventions.tables.named_images import ImageFinder
 from epistore.sources.conventions.tables.options import TableOptions
 from epistore.sources.source import Request
 
 CamerasByField = Mapping[str, Sequence[TableCamera]]
-"""A table's cameras by field. Each table has every field of the source, if only with none."""
+"""The cameras of one file set. A field has several if each shows one episode, and none if only
+other file sets have it."""
 
 
 def cameras_of(
@@ -29,20 +30,25 @@ def cameras_of(
     options: TableOptions,
     request: Request,
 ) -> dict[FileSet, CamerasByField]:
-    """The cameras that are asked for. `image_names` has each whole's columns of file names."""
+    """The wanted cameras of each file set, from among the videos and images in `media`.
+
+    `image_names` has an entry for every file set: the cells of each of its columns that name image
+    files.
+    """
     file_sets, finder = list(image_names), ImageFinder(media, image_names)
     named = {
         file_set: [finder.camera(file_set, key, cells) for key, cells in columns.items()]
         for file_set, columns in image_names.items()
     }
-    # A column decides about its images, also about those between them that it does not name.
+    # Where a column names some images of a numbered series, the others are no camera of their own.
     taken = {
         image_series(file) for each in named.values() for camera in each for file in camera.files
     }
     owned, unowned = assign_cameras(
         find_cameras(f for f in media if image_series(f) not in taken), file_sets
     )
-    for file_set in unreadable:  # a column of it might have named them, so they set no example
+    # Its images may be ones that a column names, so they must not add a field to the others.
+    for file_set in unreadable:
         owned[file_set] = []
     columns = {camera.column for each in named.values() for camera in each if camera.files}
     for file_set, cameras in named.items():
@@ -63,7 +69,8 @@ def cameras_of(
 
 
 def decoded_size(cameras: CamerasByField, steps: int, frame_bytes: dict[str, int]) -> int:
-    """As a unit's size counts. `frame_bytes` is filled so that one video of a field is opened."""
+    """The bytes that these cameras add to a unit's size. `frame_bytes` remembers each field's frame
+    size, so that only one video of a field is opened."""
     size = 0
     for field, each in cameras.items():
         size += sum(file.size for camera in each if not camera.is_video for file in camera.files)

@@ -1,4 +1,4 @@
-"""The cameras that lie beside tables: giving them to units, and their frames to episodes."""
+"""Adding the frames of the videos and images beside a table to its episodes."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ from epistore.sources.source import Request, SourceEpisode
 
 
 class CameraReader:
-    """Adds their cameras to the episodes of one file or folder. Close it when they are read."""
+    """Reads the cameras of one file set. Close it once its episodes have been read."""
 
     def __init__(
         self, place: str, cameras: CamerasByField, has_several: bool, request: Request
@@ -34,10 +34,12 @@ class CameraReader:
             for camera in cameras[field]:
                 self._cameras[field][camera.episode].append(camera)
         self._files: dict[str, dict[str, File]] = {}
-        # A camera may go on through all episodes of its table, so each field's last stays open.
+        # One video may run through all episodes of a table, so the latest of each field stays open.
         self._open: dict[str, tuple[TableCamera, Video | None, FrameMatches]] = {}
 
     def add_to(self, episode: SourceEpisode, table: Table, number: int) -> None:
+        """Gives the table's episode of this number its frames, and masks the steps at which a
+        camera had dropped out."""
         for field, by_episode in self._cameras.items() if table.rows(number) else ():
             if field in episode.fields:
                 raise SourceError(
@@ -63,7 +65,8 @@ class CameraReader:
     def _named_frames(
         self, camera: TableCamera, episode: SourceEpisode, table: Table, number: int
     ) -> tuple[Encoded, Array]:
-        """A step whose cell is empty keeps the image before it, and is masked."""
+        """The images that a column names, and for each row whether it names one. A row with an
+        empty cell repeats the image before it."""
         rows = table.rows(number)
         if camera.field not in self._files:
             self._files[camera.field] = dict(zip(camera.cells, camera.files, strict=True))
@@ -84,7 +87,10 @@ class CameraReader:
     def _matched_frames(
         self, camera: TableCamera, episode: SourceEpisode, table: Table, number: int
     ) -> tuple[Encoded, Array]:
+        """The frames of a video or of numbered images, and for each row whether its frame is recent
+        enough."""
         rows = table.rows(number)
+        # The rows that the camera covers: one episode, or the whole table.
         span = rows if camera.episode is not None else range(table.length)
         if camera.field not in self._open or self._open[camera.field][0] is not camera:
             if camera.field in self._open and (last := self._open.pop(camera.field)[1]) is not None:
@@ -99,6 +105,7 @@ class CameraReader:
             times = np.array(camera.numbers, np.float64) if video is None else video.times
             self._open[camera.field] = camera, video, matcher.frames_of(camera, times)
         _, video, matches = self._open[camera.field]
+        # The last episode also gets the frame after the last row, if there is one.
         own = slice(
             rows.start - span.start, rows.stop - span.start if rows.stop < span.stop else None
         )
@@ -115,6 +122,8 @@ class CameraReader:
         number: int,
         place: str,
     ) -> TableCamera:
+        """The one camera of a field that shows this episode. In `by_episode`, those that cover a
+        whole table are under None."""
         cameras = list(by_episode.get(None, ()))
         if (
             cameras
@@ -140,7 +149,8 @@ class CameraReader:
         return cameras[0]
 
     def _episode_label(self, table: Table, number: int, labels: Collection[int | None]) -> int:
-        """The episode's number: in its id, in the name of its group, or else its position."""
+        """The number that a camera's name would give this episode: the one in its id or in its
+        group's name, or else its position. `labels` are the numbers that the cameras have."""
         name = table.steps.place.removeprefix(self._place)
         if len(ids := id_keys(table.steps, table.length)[0]) == 1:
             row = table.rows(number).start

@@ -9,13 +9,11 @@ from pathlib import PurePosixPath
 
 from epistore.io.file import File
 from epistore.sources.conventions.pixels import IMAGE_SUFFIXES
-from epistore.sources.conventions.tables.files import place_of, stem_path
+from epistore.sources.conventions.tables.files import FileSet, place_of, stem_path
 from epistore.sources.conventions.tables.roles import EPISODE_WORD
 
-FileSet = tuple[File, ...]
-
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
-# The first group is set where a number tells cameras apart, and not frames or episodes.
+# Any number. Group 1 is set for one like that of `cam_2`, which counts neither frames nor episodes.
 _NUMBER = re.compile(r"((?:cam|camera|view)[_ -]?)?([0-9]+(?:\.[0-9]+)?)", re.I)
 _EPISODE = re.compile(f"(?<![a-z])(?:{EPISODE_WORD}|run|trial)[_ -]?([0-9]+)", re.I)
 _GENERIC_WORD = re.compile(r"(?:video|image|img|frame|camera|step)s?|", re.I)
@@ -24,19 +22,21 @@ _SEPARATORS = "_.- "
 
 @dataclass(frozen=True)
 class TableCamera:
-    """One video, or the images that stand for one: numbered ones, or those that a column names."""
+    """A camera beside a table: one video, a series of numbered images, or the images that a column
+    names."""
 
     path: PurePosixPath
-    """Without a suffix, and without the images' number."""
+    """Its path without a suffix, and without the number that counts its images."""
     files: tuple[File, ...]
     numbers: tuple[Decimal, ...] = ()
-    """Of each image."""
+    """For numbered images, the number in each one's name."""
     name: str = ""
     episode: int | None = None
-    """If it has only one of its table's episodes, the number that its path gives that."""
+    """The episode's number in its path, if it shows only one episode of its table."""
     column: str | None = None
+    """The key of the column that names its images, if one does."""
     cells: tuple[str, ...] = ()
-    """What that column calls each image."""
+    """What that column holds for each of `files`."""
 
     @property
     def is_video(self) -> bool:
@@ -58,19 +58,21 @@ def is_video_or_image(file: File) -> bool:
 
 
 def image_series(image: File) -> str:
-    """Its path without the numbers that count frames or episodes."""
+    """What all images of one camera have in common: the path, with `#` for each number in the
+    file's name that counts frames or episodes."""
     folder, _, name = image.address.rpartition("/")
     return f"{folder}/{_NUMBER.sub(lambda number: number[0] if number[1] else '#', name)}"
 
 
 def camera_name(path: str) -> str:
-    """Without the parts that any camera could have, such as `videos`."""
+    """`top` for `videos/top`: the path without the parts that any camera could have."""
     parts = [part.strip(_SEPARATORS) for part in path.split("/")]
     name = "/".join(part for part in parts if not _GENERIC_WORD.fullmatch(part)) or "image"
     return f"camera_{name}" if name.isdecimal() else name
 
 
 def find_cameras(files: Iterable[File]) -> list[TableCamera]:
+    """Each video and each series of numbered images among these files. They have no names yet."""
     cameras = []
     alike: dict[str, list[File]] = defaultdict(list)
     for file in files:
@@ -84,13 +86,14 @@ def find_cameras(files: Iterable[File]) -> list[TableCamera]:
 def assign_cameras(
     cameras: Iterable[TableCamera], file_sets: Sequence[FileSet]
 ) -> tuple[dict[FileSet, list[TableCamera]], list[TableCamera]]:
-    """The cameras of each table, with their names, and those that belong to none.
+    """The cameras of each file set, now with names, and the cameras that belong to none.
 
-    The nearest folder above a camera that holds any table decides. Among several tables it is the
-    one whose stem is in the camera's path, or else the one with the same number.
+    A camera belongs to a table in or below the nearest folder above it that has any. If there are
+    several, it is the one whose stem is in the camera's path, or else the one with the same number.
     """
     paths = {file_set: place_of(file_set) for file_set in file_sets}
     paths |= {file_set: stem_path(file_set[0]) for file_set in file_sets if len(file_set) == 1}
+    # For each folder, the file sets below it: by stem, by number, and all of them under None.
     below: dict[PurePosixPath, dict[str | int | None, list[FileSet]]] = {}
     for file_set, path in paths.items():
         numbers = numbers_in(f"{path.parent.name}/{path.name}")[-1:]
@@ -111,11 +114,14 @@ def assign_cameras(
 
 
 def _image_sequences(images: list[File]) -> Iterator[TableCamera]:
-    """Images whose names differ only in numbers. The last counts frames, as in `ep3_0017.png`."""
+    """Divides images whose names differ only in numbers into cameras. The last number counts
+    frames, as in `ep3_0017.png`."""
     stems = {file: file.path.stem for file in images}
     if not numbers_in(stems[images[0]]):
         return
-    for position in (-1, 0):  # the first, where a time follows the frame's number
+    # If that leaves each image alone, a time follows the number of the frame, so the first number
+    # is tried.
+    for position in (-1, 0):
         runs: dict[str, list[tuple[Decimal, File]]] = defaultdict(list)
         for file, stem in stems.items():
             numbers = numbers_in(stem)
@@ -134,7 +140,12 @@ def _image_sequences(images: list[File]) -> Iterator[TableCamera]:
 def _owning_table(
     rest: str, tables: dict[str | int | None, list[FileSet]], paths: dict[FileSet, PurePosixPath]
 ) -> tuple[FileSet, str] | None:
-    """The table of the camera at the path `rest`, and that path without what names the table."""
+    """The file set that a camera belongs to, and the camera's path without the part that names that
+    set.
+
+    `rest` is the camera's path from the folder that it shares with `tables`, which are indexed by
+    stem and by number.
+    """
     stems = sorted(filter(tables.__contains__, _possible_stems(rest)), key=len, reverse=True)
     clues = [(tables[stem], _without(stem, rest)) for stem in stems]
     if len(tables[None]) == 1:
@@ -165,7 +176,8 @@ def _owning_table(
 
 
 def _with_name(camera: TableCamera, rest: str, table: PurePosixPath) -> TableCamera | None:
-    """None if it is of another episode than the one that the table is named after."""
+    """The camera, named after the path `rest`. None if that path numbers another episode than the
+    table's does."""
     episode = None
     if found := _EPISODE.search(rest):
         rest, episode = _without(found[0], rest), int(found[1])
@@ -178,11 +190,13 @@ def _with_name(camera: TableCamera, rest: str, table: PurePosixPath) -> TableCam
 
 
 def numbers_in(text: str) -> list[re.Match[str]]:
+    """The numbers in a name that may count frames or episodes. That of `cam_2` does not."""
     return [number for number in _NUMBER.finditer(text) if not number[1]]
 
 
 def _possible_stems(path: str) -> Iterator[str]:
-    """Each name in a path, and what it starts with. `ep_3_top` gives `ep`, `ep_3` and itself."""
+    """The parts of a camera's path that could be a table's stem. `ep_3_top` gives `ep`, `ep_3`,
+    `top` and itself."""
     for part in path.split("/"):
         yield from (part[: end.start()] for end in re.finditer(r"[_. -]|$", part))
         # `top_ep_3` ends in a stem, but `cam_3` does not end in that of `3.csv`.

@@ -1,4 +1,5 @@
-"""Which files make one whole, and decoding the containers that are not read where they lie."""
+"""Which files hold tables, which of them are opened together, and decoding those that cannot be
+streamed."""
 
 import re
 from collections import defaultdict
@@ -30,6 +31,9 @@ from epistore.sources.conventions.tables.roles import (
     leading_role,
 )
 
+FileSet = tuple[File, ...]
+"""Files that are opened together as one group of arrays. Most often it is a single file."""
+
 _PICKLED = (".pkl", ".pickle", ".pck", ".p", ".pt", ".pth")
 _ARROW = (".parquet", ".arrow", ".feather")
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -40,7 +44,8 @@ _NUMBERS = re.compile(rb"(?:[-+.,;\s0-9e]|nan|inf)+", re.I)
 
 
 def table_files(files: Iterable[File]) -> list[File]:
-    """Those that may hold steps. Beside any other container, `.json` and `.txt` only describe."""
+    """The files that may hold steps. `.json` and `.txt` files count only if there are no others,
+    since they usually just describe a dataset."""
     tables, others = [], []
     for file in files:
         suffix = unpacked_suffix(file)
@@ -51,10 +56,10 @@ def table_files(files: Iterable[File]) -> list[File]:
     return tables or [f for f in others if unpacked_suffix(f) == ".json" or _holds_numbers(f)]
 
 
-def file_sets_of(files: Sequence[File], options: TableOptions) -> list[tuple[File, ...]]:
-    """Each file alone, but for those that hold one array each.
+def file_sets_of(files: Sequence[File], options: TableOptions) -> list[FileSet]:
+    """Each file as a set of its own, except that files of one array each are put together.
 
-    Those lie in one folder (`actions.npy`), or in one for each array (`actions/3.npy`).
+    Such files lie in one folder (`actions.npy`), or in a folder for each array (`actions/3.npy`).
     """
     role = leading_role(options)
     stems = {file: [stem_path(file).name] for file in files}
@@ -83,7 +88,7 @@ def stem_path(file: File) -> PurePosixPath:
 
 
 def place_of(files: Sequence[File]) -> PurePosixPath:
-    """The file, or the folder that all of them are in."""
+    """The path of a lone file, or of the nearest folder that holds all of the files."""
     folders = (files[0].path, *files[0].path.parents)
     return next(each for each in folders if all(f.path.is_relative_to(each) for f in files))
 
@@ -91,7 +96,7 @@ def place_of(files: Sequence[File]) -> PurePosixPath:
 def load(
     files: Sequence[File], scratch: Scratch, is_dropped: ColumnTest, options: TableOptions
 ) -> PlainGroup:
-    """A column for which `is_dropped` is true is not parsed."""
+    """Decodes a file set that cannot be streamed. Dropped columns are not parsed."""
     if files[1:] and unpacked_suffix(files[0]) in CSV_SUFFIXES:
         return as_group(files, [_read_savetxt(file, scratch) for file in files])
     is_number = partial(_must_be_number, options)
@@ -99,13 +104,15 @@ def load(
 
 
 def as_group(files: Sequence[File], values: Sequence[Any]) -> PlainGroup:
-    """The value of a lone file, or those of several under the files' names."""
+    """One group from each file's decoded value. Several files become its members, named after the
+    files."""
     value = dict(zip(_array_names(files), values, strict=True)) if files[1:] else values[0]
     return PlainGroup(str(place_of(files)), value)
 
 
 def _must_be_number(options: TableOptions, key: str) -> bool:
-    """Whether a column has no name, or has a role or a use that takes numbers."""
+    """Whether `007` in a CSV column is the number 7, and not a code. It is where the column has no
+    name, has a role, or counts steps or time."""
     named = (options.starts, options.lengths, options.timestamps, *options.ends)
     is_used = key in named or find_marks([key]) or re.search("time|frame", key, re.I)
     return bool(key.isdigit() or is_used or has_role_name(key, options))
@@ -125,7 +132,7 @@ def _decoded(file: File, scratch: Scratch, is_dropped: ColumnTest, is_number: Co
 
 
 def _read_savetxt(file: File, scratch: Scratch) -> Any:
-    """The columns of a file as one array, as `np.savetxt` was given it."""
+    """All columns of a text file as the one array that `np.savetxt` was given."""
     try:
         columns = _decoded(file, scratch, lambda key: False, lambda key: True)
     except SourceError as error:
@@ -143,7 +150,8 @@ def _read_savetxt(file: File, scratch: Scratch) -> Any:
 
 
 def _is_savetxt(file: File, is_beside_observations: bool) -> bool:
-    """Whether a file that is named like actions holds them alone, and is no table of its own."""
+    """Whether a text file that is named like actions holds only that array, and is not a whole
+    table."""
     if unpacked_suffix(file) not in CSV_SUFFIXES or stem_path(file).name.isdecimal():
         return False
     with suppress(SourceError):  # reading it says what is wrong
@@ -152,7 +160,7 @@ def _is_savetxt(file: File, is_beside_observations: bool) -> bool:
 
 
 def _holds_numbers(file: File) -> bool:
-    """Whether the first line that is no comment does."""
+    """Whether the first line that is not a comment has only numbers."""
     with suppress(SourceError):
         for line in lines_of(file):
             if not line.data.startswith(b"#"):
@@ -161,13 +169,15 @@ def _holds_numbers(file: File) -> bool:
 
 
 def _holds_episode(file: File) -> bool:
-    """Whether it is a numbered file of pickled values, such as a list of steps."""
+    """Whether a `.npy` file is a whole episode: numbered, and of pickled values such as a list of
+    steps."""
     with ExitStack() as stack:
         return file.path.stem[-1].isdigit() and open_npy(file, stack).dtype.hasobject
 
 
 def _array_names(files: Sequence[File]) -> list[str]:
-    """Their paths without the words that all start with, as in `hopper_0_action.npy`."""
+    """The key of each file's array: its path without the words that all start with.
+    `hopper_0_action.npy` may give `action`."""
     folder = place_of(files)
     paths = [str(stem_path(file).relative_to(folder)) for file in files]
     words = [re.split(r"(?<=[_.-])", path) for path in paths]

@@ -14,7 +14,8 @@ from epistore.sources.containers.scratch import Scratch
 from epistore.sources.conventions.series import wanted
 from epistore.sources.conventions.tables.agreement import FieldAgreement, UsualFields
 from epistore.sources.conventions.tables.camera_plan import cameras_of, decoded_size
-from epistore.sources.conventions.tables.cameras import FileSet, find_cameras, is_video_or_image
+from epistore.sources.conventions.tables.cameras import find_cameras, is_video_or_image
+from epistore.sources.conventions.tables.files import FileSet
 from epistore.sources.conventions.tables.layouts import GroupPath, no_table_message, table_paths
 from epistore.sources.conventions.tables.marks import find_marks
 from epistore.sources.conventions.tables.named_images import image_names
@@ -34,22 +35,25 @@ _MAX_DECODED_BYTES = 2**32
 
 @dataclass
 class _FileSurvey:
-    """What planning learns of one whole."""
+    """What planning learns of one file set."""
 
     unit: TablesUnit
     error: SourceError | None = None
     was_opened: bool = False
     """Whether its container could be opened, whatever it then turned out to hold."""
     paths: Sequence[GroupPath] = ()
+    """The groups in it that hold tables."""
     steps: int = 0
     episodes_by_unit: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """If its one table makes several units, the episodes of each by its name."""
+    """If its one table is divided into several units, the episodes of each by the unit's name."""
     image_names: dict[str, set[str]] = field(default_factory=dict)
+    """The cells of each column that names image files."""
 
 
 @dataclass(frozen=True)
 class TableFormat(Producer):
-    """Reads any table of steps. A producer's own format states only what differs."""
+    """Reads any table of steps. A format such as `maniskill` subclasses it, and overrides what
+    `Producer` lists."""
 
     def plan(self, files: list[File], listing: Listing, request: Request) -> list[Unit]:
         takes_cameras = self.cameras != ("none",) if self.cameras else self.takes_cameras_by_default
@@ -77,7 +81,8 @@ class TableFormat(Producer):
         frame_bytes: dict[str, int] = {}
         units: list[Unit] = []
         for survey in surveys:
-            # A cut npz file fails when its turn comes, after the episodes before it are stored.
+            # An npz file that cannot be opened stays a unit, and fails only when it is read. So the
+            # episodes before it are stored.
             if survey.error and (survey.was_opened or survey.unit.file_set[0].suffix != ".npz"):
                 units.append(
                     Unreadable.of(f"{survey.unit.name}, unreadable", survey.error, request)
@@ -93,9 +98,11 @@ class TableFormat(Producer):
     def episodes_by_unit(
         self, unit: TablesUnit, root: AnyGroup, table: Table
     ) -> Mapping[str, Sequence[int]]:
-        """The episodes of each unit of an HDF5 table, by its name. Empty if it stays one unit.
+        """How a large HDF5 table is divided: the episodes of each unit, by its name. Empty if it
+        stays one unit.
 
-        Receipts hold these names, so a release that divided otherwise would append wrongly.
+        Receipts hold these names. If they change, a store that holds part of a file cannot have the
+        rest appended.
         """
         size = max(table.nbytes, unit.size)
         stays_one_unit = table.steps.is_reordered or not unit.files[0].can_seek or len(table) < 2
@@ -106,7 +113,8 @@ class TableFormat(Producer):
 
     def _unit(self, file_set: FileSet, agreement: FieldAgreement, listing: Listing) -> TablesUnit:
         sidecar = self.sidecar_of(file_set[0], listing)
-        # It is unpacked or fetched once, and not again after its survey.
+        # A large HDF5 file that cannot be read in parts is copied to the local disk once, for both
+        # the survey and the reading.
         is_copied = (
             file_set[0].size > UNIT_BYTES and not file_set[0].can_seek and is_hdf5(file_set[0])
         )
@@ -124,11 +132,13 @@ class TableFormat(Producer):
     def _survey(
         self, survey: _FileSurvey, listing: Listing, has_media: bool, request: Request
     ) -> None:
+        """Goes through the tables of one file set, and fills in `survey` and the source's
+        agreement."""
         unit, usual, count, size = survey.unit, UsualFields(), 0, 0
         kept = Scratch(listing.scratch / "decoded")
         try:
             if not is_streamed(unit.file_set) and kept.size < _MAX_DECODED_BYTES:
-                # Any column may name or time the frames of a camera.
+                # Beside cameras every column is parsed, since any may name or time their frames.
                 is_dropped = partial(self._can_skip_column, () if has_media else request.dropped)
                 unit = replace(
                     unit,
@@ -167,19 +177,23 @@ class TableFormat(Producer):
         survey.unit = replace(unit, episodes=count)
 
     def _can_skip_column(self, dropped: Sequence[str], key: str) -> bool:
-        """Whether a column is dropped by its own name, and says nothing about other columns."""
+        """Whether a column need not be parsed: `--drop` names it, and it has no role and marks no
+        episodes."""
         named = (*self.ids, *self.ends, self.starts, self.lengths, self.mask_key)
         is_needed = key in named or has_role_name(key, self) or find_marks([key.partition("/")[0]])
         return any(matches(key, pattern) for pattern in dropped) and not is_needed
 
 
 class _NoTableError(SourceError):
-    """A sound file of something else."""
+    """The file is sound, but holds no table of steps."""
 
 
 def _read_through_npz(table: Table, file_set: FileSet, request: Request) -> None:
-    """An array of an npz file has one checksum, at its end. Without `skip_bad` a late failure
-    stops the ingest, but with it the damaged episodes before would be kept."""
+    """With `skip_bad`, reads an npz file of several episodes to its end before any is stored.
+
+    An array has one checksum, at its end. Without this, damaged episodes would be kept and only the
+    last one skipped.
+    """
     if request.skip_bad and len(table) > 1 and file_set[0].suffix == ".npz":
         for each in wanted(table.fields.series, request).values():
             for _ in blocks_of(each.rows(0, each.shape[0])):
@@ -187,7 +201,7 @@ def _read_through_npz(table: Table, file_set: FileSet, request: Request) -> None
 
 
 def _divided(unit: TablesUnit, survey: _FileSurvey) -> Iterator[TablesUnit]:
-    """HDF5 can be read in parts, so a large file makes several units."""
+    """The unit itself, or several for a large HDF5 file, which can be read in parts."""
     file, paths, size = unit.files[0], survey.paths, survey.unit.size
     if len(paths) > 1 and size > UNIT_BYTES and is_hdf5(file) and file.can_seek:
         for run in split_for_units(list(paths), size // len(paths)):
@@ -204,7 +218,8 @@ def _divided(unit: TablesUnit, survey: _FileSurvey) -> Iterator[TablesUnit]:
 
 
 def _without_strays(surveys: list[_FileSurvey], request: Request) -> list[_FileSurvey]:
-    """A file of something else is left out, unless it is named like those that hold tables."""
+    """Leaves out the files that are evidently not part of the data. One that is named like the
+    sound tables stays, so that it is reported as damaged."""
 
     def name_without_digits(survey: _FileSurvey) -> str:
         return "".join(letter for letter in survey.unit.file_set[0].name if not letter.isdigit())

@@ -1,4 +1,5 @@
-"""Finding the tables of steps in a file: its groups, list items, numbered arrays or first axis."""
+"""Finding the tables in a file. Each may be a group, a list's item, the arrays with one number, or
+a row of stacked arrays."""
 
 import re
 from collections import defaultdict
@@ -29,6 +30,7 @@ from epistore.sources.conventions.tables.steps import Arrays, StepArrays
 from epistore.sources.source import Note
 
 GroupPath = tuple[str, ...]
+"""The names that lead from a file's root to a group. The root's own is empty."""
 
 _MAX_GROUP_DEPTH = 4
 _MAX_ACTION_SIZE = 64
@@ -43,7 +45,7 @@ _MIN_STACKED_STEPS = 10
 def table_paths(
     group: AnyGroup, options: TableOptions, note: Note, depth: int = 0
 ) -> list[GroupPath]:
-    """The groups that hold steps, in order."""
+    """The paths of the groups that hold tables, in order."""
     names = group.names()
     if isinstance(group, PlainGroup) and group.is_list:
         if not group.holds_trajectories and _items_are_steps(group, options):
@@ -58,7 +60,8 @@ def table_paths(
             member = group.member(name)
             if isinstance(member, Hdf5Group | PlainGroup):
                 found[name] = table_paths(member, options, note, depth + 1)
-    # One that is named like the others is a damaged one, and reading it says so.
+    # A member without a table that is named like those with one is damaged. Its path is given too,
+    # so that reading it reports that.
     usual = {without_numbers(name): paths[0] for name, paths in found.items() if paths}
     if usual and (strays := [name for name in names if without_numbers(name) not in usual]):
         note(f"left out, for lying beside the episodes and not in them: {some_of(strays)}")
@@ -76,7 +79,8 @@ def no_table_message(group: AnyGroup) -> str:
 
 
 def split_by_layout(steps: StepArrays, note: Note) -> Iterator[StepArrays]:
-    """The arrays as they are, or each episode's if they are numbered or stacked."""
+    """The tables in one group's arrays: just one, or one for each episode if the arrays are
+    numbered or stacked."""
     layout = steps.options.layout or _layout_of(steps, note)
     if layout == "steps":
         yield steps
@@ -98,6 +102,8 @@ def split_by_layout(steps: StepArrays, note: Note) -> Iterator[StepArrays]:
 
 
 def _layout_of(steps: StepArrays, note: Note) -> TableLayout:
+    """Tells the layout from the arrays' names, shapes and values. Raises `AmbiguousError` if two
+    are plausible."""
     options = steps.options
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
     actions, observed, rewards = (
@@ -148,7 +154,8 @@ def _layout_of(steps: StepArrays, note: Note) -> TableLayout:
 
 
 def _first_arrays(group: AnyGroup) -> Arrays:
-    """Of many episodes only the first one's, by the names that options would give them."""
+    """The arrays to list in a message. If the group has a member for each episode, only the first
+    one's, under the keys that an option would use."""
     names = group.names()
     first = group.member(names[0]) if names else None
     if not isinstance(first, Hdf5Group | PlainGroup):
@@ -165,7 +172,11 @@ def _first_arrays(group: AnyGroup) -> Arrays:
 
 
 def _items_are_steps(group: PlainGroup, options: TableOptions) -> bool:
-    """A step's action and observation differ in length, and an episode's have one."""
+    """Whether each item of a list is one step, and not an episode, going by the first few.
+
+    An episode's actions and observations have about the same length, which is its number of steps.
+    Those of a step rarely do, and have the same lengths in every item.
+    """
     if not (items := list(filter(None, map(group.member, group.names()[:8])))):
         return has_role(leading_role(options), group.arrays(), options)
     lengths = set()
@@ -196,7 +207,7 @@ def _items_are_steps(group: PlainGroup, options: TableOptions) -> bool:
 
 
 def _split_number(key: str) -> tuple[str, str] | None:
-    """The number in an array's name, and the name without it."""
+    """`("3", "actions")` for `actions_3`. None for a key without a number."""
     if name := _NUMBER_FIRST.fullmatch(key):
         return name[1], name[2]
     name = _NUMBER_LAST.fullmatch(key)
@@ -212,7 +223,8 @@ def _by_number(arrays: Arrays) -> dict[str, dict[str, SourceArray]]:
 
 
 def _is_numbered(arrays: Arrays, options: TableOptions) -> bool:
-    """`action_0` and `action_1` are episodes, unless they are columns of one table."""
+    """Whether the numbers in keys such as `action_0` and `action_1` count episodes, and not the
+    columns of one table."""
     role = leading_role(options)
     if not all(map(_split_number, keys_of(role, arrays, options))):
         return False
@@ -229,7 +241,8 @@ def _is_ragged(array: SourceArray) -> bool:
 
 
 def _may_be_one_step(actions: SourceArray, arrays: Arrays) -> bool:
-    """Whether the actions are one vector, and most other arrays have other lengths."""
+    """Whether a file looks like a single step: the actions are one short vector, and most other
+    arrays have other lengths."""
     if len(actions.shape) > 1 or actions.dtype.kind != "f" or actions.shape[0] > _MAX_ACTION_SIZE:
         return False
     others = [each for each in arrays.values() if each is not actions]
@@ -240,7 +253,8 @@ def _may_be_one_step(actions: SourceArray, arrays: Arrays) -> bool:
 def _may_be_stacked(
     actions: SourceArray, observed: list[SourceArray], rewards: list[SourceArray]
 ) -> bool:
-    """Whether the arrays share their second axis too."""
+    """Whether the arrays share their second axis as well as their first, as `(episodes, steps,
+    ...)` would."""
     if len(actions.shape) < 2 or (width := actions.shape[1]) < 2:
         return False
     if any(each.shape[1:2] != (width,) for each in rewards):
@@ -254,7 +268,8 @@ def _may_be_stacked(
 
 
 def _mean_changes(array: SourceArray) -> tuple[float, float]:
-    """The mean change along each of the first two axes. It is the smaller along time."""
+    """How much neighbouring values differ along the first axis, and along the second. They differ
+    less along time than between episodes."""
     if array.dtype.kind not in "biuf" or array.shape[0] < 2:
         return 0, 0
     rows = BLOCK_BYTES // max(1, int(np.prod(array.shape[1:])))
@@ -265,6 +280,7 @@ def _mean_changes(array: SourceArray) -> tuple[float, float]:
 
 
 def _end_flags(arrays: Arrays, shape: tuple[int, int]) -> Array:
+    """For stacked arrays of this shape, where any end flag is set."""
     flags = np.zeros(shape, bool)
     for kind, key in find_marks(arrays).items():
         if kind in END_FLAG_KINDS and arrays[key].shape in (shape, (*shape, 1)):
@@ -273,8 +289,10 @@ def _end_flags(arrays: Arrays, shape: tuple[int, int]) -> Array:
 
 
 def _split_along_axis(steps: StepArrays, layout: TableLayout, note: Note) -> Iterator[StepArrays]:
+    """A table for each episode, or each environment, of stacked arrays."""
     arrays, options = dict(steps.arrays), steps.options
-    if layout == "steps_first":  # rows are the only thing that can be read alone
+    # A source array can be sliced only along its first axis, so these are loaded whole.
+    if layout == "steps_first":
         arrays = {k: np.swapaxes(a[:], 0, 1) if a.shape[1:] else a for k, a in arrays.items()}
     if not (keys := keys_of(leading_role(options), arrays, options)):
         raise SourceError(no_actions_message(steps.place, arrays))
@@ -297,7 +315,8 @@ def _split_along_axis(steps: StepArrays, layout: TableLayout, note: Note) -> Ite
         note("rows past an episode's first end flag are padding, and are left out")
     if rest := [key for key, array in arrays.items() if array.shape[:1] not in ((), (count,))]:
         note(f"left out, for not having a row per episode: {some_of(rest)}")
-    options = replace(options, lengths=None)  # they have been applied
+    # The lengths are used up here, and must not cut each episode again.
+    options = replace(options, lengths=None)
     for number, length in enumerate(lengths.tolist()):
         rows = {
             k: _episode_of(a, number, width, length) for k, a in arrays.items() if k not in rest
@@ -306,7 +325,8 @@ def _split_along_axis(steps: StepArrays, layout: TableLayout, note: Note) -> Ite
 
 
 def _episode_of(array: SourceArray, number: int, width: int, length: int) -> SourceArray:
-    """One episode of an array, cut from `width` to `length` steps."""
+    """One episode of a stacked array, without its padding: `length` of its `width` steps. An array
+    with a final row keeps that."""
     if not array.shape or isinstance(array, BadArray):
         return array
     if len(array.shape) == 1:

@@ -1,4 +1,5 @@
-"""The arrays that tell episodes apart, known by their names, and the flags that end episodes."""
+"""Marks: the arrays that tell episodes apart, such as ids, lengths and end flags. They are known by
+their names."""
 
 import re
 from collections import defaultdict
@@ -21,6 +22,7 @@ END_FLAG_KINDS = ("terminated", "truncated", "done")
 
 _INDEX = "(?:idxs?|index|indices)"
 _NUMBER = "(?:_?(?:ids?|idx|index|num|number|no))?"
+# The usual names of each kind of mark.
 _NAMES = {
     "terminated": "(?:is_)?termin(?:als?|ateds?|ations?)",
     "truncated": "(?:is_)?(?:truncat(?:eds?|ions?)|time_?outs?)",
@@ -42,7 +44,8 @@ class _MarkKey(NamedTuple):
 
 
 def find_marks(keys: Collection[str]) -> dict[str, str]:
-    """The first array of each kind of mark that the table has."""
+    """For each kind of mark among these keys, the first key of that kind. Flags of single agents
+    are left out."""
     return {mark.kind: mark.key for mark in reversed(_marks(tuple(keys))) if not mark.agent}
 
 
@@ -57,7 +60,7 @@ def is_negated(key: str) -> bool:
 
 
 def _read_flags(key: str, array: SourceArray, place: str) -> Array:
-    """As (rows, agents) bool. A flag that all agents share has one column."""
+    """An end flag as bools of shape (rows, agents). A shared flag has a single column."""
     values = array[:] if array.shape else np.ravel(json_value(array))
     place = f"{place}, {key}"
     if values.ndim > 1 and values.shape[1] > 1:
@@ -74,7 +77,8 @@ class EndFlags:
         self._steps, self._length = steps, length
         self._flags: dict[_MarkKey, Array] = {}
         marks = [mark for mark in _marks(tuple(steps.arrays)) if mark.kind in END_FLAG_KINDS]
-        if sum(mark.kind == "done" for mark in marks) > 1:  # these two lie a row apart
+        # `done` and `next_done` lie a row apart, so using both would end each episode twice.
+        if sum(mark.kind == "done" for mark in marks) > 1:
             marks = [mark for mark in marks if mark.key.lower() != "next_done"]
         faults = {}
         for mark in marks:
@@ -83,7 +87,8 @@ class EndFlags:
             except SourceError as error:
                 faults[mark] = error
         self.keys = {mark.key for mark in self._flags}
-        """The arrays of which `endings` says all, so that they are no fields."""
+        """The keys of the flags. They are stored as `endings` gives them, and not under these keys.
+        """
         for mark, fault in faults.items():
             # Beside a sound flag of its kind, it is an ordinary field that has a flag's name.
             if mark.agent or all(mark.kind != sound.kind for sound in self._flags):
@@ -95,7 +100,7 @@ class EndFlags:
         ]
 
     def ended(self, keys: Iterable[str]) -> Array:
-        """For each row, whether these flags end an episode there."""
+        """For each row, whether the flags of these keys end an episode there."""
         known = {mark.key: (mark.agent, flags) for mark, flags in self._flags.items()}
         shared, agents = np.zeros(self._length, bool), defaultdict(list)
         for key in keys:
@@ -133,8 +138,12 @@ class EndFlags:
         }
 
     def _when_all_agents_ended(self, agents: Array, shared: Array, are_agents: bool) -> Array:
-        """The last agent to end ends the episode. One that is flagged only once, and not from
-        then on, looks like an environment that was reset, unless these are known to be agents."""
+        """For each row, whether an episode ends there: at a `shared` flag, or once every agent has
+        ended.
+
+        `agents` has a column of flags for each. A column that is set and then cleared looks more
+        like an environment that was reset, so that is an error unless `are_agents`.
+        """
         is_end, has_ended = shared.copy(), np.zeros(agents.shape[1], bool)
         for row in np.flatnonzero(agents.any(axis=1) | shared).tolist():
             if not are_agents and (has_ended & ~(agents[row] & agents[row - 1])).any():
@@ -149,6 +158,7 @@ class EndFlags:
         return is_end
 
     def _on_last_rows(self, key: str, flags: Array, edges: Array) -> Array:
+        """Flags that are given once per episode, or once for all, as a flag for every row."""
         if self._steps.arrays[key].shape and len(flags) != len(edges) - 1:
             raise self._steps.ambiguity(
                 f"{key} has a row neither per step nor per episode. Mend it"
@@ -159,7 +169,8 @@ class EndFlags:
 
 
 def _resolve_done(flags: dict[str, Array]) -> str:
-    """Replaces "done" by the flags that it stands for, and says how."""
+    """Replaces `flags["done"]` by "terminated" and "truncated". Returns the end of a note that says
+    how."""
     done = flags.pop("done")
     if "terminated" in flags:
         flags.setdefault("truncated", done & ~flags["terminated"])

@@ -24,30 +24,35 @@ _UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanosecon
 # Containers round a frame's time, some of them to a millisecond.
 _ROUNDING_SECONDS = 1e-3
 _MAX_OVERRUN_SECONDS = 1.0
-# A camera has dropped out when its last frame is older than both of these, as a topic has in MCAP.
+# A camera has dropped out once its latest frame is older than both of these. MCAP has the same
+# rule.
 _SILENT_INTERVALS, _SILENT_SECONDS = 3, 0.2
 
 
 class FrameMatches(NamedTuple):
-    """For each row, and then for the final observation if it has a frame."""
+    """The frame of each row, followed by that of the final observation if it has one."""
 
     positions: Array
+    """Each row's frame, by its position in the video or among the images."""
     is_fresh: Array
     """False where the camera had dropped out, so that the frame is an earlier step's."""
 
 
 @dataclass
 class FrameMatcher:
-    """The rows of a table that one camera covers: an episode's, or all."""
+    """Matches the frames of a camera to rows: by position, by the images' numbers, or by time."""
 
     steps: StepArrays
     span: range
+    """The rows that the camera covers: those of one episode, or all."""
     final_rows: int
-    """How many more observations than steps the table has in them."""
+    """How many final observations the table has for those rows, beyond one observation for each
+    row."""
     note: Note
 
     def frames_of(self, camera: TableCamera, times: Array) -> FrameMatches:
-        """`times` has the seconds of each frame of a video, or the number of each image."""
+        """The frame of each row. `times` has the seconds of each frame of a video, or the number of
+        each image."""
         count, length, extra = len(times), len(self.span), self.steps.options.extra_frames
         are_frame_numbers = bool(camera.numbers) and np.diff(times).min() == 1
         has_frame_per_row = count == length or (count == length + 1 and self.final_rows == 1)
@@ -76,7 +81,8 @@ class FrameMatcher:
 
     @cached_property
     def _time_key(self) -> str | None:
-        """The array of the rows' times. Whole numbers called `t` or `time` count steps."""
+        """The key of the rows' times, if any. Whole numbers called `t` or `time` count steps, and
+        are no times."""
         if (key := self.steps.options.timestamps) is not None:
             self.steps.require_arrays("timestamps", {key} - {"none"})
             return None if key == "none" else key
@@ -87,6 +93,7 @@ class FrameMatcher:
         return None
 
     def _by_time(self, camera: TableCamera, times: Array) -> FrameMatches:
+        """Gives each row the last frame at or before its time."""
         counts = f"it has {len(times)} frames for {len(self.span)} steps"
         stamps = _as_numbers(
             self.steps.arrays[str(self._time_key)][self.span.start : self.span.stop]
@@ -127,13 +134,15 @@ class FrameMatcher:
         return FrameMatches(positions, ages <= (self.steps.options.max_age or max_age))
 
     def _start_of_video(self, stamps: Array, times: Array) -> tuple[float, str]:
-        """The table's time at the first frame. NaN if the video is too long to tell."""
+        """The table's time at the video's first frame, and words for a note on that. NaN if the
+        video is so much longer than the table that it is unknown."""
         slack = np.median(np.diff(stamps)) + np.median(np.diff(times)) + _ROUNDING_SECONDS
         if self.steps.options.extra_frames == "first":
             return stamps[-1] - times[-1], "with the last step at the last frame"
         if self.steps.options.extra_frames or times[-1] - (stamps[-1] - stamps[0]) <= slack:
             return stamps[0], "with the first step at the first frame"
-        # With about a frame for each step, it is more likely that the video's rate is made up.
+        # The times may count from the first frame. But with about one frame for each row, it is
+        # more likely that the video states a wrong rate.
         has_frame_per_row = abs(len(times) - len(stamps)) <= 1
         if (
             stamps[0] >= 0
@@ -155,6 +164,8 @@ class FrameMatcher:
 
 
 def _as_numbers(cells: Array) -> Array:
+    """Times as floats, with dates in seconds. Anything else gives an array that is not
+    one-dimensional."""
     if cells.dtype.kind in "OU":
         dates: Sequence[str] = cells.tolist()
         with suppress(ValueError, TypeError):

@@ -11,13 +11,8 @@ from epistore.io.file import File
 from epistore.sources.containers.arrays import BadArray
 from epistore.sources.conventions.numbering import without_numbers
 from epistore.sources.conventions.pixels import IMAGE_SUFFIXES
-from epistore.sources.conventions.tables.cameras import (
-    FileSet,
-    TableCamera,
-    camera_name,
-    numbers_in,
-)
-from epistore.sources.conventions.tables.files import place_of, stem_path
+from epistore.sources.conventions.tables.cameras import TableCamera, camera_name, numbers_in
+from epistore.sources.conventions.tables.files import FileSet, place_of, stem_path
 from epistore.sources.conventions.tables.table import Table
 
 PathParts = tuple[str, ...]
@@ -52,7 +47,7 @@ class ImageFinder:
         self._table_folders = {_folder_of(file_set) for file_set in file_sets}
 
     def camera(self, file_set: FileSet, key: str, cells: Collection[str]) -> TableCamera:
-        """It has those of the images that are there."""
+        """The camera of the column `key`. It has only those of the named images that exist."""
         by_folder: dict[PathParts, dict[str, str]] = defaultdict(dict)
         for cell in sorted(filter(str.strip, cells)):
             *folder, name = re.split(r"[/\\]+", cell.strip())
@@ -69,7 +64,11 @@ class ImageFinder:
     def _folder(
         self, file_set: FileSet, key: str, written: PathParts, names: set[str]
     ) -> Mapping[str, File]:
-        """The files of the folder that the cells write thus: the one that ends most like it."""
+        """The files of the folder that the cells call `written`, which must hold some of `names`.
+
+        That is `written` as seen from the table, if it is there. Otherwise it is the folder whose
+        path ends most like it, and among equals the nearest to the table.
+        """
         home = _folder_of(file_set)
         if not self._folders.get(home + written, {}).keys().isdisjoint(names):
             return self._folders[home + written]
@@ -100,7 +99,8 @@ class ImageFinder:
     def _is_of_another_table(
         self, folder: PathParts, written: PathParts, shared_depth: int
     ) -> bool:
-        """Whether it lies with another table, or is `ep2/top` where the cells say `ep1/top`."""
+        """Whether a folder lies beside another table, or is `ep2/top` where the cells say
+        `ep1/top`."""
         if any(
             folder[:depth] in self._table_folders
             for depth in range(shared_depth + 1, len(folder) + 1)
@@ -116,12 +116,13 @@ def _folder_of(file_set: FileSet) -> PathParts:
 
 
 def _common_start(left: Sequence[str], right: Sequence[str]) -> int:
-    """How many parts they start with alike."""
+    """The number of leading parts that two paths share."""
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False))))
 
 
 def _camera_name_of(key: str, folder: PathParts) -> str:
-    """`wrist` for the column `wrist_path`. One called just `image` is named after its folder."""
+    """`wrist` for the column `wrist_path`. A column called just `image` takes the name of its
+    images' folder."""
     parts = _WORD_FOR_FILE.sub("", key).split("/")
     name = camera_name("/".join(part for part in parts if not _GENERIC_WORD.fullmatch(part)))
     # A numbered folder is most often an episode's, and a camera has one name in all of them.

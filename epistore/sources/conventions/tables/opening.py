@@ -1,4 +1,4 @@
-"""Opening any container as nested groups of arrays."""
+"""Opening the containers that are streamed, and keeping the decoded content of the others."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,7 +17,8 @@ from epistore.sources.conventions.tables.plain_group import AnyGroup, PlainGroup
 
 
 class DecodedFiles:
-    """What planning decoded, kept so that reading need not do so again."""
+    """The content of a file set that planning has decoded, kept so that reading need not decode it
+    again."""
 
     def __init__(self, values: PlainGroup, scratch: Scratch) -> None:
         self._values: PlainGroup | None = values
@@ -25,10 +26,12 @@ class DecodedFiles:
         self._offset: int | None = None
 
     def move_to_scratch(self) -> None:
+        """Frees its memory. Worker processes can then get it too."""
         self._offset, self._values = self._scratch.put(self._values), None
 
     def get(self) -> PlainGroup | None:
-        """None on another machine, which has neither this one's memory nor its scratch space."""
+        """The content, or None in a process that can reach neither the planner's memory nor its
+        scratch file."""
         is_there = self._offset is not None and self._scratch.size
         return self._scratch.get(self._offset or 0) if is_there else self._values
 
@@ -37,7 +40,8 @@ class DecodedFiles:
 
 
 def is_streamed(files: Sequence[File]) -> bool:
-    """Whether their arrays are read where they lie. Any other container is decoded first."""
+    """Whether the files' arrays can be read in slices, straight from the files. Any other container
+    is decoded first."""
     return files[0].suffix in (".npz", ".npy") or is_hdf5(files[0])
 
 
@@ -57,7 +61,8 @@ def _numpy_value(file: File, stack: ExitStack) -> Any:
 
 
 def _small_npy(file: File) -> Any:
-    """Opened anew for each read, since there may be more of them than can be open at once."""
+    """The array of a small `.npy` file. The file is opened for each read, since a folder may have
+    more than can be open at once."""
 
     def read(rows: slice) -> Array:
         with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What a user can say of a table, where its names and shapes do not."""
+"""The `-o` options of tables, for what the names and shapes of their arrays do not tell."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ TableLayout = Literal["steps", "episodes_first", "padded", "steps_first", "numbe
 
 
 class AmbiguousError(SourceError):
-    """Sound arrays that can be read in several ways. The message has the options for each."""
+    """The arrays are sound, but can be read in several ways. The message gives the options for
+    each."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class TableOptions(Format):
     cameras: tuple[str, ...] = ()
     """Names or globs of the videos and folders of images beside the tables, or "none"."""
     timestamps: str | None = None
-    """The array of times that their frames are matched by, or "none"."""
+    """The array of times by which cameras' frames are matched to rows, or "none"."""
     extra_frames: Literal["first", "last"] | None = None
     """At which end a camera has frames that belong to no step."""
     max_age: float | None = None
@@ -56,4 +57,5 @@ class TableOptions(Format):
 
     @property
     def cuts_episodes(self) -> bool:
+        """Whether any option says where episodes start or end."""
         return bool(self.ends or self.starts or self.lengths or self.ids or self.max_steps)

@@ -28,7 +28,8 @@ _CLOCKS = ("timestamp", "time")
 
 
 def id_keys(steps: StepArrays, length: int) -> tuple[list[str], list[str]]:
-    """The columns that say which episode a row is in, and which environment it comes from."""
+    """The keys of the columns that say which episode a row is in, and of the one that says which
+    environment. Either list may be empty."""
     marks, named_keys = find_marks(steps.arrays), steps.options.ids
     if named_keys == ("none",) or (steps.is_episode and not named_keys):
         return [], []
@@ -38,21 +39,21 @@ def id_keys(steps: StepArrays, length: int) -> tuple[list[str], list[str]]:
     episodes, environment = [marks.get("ids", "")], marks.get("environment", "")
     episodes = [key for key in named_keys if key != environment] or episodes
     has_environment = steps.is_column(environment, length) and (
-        environment in named_keys
-        or has_whole_numbers(steps.arrays[environment])  # and no sensor's reading
+        environment in named_keys or has_whole_numbers(steps.arrays[environment])  # not a sensor
     )
     return [k for k in episodes if steps.is_column(k, length)], [environment] * has_environment
 
 
 def counter_key(steps: StepArrays, length: int) -> str | None:
-    """The column that numbers the steps, or times them."""
+    """The key of the column that holds each step's number or time, if there is one."""
     key = find_marks(steps.arrays).get("counter", "")
     is_usable = steps.is_column(key, length) and steps.arrays[key].dtype.kind in "iuf"
     return key if is_usable and steps.options.starts != "none" else None
 
 
 def has_whole_numbers(column: SourceArray) -> bool:
-    """Whether it has no fractions, going by its start. Some files hold nothing but floats."""
+    """Whether a column starts with whole numbers only. The dtype does not tell, since some files
+    hold nothing but floats."""
     return column.dtype.kind != "f" or not (column[:_BLOCK_ROWS] % 1).any()
 
 
@@ -76,9 +77,12 @@ def rows_that_change(steps: StepArrays, keys: list[str], length: int) -> Array:
 def with_rows_in_order(
     steps: StepArrays, length: int, scratch: Scratch, request: Request
 ) -> StepArrays:
+    """The table with the rows of each id brought together, and sorted by their step numbers. Most
+    tables are in order already."""
     episodes, environments = id_keys(steps, length)
     keys, counter = episodes + environments, counter_key(steps, length)
     options = steps.options
+    # Lengths and end rows refer to the rows as they lie, so then none may move.
     cuts_by_row_number = options.lengths or not all(
         steps.has_rows(key, length) for key in options.ends
     )
@@ -119,7 +123,8 @@ def with_rows_in_order(
 
 
 def _ids_change_only_at_ends(steps: StepArrays, starts: Array, request: Request) -> bool:
-    """Whether ids only change where an episode has ended. One that comes back is then reused."""
+    """Whether the id changes, at the rows `starts`, only where an episode has ended. An id that
+    comes back then starts another episode, and its rows are not gathered."""
     if not starts.any():
         return True
     if counter := counter_key(steps, len(starts)):
@@ -135,7 +140,8 @@ def _ids_change_only_at_ends(steps: StepArrays, starts: Array, request: Request)
 
 
 def _order_by_id(steps: StepArrays, keys: list[str], starts: Array) -> tuple[Array, Array] | None:
-    """Each row's place once the rows are ordered by id, and the ids' edges. None if they are."""
+    """Each row's new number once the rows are ordered by id, and the edges between the ids. None if
+    the rows of each id lie together already."""
     numbers: dict[tuple[object, ...], int] = {}
     new_rows = np.empty(len(starts), np.uint32)
     blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, len(starts), _BLOCK_ROWS)]
@@ -164,10 +170,10 @@ def _order_by_id(steps: StepArrays, keys: list[str], starts: Array) -> tuple[Arr
 
 
 def _order_by_counter(counter: SourceArray, edges: Array, are_episodes: bool) -> Array | None:
-    """Each row's place once the rows between two edges are sorted. None if none has to move.
+    """Each row's new number once the rows between two edges are sorted. None if no row has to move.
 
-    A number that occurs twice has started anew. So may one that falls, unless the rows are known
-    to be one episode, or their numbers leave no gap.
+    Rows are not sorted where the counter seems to have started anew: if a number occurs twice, or
+    if the numbers have gaps and the rows are not known to be one episode.
     """
     falls = compare_with_previous(counter, np.less)
     falls[edges[:-1]] = False
@@ -186,14 +192,15 @@ def _order_by_counter(counter: SourceArray, edges: Array, are_episodes: bool) ->
 
 
 def _reordered(array: SourceArray, new_rows: Array, scratch: Scratch) -> SourceArray:
-    """The array with row i at `places[i]`."""
+    """The array with its row i moved to row `new_rows[i]`."""
     row_bytes = 2**10 if array.dtype == object else array.dtype.itemsize
     stride = max(1, BLOCK_BYTES // max(32, row_bytes * math.prod(array.shape[1:])))
     starts = range(0, len(new_rows), stride)
 
     @cache
     def pieces() -> dict[int, list[int]]:
-        """Reads the array once, and leaves in the scratch file what belongs to each chunk."""
+        """Reads the array once, and writes its rows to the scratch file by the chunk that they move
+        to. Returns the offsets of each chunk's pieces."""
         offsets = defaultdict(list)
         for start in starts:
             order = np.argsort(new_rows[start : start + stride] // stride, kind="stable")

@@ -15,7 +15,8 @@ from epistore.sources.conventions.columns import columns_from
 
 
 class PlainGroup:
-    """Dicts, lists and arrays as a group. A list's members are named by their positions."""
+    """Dicts, lists and arrays, with the methods of `Hdf5Group`. A list's members are named by their
+    positions."""
 
     def __init__(self, place: str, value: Any, attrs: Mapping[str, Any] | None = None) -> None:
         self.place, self._attrs = place, dict(attrs or {})
@@ -38,7 +39,7 @@ class PlainGroup:
         return single | self._attrs
 
     def member(self, name: str) -> "PlainGroup | None":
-        """None for one that is no group."""
+        """The member as a group, or None if it is an array or a single value."""
         value = _unwrapped(self._members[name])
         first = value[0] if isinstance(value, list | tuple) and value else None
         is_group = isinstance(value, dict | tuple) or isinstance(first, dict | tuple)
@@ -53,7 +54,7 @@ class PlainGroup:
         return member
 
     def arrays(self) -> dict[str, SourceArray]:
-        """Every array at any depth by its path. The items of a list are taken as rows."""
+        """Every array at any depth, by its path. The items of a list are taken as rows."""
         if self._arrays is None:
             value = list(self._members.values()) if self.is_list else self._members
             self._arrays = dict(_arrays_below("", value, self.place))
@@ -67,7 +68,7 @@ AnyGroup = Hdf5Group | PlainGroup
 
 
 def _unwrapped(value: Any) -> Any:
-    """An array of objects as what it was made from."""
+    """A NumPy array of objects as the list or dict that was saved in it. Any other value stays."""
     is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
     return value.tolist() if is_objects else value
 
@@ -90,6 +91,8 @@ def _arrays_below(path: str, value: Any, place: str) -> Iterator[tuple[str, Sour
 def _columns_of_cells(
     path: str, cells: Sequence[Any], place: str
 ) -> Iterator[tuple[str, SourceArray]]:
+    """The arrays, by path, of a list with one cell for each row. Cells that are dicts give an array
+    for each of their keys."""
     prefix = f"{path}/" if path else ""
     is_info = path.rpartition("/")[2] in ("info", "infos")  # its keys vary, so it stays JSON text
     if not is_info and all(isinstance(cell, dict) for cell in cells):
@@ -122,7 +125,8 @@ def _columns_of_cells(
 
 
 def _filler(cells: Sequence[Any]) -> Any:
-    """What stands for None among these cells, as in a CSV file: "" in text, NaN among fractions."""
+    """What replaces None among these cells, as in a CSV file: "" among text, and NaN among floats.
+    None if nothing can."""
     sample = next((cell for cell in cells if cell is not None), None)
     if isinstance(sample, str | dict):
         return type(sample)()
@@ -133,7 +137,8 @@ def _filler(cells: Sequence[Any]) -> Any:
 
 
 def _with_nan(cells: Sequence[Any]) -> Array | None:
-    """The vectors, if all that is odd about them is the null that pandas writes for NaN."""
+    """Lists of numbers as a float array, with NaN for each None, which is how pandas writes NaN.
+    None if the cells are anything else."""
     with suppress(ValueError):  # arrays of several shapes
         items = np.array(cells if isinstance(cells[0], list) else [], object)
         if {type(None), float} <= set(map(type, items.flat)) <= {type(None), float, int}:

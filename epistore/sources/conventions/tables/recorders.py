@@ -1,7 +1,7 @@
-"""The conventions of some recorders, each with the evidence by which it is recognised.
+"""The conventions of some well-known recorders, and the evidence by which each is recognised.
 
-The evidence lies in the arrays and in the file's name, so it holds in any container and under any
-option. A table that shows none is read plainly: every row is a step, and nothing is shifted.
+The evidence is in the arrays and the file's name, so it holds in any container. In a table that
+shows none, every row is a step and nothing is shifted.
 """
 
 import re
@@ -19,9 +19,10 @@ from epistore.sources.conventions.tables.options import AmbiguousError
 from epistore.sources.conventions.tables.steps import StepArrays
 from epistore.sources.source import Note
 
-# The fields that an environment returns along with an observation, about the action before it.
+# The fields that an environment returns with an observation, and that are about the action before
+# it.
 OUTCOME_FIELDS = r"(?:rewards|terminated|truncated)(?:/.*)?|discount|success|log[_/].*"
-# Those that a policy returns for an observation. The final observation has none.
+# The fields that a policy returns for an observation. The final observation has none of them.
 POLICY_FIELDS = r"actions(?:/.*)?|logprob"
 # Where row 0 is the reset, a row holds the action that led to it and what came of that.
 _AFTER_THE_RESET = f"{OUTCOME_FIELDS}|{POLICY_FIELDS}"
@@ -35,7 +36,8 @@ OBSERVATION_KEYS = {"observation", "observations", "obs", "states"}
 
 
 def with_recorder_conventions(steps: StepArrays, file_name: str, note: Note) -> StepArrays:
-    """The table with the conventions of its recorder, if it is evidently one of these."""
+    """The table, set up to be read as its recorder means it if that is V-D4RL, OGBench, DrQ-v2 or
+    Dreamer."""
     if steps.has_final_row:
         return steps
     found = _as_v_d4rl(steps, note) or _as_ogbench(steps, file_name, note)
@@ -50,14 +52,16 @@ def with_recorder_conventions(steps: StepArrays, file_name: str, note: Note) -> 
 
 
 def is_ogbench(keys: Collection[str], file_name: str) -> bool:
-    """It has no rewards, and either the simulator's state or a name that ends in a version."""
+    """Whether a file is OGBench's: it has no rewards, and has the simulator's state or a name that
+    ends in a version."""
     usual, simulator = {"observations", "actions", "terminals"}, {"qpos", "qvel", "button_states"}
     has_telling_key = usual <= set(keys) <= usual | simulator
     return has_telling_key and ("qpos" in keys or bool(_OGBENCH_NAME.fullmatch(file_name)))
 
 
 def with_actions_unflattened(steps: StepArrays, note: Note) -> StepArrays:
-    """IL-Datasets flattens actions of several dimensions, and repeats each start flag as often."""
+    """Gives the actions and start flags of IL-Datasets one row per step. It saves all action
+    vectors as one long vector, and repeats each flag to match."""
     arrays = dict(steps.arrays)
     keys = set(arrays)
     is_il_datasets = keys == {"states", "actions"} or keys & {"episode_returns", "episode_starts"}
@@ -75,7 +79,8 @@ def with_actions_unflattened(steps: StepArrays, note: Note) -> StepArrays:
 
 
 def with_dreamer_names(steps: StepArrays) -> StepArrays:
-    """Dreamer has no one key for its observation: every entry of it is an array of its own."""
+    """Moves Dreamer's observations into the group `observations`. It saves each as an array of its
+    own, such as `image`."""
     if steps.options.observations or OBSERVATION_KEYS & steps.arrays.keys():
         return steps
     marks = find_marks(steps.arrays).values()
@@ -85,9 +90,11 @@ def with_dreamer_names(steps: StepArrays) -> StepArrays:
 
 
 def _as_v_d4rl(steps: StepArrays, note: Note) -> StepArrays | None:
-    """dm_env's time steps, with the action that led to each. TF-Agents has `next_step_type` too."""
+    """The table as V-D4RL means it, or None if it is not V-D4RL's. A row is one of dm_env's time
+    steps, with the action that led to it."""
     arrays = dict(steps.arrays)
     keys = {"observation", "action", "reward", "discount", "step_type"}
+    # TF-Agents has the same keys and `next_step_type`, and there an action follows its observation.
     if not keys <= arrays.keys() or "next_step_type" in arrays or steps.options.reset_row is False:
         return None
     kinds = squeezed(arrays.pop("step_type")[:])
@@ -105,7 +112,8 @@ def _as_v_d4rl(steps: StepArrays, note: Note) -> StepArrays | None:
 
 
 def _as_ogbench(steps: StepArrays, file_name: str, note: Note) -> StepArrays | None:
-    """`terminals` marks a row that is only an observation."""
+    """The table as OGBench means it, or None if it is not OGBench's. `terminals` marks a row that
+    is only a final observation."""
     arrays, options = dict(steps.arrays), steps.options
     if not is_ogbench(arrays, file_name) or options.reset_row is not None:
         return None
@@ -123,7 +131,8 @@ def _as_ogbench(steps: StepArrays, file_name: str, note: Note) -> StepArrays | N
 
 
 def _as_drq_or_dreamer(steps: StepArrays, file_name: str, note: Note) -> StepArrays | None:
-    """DrQ-v2, ExORL and Dreamer start with the reset, whose action and reward are zeros."""
+    """The table as DrQ-v2, ExORL and Dreamer mean it, or None if it is not theirs. Row 0 is the
+    reset, whose action and reward are zeros."""
     keys, has_reset = steps.arrays.keys(), steps.options.reset_row
     has_their_name = bool(_TIMESTAMPED_NAME.fullmatch(file_name))
     # RLDS has the same flags beside `observation`, and there an action follows its observation.
@@ -140,7 +149,8 @@ def _as_drq_or_dreamer(steps: StepArrays, file_name: str, note: Note) -> StepArr
                 "reset that it is in DrQ-v2's and Dreamer's files. Pass -o reset_row=false if a "
                 "row's action was taken on its observation, or -o reset_row=true if it led to it."
             )
-        is_discrete = len(action.shape) == 1 and action.dtype.kind != "f"  # of which 0 is just one
+        # A discrete action is often 0 by chance, so that is no evidence of a reset.
+        is_discrete = len(action.shape) == 1 and action.dtype.kind != "f"
         has_reset = not nonzero and (
             has_their_name or not is_discrete or isinstance(action, BadArray)
         )
@@ -156,7 +166,8 @@ def _as_drq_or_dreamer(steps: StepArrays, file_name: str, note: Note) -> StepArr
 
 
 def with_discount_endings(steps: StepArrays) -> StepArrays:
-    """Without Dreamer's flags, a `discount` of 0 is termination and any other end a time limit."""
+    """Says how a DrQ-v2 or Dreamer episode ended. If the table has no flag for it, a `discount` of
+    0 is termination and any other end is a time limit."""
     arrays, marks = dict(steps.arrays), find_marks(steps.arrays)
     if "terminated" not in marks and "discount" in arrays:
         with suppress(SourceError):  # reading the field reports it

@@ -1,4 +1,7 @@
-"""Which arrays are the observations, actions and rewards: by their usual names, or as told."""
+"""Which arrays are the observations, the actions and the rewards.
+
+These three are called roles. An array has one by its usual name, or because an option names it.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +30,8 @@ from epistore.sources.source import Note
 EPISODE_WORD = "(?:episode|ep|eps|traj|trajectory|demo|rollout|path|seq)s?"
 EPISODE_NAME = re.compile(f"(?:{EPISODE_WORD}|run|trial)?[_ -]?[0-9]+", re.I)
 
-# In order of preference: beside `obs`, `states` is the simulator's and keeps its name.
+# The usual names, best first. So beside `obs`, `states` is the simulator's state and keeps its
+# name.
 _ROLE_NAMES = {
     "actions": ("actions?", "acts?|acs?"),
     "observations": ("observations?", "obs(?:es)?|ob", "states?"),
@@ -48,7 +52,8 @@ _NOT_A_PART = re.compile(
 
 
 def keys_of(role: str, keys: Collection[str], options: TableOptions) -> dict[str, str]:
-    """The arrays of a role, each with what its name adds to the role's: "rgb" for `obs_rgb`."""
+    """The keys that have a role. Each maps to the rest of its name, such as "rgb" for `obs_rgb`, or
+    "" for `obs`."""
     usual = _usual_keys(role, tuple(keys))
     if not (patterns := getattr(options, role)):
         return usual
@@ -63,19 +68,21 @@ def keys_of(role: str, keys: Collection[str], options: TableOptions) -> dict[str
 
 
 def has_role(role: str, names: Collection[str], options: TableOptions) -> bool:
-    """Whether a group with members of these names has it, without looking into its subgroups."""
+    """Whether one of a group's members has the role, or is a subgroup in which an option looks for
+    it."""
     firsts = [re.split(r"/|\[[-:0-9]+\]$", pattern)[0] for pattern in getattr(options, role)]
     is_above = any(fnmatchcase(name, first) for first in firsts for name in names)
     return is_above or bool(keys_of(role, names, options))
 
 
 def leading_role(options: TableOptions) -> str:
-    """The role that marks a table of steps and gives its length."""
+    """The role by which a table is recognised: the actions, unless `-o actions=none` says that
+    there are none."""
     return "observations" if options.actions == ("none",) else "actions"
 
 
 def has_role_name(key: str, options: TableOptions) -> bool:
-    """Whether an array of this name could have a role, or be what follows an observation."""
+    """Whether a key is named like an array with a role, or like a next observation."""
     return bool(_NEXT.search(key)) or any(has_role(role, [key], options) for role in _ROLE_NAMES)
 
 
@@ -90,7 +97,8 @@ def no_actions_message(place: str, arrays: Arrays) -> str:
 
 
 def with_columns_picked(steps: StepArrays) -> StepArrays:
-    """With an array for each role's `array[2]` or `array[:2]`. Those select along the last axis."""
+    """Adds an array for each selection in the options, such as `both[2]` or `both[:2]`, with that
+    text as its key. An array is removed if all of its columns are selected."""
     arrays = dict(steps.arrays)
     unpicked: dict[str, set[int]] = {}
     for pattern in (pattern for role in _ROLE_NAMES for pattern in getattr(steps.options, role)):
@@ -115,7 +123,8 @@ def with_columns_picked(steps: StepArrays) -> StepArrays:
 
 
 def name_fields(steps: StepArrays, arrays: Arrays, note: Note) -> TransitionArrays:
-    """Those of a table's arrays that are fields, under the store's names."""
+    """Gives each of a table's per-step arrays its name in the store, and joins the columns that
+    make one vector."""
     place, options, rest = steps.place, steps.options, dict(arrays)
     series: dict[str, Series] = {}
     nexts: dict[str, SourceArray] = {}
@@ -147,7 +156,8 @@ def name_fields(steps: StepArrays, arrays: Arrays, note: Note) -> TransitionArra
             array = _refuse_text_among_numbers(f"{place}, {key}", of_role[key])
             inner_name = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
             if role == "observations":
-                # Or it and the table's own `image` would both be `frames/image`.
+                # Without a name of its own, it and the table's array `image` would both be
+                # `frames/image`.
                 inner_name = (
                     key
                     if not inner_name and "image" in rest and _is_camera(key, array)
@@ -181,7 +191,9 @@ def name_fields(steps: StepArrays, arrays: Arrays, note: Note) -> TransitionArra
 
 @lru_cache(maxsize=64)  # a source may have a million tables, all with the same names
 def _usual_keys(role: str, keys: tuple[str, ...]) -> dict[str, str]:
-    # A reward is one number, so `reward_ctrl` is one of its terms.
+    """`keys_of` for a role that no option names."""
+    # `obs/rgb` is tried before `obs_rgb`. The latter form does not count for rewards, where
+    # `reward_ctrl` is only a term of the sum.
     for ending in ("(?:/(.+))?", r"(?:[_. \[-]|(?=[0-9]))(.+?)\]?")[: 1 + (role != "rewards")]:
         for word in _ROLE_NAMES[role]:
             pattern = re.compile(f"(?:expert_)?(?:{word}){ending}", re.I)
@@ -204,7 +216,8 @@ def _columns(array: SourceArray, index: int | slice) -> SourceArray:
 
 
 def _next_keys(observed: Collection[str], others: Collection[str]) -> dict[str, str]:
-    """For each observation, the array that holds what followed it: `next_obs` for `observation`."""
+    """For each observation's key, the key of its next observation, if any: `next_obs` for
+    `observation`."""
     plain = {_NEXT.sub("", key).lower(): key for key in others if _NEXT.search(key)}
     if not (found := {key: plain[key.lower()] for key in observed if key.lower() in plain}):
         loose = {
@@ -218,7 +231,8 @@ def _next_keys(observed: Collection[str], others: Collection[str]) -> dict[str, 
 
 
 def _keys_to_join(arrays: Mapping[str, SourceArray], patterns: Sequence[str]) -> list[str]:
-    """Unasked, only single numbers are joined. The members of a group stay apart."""
+    """The keys of a role that become one vector: the numbers and vectors that an option names, or
+    else only single numbers. Cameras and the members of a group stay apart."""
     if patterns:
         keys = [key for key in arrays if not any(key.startswith(f"{p}/") for p in patterns)]
     else:
@@ -227,6 +241,7 @@ def _keys_to_join(arrays: Mapping[str, SourceArray], patterns: Sequence[str]) ->
 
 
 def _only_frames(arrays: Mapping[str, SourceArray], joined: Collection[str]) -> bool:
+    """Whether all arrays other than the `joined` ones are cameras."""
     return all(_is_camera(key, array) for key, array in arrays.items() if key not in joined)
 
 
@@ -235,6 +250,7 @@ def _is_camera(key: str, array: SourceArray) -> bool:
 
 
 def _joined(place: str, parts: Mapping[str, SourceArray]) -> SourceArray:
+    """The parts side by side, or a `BadArray` that says which of them does not fit."""
     length = next(iter(parts.values())).shape[0]
     for key, part in parts.items():
         if isinstance(part, BadArray):
@@ -252,7 +268,8 @@ def _joined(place: str, parts: Mapping[str, SourceArray]) -> SourceArray:
 
 
 def _refuse_text_among_numbers(place: str, array: SourceArray) -> SourceArray:
-    """One word among numbers makes text of a whole column. Text throughout is an honest field."""
+    """The array, or a `BadArray` if it is text only because of a stray word among its numbers. A
+    column of real text is fine."""
     if array.dtype == object and len(array.shape) == 1 and not isinstance(array, BadArray):
         cells = array[:1].tolist() + array[max(1, array.shape[0] - 1) :].tolist()
         if any(isinstance(cell, str) and _is_numbers(cell) for cell in cells):
@@ -262,6 +279,7 @@ def _refuse_text_among_numbers(place: str, array: SourceArray) -> SourceArray:
 
 
 def _first_text(array: SourceArray) -> object:
+    """The first cell that is not numbers, for a message."""
     cells = array[:].tolist()
     return next((cell for cell in cells if not _is_numbers(str(cell))), cells[0])
 

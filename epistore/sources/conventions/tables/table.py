@@ -41,12 +41,15 @@ _MAX_ATTR_BYTES = 2**13
 
 @dataclass
 class Table:
+    """A table whose episodes and fields are known. Its length is its number of episodes."""
+
     steps: StepArrays
-    """With its rows in order."""
+    """The source's arrays, with their rows in order."""
     fields: TransitionArrays
     bounds: Bounds
     with_final_row: Collection[str]
-    """The arrays that have one more row after each episode, for its final observation."""
+    """The keys of the arrays that are longer than the others, by one final observation after each
+    episode."""
     attrs: Mapping[str, list[Any]]
     """For each array that has no row per step, its value for each episode."""
 
@@ -54,7 +57,8 @@ class Table:
     def of(
         cls, steps: StepArrays, not_per_step: Collection[str], scratch: Scratch, request: Request
     ) -> "Table":
-        """The arrays `not_per_step` are no fields, even if they have a row for each step."""
+        """Works out the episodes and fields. The keys in `not_per_step` become attrs, even if their
+        arrays have as many rows as there are steps."""
         length = _count_steps(steps, request)
         steps = with_rows_in_order(steps, length, scratch, request)
         bounds = BoundsFinder(steps, length, request).find()
@@ -75,6 +79,7 @@ class Table:
 
     @property
     def length(self) -> int:
+        """The number of rows in all episodes together."""
         return int(self.bounds.edges[-1])
 
     @property
@@ -88,6 +93,7 @@ class Table:
     def episode(
         self, number: int, place: str, needing_next: Collection[str], request: Request
     ) -> SourceEpisode:
+        """The episode of this number. The fields in `needing_next` also get a `next/<field>`."""
         rows, late = self.rows(number), self.steps.late_fields
         if not self.steps.has_final_row:
             episode = self.fields.cut(place, rows, needing_next, request, self.with_final_row)
@@ -108,6 +114,7 @@ class Table:
         return episode
 
     def _endings(self, rows: range) -> Iterator[tuple[str, Any]]:
+        """The fields `terminated` and `truncated` of the episode at these rows."""
         for name, column in self.bounds.endings.items():
             flags = column[rows.start : rows.stop]
             if self.steps.has_final_row:
@@ -119,7 +126,7 @@ class Table:
 
 
 def _count_steps(steps: StepArrays, request: Request) -> int:
-    """The length that most roles agree on, and else that of the actions."""
+    """The table's number of rows: the length that most roles agree on, or else the actions'."""
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
     options, role = steps.options, leading_role(steps.options)
     if not keys_of(role, steps.arrays, options):
@@ -129,7 +136,7 @@ def _count_steps(steps: StepArrays, request: Request) -> int:
     }
     kept = [keys for name, keys in roles.items() if keys and request.wants(name)] or [roles[role]]
     lengths = [arrays[key].shape[0] for keys in kept for key in keys[:1]]
-    # A flag may be there once per episode, so it only settles a doubt.
+    # An array of flags may have one row per episode, so its length only breaks a tie.
     marks = find_marks(arrays)
     flags = [marks[kind] for kind in ("terminated", "done", "starts") if kind in marks]
     lengths += [arrays[key].shape[0] for key in flags[:1] if arrays[key].shape[0] in lengths]
@@ -146,7 +153,12 @@ def _count_steps(steps: StepArrays, request: Request) -> int:
 def _per_step_arrays(
     arrays: Arrays, steps: StepArrays, bounds: Bounds, note: Note
 ) -> tuple[dict[str, SourceArray], list[str]]:
-    """The arrays that are fields, and those of them that have a final row after each episode."""
+    """The arrays that become fields, and the keys of those that have a final row after each
+    episode.
+
+    An array that must be a field but does not fit, such as actions that are too short, is given as
+    a `BadArray`.
+    """
     length, episodes, options = int(bounds.edges[-1]), len(bounds.edges) - 1, steps.options
     observed = keys_of("observations", arrays, options)
     actions_and_rewards = keys_of("actions", arrays, options) | keys_of("rewards", arrays, options)
@@ -168,7 +180,7 @@ def _per_step_arrays(
             if is_required or array.shape[:1] in ((0,), (length,)):
                 fields[key] = replace(array, shape=(length, *array.shape[1:]))
         elif key == "episode_returns" and array.shape == (episodes,):
-            continue  # also where an episode has one step
+            continue  # it is per episode, even if every episode has just one step
         elif (array.shape[:1] == (length,) or key in with_final_row) and _holds_steps(array):
             fields[key] = array
         elif is_required and (array.shape or key in actions_and_rewards):
@@ -183,6 +195,7 @@ def _per_step_arrays(
 
 
 def _episode_attrs(arrays: Arrays, episodes: int, note: Note) -> dict[str, list[Any]]:
+    """For each array that is small enough for the attrs, its value in each episode."""
     attrs = {}
     for key, array in arrays.items():
         size = math.prod(array.shape) * array.dtype.itemsize

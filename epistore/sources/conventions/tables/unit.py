@@ -17,8 +17,7 @@ from epistore.sources.conventions.step_table import as_flags
 from epistore.sources.conventions.tables.agreement import FieldAgreement, UsualFields
 from epistore.sources.conventions.tables.camera_plan import CamerasByField
 from epistore.sources.conventions.tables.camera_reader import CameraReader
-from epistore.sources.conventions.tables.cameras import FileSet
-from epistore.sources.conventions.tables.files import place_of
+from epistore.sources.conventions.tables.files import FileSet, place_of
 from epistore.sources.conventions.tables.layouts import GroupPath, split_by_layout, table_paths
 from epistore.sources.conventions.tables.opening import DecodedFiles, is_streamed
 from epistore.sources.conventions.tables.plain_group import AnyGroup
@@ -36,18 +35,20 @@ from epistore.sources.source import Request, SourceEpisode, Unit
 
 @dataclass(frozen=True, kw_only=True)
 class TablesUnit(Unit):
-    """A file or a folder of arrays, or some of its groups, or some episodes of its one table."""
+    """Reads one file set, or a part of a large HDF5 file."""
 
     producer: Producer
     file_set: FileSet
-    """Its files without those of the cameras."""
+    """The files of its tables. `files` also has those of the cameras."""
     agreement: FieldAgreement
     usual_fields: UsualFields | None = None
-    """If the whole has several tables."""
+    """What most of its tables have. None if there is only one."""
     decoded: DecodedFiles | None = None
     cameras: CamerasByField = field(default_factory=dict)
     paths: Sequence[GroupPath] | None = None
+    """The groups to read, if not all."""
     episode_numbers: Sequence[int] | None = None
+    """The episodes of its one table to read, if not all."""
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         sidecar = read_json(self.metadata_files[0]) if self.metadata_files else None
@@ -68,7 +69,7 @@ class TablesUnit(Unit):
 
     @contextmanager
     def opened(self, request: Request) -> Iterator[tuple[AnyGroup, Scratch]]:
-        """Its arrays, and scratch space for as long as they are read."""
+        """The root group of the file set, and scratch space for as long as it is read."""
         with Scratch.temporary() as scratch, ExitStack() as stack:
             if is_streamed(self.file_set):
                 yield self.producer.open(self.file_set, stack, request.note), scratch
@@ -80,7 +81,7 @@ class TablesUnit(Unit):
     def tables(
         self, root: AnyGroup, paths: Sequence[GroupPath], scratch: Scratch, request: Request
     ) -> Iterator[tuple[GroupPath, dict[str, Any], Table | SourceError]]:
-        """Each table, with the path and the attributes of its group."""
+        """Each table, or the error in its place, after the path and the attributes of its group."""
         not_per_step = self.usual_fields.not_per_step() if self.usual_fields else set()
         table = partial(self._table, not_per_step, scratch, request)
         shared = root.attrs()
@@ -88,7 +89,7 @@ class TablesUnit(Unit):
             try:
                 group = reduce(lambda group, name: group.group(name), path, root)
                 attrs = shared | group.attrs()
-                # A group called `train` may hold many episodes.
+                # A group called `demo_3` is one episode, but one called `train` may hold many.
                 is_episode = any(map(EPISODE_NAME.fullmatch, path))
                 if is_episode:
                     request.note("each group or list item that has actions is one episode")

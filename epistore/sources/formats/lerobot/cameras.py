@@ -29,8 +29,8 @@ class VideoSpan:
     start: float = 0.0
     stop: float = math.inf
     total: int | None = None
-    """Set where the metadata gives no times: then the ends count frames, not seconds, and are
-    right only if the video has this many in all."""
+    """Set if the metadata gives no times. Then `start` and `stop` count frames, not seconds, and
+    are right only if the video has this many in all."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,12 @@ class VideoCamera:
     key: str
     name: str
     frame_bytes: int
-    """By the declared shape, which may be wrong. It only sizes the units of work."""
+    """The size of a frame by its declared shape, which may be wrong. It only sizes the units of
+    work."""
     depth: DepthScale | None
 
     def open(self, file: File, spans: Sequence[VideoSpan]) -> Video:
-        """The part of a video that holds these clips. Other processes read the other parts."""
+        """Opens the part of a video that holds these spans. Other processes read the rest."""
         start, stop = min(span.start for span in spans), max(span.stop for span in spans)
         seconds = (start, stop) if spans[0].total is None else (0, math.inf)
         return Video(file, self.depth is not None, *seconds)
@@ -59,6 +60,8 @@ class VideoCamera:
         return video.rows(positions, self.depth)
 
     def _positions(self, video: Video, span: VideoSpan, seconds: Array, request: Request) -> Array:
+        """The position of each step's frame in the video. `docs/sources/lerobot.md` lists the
+        cases."""
         if span.total is None:
             first, stop = video.nearest(np.array([span.start, span.stop])).tolist()
         elif span.total == len(video):
@@ -117,7 +120,8 @@ def cameras_of(metadata: LeRobotMetadata, request: Request) -> list[VideoCamera]
 def spans_of(
     camera: VideoCamera, metadata: LeRobotMetadata, lengths: Mapping[int, int]
 ) -> dict[int, VideoSpan]:
-    """The clip of each episode whose place is known. `lengths` are those of the rows found."""
+    """Each episode's span of this camera's video, where that is known. `lengths` are the episodes'
+    numbers of rows."""
     if metadata.videos.is_per_episode:
         return dict.fromkeys(lengths, VideoSpan())
     column = f"videos/{camera.key}/from_timestamp"

@@ -78,8 +78,8 @@ class ParquetSteps:
         self._masks = [k for k, f in features.items() if k in types and f.settings.get(IS_MASKS)]
         self._keys = []
         self._optional = []
-        """Dropped columns that are read if they can be: to order the steps, to name the tasks, or
-        because the values may show a matrix to be a picture, which has another name."""
+        """Dropped columns that are still read if they are sound. They order the steps or name the
+        tasks, or may turn out to be pictures, whose field has another name and is not dropped."""
         for key in (key for key in types if key not in (EPISODE, *self._masks)):
             if self._dtype(key) == "video" and key not in pictures:
                 request.note(f"the column {key} only points at video, so it is left out")

@@ -43,7 +43,7 @@ class Feature(msgspec.Struct, frozen=True):
 
     @property
     def settings(self) -> Row:
-        """Both kinds of info as one, without the prefix "video." and without nulls."""
+        """`info` and `video_info` as one dict, without the prefix "video." and without nulls."""
         given = {**(self.video_info or {}), **(self.info or {})}
         return {key.removeprefix("video."): v for key, v in given.items() if v is not None}
 
@@ -158,7 +158,7 @@ class LeRobotMetadata:
                         yield str(file), {}
 
     def matching(self, pattern: str) -> list[File]:
-        """The files at such paths, which then count as read."""
+        """The files whose paths match a regex. They are added to `files_read`."""
         files = [file for name, file in self.files.items() if re.fullmatch(pattern, name, re.I)]
         self.files_read += files
         return files
@@ -183,7 +183,8 @@ def _read_info(file: File) -> InfoJson:
 
 
 def _leaves(names: Any) -> Iterator[Any]:
-    """Writers wrap the names, as in `{"motors": [...]}` and `[[...]]`, or put them in groups."""
+    """The names in a feature's `names`, which writers wrap as in `{"motors": [...]}` and `[[...]]`,
+    or put in groups."""
     if isinstance(names, dict | list):
         for group in names.values() if isinstance(names, dict) else names:
             yield from _leaves(group)
@@ -196,7 +197,7 @@ def _major_version(info: InfoJson) -> str:
 
 
 def _without_nan(row: Row) -> Row:
-    """pandas writes NaN for a number that it does not have."""
+    """The row without its NaNs, which pandas writes for a number that it does not have."""
     return {k: v for k, v in row.items() if not isinstance(v, float) or math.isfinite(v)}
 
 

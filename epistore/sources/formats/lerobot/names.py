@@ -51,6 +51,7 @@ def declared_name(key: str, field: Field, keys: Collection[str]) -> str:
 
 
 def remember_key(attrs: dict[str, Any], name: str, key: str) -> None:
-    """So that the field goes back to LeRobot under the key that it came with."""
+    """Records a field's key in the attrs if it is not the usual one, so that an export gives it
+    back that key."""
     if key != usual_key(name):
         attrs.setdefault(SOURCE_KEYS, {})[name] = key

@@ -91,5 +91,6 @@ class PathTemplate:
         return _SLOT.sub(filled, self._text)
 
     def _key(self, address: PathValues) -> PathValues:
-        """The file of one episode is found in whichever chunk folder it lies."""
+        """What a file is looked up by. A file of one episode is found in whichever chunk folder it
+        lies."""
         return replace(address, chunk=0, file=0) if self.is_per_episode else address

@@ -24,7 +24,8 @@ from epistore.sources.formats.lerobot.texts import texts_of
 from epistore.sources.source import Request, Unit
 
 _MIN_RUN_BYTES = 2**26
-# Each run reads its row group from the start, so a run is made far larger than a group.
+# A run is the episodes of one unit. It reads its row group from the start, so it is made far larger
+# than a group.
 _RUN_BYTES_PER_GROUP_BYTE = 16
 # From a zip or a server without ranges, each run first copies out its files: 200 MB a video.
 _MIN_ZIPPED_RUN_BYTES = 2**32
@@ -207,7 +208,7 @@ class LeRobotPlanner:
         split = self._request.split
         is_known = split is not None and split in (self._metadata.info.splits or {})
         for message in messages:
-            # No episodes, so that `limit` counts only those that can be had.
+            # It counts as no episode, so that `limit` counts only those that can be read.
             yield Unreadable(
                 name=message,
                 files=(self._metadata.file,),

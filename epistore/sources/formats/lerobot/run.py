@@ -41,7 +41,7 @@ class PlannedEpisode:
 class LeRobotUnit(Unit):
     entries: list[PlannedEpisode]
     videos: dict[VideoCamera, tuple[File, list[VideoSpan]]]
-    """Each camera's file, with a clip for each entry."""
+    """Each camera's file, with a span for each entry."""
     images: dict[str, File]
     info: InfoJson
     texts: tuple[TaskTexts, ...]
@@ -118,7 +118,8 @@ def _falls(values: Array) -> bool:
 
 
 def _remember_depth_units(episode: SourceEpisode, info: InfoJson) -> None:
-    """Of depth images. Depth video is stored as metres, whatever it was recorded in."""
+    """Records the unit of each camera of depth images, unless it is the usual one. Depth video is
+    always stored in metres."""
     for key, name in camera_names(info.features).items():
         feature, rows = info.features[key], episode.fields.get(name)
         if feature.dtype != "image" or not feature.settings.get("is_depth_map") or rows is None:

@@ -46,7 +46,8 @@ class EpisodeScore:
 
 
 class Score:
-    """A file is read once, whole: it has a row group for each episode, which is slow to open."""
+    """One score file. It is read once and whole, since it has a row group for each episode and is
+    slow to open."""
 
     def __init__(self, file: File, parquet: Any, request: Request) -> None:
         self._file, self._name = file, file.path.stem

@@ -15,13 +15,15 @@ from epistore.sources.source import Request, SourceEpisode
 @dataclass(frozen=True)
 class TaskTexts:
     name: str
-    """Of the field and of the attr: "task" or "subtask"."""
+    """"task" or "subtask", which is the name of both the field and the attr."""
     by_index: Mapping[int, str]
     may_change: bool
-    """By the metadata. Then every episode gets the field, and otherwise only those that need it."""
+    """Whether the metadata shows that the text changes within some episode. Then every episode gets
+    the field, and otherwise only those that need it."""
 
     def fill(self, episode: SourceEpisode, table: Any, seconds: Array, request: Request) -> None:
-        """The attr gets the first step's text, and the attr in the plural all, if several."""
+        """Gives an episode the first step's text as an attr, all texts as `tasks` or `subtasks` if
+        there are several, and the field if it needs one."""
         name, attrs = self.name, episode.attrs
         listed = attrs.pop(f"{name}s", None) or []
         listed = [listed] if isinstance(listed, str) else list(listed)

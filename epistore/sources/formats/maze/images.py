@@ -20,7 +20,8 @@ def is_image_archive(file: File) -> bool:
 
 
 def images_for(table: File, stems: set[str], listing: Listing, is_alone: bool) -> dict[str, File]:
-    """The images by stem, all from one place. `is_alone` if the source has no other dataset."""
+    """The images by stem, all from one place. `is_alone` says that the source has no other dataset,
+    so any folder called `images` will do."""
     best: dict[str, File] = {}
     for files in _places(table.path.parent, listing, is_alone):
         best = max(best, _by_stem(files, stems), key=len)

@@ -92,7 +92,8 @@ def _row(table: File, line: Line) -> dict[str, Any]:
 
 
 def _rejoined(episodes: Iterator[EpisodeLines], note: Note) -> Iterator[EpisodeLines]:
-    """Maze's last line repeats the start flag too, which cuts an episode of one move in two."""
+    """Joins the two lines of an episode of one move. Maze's last line repeats the one before it, so
+    there both have the start flag."""
     held = None
     for episode in episodes:
         if held is not None and _is_one_move(held, episode):

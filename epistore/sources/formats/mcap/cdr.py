@@ -30,7 +30,7 @@ class _Declaration(NamedTuple):
     type: str
     is_array: bool
     length: int
-    """Of an array whose definition fixes it, else 0."""
+    """An array's length if the definition fixes it, and else 0."""
 
 
 class CdrDecoder:

@@ -26,7 +26,7 @@ _PROTOBUF_DTYPES = {1: "i4", 2: "i8", 3: "u4", 4: "u8", 5: "f8", 6: "f4", 7: "?"
 
 
 def decode(channel: Channel, data: bytes) -> MessageValues:
-    """Raises ValueError with the cause."""
+    """A message's values by path. Raises ValueError with the cause."""
     try:
         return _with_joints_as_arrays(_decoder(channel)(data))
     except RecursionError:
@@ -73,7 +73,8 @@ def _protobuf_decoder(channel: Channel) -> Callable[[bytes], MessageValues]:
 def _from_protobuf(
     message: Any, prefix: str, values: MessageValues, above: tuple[Any, ...], visits: "count[int]"
 ) -> MessageValues:
-    """A field that is not set has its default, unless it is optional or one of several."""
+    """Adds a message's fields to `values`. A field that is not set has its default, unless it is
+    optional or part of a `oneof`."""
     above = (*above, message.DESCRIPTOR)
     for field in message.DESCRIPTOR.fields:
         if len(above) > MAX_DEPTH or next(visits) > MAX_VALUES:
@@ -108,7 +109,8 @@ def _protobuf_value(value: Any, cpp_type: int, is_list: bool) -> Any:
 
 
 def _from_json(value: Any, schema: Any, path: str, values: MessageValues) -> MessageValues:
-    """A null is left out. The schema only says which whole numbers are floats."""
+    """Adds a JSON value's leaves to `values`, without nulls. The schema only says which whole
+    numbers are floats."""
     if len(values) > MAX_VALUES:
         raise ValueError("it has too many nested fields")
     prefix = f"{path}." if path else ""

@@ -137,6 +137,7 @@ class EpisodeBuilder:
         return fps
 
     def _is_kept(self, first: Message) -> bool:
+        """Whether a topic's messages are needed, going by its first."""
         channel, wants = first.channel, self._request.wants
         if is_camera(channel):
             return wants(_camera_name(channel.topic))
@@ -244,6 +245,7 @@ class EpisodeBuilder:
             self._request.note(f"topics that are not stored: {some_of(unused, 20)}")
 
     def _as_attrs(self, topic: Topic) -> bool:
+        """Puts a topic's single message into the attrs if it is small. Returns whether it did."""
         try:
             values = topic.values(0)
         except EpisodeError:
@@ -271,5 +273,6 @@ def _camera_name(topic: str) -> str:
 
 
 def _field_name(topic: str, path: str = "data") -> str:
-    """`data` is all that ROS's plain messages hold, so the topic's name alone stands for it."""
+    """A field's name in the store. `data` is all that ROS's plain messages hold, so the topic's
+    name alone stands for it."""
     return topic.strip("/") + ("" if path == "data" else "/" + path.replace(".", "/"))

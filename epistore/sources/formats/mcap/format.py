@@ -33,7 +33,7 @@ class Mcap(McapOptions):
 
     @classmethod
     def detect(cls, listing: Listing) -> list[File]:
-        """Other ROS bags are claimed too, to be told how to convert."""
+        """Also claims other ROS bags, so that planning can say how to convert them."""
         found = [file for file in listing if _is_mcap(file) or _is_other_bag(file)]
         return found + list(filter(is_bag_metadata, listing)) if found else []
 
@@ -68,7 +68,8 @@ class Mcap(McapOptions):
         ]
 
     def _joints_of_first(self, found: list[McapRecording]) -> list[str]:
-        """All episodes take this order. A joint may come late, so the whole of it is read."""
+        """The order of joints in the first readable recording, which all episodes take. A joint may
+        appear late, so the whole recording is read."""
         for recording in found:
             with suppress(SourceError):  # reading it will report that, or skip it
                 messages = (each for file in recording.files for each in McapFile(file).messages())
@@ -77,7 +78,7 @@ class Mcap(McapOptions):
 
 
 def _has_camera(file: File, is_meant: Callable[[Channel, MessageValues], object]) -> bool:
-    """Going by the file's start."""
+    """Whether the start of a file has a camera's message for which `is_meant` is true."""
     size = 0
     with suppress(ValueError):
         for message in islice(McapFile(file).messages(), _PREVIEW_MESSAGES):
@@ -103,7 +104,8 @@ class _RecordingUnit(Unit):
             yield builder.build(files, MessageSpool(self.name, scratch))
 
     def changed_meaning(self, options: Mapping[str, Any]) -> str:
-        if "sort" in options:  # that option came with today's meanings
+        # Only receipts of version 0.3 or later have this option. Version 0.2 differed as below.
+        if "sort" in options:
             return ""
         held = self.options.hold
         if any(not is_named(each.partition(".")[0], held) for each in self.options.rewards):

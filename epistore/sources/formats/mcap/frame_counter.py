@@ -16,7 +16,8 @@ class FrameCounter:
         self._plane_bits = self._counter_bits = self._last = 0
 
     def follows_a_loss(self, packet: bytes) -> bool:
-        """Give it every packet in order. Raises ValueError if a header is cut off."""
+        """Whether a frame was lost just before this packet. Give it every packet in order. Raises
+        ValueError if a header is cut off."""
         for unit in filter(None, packet.split(b"\0\0\1")[1:]):
             if (kind := unit[0] & 0x1F) not in _HEADER_BYTES:
                 continue
@@ -35,7 +36,7 @@ class FrameCounter:
         return False
 
     def _read_settings(self, bits: "_Bits") -> None:
-        """7.3.2.1.1, as far as the width of `frame_num`."""
+        """Reads a sequence parameter set (7.3.2.1.1) as far as the width of `frame_num`."""
         profile = bits.take(24) >> 16
         bits.code()
         self._plane_bits = 0

@@ -28,7 +28,8 @@ class MessageStream:
     def __init__(
         self, topic: Topic, numbers: Array, options: McapOptions, reordered: int = 0
     ) -> None:
-        """`reordered` is how many messages may precede one that has an earlier time."""
+        """`numbers` says which messages. `reordered` is how many of them may come before one with
+        an earlier time, as B-frames do."""
         self.name, self.topic = topic.name, topic
         timed = numbers[numbers >= topic.untimed_count]
         # What was logged before the clock ran is of unknown age, but never from the future.
@@ -62,9 +63,11 @@ class MessageStream:
         return is_fresh
 
     def refuse_jump_back(self, step: float) -> None:
-        """Sorting by time would shuffle the stretches before and after the jump together.
+        """Raises if the clock jumps back, since sorting would shuffle the stretches before and
+        after the jump together.
 
-        A fall of less than a `step` is jitter. Falls all over are a file that is not in order.
+        A fall of less than a `step` is only jitter. Falls all over mean that the file is out of
+        order, which sorting mends.
         """
         falls = -np.diff(self.topic.times[self._in_file])
         jumps = np.flatnonzero(falls > max(step, self._reordered * self.interval))
@@ -78,7 +81,7 @@ class MessageStream:
 
 
 def max_age(topic: Topic, times: Array, options: McapOptions) -> float:
-    """In nanoseconds."""
+    """The nanoseconds after its latest message at which a topic counts as silent."""
     if is_named(topic.name, options.hold):
         return math.inf
     if options.max_age is not None:
@@ -95,7 +98,8 @@ def _usual_interval(times: Array) -> float:
 def deciding_streams(
     cameras: Sequence[MessageStream], others: Sequence[MessageStream]
 ) -> list[MessageStream]:
-    """Where no topic is named, those that say when the episode runs: all but the slow and late."""
+    """The streams that decide when an episode runs, if no option names a topic: the cameras or the
+    busiest stream, and all others that are neither slow nor late."""
     leading = cameras or [max(others, key=lambda stream: len(stream.times))]
     latest_start = max(int(stream.times[0]) for stream in leading) + _EDGE_SECONDS * SECOND
     slowest = max(_SLOW_SECONDS * SECOND, *(2 * stream.interval for stream in leading))

@@ -30,7 +30,8 @@ def is_camera(channel: Channel) -> bool:
 
 
 def is_unnamed_bgr(channel: Channel, values: MessageValues) -> bool:
-    """Foxglove defines 8UC3 as BGR. In ROS's own Image it is any three channels."""
+    """Whether an image is BGR without saying so. Foxglove defines 8UC3 as BGR, while in ROS's own
+    Image it is any three channels."""
     return channel.type.endswith("RawImage") and str(values.get("encoding")).lower() == "8uc3"
 
 
@@ -137,7 +138,7 @@ def _pixel_type(encoding: str) -> tuple[np.dtype[Any], int]:
 
 
 def _swapped(pixels: Array) -> Array:
-    """Red for blue. A fourth channel stays last."""
+    """The pixels with red and blue swapped. A fourth channel stays last."""
     channels = pixels.shape[2]
     return pixels if channels < 3 else pixels.take([2, 1, 0, 3][:channels], axis=2)
 

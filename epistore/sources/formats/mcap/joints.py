@@ -20,7 +20,8 @@ def joints_of(values: MessageValues, path: str) -> tuple[str, ...]:
 
 
 def published_order(messages: Iterable[Message], options: McapOptions) -> list[str]:
-    """Those of observed topics come first, so that an action lines up with its state."""
+    """The joints in the order in which they are published. Those of observed topics come first, so
+    that an action lines up with its state."""
     joints: dict[str, dict[str, None]] = {}
     without_names: set[str] = set()
     for message in messages:

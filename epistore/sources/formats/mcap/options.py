@@ -25,7 +25,7 @@ class McapOptions(Format):
     samples: tuple[str, ...] = ()
     """Topics or fields of which every message is kept, in the step that it precedes."""
     sample_blocks: tuple[str, ...] = ()
-    """The same for an array that holds a run of samples in each message, as audio does."""
+    """Like `samples`, for an array that holds many samples in each message, as audio does."""
     joints: tuple[str, ...] = ()
     """The order of joints. By default it is that of the first recording."""
     clock: Literal["log", "publish", "header"] = "log"

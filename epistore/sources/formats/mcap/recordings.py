@@ -60,7 +60,7 @@ def recordings(
 
 
 def _bag(metadata: File, inside: list[File], listing: Listing) -> tuple[McapRecording, list[File]]:
-    """The recording that it describes, and the folder's other files."""
+    """The recording that a `metadata.yaml` describes, and the folder's other files."""
     require("yaml", "mcap", metadata)
     folder = str(metadata.path.parent)
     try:
@@ -89,7 +89,8 @@ def _plain(name: str) -> str:
 
 
 def _is_split(folder: PurePosixPath, files: list[File]) -> bool:
-    """Whether ROS 2 wrote them as one recording. One that is killed writes no metadata.yaml."""
+    """Whether ROS 2 wrote these files as one recording, though there is no `metadata.yaml`. A
+    recorder that is killed writes none."""
     names = [f"{folder.name}_{number}.mcap" for number in range(len(files))]
     if len(files) < 2 or [file.path.name for file in files] != names:
         return False

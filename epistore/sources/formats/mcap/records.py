@@ -41,7 +41,7 @@ class Message(NamedTuple):
 
 
 class McapFile:
-    """`metadata` and `is_cut` are known once all messages have been read."""
+    """One file's messages. `metadata` and `is_cut` are known once all of them have been read."""
 
     def __init__(self, file: File) -> None:
         self._records = require("mcap.records", "mcap", file)

@@ -20,7 +20,7 @@ class SensorSamples(NamedTuple):
     names: tuple[str, ...] = ()
 
     def by_step(self, step_times: Array, fps: float) -> tuple[Array, Array]:
-        """For each step the samples since the step before, and their times, with its own as 0."""
+        """Each step's samples since the step before, and their times in seconds from its own."""
         bounds = np.searchsorted(
             self.times, [step_times[0] - round(SECOND / fps), *step_times], "right"
         )
@@ -34,7 +34,8 @@ class SensorSamples(NamedTuple):
 def one_in_each_message(
     contents: TopicContents, paths: Sequence[str], options: McapOptions
 ) -> SensorSamples:
-    """Several fields are joined into one vector."""
+    """The samples of a topic that has one in each message. Several fields are joined into one
+    vector."""
     signals = [Signal(contents, path, options) for path in paths]
     stream, *others = dict.fromkeys(stream for signal in signals for stream in signal.streams)
     if others or any(map(contents.is_text, paths)):

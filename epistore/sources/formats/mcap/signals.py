@@ -23,7 +23,8 @@ _LIST_ENTRY = re.compile(r"(^|\.)\d+(\.|$)")
 
 
 def pattern_selects(pattern: str, path: str) -> bool:
-    """A whole topic or nested message stands for its own fields, without stamps and lists."""
+    """Whether a pattern takes the field at a path. A whole topic or nested message stands for its
+    fields, other than stamps and lists of messages."""
     if path == pattern:
         return True
     if pattern and not path.startswith(f"{pattern}."):
@@ -116,6 +117,7 @@ class Signal:
         return rows.take([joints.index(joint) for joint in self.joints], axis=1)
 
     def cell(self, stream: MessageStream, values: MessageValues) -> Array:
+        """The value in one message of a stream, with only that stream's joints."""
         value: Array = values[self.path]
         if not self.joints:
             return value.copy() if isinstance(value, np.ndarray) else value  # a view holds it all
@@ -139,7 +141,8 @@ def resample(signals: Sequence[Signal], step_times: Array) -> dict[Signal, Array
 
 
 def resample_with_blanks(signals: Sequence[Signal], step_times: Array) -> dict[Signal, Array]:
-    """The same for topics that may start late or fall silent at steps that are not masked."""
+    """Like `resample`, for topics that mask no steps. Floats are NaN while the topic is silent, and
+    other values are 0 or "" before it starts."""
     cells = _cells(signals, lambda stream: stream.numbers_at(step_times))
     for each in cells.values():
         for stream, rows in each.items():

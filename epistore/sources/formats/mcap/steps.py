@@ -12,13 +12,15 @@ from epistore.sources.source import Note
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTopics:
+    """What is stored of a recording, by how it gets its value at a step."""
+
     cameras: Sequence[MessageStream]
     sampled: Sequence[MessageStream]
-    """Of which every sample is kept."""
+    """The streams of which every sample is kept."""
     named: Sequence[Signal]
     """What an option asks for, other than `rewards`."""
     rewards: Sequence[Signal]
-    """They are summed, so they may come at any time."""
+    """The signals that are summed over each step, and so may come at any time."""
     unnamed: Sequence[Signal]
     """What is stored only because it is there. It must not shorten the episode."""
 
@@ -51,6 +53,7 @@ class StoredTopics:
         return step_times, masks, rows | summed(self.rewards, step_times)
 
     def _deciding(self) -> list[MessageStream]:
+        """The streams that decide when the episode starts and ends."""
         if self.named or self.sampled:
             return [*self.cameras, *self.sampled, *_streams(self.named)]
         if self.cameras or self.unnamed:

@@ -30,6 +30,8 @@ _STAMPS = (
 
 
 class MessageSpool:
+    """The bytes of messages, end to end in a scratch file."""
+
     def __init__(self, place: str, file: IO[bytes]) -> None:
         self._place, self._file = place, file
         self._waiting: list[bytes] = []
@@ -53,14 +55,16 @@ class MessageSpool:
 
 
 class Topic:
-    """Messages are numbered in the order of the file. Of a topic not kept, only the first is."""
+    """One topic's messages, numbered in the order of the file. Of a topic that is not kept, only
+    the first message is held."""
 
     def __init__(self, first: Message, spool: MessageSpool, clock: str, is_kept: bool) -> None:
         self.channel, self.name = first.channel, first.channel.topic
         self.is_kept = is_kept
         self.count = 0
         self.clock_start = 0
-        """The recording's first log time that is a time. `collect` sets it."""
+        """The recording's first real log time, after any zeros from before its clock ran. `collect`
+        sets it."""
         self._spool, self.clock = spool, clock
         self._log_times, self._publish_times = array("q"), array("q")
         self._offsets, self._sizes = array("q"), array("I")
@@ -101,7 +105,8 @@ class Topic:
 
     @cached_property
     def times(self) -> Array:
-        """Of each message, in nanoseconds. What was logged before the clock ran is at its start."""
+        """Each message's time in nanoseconds. One that was logged before the clock ran is put at
+        the clock's start."""
         if self.clock == "log":
             return np.maximum(self._log_times, self.clock_start)
         if self.clock == "publish":
@@ -141,7 +146,7 @@ class Topic:
 def collect(
     messages: Iterable[Message], spool: MessageSpool, clock: str, is_kept: Callable[[Message], bool]
 ) -> list[Topic]:
-    """In the order of their names. `is_kept` is asked about each topic's first message."""
+    """The topics of these messages, sorted. `is_kept` is asked about each one's first message."""
     topics: dict[str, Topic] = {}
     log_times = array("q")
     for message in messages:
@@ -162,9 +167,10 @@ def collect(
 
 
 def _clock_start(times: Array) -> int:
-    """A recorder on simulated time logs zero until it first hears that clock.
+    """The first real time among a recording's distinct log times, or 0 if all are real.
 
-    Zero is a time only if the next follows as closely as the later ones follow each other.
+    A recorder on simulated time logs zero until it first hears that clock. So zero is real only if
+    the next time follows as closely as the later ones follow each other.
     """
     if len(times) < 2 or times[0] != 0:
         return 0

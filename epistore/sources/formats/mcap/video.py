@@ -43,7 +43,7 @@ def codec_of(values: MessageValues) -> VideoCodec | None:
 
 
 class TopicVideo:
-    """The packets that can be decoded, in the order of the file, without their bytes."""
+    """The video on a topic: an index of the packets that can be decoded, in the file's order."""
 
     def __init__(self, topic: Topic, codec: VideoCodec, options: McapOptions, note: Note) -> None:
         self.topic, self._codec = topic, codec
@@ -75,7 +75,7 @@ class TopicVideo:
         return VideoRows(shown, self.field, self.frames, self.clips)
 
     def clips(self, shown: Array) -> Iterator[Clip]:
-        """For steps that show these packets."""
+        """The clips for steps that show the packets at these positions."""
         starts, cuts = self._keyframes[shown], [0]
         for step in (np.flatnonzero(np.diff(starts)) + 1).tolist():
             size = self._offsets[starts[step]] - self._offsets[starts[cuts[-1]]]
@@ -119,7 +119,8 @@ class TopicVideo:
         self._offsets = np.cumsum(np.append(0, self._sizes))
 
     def _failures_after_gaps(self) -> Array:
-        """Where a message may be missing, the decoder is asked whether it can go on."""
+        """For each packet, whether it fails to decode. Only those near a gap in time, where a
+        message may be missing, are tried."""
         by_time = np.argsort(self._orders)
         gaps = np.diff(self.topic.times[self._numbers[by_time]])
         failures = np.zeros(len(by_time), bool)
@@ -178,7 +179,7 @@ class TopicVideo:
         return Packet(data, int(self._orders[at]), bool(self._is_key[at]), False)
 
     def _first_keyframes(self) -> list[int]:
-        """The first of all, and the first under each set of settings."""
+        """The positions of the first keyframe, and of the first under each set of settings."""
         is_first = np.isin(self._numbers, list(self._first_keyframe_by_settings.values()))
         return sorted({0, *np.flatnonzero(is_first).tolist()})
 

@@ -25,7 +25,8 @@ def make_episode(
     metadata: MinariMetadata,
     request: Request,
 ) -> SourceEpisode:
-    """`arrays` are by path: T rows for those in `PER_ACTION`, T + 1 for observations."""
+    """An episode from its arrays by path. Those in `PER_ACTION` have T rows, and observations T +
+    1."""
 
     def is_kept(path: str) -> bool:
         return request.wants(metadata.expected_name(path))

@@ -169,7 +169,7 @@ class _ArrowEpisode(Unit):
 
 
 def _nested(attrs: dict[str, Any]) -> dict[str, Any]:
-    """HDF5 has `options/a/b` where the other storages have nested dicts."""
+    """Attributes such as HDF5's `options/a/b` as the nested dicts that the other storages have."""
     tree: dict[str, Any] = {}
     for path, value in attrs.items():
         *groups, name = path.split("/")

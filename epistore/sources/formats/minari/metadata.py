@@ -58,7 +58,8 @@ class MinariMetadata:
 
 
 def _embedded(values: Mapping[str, Any], key: str, place: object) -> Any:
-    """Spaces and the environment are JSON text inside the JSON."""
+    """The value of a key, parsed if it is JSON text within the JSON, as spaces and the environment
+    are."""
     value = values.get(key)
     return parse_json(value.encode(), f"{place}, {key}") if isinstance(value, str) else value
 

@@ -32,7 +32,7 @@ class EpisodeUnit(Unit):
     tensors: dict[str, File | None]
     """By field: a tensor of (episodes, longest, ...), or None if the field is dropped."""
     frames: File | str
-    """The path as text if the file is missing."""
+    """The file of its frames, or that file's path as text if it is missing."""
     to_uint8: bool
     attrs: dict[str, Any]
 
@@ -86,7 +86,8 @@ def load_frames(file: File) -> Array:
 
 
 def _layout(frames: Array) -> AxisOrder | None:
-    """These are known to be pictures, so an axis of three is their colours, however small."""
+    """The order of the frames' axes. They are known to be pictures, so an axis of three is their
+    colours, however small they are."""
     shape = frames.shape[1:]
     if len(shape) == 3 and shape[0] == 3 != shape[2]:
         return "CHW"

@@ -123,6 +123,7 @@ class _Folder:
             )
 
     def _take(self, name: str) -> File | None:
+        """The file of this name, if it is there. It then counts as read."""
         if file := self._files.get(name):
             self._taken[name] = file
         return file
@@ -131,7 +132,8 @@ class _Folder:
         return SourceError(f"{self.path / name}: the file is missing. Fetch it{other_way}.")
 
     def _actions(self, relative: bool) -> File | None:
-        """One form is never derived from the other: the formula is not published."""
+        """The file of the wanted actions. Relative and absolute ones are never derived from each
+        other, since the formula is not published."""
         wanted, other = (_RELATIVE, _ABSOLUTE) if relative else (_ABSOLUTE, _RELATIVE)
         option = f"-o relative={str(not relative).lower()}"
         if file := self._take(wanted):
@@ -149,7 +151,7 @@ class _Folder:
         return file
 
     def _lengths(self, file: File | None, padded: File | None) -> list[int]:
-        """From their own file, or else from the shape of a tensor of steps."""
+        """The episodes' lengths, from their own file or else from the shape of a tensor."""
         if file is None:
             # PushT, which has these two files, is padded, and padding must not pass for steps.
             if padded is None or self._files.keys() & {_ABSOLUTE, _RELATIVE}:

@@ -116,7 +116,8 @@ def _field(key: str, array: ZarrArray, steps: int, request: Request) -> ArrayFie
 
 
 def _holds_pixels(array: ZarrArray, steps: int, camera: str, request: Request) -> bool:
-    """Whether uint8 holds every value. This costs a pass, as a sample could miss the odd one."""
+    """Whether uint8 holds every value of a float array. All of it is read, since a sample could
+    miss the one value that does not fit."""
     numbers = [number for number in sorted(array.chunks) if number * array.chunk_shape[0] < steps]
     peak = partial(_brightest, array, steps)
     if not numbers or (brightest := peak(numbers[0])) is None:

@@ -14,7 +14,8 @@ from epistore.sources.source import Request
 
 
 def videos_folder(root: PurePosixPath) -> PurePosixPath | None:
-    """Only the recorder's own buffer has videos: a cache beside it holds their frames already."""
+    """The folder of a buffer's videos. Only the recorder's own buffer has one: a cache beside it
+    holds the frames already."""
     return root.parent / "videos" if root.name.lower().startswith("replay_buffer") else None
 
 

@@ -96,6 +96,7 @@ class EpisodeDecoder:
         return fields
 
     def _compare(self, leaf: Leaf, found: Field) -> None:
+        """Notes if a camera's images differ from what `features.json` declares."""
         declared = Field(dtype_named(leaf.dtype), leaf.shape)
         if found != declared and UNKNOWN not in leaf.shape:
             self._request.note(f"{leaf.key} is declared as {declared}, but its files hold {found}")
@@ -149,7 +150,8 @@ def _is_text(leaf: Leaf) -> bool:
 
 
 def _endings(is_terminal: Array) -> tuple[Array, Array]:
-    """The record is the episode's boundary: `is_last` may be never true, or true twice."""
+    """`terminated` and `truncated`. The record's end is the episode's, since `is_last` may never be
+    true, or be true twice."""
     terminated = is_terminal.astype(bool)
     truncated = np.zeros_like(terminated)
     truncated[-1] = ~terminated[-1]

@@ -32,9 +32,11 @@ class Leaf:
     """A NumPy name, "string" for text, or "binary" for strings that are not text."""
     shape: tuple[int, ...] = ()
     encoding: Encoding = "none"
-    """TFDS's own three; an image file; or text spelt as one integer per byte."""
+    """One of TFDS's own three, "image" for an image file, or "characters" for text with one integer
+    per byte."""
     lengths: tuple[int, ...] = ()
-    """Those of the sequences that it lies in, outermost first. The steps are one."""
+    """The lengths of the sequences that it lies in, outermost first. An episode's steps are such a
+    sequence."""
     optional: bool = False
     inferred: bool = False
 
@@ -52,13 +54,14 @@ class Leaf:
 
     @property
     def shapes_key(self) -> str | None:
-        """With one unknown dimension the size tells the shape. With more, it is stored."""
+        """The key under which a record stores each value's shape. None if at most one dimension is
+        unknown, since the size then tells it."""
         is_stored = self.encoding in ("bytes", "zlib") and self.shape.count(UNKNOWN) > 1
         return self._flat(f"{self.key}/shape") if is_stored else None
 
     @property
     def row_lengths_keys(self) -> list[str]:
-        """For each sequence inside another, outermost first."""
+        """The keys of the lengths of each sequence inside another, outermost first."""
         return self._row_lengths(f"{self.key}/value" if self.shapes_key else self.key)
 
     @property

@@ -81,7 +81,8 @@ class Rlds(Format):
 
 
 def _holds_episodes(file: File) -> bool:
-    """TensorBoard's logs, for one, are TFRecords too."""
+    """Whether a file's records are RLDS episodes. Other files, such as TensorBoard's logs, are
+    TFRecords too."""
     return is_tfrecord(file) and next(_samples([TfdsShard(file)]), None) is not None
 
 

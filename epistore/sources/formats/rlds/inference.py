@@ -22,7 +22,8 @@ _INSTRUCTION_IN_BYTES = "steps/observation/instruction", (512,)
 
 
 def step_count(example: Example) -> int:
-    """A record holds no shapes, but its flags have one value per step. Two outvote a wrong one."""
+    """An episode's number of steps. A record holds no shapes, but its flags have one value per
+    step, and two of them outvote a wrong one."""
     if lengths := [len(example[key]) for key in _FLAGS if key in example]:
         return max(lengths, key=lengths.count)
     if any(key.startswith(STEPS) for key in example):

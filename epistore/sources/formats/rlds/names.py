@@ -41,7 +41,7 @@ class TfdsShard:
     total: int | None = None
     """How many files the whole split has."""
     episodes: int | None = None
-    """How many `dataset_info.json` promises."""
+    """How many episodes `dataset_info.json` says that it has."""
 
 
 def is_data_name(file: File) -> bool:
@@ -75,7 +75,7 @@ def by_template(file: File, folder: PurePosixPath, info: DatasetInfo) -> TfdsSha
 
 
 def by_name(file: File) -> TfdsShard:
-    """As much as TFDS's default name tells."""
+    """What is known of a file from its name alone, if that is TFDS's default."""
     if found := _DEFAULT_NAME.fullmatch(file.path.name):
         split = found["split"].lower() if file.path.name.isupper() else found["split"]
         return TfdsShard(file, split, int(found["total"] or 0) or None)

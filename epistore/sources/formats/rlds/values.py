@@ -162,7 +162,8 @@ def _resolved(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
 
 
 def _inflated(strings: Array) -> Iterator[bytes]:
-    """`zlib.decompress` has no limit on its output, so a small record could fill the memory."""
+    """Each string decompressed. `zlib.decompress` has no limit on its output, so with it a small
+    record could fill the memory."""
     room = expansion_limit(sum(map(len, strings)))
     for string in strings:
         inflater = zlib.decompressobj()

@@ -40,12 +40,12 @@ TupleColumns = set[tuple[str, int]]
 
 @dataclass
 class ReadState:
-    """What reading a row depends on."""
+    """What reading a row depends on, and what the rows so far have shown."""
 
     policy: str | None
     request: Request
     tuples: TupleColumns = field(default_factory=set)
-    """It grows as rows are read."""
+    """The Tuple spaces that have been found so far."""
     policies: dict[str, None] = field(default_factory=dict)
     """Every policy met, wanted or not."""
 
@@ -63,8 +63,10 @@ class Batch:
     """Gives the file and the row that a step is in."""
     columns: FieldArrays
     labels: dict[str, list[Any]]
+    """The columns of `OWNER_KEYS`, with a value for each step."""
     first_step: int | None = None
-    """Only for a chunk of one episode, which has no column `t`."""
+    """The number of its first step. It is set only for a chunk of one episode, which has no column
+    `t`."""
     attrs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -244,10 +246,11 @@ def _for_each_step(label: Any, steps: int) -> Any:
 
 
 def _with_tuples(name: str, value: Any, steps: int, known: TupleColumns) -> Any:
-    """JSON writes a Tuple space as a list of its parts, which looks like a list of steps.
+    """The value with each Tuple space as a tuple. JSON writes one as a list of its parts, which
+    looks like a list of steps.
 
-    Where there are as many parts as steps, and they are alike, only other rows can tell. Those
-    must have as many parts, or one row with too few steps would have all others transposed.
+    Where there are as many parts as steps, and they are alike, only other rows can tell. Those must
+    have as many parts, or one row with too few steps would have all others transposed.
     """
     if isinstance(value, dict):
         return {k: _with_tuples(f"{name}/{k}", v, steps, known) for k, v in value.items()}

@@ -68,7 +68,7 @@ def _batches(state: dict[str, Any], place: str, reading: ReadState) -> list[Batc
 
 
 def _buffer_columns(name: str, buffer: dict[str, Any], place: str, wants: Wants) -> FieldArrays:
-    """Without the lookback, which repeats the end of the chunk before."""
+    """A buffer's arrays without its lookback, which repeats the end of the chunk before."""
     # Finalized data has arrays for leaves, so a list in it is a Tuple space.
     data = by_position(buffer["data"], list if buffer.get("finalized") else tuple)
     columns = stacked_columns(name, data, place, False, wants)

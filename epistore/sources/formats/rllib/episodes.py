@@ -99,6 +99,7 @@ class FileGroup(Unit):
 
 
 def _place(fragment: Fragment) -> str:
-    """A row may hold many episodes, so the row alone is not enough."""
+    """Where a fragment starts, for messages. A row may hold many episodes, so the policy and the
+    step are named too."""
     policy = "" if fragment.key.policy is None else f", policy {fragment.key.policy}"
     return f"{fragment.place}{policy}" + (f", step {fragment.offset}" if fragment.offset else "")

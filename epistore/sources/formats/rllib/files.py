@@ -37,7 +37,7 @@ _MAX_LINES = 1024
 
 
 def rllib_files(files: list[File]) -> list[File]:
-    """Those that hold RLlib's rows, and the damaged ones among them."""
+    """The files that hold RLlib's rows, and the damaged files among them."""
     verdicts = {file: _is_rllib(file) for file in files}
     homes = {(file.path.parent, file.suffix) for file, verdict in verdicts.items() if verdict}
     # A recording has a folder for each write, so a damaged file may be alone in its own.
@@ -55,7 +55,8 @@ def rllib_files(files: list[File]) -> list[File]:
 
 
 def in_recorded_order(files: list[File]) -> list[File]:
-    """JsonWriter's names sort by time, but an episode goes on in the same worker's next file."""
+    """The files with each worker's together. JsonWriter's names sort by time, but an episode goes
+    on in the same worker's next file."""
     ordered = []
     for folder, group in groupby(files, lambda f: f.path.parent if worker_of(f) else None):
         run = list(group)
@@ -95,7 +96,7 @@ def _by_worker(files: list[File]) -> list[File]:
 
 
 def _is_rllib(file: File) -> bool | None:
-    """None if it is too damaged to tell."""
+    """Whether a file holds RLlib's rows, or None if it is too damaged to tell."""
     if file.is_lfs_pointer:
         return None
     if file.suffix == ".parquet":

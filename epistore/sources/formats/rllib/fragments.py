@@ -30,7 +30,7 @@ class EpisodeKey(NamedTuple):
 
 @dataclass(slots=True)
 class FragmentSpan:
-    """All that joining needs to know of consecutive steps of one episode."""
+    """What is needed of a fragment to join it to others, without its arrays."""
 
     start: int | None
     """The number of the first step, if the source numbers them."""
@@ -168,7 +168,7 @@ def _span(columns: FieldArrays, start: int | None, bad_rows: int, may_skip: bool
 
 
 def _hash(value: Any) -> int:
-    """The same for 1 and 1.0, as JSON may give either."""
+    """A hash of an observation that is the same for 1 and 1.0, as JSON may give either."""
     if isinstance(value, str | bytes):
         return hash(value)
     return hash((value if value.dtype.kind == "c" else value.astype(np.float64)).tobytes())
@@ -181,7 +181,7 @@ class Track:
     spans: list[FragmentSpan] = field(default_factory=list)
 
     def admits(self, fragment: Fragment) -> bool:
-        """False if it starts another episode that has the same id."""
+        """Whether a fragment belongs to this episode, and not to another that has the same id."""
         new, last = fragment.span, self.spans[-1]
         if new.start is None or last.start is None or new.start >= last.stop:
             return not last.is_last
@@ -195,7 +195,7 @@ class Track:
         )
 
     def add(self, span: FragmentSpan) -> int:
-        """Returns where it went among the others."""
+        """Inserts a span in the order of steps, and returns its position."""
         at = len(self.spans)
         if span.start is not None:
             at = bisect(self.spans, span.start, key=lambda each: each.start or 0)

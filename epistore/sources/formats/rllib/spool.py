@@ -12,7 +12,7 @@ from epistore.io.file import File
 
 
 class SpooledTables(File):
-    """One Arrow stream for each table, end to end, since their schemas may differ."""
+    """A file of Arrow tables. Each is a stream of its own, since their schemas may differ."""
 
     @classmethod
     def of(cls, name: str, tables: Iterable[Any], folder: Path) -> Self:

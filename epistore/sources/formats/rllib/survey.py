@@ -218,7 +218,8 @@ class RllibSurvey:
 
 
 def _steps_repeated_by_folder(files: list[File], reading: ReadState) -> Counter[object]:
-    """Without a cap on rows per file, the recorder starts each folder with all of the last one."""
+    """How many steps at the start of each folder repeat the folder before. Without a cap on rows
+    per file, the recorder writes all of them again."""
     repeated: Counter[object] = Counter()
     folders = [(path, list(group)) for path, group in groupby(files, lambda f: f.path.parent)]
     for (_, before), (folder, after) in pairwise(folders):

@@ -40,7 +40,7 @@ _ALWAYS_READ = (*_SPACES, *BOUNDARY_COLUMNS, "rewards", "type", "seq_lens", "ite
 
 
 def is_rllib_table(file: File) -> bool | None:
-    """None if the file cannot be read."""
+    """Whether a Parquet file holds RLlib's rows, or None if it cannot be read."""
     try:
         with open_parquet(file) as parquet:
             schema = parquet.schema_arrow
@@ -71,7 +71,7 @@ def batches_of_parquet(file: File, reading: ReadState) -> Iterator[Batch | Sourc
 def batches_of_tables(
     file: File, tables: Iterable[Any], reading: ReadState
 ) -> Iterator[Batch | SourceError]:
-    """Takes `pyarrow.RecordBatch`es."""
+    """The batches in some `pyarrow.RecordBatch`es, with an error in place of each bad row."""
     start = 0
     for table in tables:
         convert = partial(_batches, file, table, start, reading)
@@ -95,7 +95,8 @@ def only_row(table: Any, place: str) -> dict[str, Any]:
 
 
 def _is_needed(field: Any, reading: ReadState) -> bool:
-    """A dropped column is not decoded, since it may be damaged. Some are always needed."""
+    """Whether a column has to be decoded. A dropped one is not, since it may be damaged, unless it
+    tells episodes apart."""
     is_group = pa.types.is_struct(field.type) or _extension(field)[0].endswith("pickled_object")
     return is_group or field.name in _ALWAYS_READ or reading.request.wants(field.name)
 
