@@ -85,7 +85,11 @@ class Augment:
         return f"Augment(crop={self._crop}, color={self._color})"
 
     def _augmented(self, key: str, frames: "Tensor", draws: Array) -> "Tensor":
-        """`draws` has five numbers from 0 to 1 a sample: two for the crop, and three for colour."""
+        """One camera's frames, cropped and recoloured.
+
+        `draws` has five numbers from 0 to 1 for each sample: two for the crop, and three for
+        colour.
+        """
         size = _cropped_size(self._crop, key, frames.shape)
         room = np.subtract(frames.shape[-3:-1], size) + 1
         result = _cropped(frames, (draws[:, :2] * room).astype(np.int64), size)

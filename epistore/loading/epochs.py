@@ -43,7 +43,7 @@ class EpochCounter:
         return self._epoch_of_fetcher[fetcher]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only a process that is being started can share the memory. Other copies count anew."""
+        """A worker that is being spawned shares the counts. Any other copy counts anew."""
         state = None if get_spawning_popen() is None else {"_shared": self._shared}
         return EpochCounter, (self._shared[0],), state
 

@@ -47,7 +47,7 @@ class LookaheadSettings(NamedTuple):
     lead: int
     """How many batches before its first sample a run may be loaded."""
     run: int
-    """For an order without runs of its own, so many neighbouring indices count as one."""
+    """The samples in a run. If the order has no runs, so many neighbouring indices make one."""
     holds_everything: bool
 
 

@@ -14,9 +14,10 @@ TEXT_STEP_BYTES = 64
 
 
 class Excerpt(NamedTuple):
+    """The episodes `first:stop` of a part, counted within that part."""
+
     part: int
     first: int
-    """This and `stop` are episodes, counted within the part."""
     stop: int
 
 

@@ -262,7 +262,7 @@ class Preprocessing:
         return self._sampler.layout[key]
 
     def _as_stored(self, name: str, values: Array) -> Array:
-        """In the store's dtype. Integers are rounded: scaling and undoing it leaves them off."""
+        """The values in the store's dtype. Integers are rounded, as scaling left them inexact."""
         dtype = self._inputs[name].stored.array_dtype if name in self._inputs else values.dtype
         if dtype.kind in "biu" and values.dtype != dtype:
             whole = np.rint(values) if values.dtype.kind == "f" else values

@@ -31,7 +31,7 @@ class Episodes(Protocol):
 
     @property
     def has_masked_steps(self) -> bool:
-        """If not, "masks" is true throughout and need not be read."""
+        """Whether any step may be masked. If not, "masks" need not be read."""
 
     def only(self, positions: Array) -> Self:
         """The episodes at these positions."""

@@ -26,7 +26,7 @@ def without_mask(key: str) -> str:
 
 
 def field_of(key: str, goals: Collection[str]) -> str:
-    """`frames/top` for `next/frames/top`, `<goal>/frames/top` and the masks of all three."""
+    """The field behind a key: `frames/top` for its next value, its goals and all their masks."""
     key = without_mask(key)
     first, _, rest = key.partition("/")
     return rest if rest and (first == "next" or (first in goals and rest not in GOAL_KEYS)) else key

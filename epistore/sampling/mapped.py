@@ -92,7 +92,7 @@ class MappedSampler(SamplerWrapper):
         return self.source.identity() + identity.of_keys(self.layout.keys() - self.implied_keys())
 
     def __getstate__(self) -> dict[str, Any]:
-        """By cloudpickle, so that a lambda reaches workers that are not forked."""
+        """The function goes by cloudpickle, so that a lambda reaches workers that are spawned."""
         import cloudpickle  # type: ignore[import-untyped]
 
         return vars(self) | {"function": cloudpickle.dumps(self.function)}

@@ -45,7 +45,7 @@ def rotate(quaternion: Array, vectors: Array) -> Array:
 
 
 def shorter_way(quaternion: Array) -> Array:
-    """Of the two quaternions of a rotation, the one with w >= 0."""
+    """The same rotation with w >= 0. A quaternion and its negative are one rotation."""
     return np.where(quaternion[..., 3:] < 0, -quaternion, quaternion)
 
 

@@ -54,7 +54,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def identity(self) -> bytes:
-        """Equal for the same samples of the same data, wherever the store lies. See `identity`."""
+        """Bytes that are equal for the same samples of the same data. See the module `identity`."""
 
     def steps_before(self, key: str) -> int:
         """How many of a key's steps come before the anchor. All, if they are aligned right."""

@@ -109,7 +109,10 @@ class Schedule:
 
     @property
     def _drops_last(self) -> bool:
-        """By default, not without a shuffle: the same samples would be dropped in every epoch."""
+        """Whether an epoch's last, smaller batch is dropped.
+
+        By default that takes a shuffle, or the same samples would be dropped in every epoch.
+        """
         by_default = self.world_size > 1 and self.is_shuffled
         return by_default if self.drop_last is None else self.drop_last
 

@@ -190,7 +190,7 @@ class WindowSampler(Sampler):
 
     @cached_property
     def _adders(self) -> dict[str, tuple[Callable[[Plan, FieldRequest], None], int | None]]:
-        """For each field, the function that adds it to a plan, and `_agent_of` it."""
+        """For each field, the function that adds it to a plan, and the agent that it belongs to."""
         return {name: (self._adder(name), self._agent_of(name)) for name in self.windows}
 
     def _agent_of(self, name: str) -> int | None:

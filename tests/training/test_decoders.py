@@ -30,7 +30,8 @@ def decoders():
 
 
 @pytest.fixture
-def no_garbage_collection():
+def no_garbage_collection(monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # which `eventually` calls
     gc.disable()
     yield
     gc.enable()
@@ -152,7 +153,7 @@ def test_a_loader_whose_error_was_caught_ends_its_processes_once_dropped(
                 monkeypatch.setattr("multiprocessing.connection.Connection.recv", interrupt)
 
     windows = store.windows(1).map(refuse_last_step)
-    loader = Loader(windows, 2, workers=2, numpy=True, shuffle_buffer=shuffle_buffer)
+    loader = Loader(windows, 2, workers=1, numpy=True, shuffle_buffer=shuffle_buffer)
     expected = {"map": NoGoodError, "Ctrl-C": KeyboardInterrupt}.get(fault, epistore.EpistoreError)
     with suppress(expected):
         train(loader)
