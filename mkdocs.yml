@@ -1,6 +1,7 @@
 # The manual as a site: `mkdocs serve` shows it, and `mkdocs build --strict` checks it.
 site_name: epistore
 hooks: [docs/hooks.py]
+extra_css: [site.css]
 exclude_docs: "*.py\n__pycache__/"
 
 theme:

@@ -125,4 +125,6 @@ def test_the_site_has_every_public_method_and_fetches_nothing(tmp_path):
     described = re.findall(r' id="epistore\.([\w.]+)"', (tmp_path / "api/index.html").read_text())
     assert set(PUBLIC) - set(described) == set()
     for page in tmp_path.rglob("*.html"):
-        assert not re.search(r'<(?:link|script|img)[^>]*="(?:https?:)?//', page.read_text())
+        html = page.read_text()
+        assert not re.search(r'<(?:link|script|img)[^>]*="(?:https?:)?//', html), page
+        assert "```" not in html, f"{page} has a broken block of code, which no test would run"
