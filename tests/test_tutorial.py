@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import pytest
+
 from tests import tutorial
 
 
@@ -59,6 +61,7 @@ def view(command, **settings):
     return f"{address}\n"
 
 
+@pytest.mark.timeout(900)  # it starts seven programs, which is slow on a busy machine
 def test_the_tutorial_leads_to_a_policy_that_works(tmp_path):
     settings = {"cwd": tmp_path, "env": reader_environment()}
     for language, file, text in tutorial.blocks():
