@@ -60,7 +60,6 @@ UPKEEP = ["compact", "merge", "add_field", "edit"]
 
 @pytest.fixture(params=[*INGESTS, *UPKEEP, "writer", "recording"])
 def change(request, tmp_path, small_tasks, monkeypatch):
-    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
     monkeypatch.setattr("epistore.ingesting.ingest._WORK_PER_COMMIT", 0)
     template, source = tmp_path / "template", tmp_path / "source"
     npz_source(tmp_path / "first", [1, 2])
@@ -151,7 +150,6 @@ def test_a_kill_or_a_power_cut_at_any_step(change, path, monkeypatch):
 
 
 def test_a_crash_while_parts_are_joined_and_then_a_lost_record(path, monkeypatch):
-    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
     monkeypatch.setattr("epistore.writing.joining._PARTS_PER_JOIN", 2)
     monkeypatch.setattr("epistore.writing.joining._GRACE_SECONDS", 0)
 
@@ -169,7 +167,6 @@ def test_a_crash_while_parts_are_joined_and_then_a_lost_record(path, monkeypatch
 
 
 def test_a_repair_that_fails_or_is_cut_off_can_be_run_again(path, tmp_path, monkeypatch):
-    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
     template = epistore.ingest([{"x": [1]}, {"x": [2]}], tmp_path / "template").path
     flip_bit(shard_of(template, "x"), 0)
     (template / "zarr.json").write_bytes(b"{")

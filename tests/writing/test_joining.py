@@ -12,14 +12,12 @@ from epistore.format.part import Part
 from epistore.reading.view import episodes_of
 from tests.expected import Expected, assert_holds
 from tests.stores import episode, flip_bit, record, record_of, shard_of
-from tests.writing.faulty_disk import FaultyDisk
 
 EPISODES = [Expected(episode(n, 1 + n % 3), attrs={"n": n}) for n in range(60)]
 
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())  # it does not really sync
     monkeypatch.setattr("epistore.writing.joining._PARTS_PER_JOIN", 4)
     monkeypatch.setattr("epistore.writing.joining._GRACE_SECONDS", 0)
 

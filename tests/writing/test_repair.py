@@ -13,7 +13,6 @@ from epistore import EpistoreError
 from epistore.cli.app import app
 from tests.expected import Expected, assert_holds, contents, files_of
 from tests.stores import episode, flip_bit, make_store, npz_source, record_of, shard_of, write
-from tests.writing.faulty_disk import FaultyDisk
 
 CHANGES = {
     "none": lambda path: None,
@@ -25,11 +24,6 @@ CHANGES = {
     ),
     "merge": lambda path: epistore.merge([path], path, append=True),
 }
-
-
-@pytest.fixture(autouse=True)
-def no_syncs(monkeypatch):
-    monkeypatch.setattr("epistore.format.disk.os", FaultyDisk())
 
 
 def mixed_store(path, codec="auto"):
