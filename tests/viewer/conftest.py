@@ -5,7 +5,9 @@ from playwright.sync_api import expect
 
 from tests.viewer.driving import LAPTOP, chromium, viewing
 
-expect.set_options(timeout=60_000)
+# Only a failing test waits this long. A busy machine takes most of a minute to give the findings.
+_PATIENCE_MS = 200_000
+expect.set_options(timeout=_PATIENCE_MS)
 
 
 @pytest.fixture(scope="package")
@@ -27,7 +29,7 @@ def serve():
 def visit(browser, serve):
     """Opens an address in a new tab. The page must throw nothing, and ask no other server."""
     context, faults = browser.new_context(viewport=LAPTOP), []
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(_PATIENCE_MS)
     context.on("weberror", lambda error: faults.append(error.error))
     context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
 

@@ -12,6 +12,8 @@ from epistore import EpistoreError
 from tests.stores import flip_bit, npz_source, record, record_of, shard_of
 from tests.writing.faulty_disk import FaultyDisk, full_at
 
+pytestmark = pytest.mark.timeout(900)  # each test runs its change a few hundred times
+
 
 @dataclass
 class Change:
@@ -26,14 +28,14 @@ class Change:
         if self.old is not None:
             shutil.copytree(self.template, path)
 
-    def check_and_finish(self, path):
+    def check_and_finish(self, path, allowed=None):
         """The store is the old one or the new one, and running the change again makes it new."""
         found = state(path)
-        assert found in (self.old, self.new)
+        assert found in (allowed or (self.old, self.new))
         finished = finished_parts(path)
         if found != self.new:
             self.run(path)
-        assert state(path) == self.new
+            assert state(path) == self.new
         assert finished <= {part["path"] for part in record_of(path)["parts"]}
 
 
@@ -106,13 +108,13 @@ def test_a_full_disk_at_any_step(change, path, monkeypatch, caplog):
                 change.run(path)
             except EpistoreError as error:
                 assert "No space left" in str(error)  # noqa: PT017
-                assert change.name not in UPKEEP or state(path) == change.old
+                allowed = [change.old] if change.name in UPKEEP else [change.old, change.new]
             else:
                 if disk.steps < step:
                     break
                 assert "the change is made" in caplog.text, "a failed step went unnoticed"
-                assert state(path) == change.new
-        change.check_and_finish(path)
+                allowed = [change.new]
+        change.check_and_finish(path, allowed)
     assert step > 40
 
 
