@@ -13,13 +13,7 @@ from epistore.core.errors import SourceError
 from epistore.core.rows import BLOCK_BYTES
 from epistore.io.file import File
 from epistore.sources.containers.arrays import ColumnTest, SourceArray
-from epistore.sources.containers.arrow import (
-    INFOS,
-    Block,
-    open_parquet,
-    read_table,
-    unpacked_bytes,
-)
+from epistore.sources.containers.arrow import INFOS, Block, open_parquet, read_table, unpacked_bytes
 from epistore.sources.containers.csv_layout import CSV_SUFFIXES
 from epistore.sources.containers.csv_tables import csv_blocks
 from epistore.sources.containers.lines import unpacked_suffix

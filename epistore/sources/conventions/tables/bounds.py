@@ -75,11 +75,8 @@ class BoundsFinder:
         named_keys = [key for key in options.ends if key != "none"]
         self._steps.require_arrays("ends", named_keys)
         # `-o ends=` names either flags, or one array of the row numbers at which episodes end.
-        end_rows = (
-            named_keys.pop()
-            if len(named_keys) == 1 and not self._is_per_step(named_keys[0])
-            else None
-        )
+        names_rows = len(named_keys) == 1 and not self._is_per_step(named_keys[0])
+        end_rows = named_keys.pop() if names_rows else None
         keys = named_keys if options.ends and not end_rows else self._flags.per_step_keys
         is_end = self._flags.ended(keys)
         cuts = self._cuts_from_options(end_rows)
@@ -135,8 +132,7 @@ class BoundsFinder:
                     cuts[f"{kind}={key}"] = self._edges_by(kind, key)
         if self._counter and len(edges := self._edges_by_counter(self._counter)) > 2:
             others = next(iter(cuts.values()), self._environment_edges)
-            # A counter need not start anew in every episode, so it only adds cuts to those of other
-            # marks.
+            # A counter may run on through some episodes, so it only adds to the other cuts.
             if len(np.setdiff1d(edges, np.union1d(others, self._environment_edges))):
                 cuts[f"starts={self._counter}"] = np.union1d(edges, others)
         return cuts

@@ -12,9 +12,7 @@ from epistore.core.rows import Array, Encoded, EncodedImages
 from epistore.io.file import File
 from epistore.sources.containers.video import Video
 from epistore.sources.conventions.tables.camera_plan import CamerasByField
-from epistore.sources.conventions.tables.cameras import (
-    TableCamera,
-)
+from epistore.sources.conventions.tables.cameras import TableCamera
 from epistore.sources.conventions.tables.matching import FrameMatcher, FrameMatches
 from epistore.sources.conventions.tables.order import id_keys
 from epistore.sources.conventions.tables.table import Table

@@ -106,7 +106,7 @@ def _layout_of(steps: StepArrays, note: Note) -> TableLayout:
     are plausible."""
     options = steps.options
     arrays = {k: a for k, a in steps.arrays.items() if a.shape and not isinstance(a, BadArray)}
-    actions, observed, rewards = (
+    actions, obs, rewards = (
         [arrays[key] for key in keys_of(role, arrays, options)]
         for role in (leading_role(options), "observations", "rewards")
     )
@@ -114,7 +114,7 @@ def _layout_of(steps: StepArrays, note: Note) -> TableLayout:
         return "numbered"
     if not actions or not actions[0].shape[0]:
         return "steps"
-    if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *observed[:1], *rewards))):
+    if actions[0].dtype == object and all(map(_is_ragged, (actions[0], *obs[:1], *rewards))):
         return "steps" if steps.is_episode else "episodes_first"
     if _may_be_one_step(actions[0], arrays):
         raise AmbiguousError(
@@ -122,16 +122,16 @@ def _layout_of(steps: StepArrays, note: Note) -> TableLayout:
             "Save an episode's steps together, or if the actions have a row for each step, use "
             "-o layout=steps."
         )
-    if not _may_be_stacked(actions[0], observed, rewards):
+    if not _may_be_stacked(actions[0], obs, rewards):
         return "steps"
     count, width = actions[0].shape[:2]
     marks = find_marks(arrays)
     flags = _end_flags(arrays, (count, width))
-    along_first, along_second = _mean_changes((observed or actions)[0])
+    along_first, along_second = _mean_changes((obs or actions)[0])
     has_lengths = "lengths" in marks and arrays[marks["lengths"]].shape == (count,)
     if has_lengths or (flags[:, -1].any() and not flags[:, :-1].any()):
         return "episodes_first"
-    is_longer = bool(observed) and observed[0].shape[1] == width + 1
+    is_longer = bool(obs) and obs[0].shape[1] == width + 1
     has_returns = any(_RETURNS.fullmatch(k) and a.shape == (count,) for k, a in arrays.items())
     if (is_longer or has_returns or 2 * along_second < along_first) and not steps.is_episode:
         if not flags[:, :-1].any() or options.cuts_episodes:
@@ -184,14 +184,14 @@ def _items_are_steps(group: PlainGroup, options: TableOptions) -> bool:
         if item.is_list or not has_role(leading_role(options), item.names(), options):
             continue
         arrays = item.arrays()
-        actions, observed, rewards = (
+        actions, obs, rewards = (
             [arrays[key].shape for key in keys_of(role, arrays, options)]
             for role in (leading_role(options), "observations", "rewards")
         )
         if not actions:
             continue
         if not actions[0] or not any(
-            shape and shape[0] - actions[0][0] in (0, 1) for shape in observed or actions
+            shape and shape[0] - actions[0][0] in (0, 1) for shape in obs or actions
         ):
             return True
         has_rewards = bool(rewards) and rewards[0][:1] == actions[0][:1]
@@ -200,7 +200,7 @@ def _items_are_steps(group: PlainGroup, options: TableOptions) -> bool:
         is_discrete = (
             arrays[next(iter(keys_of(leading_role(options), arrays, options)))].dtype.kind in "iu"
         )
-        if actions[0][0] > 1 and is_discrete and not rewards and observed and len(observed[0]) > 1:
+        if actions[0][0] > 1 and is_discrete and not rewards and obs and len(obs[0]) > 1:
             return False
         lengths.add(actions[0][0])
     return len(lengths) == 1
@@ -251,7 +251,7 @@ def _may_be_one_step(actions: SourceArray, arrays: Arrays) -> bool:
 
 
 def _may_be_stacked(
-    actions: SourceArray, observed: list[SourceArray], rewards: list[SourceArray]
+    actions: SourceArray, obs: list[SourceArray], rewards: list[SourceArray]
 ) -> bool:
     """Whether the arrays share their second axis as well as their first, as `(episodes, steps,
     ...)` would."""
@@ -259,9 +259,9 @@ def _may_be_stacked(
         return False
     if any(each.shape[1:2] != (width,) for each in rewards):
         return False
-    if observed and observed[0].shape[1:2] not in ((width,), (width + 1,)):
+    if obs and obs[0].shape[1:2] not in ((width,), (width + 1,)):
         return False
-    has_more_axes = bool(observed) and len(observed[0].shape) > 2
+    has_more_axes = bool(obs) and len(obs[0].shape) > 2
     return (
         bool(rewards) or len(actions.shape) > 2 or (has_more_axes and width >= _MIN_STACKED_STEPS)
     )

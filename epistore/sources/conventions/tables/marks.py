@@ -195,8 +195,6 @@ def _marks(keys: tuple[str, ...]) -> list[_MarkKey]:
     for key in keys:
         _, slash, agent = key.removeprefix("meta/").partition("/")
         for kind, pattern in _NAMES.items():
-            if re.fullmatch(pattern, mark_name(key)):
-                found += [_MarkKey(kind, key, slash + agent)] * (
-                    kind in END_FLAG_KINDS or not slash
-                )
+            if re.fullmatch(pattern, mark_name(key)) and (kind in END_FLAG_KINDS or not slash):
+                found.append(_MarkKey(kind, key, slash + agent))
     return found

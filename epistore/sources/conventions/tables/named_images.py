@@ -78,13 +78,13 @@ class ImageFinder:
         ranks = {
             folder: (
                 _common_start(folder[::-1], written[::-1]),
-                shared_depth,
-                len(words & {*folder[shared_depth:]}),
+                common,
+                len(words & {*folder[common:]}),
             )
             for folder in (*alike, *[home] * is_absolute)
             if not self._folders.get(folder, {}).keys().isdisjoint(names)
             and not self._is_of_another_table(
-                folder, written, shared_depth := _common_start(folder, home)
+                folder, written, common := _common_start(folder, home)
             )
         }
         best = [folder for folder, rank in ranks.items() if rank == max(ranks.values())]
@@ -96,17 +96,14 @@ class ImageFinder:
             )
         return self._folders[best[0]] if best else {}
 
-    def _is_of_another_table(
-        self, folder: PathParts, written: PathParts, shared_depth: int
-    ) -> bool:
+    def _is_of_another_table(self, folder: PathParts, written: PathParts, common: int) -> bool:
         """Whether a folder lies beside another table, or is `ep2/top` where the cells say
         `ep1/top`."""
         if any(
-            folder[:depth] in self._table_folders
-            for depth in range(shared_depth + 1, len(folder) + 1)
+            folder[:depth] in self._table_folders for depth in range(common + 1, len(folder) + 1)
         ):
             return True
-        pairs = zip(reversed(folder[shared_depth:]), reversed(written), strict=False)
+        pairs = zip(reversed(folder[common:]), reversed(written), strict=False)
         found, named = next((pair for pair in pairs if pair[0] != pair[1]), ("", "/"))
         return without_numbers(found) == without_numbers(named)
 

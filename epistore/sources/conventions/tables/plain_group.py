@@ -80,7 +80,7 @@ def _arrays_below(path: str, value: Any, place: str) -> Iterator[tuple[str, Sour
         for key, item in value.items():
             yield from _arrays_below(f"{prefix}{key}", item, place)
     elif isinstance(value, list | tuple):
-        yield from _columns_of_cells(path, value, place) if value else [(path, np.empty(0))]
+        yield from _columns(path, value, place) if value else [(path, np.empty(0))]
     elif isinstance(value, UnknownGlobal):
         yield path, BadArray(value.message)
     elif value is not None:
@@ -88,24 +88,20 @@ def _arrays_below(path: str, value: Any, place: str) -> Iterator[tuple[str, Sour
         yield path, value if is_array else np.asarray(value)
 
 
-def _columns_of_cells(
-    path: str, cells: Sequence[Any], place: str
-) -> Iterator[tuple[str, SourceArray]]:
+def _columns(path: str, cells: Sequence[Any], place: str) -> Iterator[tuple[str, SourceArray]]:
     """The arrays, by path, of a list with one cell for each row. Cells that are dicts give an array
     for each of their keys."""
     prefix = f"{path}/" if path else ""
     is_info = path.rpartition("/")[2] in ("info", "infos")  # its keys vary, so it stays JSON text
     if not is_info and all(isinstance(cell, dict) for cell in cells):
         for key in dict.fromkeys(key for cell in cells for key in cell):
-            yield from _columns_of_cells(f"{prefix}{key}", [cell.get(key) for cell in cells], place)
+            yield from _columns(f"{prefix}{key}", [cell.get(key) for cell in cells], place)
     elif path and not is_info and all(map(_is_list_of_dicts, cells)):
         by_key = [{key: [each.get(key) for each in cell] for key in cell[0]} for cell in cells]
-        yield from _columns_of_cells(path, by_key, place)
+        yield from _columns(path, by_key, place)
     elif not is_info and (gaps := [at for at, cell in enumerate(cells) if cell is None]):
         if (filler := _filler(cells)) is not None:
-            yield from _columns_of_cells(
-                path, [filler if cell is None else cell for cell in cells], place
-            )
+            yield from _columns(path, [filler if cell is None else cell for cell in cells], place)
         elif len(gaps) < len(cells):
             message = f"{place}, {path}: row {gaps[0]} has no value. Fill it in."
             yield path, BadArray(message, (len(cells),))
@@ -113,7 +109,7 @@ def _columns_of_cells(
         type(cell) in (tuple, list) and len(cell) == len(cells[0]) for cell in cells
     ):
         for position, parts in enumerate(zip(*cells, strict=True)):
-            yield from _columns_of_cells(str(position), parts, place)
+            yield from _columns(str(position), parts, place)
     else:
         try:
             column: SourceArray = columns_from("", cells, place, False, bool)[""]

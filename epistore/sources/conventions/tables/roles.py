@@ -136,7 +136,7 @@ def name_fields(steps: StepArrays, arrays: Arrays, note: Note) -> TransitionArra
             role, (p for p in patterns if not any(matches(key, p) for key in arrays))
         )
         of_role = {key: rest.pop(key) for key in keys}
-        next_key = (
+        next_of = (
             _next_keys(of_role, rest) if role == "observations" and not steps.has_final_row else {}
         )
         if len(joined := _keys_to_join(of_role, patterns)) > 1:
@@ -147,29 +147,27 @@ def name_fields(steps: StepArrays, arrays: Arrays, note: Note) -> TransitionArra
             )
             parts = {key: of_role.pop(key) for key in joined}
             series[joined[0]] = Series(name, _joined(place, parts), names=_dimension_names(parts))
-            if all(key in next_key for key in joined):
+            if all(key in next_of for key in joined):
                 nexts[joined[0]] = _joined(
-                    place, {next_key[k]: rest.pop(next_key[k]) for k in joined}
+                    place, {next_of[k]: rest.pop(next_of[k]) for k in joined}
                 )
             note(f"{name} is joined from {some_of(joined, 8)}. Choose others with -o {role}=")
         for key in of_role:
             array = _refuse_text_among_numbers(f"{place}, {key}", of_role[key])
-            inner_name = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
+            suffix = keys[key] if len(keys) > 1 or not keys[key].isdigit() else ""
             if role == "observations":
                 # Without a name of its own, it and the table's array `image` would both be
                 # `frames/image`.
-                inner_name = (
-                    key
-                    if not inner_name and "image" in rest and _is_camera(key, array)
-                    else inner_name
+                suffix = (
+                    key if not suffix and "image" in rest and _is_camera(key, array) else suffix
                 )
-                series[key] = Series.of_observation(inner_name, array, note)
+                series[key] = Series.of_observation(suffix, array, note)
             else:
                 series[key] = Series(
-                    f"{role}/{inner_name}" if inner_name and len(keys) > 1 else role, array
+                    f"{role}/{suffix}" if suffix and len(keys) > 1 else role, array
                 )
-            if key in next_key:
-                nexts[key] = rest.pop(next_key[key])
+            if key in next_of:
+                nexts[key] = rest.pop(next_of[key])
         renamed += [f"{key} as {series[key].name}" for key in of_role if key != series[key].name]
         if not keys and role == "observations":
             note("no array is named like observations. Say which are with -o observations=NAME")
@@ -226,7 +224,7 @@ def _next_keys(observed: Collection[str], others: Collection[str]) -> dict[str, 
             if _OBSERVATION_WORD.match(name)
         }
         pairs = ((key, loose.get(_OBSERVATION_WORD.sub("", key.lower()))) for key in observed)
-        found = {key: next_key for key, next_key in pairs if next_key}
+        found = {key: next_of for key, next_of in pairs if next_of}
     return found
 
 

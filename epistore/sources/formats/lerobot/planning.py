@@ -12,11 +12,7 @@ from epistore.sources.containers.arrow import open_parquet
 from epistore.sources.conventions.pixels import IMAGE_SUFFIXES
 from epistore.sources.conventions.units import Unreadable
 from epistore.sources.formats.lerobot.cameras import cameras_of, spans_of
-from epistore.sources.formats.lerobot.data_file import (
-    episodes_in,
-    linked_images,
-    row_groups,
-)
+from epistore.sources.formats.lerobot.data_file import episodes_in, linked_images, row_groups
 from epistore.sources.formats.lerobot.metadata import LeRobotMetadata
 from epistore.sources.formats.lerobot.run import LeRobotUnit, PlannedEpisode
 from epistore.sources.formats.lerobot.scores import scores_of

@@ -13,6 +13,7 @@ from epistore.io.file import File
 from epistore.io.listing import Listing
 from epistore.sources.containers.json_lines import is_cut_in_first_line
 from epistore.sources.conventions.columns import Schema, SchemaSurvey
+from epistore.sources.conventions.units import each_episode
 from epistore.sources.formats.maze.images import images_for, is_image_archive, read_image
 from epistore.sources.formats.maze.table import EpisodeLines, LineStart, episodes_of
 from epistore.sources.source import Format, Request, SourceEpisode, Unit
@@ -142,11 +143,8 @@ class _MazeUnit(Unit):
 
     def read(self, request: Request) -> Iterator[SourceEpisode | SourceError]:
         episodes = episodes_of(self.files[0], self.run.start, request)
-        for episode in islice(episodes, self.episodes):
-            try:
-                yield episode.error or self._stored(episode, request)
-            except SourceError as error:
-                yield error
+        own = islice(episodes, self.episodes)
+        yield from each_episode(lambda each: each.error or self._stored(each, request), own)
 
     def _stored(self, episode: EpisodeLines, request: Request) -> SourceEpisode:
         stored = self.schema.episode(episode.pieces, request)
