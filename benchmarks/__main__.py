@@ -1,4 +1,4 @@
-"""Runs each workload for epistore, the limit and the peers, and writes the docs' figures."""
+"""Writes docs/figures.md anew, or with --only prints some tables or further measurements."""
 
 import argparse
 import os
@@ -12,12 +12,11 @@ from benchmarks import (
     checked_video,
     checks,
     checksums,
-    codecs,
+    exporting,
     feeding,
     gpu,
     ingesting,
     labels,
-    lerobot,
     many_parts,
     past_memory,
     recording,
@@ -33,17 +32,18 @@ from benchmarks import (
     video,
     viewer,
 )
+from benchmarks.figures import arrays, others
+from benchmarks.figures import video as video_figures
 from benchmarks.isolated import ROOT
 
+FIGURES = video_figures.video, video_figures.codecs, arrays.arrays, others.others, feeding.feeding
 SECTIONS = {
     section.__name__: section
     for section in (
-        codecs.codecs,
-        video.video,
-        video.long_groups,
+        *FIGURES,
+        video.writing_video,
         checked_video.checked_video,
-        lerobot.lerobot,
-        feeding.feeding,
+        exporting.exporting,
         past_memory.buffered_video,
         past_memory.larger_than_memory,
         checksums.checksums,
@@ -52,14 +52,10 @@ SECTIONS = {
         gpu.gpu,
         serving.frames,
         serving.jpeg,
-        serving.pusht,
         serving.vectors,
         sequences.sequences,
         release.against_release,
-        small_rows.transitions,
-        small_rows.priorities,
         sampling.relative_mix,
-        sampling.goals,
         robot.preprocessing,
         robot.augment,
         small_rows.statistics,
@@ -84,19 +80,18 @@ def parse_options():
     add = parser.add_argument
     add("footage", nargs="?", type=Path, help="a video or a store to take frames from")
     add("--only", nargs="+", choices=SECTIONS, help="run only these sections")
-    add("--write", action="store_true", help="with --only: also put them on the figures page")
     add("--lossy-peers", action="store_true", help="also LeRobot and stable-worldmodel")
     add("--pusht", type=Path, help="Diffusion Policy's PushT replay buffer")
     add(
         "--video-source", type=Path, action="append", default=[], help="a dataset to time ingest on"
     )
-    add("--work", type=Path, help="keep the data here, on a real disk, for further runs (70 GB)")
+    add("--work", type=Path, help="keep the data here, on a real disk, for further runs (30 GB)")
     add("--seconds", type=float, default=1.5, help="timed per trial")
     add(
         "--rounds",
         type=int,
         default=3,
-        help="of epistore and the limit, of which the median counts; tripled for vectors",
+        help="of which the median counts",
     )
     add("--size", type=float, default=1, help="a share of the data, to try the command out")
     options = parser.parse_args()
@@ -112,16 +107,17 @@ def main():
         scratch = options.work or stack.enter_context(tempfile.TemporaryDirectory(dir=os.curdir))
         options.work = Path(scratch).resolve()
         options.work.mkdir(parents=True, exist_ok=True)
-        writes = options.size == 1 and (options.write or not options.only)
-        for name in options.only or SECTIONS:
+        sections = []
+        for name in options.only or [figure.__name__ for figure in FIGURES]:
             if (section := SECTIONS[name](options)) is None:
                 print(f"{name}: skipped, for want of its data or hardware\n")
                 continue
             print(section.markdown(), end="\n\n", flush=True)
-            if writes:
-                report.write_page(ROOT / "docs" / "figures.md", [section], options.footage)
-            if writes and section.title == codecs.TITLE:
-                codecs.draw(ROOT / "docs" / "speed.png", section)
+            sections.append(section)
+        if options.size == 1 and options.lossy_peers and options.pusht and not options.only:
+            report.write_page(ROOT / "docs", sections, options)
+        elif not options.only:
+            print("docs/figures.md is left as it is: it needs --lossy-peers, --pusht and all data.")
 
 
 if __name__ == "__main__":

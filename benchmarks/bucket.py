@@ -49,7 +49,7 @@ def bucket(options):
         isolated(small_epoch, f"{server.url}/small.zarr", work / "cache-small", options.size)
         fetched = server.take_counts()[1] / small
         targets.append(Target("short raw episodes: bytes fetched / stored", fetched, at_most=1.2))
-        for name, what in (("new", ""), ("released", ", as the first release wrote them")):
+        for name, what in (("new", ""), ("released", ", as 0.1 wrote them")):
             seconds = isolated(opening, f"{server.url}/{name}.zarr", work / f"cache-{name}")
             targets.append(Target(f"opening {parts} parts{what}: s", seconds))
             targets.append(Target("its requests", server.take_counts()[0]))

@@ -1,6 +1,5 @@
 """What loading video costs a trainer: its interpreter's lock, and its process's time."""
 
-import os
 import time
 from itertools import islice
 from statistics import median
@@ -12,7 +11,7 @@ import epistore
 from benchmarks import footage
 from benchmarks.data import warm
 from benchmarks.isolated import in_turns
-from benchmarks.report import Section, Target
+from benchmarks.report import Section, Table, Target
 from benchmarks.trial import timed_turns
 
 _BUSY = 0.7
@@ -81,7 +80,7 @@ def feeding(options):
         "640x480 AV1 at 224x224": (large, (224, 224), 16),
         "96x96 h264": (small, None, 64),
     }
-    targets, seconds = [], options.seconds
+    rows, targets, seconds = [], [], options.seconds
     for label, video in videos.items():
         warm(video[0])
         settings = ("loader", 1), ("loader", 2), ("stock", 1), ("stock", 2), ("buffered", 2)
@@ -103,17 +102,19 @@ def feeding(options):
         trainers = {kind: (time_lost, (kind, *video, step, seconds / 4), None) for kind in gains}
         turns = in_turns(trainers, 3 * options.rounds)
         lost = {kind: median(each[kind] for each in turns) for kind in gains}
+        rows += [
+            (
+                label,
+                name,
+                f"{lost[kind]:.1%}",
+                f"{rates[kind, 2] * video[2]:,.0f}",
+                f"{gains[kind]:.2f}",
+            )
+            for kind, name in (("loader", "`Loader`"), ("stock", "DataLoader"))
+        ]
         targets += [
             Target(f"{label}: trainer's time lost, Loader", lost["loader"], at_most=0.05),
-            Target(f"{label}: trainer's time lost, DataLoader", lost["stock"]),
-            Target(f"{label}: windows/s, Loader with 2 workers", rates["loader", 2] * video[2]),
-            Target(f"{label}: windows/s, DataLoader with 2", rates["stock", 2] * video[2]),
-            Target(
-                f"{label}: 2 workers / 1, Loader",
-                gains["loader"],
-                None if is_large else 1.8,
-            ),
-            Target(f"{label}: 2 workers / 1, DataLoader", gains["stock"]),
+            Target(f"{label}: 2 workers / 1, Loader", gains["loader"], None if is_large else 1.8),
             *(
                 Target(
                     f"{label}: trainer's share of all processor time{how}",
@@ -126,7 +127,7 @@ def feeding(options):
     about = (
         "Two frames a window, fully shuffled, in batches of 16 and of 64. The trainer is a loop of "
         f"tiny torch calls, whose step keeps one worker {_BUSY:.0%} busy. Its lost time is what "
-        "it spends fetching a batch, or waiting for a core or for the interpreter's lock. "
-        f"The buffer is {_BUFFER}. The machine has {os.cpu_count()} cores."
+        "it spends fetching a batch, or waiting for a core or for the interpreter's lock."
     )
-    return Section("What video costs the trainer", about, targets)
+    head = "video", "loader", "trainer's time lost", "windows/s, 2 workers", "2 workers / 1"
+    return Section("What video costs the trainer", about, targets, Table(head, rows, 2))

@@ -1,9 +1,12 @@
 """The peers that store lossy pixels. They pin another torch, so they have their own environment."""
 
+import os
+
 import numpy as np
 
 from benchmarks.reader import Reader
 
+LEROBOT = "0.7.1"
 ACTION_STEPS = 16
 _FPS = 30
 _REPOSITORY, _CAMERA = "local/bench", "observation.images.top"
@@ -57,18 +60,15 @@ class LeRobot(Reader):
             dataset.save_episode()
         dataset.finalize()
 
+    def settings(self):
+        steps = {_CAMERA: self.window, "action": self.action_steps()}
+        times = {name: (np.arange(count) / _FPS).tolist() for name, count in steps.items()}
+        return {"delta_timestamps": times, "video_backend": "torchcodec", "return_uint8": True}
+
     def batches(self):
         from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-        steps = {_CAMERA: self.window, "action": self.action_steps()}
-        times = {name: (np.arange(count) / _FPS).tolist() for name, count in steps.items()}
-        dataset = LeRobotDataset(
-            _REPOSITORY,
-            self.path,
-            delta_timestamps=times,
-            video_backend="torchcodec",
-            return_uint8=True,
-        )
+        dataset = LeRobotDataset(_REPOSITORY, self.path, **self.settings())
         workers = {"persistent_workers": True, "multiprocessing_context": self.context}
         return self.from_dataloader(dataset, **(workers if self.workers else {}))
 
@@ -81,6 +81,23 @@ class LeRobotVideo(LeRobot):
 
     def action_steps(self):
         return ACTION_STEPS
+
+
+class LeRobotStreaming(LeRobotVideo):
+    """The reader of `lerobot-train --dataset.streaming=true`, here on local files."""
+
+    modules = ()  # LeRobot reads HF_LEROBOT_HOME as it is imported
+
+    def batches(self):
+        os.environ["HF_LEROBOT_HOME"] = str(self.data.folder / "lerobot_home")  # for its index
+        from lerobot.datasets import StreamingLeRobotDataset
+        from torch.utils.data import DataLoader
+
+        shards = max(1, self.workers)
+        dataset = StreamingLeRobotDataset(
+            _REPOSITORY, self.path, repeat=True, max_num_shards=shards, **self.settings()
+        )
+        return iter(DataLoader(dataset, self.batch, num_workers=self.workers))
 
 
 class LeRobotLongGroups(LeRobotVideo):

@@ -43,6 +43,8 @@ class Auto(Loader):
 
 
 class Jpeg(Auto):
+    stores_in = "jpeg.zarr"
+
     def episodes(self):
         for episode in self.data.episodes():
             yield episode | {"frames/top": list(map(jpeg, episode["frames/top"]))}

@@ -6,7 +6,6 @@ import shutil
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -14,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import epistore
-from benchmarks import footage, lossy_peers, video
+from benchmarks import footage
 from benchmarks.checksums import checking_from_disk
 from benchmarks.data import evict, size_of
 from benchmarks.isolated import isolated, peak_memory
@@ -70,18 +69,15 @@ def decode_in_order(folder):
 
 def buffered_video(options):
     targets = []
-    for label, encoding, frames, of_decoding, of_lerobot in [
-        ("AV1, 2 frames", "av1", 2, 0.75, 3.7),
-        ("AV1, 8 frames", "av1", 8, None, 10),
-        ("H.264 with a keyframe every 133, 2 frames", "h264", 2, 0.5, None),
+    for label, encoding, frames, of_decoding in [
+        ("AV1, 2 frames", "av1", 2, 0.75),
+        ("AV1, 8 frames", "av1", 8, None),
+        ("H.264 with a keyframe every 133, 2 frames", "h264", 2, 0.5),
     ]:
         source, path = (
             footage.lerobot_source(options, encoding),
             footage.kept_store(options, encoding),
         )
-        if has_peer := options.lossy_peers and of_lerobot:  # then all read what LeRobot wrote
-            workload = replace(video.video_workload(options), window=frames)
-            source, path = workload.prepare(lossy_peers.LeRobotVideo), workload.prepare(video.Kept)
         ours = isolated(epoch, path, frames, 16, BUFFER, None, 2)
         in_order = isolated(decode_in_order, source)
         targets += [
@@ -90,10 +86,6 @@ def buffered_video(options):
             Target(f"{label}: the same, second epoch", ours["last_rate"] / in_order),
             Target(f"{label}: GB of memory gained", ours["gained"] / 1e9),
         ]
-        if has_peer:
-            lerobot = workload.run("LeRobot", lossy_peers.LeRobotVideo, CORES).rate
-            targets.append(Target(f"{label}: / LeRobot", ours["rate"] / lerobot, of_lerobot))
-            targets.append(Target(f"{label}: the same, second epoch", ours["last_rate"] / lerobot))
     about = (
         f'About 6,000 frames of kept 640x480 video in a Loader with `shuffle_buffer="{BUFFER}"`, '
         "batch 16. Two whole epochs, from opening the store and with the buffer empty. "

@@ -13,10 +13,9 @@ class PerWindow(Reader):
     """A map-style dataset that opens its file in each worker and slices one window at a time."""
 
     modules = ("torch",)
-    epoch = LONG_EPOCH
 
     def __len__(self):
-        return max(len(self.starts), self.epoch)
+        return max(len(self.starts), LONG_EPOCH)
 
     def __getitem__(self, index):
         self.arrays = self.arrays or self.open()
@@ -38,10 +37,6 @@ class Memmap(PerWindow):
         # The collate copies each slice anyway, so a copy before it would only slow this peer.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return {name: np.asarray(array) for name, array in self.data.arrays().items()}
-
-
-class MemmapShortEpochs(Memmap):
-    epoch = 0
 
 
 class H5py(PerWindow):

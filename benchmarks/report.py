@@ -2,10 +2,13 @@
 
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from textwrap import fill
 
+import epistore
 from epistore.core.machine import usable_cores
 
 
@@ -30,64 +33,72 @@ class Target:
 
 
 @dataclass
+class Table:
+    head: tuple[str, ...]
+    rows: list
+    text_columns: int = 1
+    """The others hold numbers, and are aligned to the right."""
+
+    def markdown(self):
+        rule = ["---" if at < self.text_columns else "--:" for at in range(len(self.head))]
+        lines = [self.head, rule, *self.rows] if self.rows else []
+        return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def table_of(results):
+    """All that was measured of some readers."""
+    head = "reader", "workers", "windows/s", "CPU µs/window", "PSS MB", "first batch ms", "disk MB"
+    rows = [
+        (
+            r.name,
+            "auto" if r.workers is None else r.workers,
+            f"{r.rate:,.0f}",
+            f"{r.cpu * 1e6:,.{int(r.cpu < 1e-4)}f}",
+            f"{r.pss / 1e6:,.0f}",
+            f"{r.first_batch * 1e3:,.0f}",
+            f"{r.disk / 1e6:,.0f}",
+        )
+        for r in results
+    ]
+    return Table(head, rows)
+
+
+@dataclass
 class Section:
     title: str
     about: str
-    targets: list[Target]
-    results: list = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    table: Table | None = None
+    draw: Callable[[Path], None] | None = None
+    """Saves the section's chart."""
 
     def markdown(self, with_targets=True):
-        head = (
-            "reader",
-            "workers",
-            "windows/s",
-            "CPU µs/window",
-            "PSS MB",
-            "first batch ms",
-            "disk MB",
-        )
-        rows = [
-            (
-                r.name,
-                "auto" if r.workers is None else r.workers,
-                f"{r.rate:,.0f}",
-                "" if r.cpu is None else f"{r.cpu * 1e6:,.{int(r.cpu < 1e-4)}f}",
-                "" if r.pss is None else f"{r.pss / 1e6:,.0f}",
-                "" if r.first_batch is None else f"{r.first_batch * 1e3:,.0f}",
-                f"{r.disk / 1e6:,.0f}",
-            )
-            for r in self.results
-        ]
-        shown = slice(None if with_targets else 2)
-        figures = [target.row()[shown] for target in self.targets]
-        targets = _table(("figure", "measured", "target", "")[shown], figures)
-        return "\n\n".join(
-            filter(None, [f"## {self.title}", self.about, _table(head, rows), targets])
-        )
+        rows = [target.row() for target in self.targets if with_targets]
+        targets = Table(("figure", "measured", "target", ""), rows)
+        tables = [table.markdown() for table in (self.table, targets) if table]
+        return "\n\n".join(filter(None, [f"## {self.title}", fill(self.about, 110), *tables]))
 
 
-def write_page(page: Path, sections, footage):
-    """Sections that were not measured stay as they are, and new ones go last."""
+def write_page(docs: Path, sections, options):
     packages = ", ".join(
         f"{name} {version(name)}" for name in ("numpy", "torch", "av", "torchrl", "h5py", "zarr")
     )
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    head = (
-        "# Measured figures\n\n"
-        "`tools/bench` writes this page; [Performance](performance.md) gives the method.\n\n"
-        f"{usable_cores()} cores of {_processor()}, {memory:.0f} GiB, {platform.system()}, "
-        f"Python {platform.python_version()}, {packages}. "
-        f"Frames: {f'`{footage.name}`' if footage else 'made up'}."
+    machine = (
+        f"One run of epistore {epistore.__version__} on {usable_cores()} cores of {_processor()} "
+        f"with {memory:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
+        f"{packages}. Each speed is the median of {options.rounds} rounds. epistore's rows use its "
+        "`Loader` unless they say otherwise. [Performance](performance.md#method) gives the "
+        "method, and this command writes the page anew:"
     )
-    texts = [f"## {text.strip()}" for text in page.read_text().split("\n## ")[1:]]
-    texts += [section.markdown(with_targets=False) for section in sections]
-    by_title = {text.partition("\n")[0]: text for text in texts}
-    page.write_text("\n\n".join([head, *by_title.values()]) + "\n")
-
-
-def _table(head, rows):
-    lines = [head, ["---", *["--:"] * (len(head) - 1)], *rows] if rows else []
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    footage = f"{options.footage.name} " if options.footage else ""
+    command = f"```console\n$ tools/bench {footage}--lossy-peers --pusht {options.pusht.name}\n```"
+    texts = [section.markdown(with_targets=False) for section in sections]
+    page = "\n\n".join(["# Measured figures", fill(machine, 110), command, *texts])
+    (docs / "figures.md").write_text(f"{page}\n")
+    for section in sections:
+        if section.draw:
+            section.draw(docs / "speed.png")
 
 
 def _processor():

@@ -6,7 +6,7 @@ import epistore
 from benchmarks import ours, serving
 from benchmarks.data import Data
 from benchmarks.reader import Reader
-from benchmarks.report import Section, Target
+from benchmarks.report import Section, Target, table_of
 from benchmarks.trial import Workload
 
 DISCOUNT = 0.99
@@ -78,23 +78,5 @@ def relative_mix(options):
         "A mix with relative actions",
         "Two sources, each with its own statistics. Windows of 8 frames of 224x224, batch 32.",
         [Target("with Relative and a normaliser / plain", changed.rate / plain.rate, 0.9)],
-        [plain, changed],
-    )
-
-
-def goals(options):
-    data, results, targets = serving.vector_workload(options).data, [], []
-    for batch in (256, 1024):
-        entries = (f"epistore, batch {batch}", GoalLoader), (f"NumPy, batch {batch}", NumpyGoals)
-        own, peer = Workload(data, 1, batch, options.seconds).in_turns(
-            *entries, rounds=options.rounds
-        )
-        results += [own, peer]
-        targets.append(Target(f"epistore / NumPy, batch {batch}", own.rate / peer.rate, 1))
-    return Section(
-        "Goals",
-        "Transitions of 17 observations and 6 actions with HIQL's two goals, against OGBench's "
-        "rule in plain NumPy. That draws with replacement, and makes no masks.",
-        targets,
-        results,
+        table_of([plain, changed]),
     )

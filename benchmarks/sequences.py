@@ -3,7 +3,7 @@
 import epistore
 from benchmarks import footage, limits, ours
 from benchmarks.data import Data
-from benchmarks.report import Section, Target
+from benchmarks.report import Section, Target, table_of
 from benchmarks.serving import CORES, LOADER
 from benchmarks.trial import Workload
 
@@ -22,4 +22,4 @@ def sequences(options):
     limit, loader = workload.in_turns(*entries, rounds=options.rounds)
     about = f"{workload.data.bounds[-1]:,} raw frames in 8 parts, batch 16."
     targets = [Target("Loader / limit", loader.rate / limit.rate, 0.9)]
-    return Section("Sequences of 64 frames of 64x64", about, targets, [limit, loader])
+    return Section("Sequences of 64 frames of 64x64", about, targets, table_of([limit, loader]))

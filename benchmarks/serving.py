@@ -1,17 +1,16 @@
-"""Shuffled windows from a warm cache: epistore, the limit and the peers in turn."""
+"""Shuffled windows from a warm cache: epistore against the limit."""
 
 import numpy as np
 
-import epistore
-from benchmarks import footage, limits, lossy_peers, ours, peers
+from benchmarks import footage, limits, ours
 from benchmarks.data import Data
-from benchmarks.report import Section, Target
+from benchmarks.report import Section, Target, table_of
 from benchmarks.trial import Workload
 from epistore.core.machine import usable_cores
 
 CORES = usable_cores()
 LOADER, STOCK = "epistore Loader", "epistore in a DataLoader"
-LIMIT, MEMMAP = "limit: np.take", "np.memmap"
+LIMIT = "limit: np.take"
 
 
 def camera_workload(options):
@@ -38,119 +37,64 @@ def vector_workload(options):
     return Workload(Data.write(options.work / "vectors", episodes), 20, 256, options.seconds)
 
 
-def exact_peers(workload):
-    return [
-        workload.run(name, reader, 0, CORES)
-        for name, reader in (
-            (MEMMAP, peers.Memmap),
-            ("TorchRL", peers.TorchRl),
-            ("h5py", peers.H5py),
-            ("zarr-python", peers.Zarr),
-            ("torch.load per episode", peers.TorchLoad),
-        )
-    ]
+_VARIANTS = (f"{LOADER} (a view)", ours.View), (f"{LOADER} (a mix of two)", ours.Mix)
 
 
-def best(results):
-    return max(result.rate for result in results)
-
-
-def variants(loader, view, mix):
+def _variant_targets(loader, view, mix):
     return [
         Target("through a view / whole store", view.rate / loader.rate, 0.9),
         Target("two-store mix / one store", mix.rate / loader.rate, 0.85),
     ]
 
 
-VARIANTS = (f"{LOADER} (a view)", ours.View), (f"{LOADER} (a mix of two)", ours.Mix)
-
-
 def frames(options):
     workload = camera_workload(options)
-    entries = (LIMIT, limits.Take, CORES), (LOADER, ours.Loader), (STOCK, ours.Stock, 2)
-    own = workload.in_turns(*entries, (STOCK, ours.Stock, 8), *VARIANTS, rounds=options.rounds)
-    limit, loader, *stock, view, mix = own
-    others = exact_peers(workload)
-    if options.lossy_peers:
-        others.append(workload.run("stable-worldmodel, lossy JPEG", lossy_peers.Lance, 0, CORES))
-        others.append(workload.run("LeRobot, lossy AV1", lossy_peers.LeRobot, 0, CORES))
-    memmap = [workload.run(f"{MEMMAP} (same DataLoader)", peers.Memmap, n) for n in (2, 8)]
-    short = [
-        workload.run(f"{name} (short epochs)", reader, 2)
-        for name, reader in ((STOCK, ours.StockShortEpochs), (MEMMAP, peers.MemmapShortEpochs))
-    ]
+    entries = (
+        (LIMIT, limits.Take, CORES),
+        (LOADER, ours.Loader),
+        (STOCK, ours.Stock, 2),
+        (STOCK, ours.Stock, 8),
+        (f"{STOCK} (short epochs)", ours.StockShortEpochs, 2),
+    )
+    results = workload.in_turns(*entries, *_VARIANTS, rounds=options.rounds)
+    limit, loader, two, eight, short, view, mix = results
     targets = [
         Target("Loader / limit", loader.rate / limit.rate, 0.85),
-        Target("Loader / best peer", loader.rate / best(others), 5),
+        Target("DataLoader, 2 workers / limit", two.rate / limit.rate, 0.8),
+        Target("DataLoader, 8 workers / limit", eight.rate / limit.rate, 0.7),
+        Target("short epochs, 2 workers / limit", short.rate / limit.rate),
+        *_variant_targets(loader, view, mix),
     ]
-    for ours_in, theirs_in, wanted in zip(stock, memmap, (0.8, 0.7), strict=True):
-        label = f"DataLoader, {ours_in.workers} workers"
-        targets.append(Target(f"{label} / limit", ours_in.rate / limit.rate, wanted))
-        targets.append(Target(f"{label} / np.memmap in it", ours_in.rate / theirs_in.rate, 5))
-    targets.append(Target("short epochs, 2 workers / limit", short[0].rate / limit.rate))
     about = (
         f"{workload.data.bounds[-1]:,} raw frames, batch 32. A short epoch is one pass over them, "
         "after which the DataLoader starts its workers anew."
     )
-    targets += variants(loader, view, mix)
-    return Section("8 frames of 224x224", about, targets, own + others + memmap + short)
+    return Section("8 frames of 224x224", about, targets, table_of(results))
 
 
 def vectors(options):
     workload = vector_workload(options)
     entries = (
-        (LIMIT, limits.Take, 1),
         ("np.take, drawing its indices", limits.TakeAndDraw, 1),
         (LOADER, ours.Loader),
         (f"{LOADER} (64 commits)", ours.ManyCommits),
+        (STOCK, ours.Stock, 0),
     )
     # More rounds than elsewhere, since these rates vary most from one to the next.
-    own = workload.in_turns(*entries, *VARIANTS, rounds=3 * options.rounds)
-    limit, drawing, loader, commits, view, mix = own
-    others = [workload.run(STOCK, ours.Stock, 0, CORES), *exact_peers(workload)]
+    results = workload.in_turns(*entries, *_VARIANTS, rounds=3 * options.rounds)
+    drawing, loader, commits, stock, view, mix = results
     targets = [
-        Target("Loader / limit", loader.rate / limit.rate),
         Target("Loader / np.take, drawing its indices", loader.rate / drawing.rate, 0.9),
-        Target("DataLoader / np.take, drawing its indices", others[0].rate / drawing.rate, 0.35),
-        Target("Loader / TorchRL", loader.rate / others[2].rate, 2),
+        Target("DataLoader / np.take, drawing its indices", stock.rate / drawing.rate, 0.35),
         Target("64 commits / one commit", commits.rate / loader.rate, 0.5),
-        *variants(loader, view, mix),
+        *_variant_targets(loader, view, mix),
     ]
     about = f"{workload.data.bounds[-1]:,} steps, batch 256. Only epistore also makes masks."
-    return Section("20 steps of 17 + 6 floats", about, targets, own + others)
+    return Section("20 steps of 17 + 6 floats", about, targets, table_of(results))
 
 
 def jpeg(options):
-    workload = jpeg_workload(options)
     entries = ("limit: simplejpeg", limits.SimpleJpeg, CORES), (LOADER, ours.Jpeg)
-    limit, loader = workload.in_turns(*entries, rounds=options.rounds)
-    tf_data = workload.run("tf.data over RLDS", peers.TfData)
-    targets = [
-        Target("Loader / limit", loader.rate / limit.rate, 0.85),
-        Target("Loader / tf.data", loader.rate / tf_data.rate),
-    ]
-    about = "Batch 32. tf.data shuffles within a buffer of 1,000 windows and decodes less exactly."
-    return Section("4 JPEG frames of 360x640", about, targets, [limit, loader, tf_data])
-
-
-def pusht(options):
-    if options.pusht is None:
-        return None
-    store = epistore.ingest(options.pusht, options.work / "pusht.zarr")
-    camera = next(name for name in store.fields if name.startswith("frames/"))
-    read = (store.read(index) for index in range(options.scaled(len(store))))
-    episodes = ({"frames/top": each[camera], "actions": each["actions"]} for each in read)
-    workload = Workload(Data.write(options.work / "pusht", episodes), 8, 32, options.seconds)
-    entries = (f'{LOADER}, codec="auto"', ours.Auto), (f'{LOADER}, codec="raw"', ours.Loader)
-    auto, raw = workload.in_turns(*entries, rounds=options.rounds)
-    others = exact_peers(workload)
-    stored = epistore.open(workload.prepare(ours.Auto))
-    pairs = enumerate(workload.data.episodes())
-    exact = [np.array_equal(stored.read(i)["frames/top"], e["frames/top"]) for i, e in pairs]
-    targets = [
-        Target("share of episodes that are bit-exact", np.mean(exact), 1),
-        Target("raw size / auto size", raw.disk / auto.disk, 5),
-        Target("auto / best peer on raw data", auto.rate / best(others), 1),
-    ]
-    about = f"Diffusion Policy's PushT set, {store.fields[camera]}, 8 a window, batch 32."
-    return Section("Real PushT frames", about, targets, [auto, raw, *others])
+    limit, loader = results = jpeg_workload(options).in_turns(*entries, rounds=options.rounds)
+    targets = [Target("Loader / limit", loader.rate / limit.rate, 0.85)]
+    return Section("4 JPEG frames of 360x640", "Batch 32.", targets, table_of(results))

@@ -74,19 +74,6 @@ def time_transitions(path, seconds):
     return rates_in_turns({"epistore": ours, "NumPy": indexing, "cpprb": replay}, seconds)
 
 
-def transitions(options):
-    rates = isolated(time_transitions, rl_store(options), options.seconds)
-    targets = [
-        Target("million transitions/s, Loader", rates["epistore"] / 1e6),
-        Target(
-            "Loader / NumPy indexing of arrays in memory", rates["epistore"] / rates["NumPy"], 1
-        ),
-        Target("Loader / cpprb", rates["epistore"] / rates["cpprb"], 1),
-    ]
-    about = "17 + 6 floats, batch 256, into torch tensors. Only epistore also makes masks."
-    return Section("One-step transitions", about, targets)
-
-
 def time_priorities(path, seconds):
     store = epistore.open(path)
     priorities = np.random.default_rng(0).random(BATCH) + 0.1
@@ -105,16 +92,6 @@ def time_priorities(path, seconds):
             yield batch
 
     return rates_in_turns({"epistore": ours, "cpprb": replay}, seconds)
-
-
-def priorities(options):
-    rates = isolated(time_priorities, rl_store(options), options.seconds)
-    targets = [
-        Target("million transitions/s, Loader", rates["epistore"] / 1e6),
-        Target("Loader / cpprb", rates["epistore"] / rates["cpprb"], 0.5),
-    ]
-    about = "The same transitions, drawn by weight. Each batch's weights are set anew."
-    return Section("Prioritised replay", about, targets)
 
 
 def time_statistics(path, values, width):

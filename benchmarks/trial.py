@@ -1,10 +1,12 @@
 """Timing one reader at one setting."""
 
 import importlib
+import os
 import shutil
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -44,8 +46,12 @@ class Workload:
         if reader.stores_in != "flat" and not finished.exists():
             shutil.rmtree(path, ignore_errors=True)
             self._call(write, reader, 0)
+            os.sync()  # or the writing would go on during a trial
             finished.touch()
         return path
+
+    def size_of(self, reader):
+        return size_of(self.prepare(reader))
 
     def run(self, name, reader, *workers):
         """The reader's best result over these numbers of workers."""
@@ -74,6 +80,26 @@ class Workload:
             workers,
         )
         return isolated(function, spec, *more, python=python)
+
+
+@dataclass
+class Trial:
+    """One reader on one workload. Its first run also finds its best number of workers."""
+
+    workload: Workload
+    reader: type
+    workers: Sequence[int | None] = (None,)
+
+    def __call__(self):
+        best = self.workload.run(self.reader.__name__, self.reader, *self.workers)
+        self.workers = [best.workers]
+        return best.rate
+
+
+def median_rates(trials, rounds):
+    """Each trial's median over some rounds, so that a slow minute hits them all alike."""
+    runs = [{key: trial() for key, trial in trials.items()} for _ in range(rounds)]
+    return {key: statistics.median(run[key] for run in runs) for key in trials}
 
 
 def timed_turns(batches, seconds):
