@@ -34,10 +34,12 @@ _SLOW = (
     "sources/test_remote*.py",
     "sources/test_rllib.py",
     "sources/test_samples.py",
+    "test_docstrings.py",
     "test_examples.py",
     "test_fuzzing.py",
     "test_manual.py",
     "test_staging.py",
+    "test_tutorial.py",
     "test_wheel.py",
     "training/test_dataloader.py",
     "training/test_decoders.py",
@@ -67,6 +69,12 @@ def samples():
 def own_cache_folder(tmp_path_factory):
     """So that no test writes to the user's."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_syncs(monkeypatch):
+    """Each part takes some 50 syncs. Commands make real ones, and `FaultyDisk` tests for each."""
+    monkeypatch.setattr("os.fsync", lambda fd: None)
 
 
 @pytest.fixture

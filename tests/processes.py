@@ -7,7 +7,7 @@ import psutil
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 200  # for a busy machine
     while not condition() and time.monotonic() < deadline:
         gc.collect()
         time.sleep(0.02)

@@ -44,6 +44,7 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = T
                 raise error
     finally:
         waiting.clear()
+        error = None  # or its traceback and this frame would keep each other, and all callers' data
     return [results[number] for number in range(len(items))]
 
 
