@@ -91,7 +91,8 @@ def edit(
             names={field: text.split(",") if text else None for field, text in dimensions.items()},
         )
     say_committed(store, notes)
-    say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
+    if trims or rename or drop_field:  # other edits leave next to nothing behind
+        say(f"Once no job reads the old state, `epistore clean {path}` frees its space.")
 
 
 def _attrs(settings: list[str], store: Store) -> dict[int, dict[str, Any]]:

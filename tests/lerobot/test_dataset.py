@@ -107,7 +107,8 @@ def test_meta_is_that_of_the_source(store, source):
         values = values[..., None, None] / 255 if key == CAMERA else values
         expected = {"mean": values.mean(0), "std": values.std(0), "max": values.max(0)}
         for name, wanted in (expected | {"q10": np.quantile(values, 0.1, 0)}).items():
-            np.testing.assert_allclose(meta.stats[key][name], wanted, atol=1e-9, strict=True)
+            assert np.shape(meta.stats[key][name]) == np.shape(wanted)
+            np.testing.assert_allclose(meta.stats[key][name], wanted, atol=1e-9)
         assert meta.stats[key]["count"].tolist() == [30]
 
 

@@ -247,7 +247,8 @@ def test_statistics_are_true(version, length, path, out):
         for key, values, error in [("action", actions, 1e-9), (builder.CAMERA, pixels, 0.01)]:
             expected = {"mean": values.mean(0), "std": values.std(0), "count": [len(actions)]}
             for name, wanted in (expected | {"q90": np.quantile(values, 0.9, 0)}).items():
-                np.testing.assert_allclose(stats[key][name], wanted, atol=error, strict=True)
+                assert np.shape(stats[key][name]) == np.shape(wanted)
+                np.testing.assert_allclose(stats[key][name], wanted, atol=error)
 
 
 def test_the_command_exports_a_store_at_a_url(path, out, web, monkeypatch):

@@ -36,6 +36,7 @@ def test_image_files_are_frames_whatever_dtype_is_declared(root, path, dtype):
     assert_same(epistore.ingest(root, path).read(1)["frames/range"][2], depth[..., None])
 
 
+@pytest.mark.skipif(not hasattr(pa, "json_"), reason="this pyarrow cannot write such a file")
 @pytest.mark.parametrize("drop", [(), "language_persistent"])
 def test_subtasks_come_from_the_language_column(root, path, drop):
     def messages(call):

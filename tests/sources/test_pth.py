@@ -105,6 +105,7 @@ def test_the_machine_and_the_packing_change_nothing(load, content):
     assert_same(load(content()), BASE.numpy())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch cannot write such a file")
 def test_a_file_without_checksums_is_read(load):
     torch.serialization.set_crc32_options(False)
     try:

@@ -39,7 +39,7 @@ def test_joints_are_less_the_last_step_of_their_reference(path, tmp_path, option
     batch, expected = plain.map(relative)[:], plain[:]
     for row, (number, step) in enumerate(zip(batch["episode"], batch["step"], strict=True)):
         for own, other in pairs.items():
-            expected["actions"][row, :, own] -= store.read(number)["state"][step, other]
+            expected["actions"][row, :, own] -= store.read(number)["state"][step, [other]]
         expected["masks/actions"][row] &= step != 2
     np.testing.assert_equal(batch, expected)
 
