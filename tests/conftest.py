@@ -22,7 +22,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # tests of Ctrl-C need it to arrive, in this process and in those that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_HEAVY = "botocore|gcsfs|gymnasium|huggingface_hub|jax|minari|ray|s3fs|tensorflow\\w*|torch"
+_HEAVY = "accelerate|cpprb|gym_pusht|jax|lightning|minari|mkdocs|tensorflow_datasets|torchrl"
 # `--quick` leaves out these files, which start servers, trainers or many processes, or run long
 # searches. Of every other test it runs the first few cases.
 _SLOW = (
@@ -90,7 +90,7 @@ def small_tasks(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--skip-missing", action="store_true", help="skip what needs a heavy package")
+    parser.addoption("--skip-missing", action="store_true", help="skip what needs another tool")
     parser.addoption("--quick", action="store_true", help="run a selection of about two minutes")
 
 

@@ -98,7 +98,8 @@ def test_zarr_reads_pixels_and_decodes_only_what_it_is_asked_for(stores, decoded
     assert len(decoded) == 1
     for key in (np.s_[...], np.s_[3:14:5, 2:9, :, 1], np.s_[-1, 5], np.s_[[13, 2, 2]]):
         assert_same(array[key], expected[key])
-    assert_same(array.oindex[[5, 1], 3, [0, 7]], expected[[5, 1], 3][:, [0, 7]])
+    if zarr.__version__ not in ("3.1.4", "3.1.5"):  # which fail on a number among lists
+        assert_same(array.oindex[[5, 1], 3, [0, 7]], expected[[5, 1], 3][:, [0, 7]])
     assert_same(array.vindex[[5, 1], 3, [0, 7], 0], expected[[5, 1], 3, [0, 7], 0])
 
 
