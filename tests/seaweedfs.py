@@ -19,6 +19,7 @@ _SERVICES = ("master", "volume", "filer", "s3")
 def running(folder):
     """The port of its S3 service, and a botocore client for that."""
     import botocore.config
+    import botocore.handlers
     import botocore.session
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -43,6 +44,8 @@ def running(folder):
         aws_secret_access_key=SECRETS["testing"],
         config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
     )
+    # After an empty upload with "Expect: 100-continue", some botocores hang on the next one.
+    client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
 
     def is_ready():
         """The first upload makes the bucket, and may wait 15 s for the server to settle."""

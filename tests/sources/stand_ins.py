@@ -135,7 +135,7 @@ def hub(monkeypatch):
             "HF_TOKEN_PATH": os.devnull,
         }
         for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setattr(constants, name, value, raising=name != "HF_HUB_DISABLE_XET")
         monkeypatch.setenv("HF_ENDPOINT", server.url)  # for other processes
         for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE", "HF_TOKEN_PATH"):
             monkeypatch.setenv(name, str(settings[name]))

@@ -6,8 +6,10 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from contextlib import suppress
+from multiprocessing.connection import Connection
 
 import numpy as np
 import psutil
@@ -141,8 +143,10 @@ def test_a_loader_whose_error_was_caught_ends_its_processes_once_dropped(
             raise NoGoodError(step=39)
         return batch
 
-    def interrupt(_):
-        raise KeyboardInterrupt
+    def interrupt(connection, receive=Connection.recv):
+        if threading.current_thread() is threading.main_thread():  # the only one that Ctrl-C hits
+            raise KeyboardInterrupt
+        return receive(connection)
 
     def train(loader):
         for _ in loader.forever():
@@ -150,7 +154,7 @@ def test_a_loader_whose_error_was_caught_ends_its_processes_once_dropped(
                 for process in decoders():
                     process.kill()
             if fault == "Ctrl-C":
-                monkeypatch.setattr("multiprocessing.connection.Connection.recv", interrupt)
+                monkeypatch.setattr(Connection, "recv", interrupt)
 
     windows = store.windows(1).map(refuse_last_step)
     loader = Loader(windows, 2, workers=1, numpy=True, shuffle_buffer=shuffle_buffer)
