@@ -87,9 +87,10 @@ def write_page(docs: Path, sections, options):
     machine = (
         f"One run of epistore {epistore.__version__} on {usable_cores()} cores of {_processor()} "
         f"with {memory:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
-        f"{packages}. Each speed is the median of {options.rounds} rounds. epistore's rows use its "
-        "`Loader` unless they say otherwise. [Performance](performance.md#method) gives the "
-        "method, and this command writes the page anew:"
+        f"{packages}. A speed is the median of {options.rounds} rounds or more. "
+        "epistore's rows use its `Loader` unless they say otherwise. "
+        "[Performance](performance.md#method) gives the method, and "
+        "this command writes the page anew:"
     )
     footage = f"{options.footage.name} " if options.footage else ""
     command = f"```console\n$ tools/bench {footage}--lossy-peers --pusht {options.pusht.name}\n```"
