@@ -45,7 +45,7 @@ def levels(frames):
 
 
 def summary(batch, seed=0):
-    """As for the first release, with each frame's size and greys in place of its pixels."""
+    """As for release 0.1, with each frame's size and greys in place of its pixels."""
     cameras = [key for key in batch if "frames/" in key and not key.startswith("masks/")]
     coarse = {key: levels(batch[key]) for key in cameras}
     sizes = {f"size of {key}": np.array(batch[key].shape) for key in cameras}
