@@ -15,6 +15,7 @@ from epistore.core.colours import frame_pixels, video_field
 from epistore.core.fields import Field
 from epistore.core.resize import Resize
 from epistore.core.rows import Array, Encoded
+from epistore.core.video_crop import cropped
 
 if TYPE_CHECKING:
     from av import VideoCodecContext, VideoFrame
@@ -178,9 +179,10 @@ class _ClipDecoder:
         raise ClipError("a frame is missing")
 
     def pixels(self, frame: "VideoFrame", resize: Resize | None) -> Array:
-        # The conversion scales whole frames only, so a crop would be off by part of a pixel.
-        if resize is not None and resize.fit != "crop" and not self._is_depth:
-            return self._scaled(frame, resize)
+        if resize is not None and not self._is_depth:
+            part = cropped(frame, resize, self._orientation) if resize.fit == "crop" else frame
+            if part is not None:
+                return self._scaled(part, resize)
         pixels = self._orientation.apply(frame_pixels(frame, self._coded, self._reformatter))
         if resize is not None:
             pixels = resize.apply(pixels, np.empty(resize.field(self._coded).shape, pixels.dtype))

@@ -27,7 +27,7 @@ from tests.expected import assert_same
 from tests.format import every_video
 from tests.format.every_video import FROZEN, POSITIONS
 from tests.format.test_h264 import smooth_frames
-from tests.sources.videos import moving_frames, write_video
+from tests.sources.videos import beside_a_table, moving_frames, write_video
 from tests.stores import encoded, record_of, write
 
 TOP = "frames/top"
@@ -133,8 +133,27 @@ def test_frames_are_resized_much_as_raw_ones_are(tmp_path, fit, size):
     found, expected = (s.windows(3, resize=size, fit=fit)[0][TOP] for s in (video, raw))
     assert np.abs(np.asarray(found).astype(int) - np.asarray(expected)).mean() < 2.5
     assert_same(np.asarray(found).any(-1), np.asarray(expected).any(-1))
-    if fit == "crop":
-        assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {"pixels": "yuv420p", "colorspace": "bt709"},
+        {"pixels": "yuvj420p"},
+        {"pixels": "yuv422p"},
+        {"pixels": "yuv444p"},
+        {"pixels": "yuv420p10le", "chroma_sample_location": "center"},
+        {"pixels": "gray"},
+    ],
+    ids=str,
+)
+def test_a_crop_has_the_colours_of_the_whole_frame(tmp_path, path, encoding):
+    beside_a_table(tmp_path / "set", moving_frames(3, (400, 480)), **encoding)
+    store = epistore.ingest(tmp_path / "set", path, codec="keep", workers=0)
+    whole = store.windows(3)[0][TOP]
+    found = store.windows(3, resize=(400, 400), fit="crop")[0][TOP]
+    # At the edges, colours may be interpolated without the neighbours that were cut off.
+    assert_same(found[:, :, 4:-4], whole[:, :, 44:436])
 
 
 def test_shrinking_is_antialiased(path):

@@ -51,6 +51,17 @@ def test_kept_frames_are_resized_after_the_turn(tmp_path, fit):
     assert np.abs(raw - kept).mean() < 15  # a wrong turn gives over 30
 
 
+@pytest.mark.parametrize("size", [(64, 64), (64, 63), (64, 62), (64, 32)])
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_a_crop_of_kept_frames_takes_the_same_pixels_as_one_of_raw_frames(tmp_path, matrix, size):
+    shown = tagged_source(tmp_path / "set", matrix)
+    size = size if shown.shape[1] == 64 else size[::-1]  # so that nothing is scaled
+    top, left = ((whole - part) // 2 for whole, part in zip(shown.shape[1:3], size, strict=True))
+    store = epistore.ingest(tmp_path / "set", tmp_path / "kept", codec="keep", workers=0)
+    found = store.windows({"frames/top": 6}, resize=size, fit="crop")[0]["frames/top"]
+    assert_same(found, shown[:, top : top + size[0], left : left + size[1]])
+
+
 def test_turned_video_stays_format_3_through_upkeep(tmp_path, path):
     shown = tagged_source(tmp_path / "set", CLOCKWISE)
     epistore.ingest(tmp_path / "set", path, codec="keep")

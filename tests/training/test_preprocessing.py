@@ -380,15 +380,16 @@ def test_it_runs_where_only_numpy_and_pillow_are_installed(robots, tmp_path):
     np.testing.assert_allclose(results["actions"], robots["small"][1][0]["actions"][:4], atol=1e-5)
 
 
+@pytest.mark.parametrize("fit", ["stretch", "crop"])
 @pytest.mark.parametrize("size", [(224, 224), (96, 96)])
-def test_resized_video_is_close_to_what_the_robot_sees(samples, tmp_path, size):
+def test_resized_video_is_close_to_what_the_robot_sees(samples, tmp_path, size, fit):
     clip = samples / "footage/droid_ep2_exterior.mp4"  # the finest detail among the samples
     (tmp_path / "source").mkdir()
     shutil.copy(clip, tmp_path / "source/0.mp4")
     frames = decode_video(clip)
     np.savez(tmp_path / "source/0.npz", actions=np.zeros((len(frames), 2)))
     store = epistore.ingest(tmp_path / "source", tmp_path / "store", codec="keep", workers=0)
-    windows = store.windows({"frames/image": [0]}, resize=size)
+    windows = store.windows({"frames/image": [0]}, resize=size, fit=fit)
     robot = windows.preprocessing()
     seen = np.stack([robot.observe({"frames/image": frame})["frames/image"] for frame in frames])
     assert 0 < abs(seen.astype(int) - windows[:]["frames/image"]).mean() < 1.5
