@@ -188,15 +188,24 @@ def _check_same_order(name: str, found: tuple[str, ...], expected: tuple[str, ..
             )
 
 
+def named_like(fields: Mapping[str, Field], others: Mapping[str, Field]) -> dict[str, Field]:
+    """These fields, where each that has no names of dimensions takes those in `others`.
+
+    A store keeps the first names that it is given, so that every later order can be checked.
+    """
+    return {
+        name: dataclasses.replace(field, names=others[name].names)
+        if field.names is None and others.get(name, field).names
+        else field
+        for name, field in fields.items()
+    }
+
+
 def notes_on_names(found: Mapping[str, Field], expected: Mapping[str, Field]) -> list[str]:
-    """What to say of fields that fit. A store has the names of its first episode."""
+    """What to say of fields that fit, but do not have the same names of dimensions."""
     notes = []
     for name, field in found.items():
-        if field.names == (kept := expected.get(name, field).names):
-            continue
-        if kept is None:
-            notes.append(f"{name}: the earlier episodes do not name its dimensions, so none does")
-        else:
-            how = "do not name its dimensions" if field.names is None else "use other names"
-            notes.append(f"{name}: some episodes {how}; the first episode's names stand for all")
+        if field.names != (kept := expected.get(name, field).names):
+            how = "use other names" if field.names and kept else "do not name its dimensions"
+            notes.append(f"{name}: some episodes {how}; the first names given stand for all")
     return notes

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from epistore.core.fields import TASKS, TEXT, Field, check_names, check_same_fields
+from epistore.core.fields import TASKS, TEXT, Field, check_names, check_same_fields, named_like
 from epistore.format.record import PartEntry, Record, to_entries, to_fields
 
 
@@ -42,4 +42,4 @@ def joined(record: Record, fields: Mapping[str, Field], parts: Iterable[PartEntr
     known = to_fields(record.fields)
     new = labels_beyond(fields, known)
     parts = with_blanks(record.parts, new) + with_blanks(parts, labels_beyond(known, fields))
-    return replace(record, fields=record.fields + to_entries(new), parts=parts)
+    return replace(record, fields=to_entries(named_like(known, fields) | new), parts=parts)

@@ -13,7 +13,7 @@ import numpy as np
 
 from epistore.core.episode import NamingField, ValidEpisode
 from epistore.core.errors import SourceError, some_of
-from epistore.core.fields import check_same_fields
+from epistore.core.fields import check_same_fields, named_like
 from epistore.core.progress import Progress
 from epistore.core.rows import Array, EncodedImages, Rows, blocks_of, to_array
 from epistore.ingesting.plan import IngestPlan, Source, UnitSpan, make_plan
@@ -136,6 +136,7 @@ class _SourceInspection:
         self.finals.update(episode.final)
         tally.add_episode(json.loads(episode.attrs_json), episode.length)
         check_same_fields(episode.fields, tally.fields)
+        tally.fields = named_like(tally.fields, episode.fields)
         digest, kept = EpisodeDigest(episode.masks), _WaitingEpisode(episode.masks, {}, {})
         for name, rows in episode.rows.items():
             with NamingField(name):

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from epistore.core.errors import StoreError, UsageError
-from epistore.core.fields import Field
+from epistore.core.fields import Field, named_like
 from epistore.core.progress import LISTENER, Progress, unreported
 from epistore.format import disk
 from epistore.format.part import Part
@@ -48,8 +48,9 @@ def merge_stores(
         fields = to_fields(transaction.record.fields)
         for source, record in stores:
             if record.parts:
-                check_fits(str(source), to_fields(record.fields), fields)
-                fields = to_fields(record.fields) | fields
+                own = to_fields(record.fields)
+                check_fits(str(source), own, fields)
+                fields = own | named_like(fields, own)
         transaction.prepare()
         merged, ingests = transaction.record, list(transaction.record.ingests)
         done, total = 0, sum(entry.episodes for _, record in stores for entry in record.parts)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from epistore.core.episode import ValidEpisode
 from epistore.core.errors import EpisodeError
-from epistore.core.fields import Field, notes_on_names
+from epistore.core.fields import Field, named_like, notes_on_names
 from epistore.core.rows import blank_rows
 from epistore.format.widening import check_joinable, labels_beyond
 from epistore.writing.encoding import Encoder
@@ -47,10 +47,14 @@ class EpisodePipeline:
         if not self.episodes:
             self._encoder.note_if_unused(episode.fields)
         self.parts.add(self._encoder.encode(episode))
-        for line in notes_on_names(episode.fields, self.fields):
-            self._note(line)
-        self.fields = self.fields or episode.fields
+        self.take_names(episode.fields)
         self.episodes += 1
+
+    def take_names(self, fields: dict[str, Field]) -> None:
+        """Take in the names of dimensions that no episode has given so far, and note any others."""
+        for line in notes_on_names(fields, self.fields):
+            self._note(line)
+        self.fields = named_like(self.fields or fields, fields)
 
     def widen(self, fields: dict[str, Field]) -> None:
         """Take in the labels among these fields that no episode has had so far."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from epistore.core.episode import Episode, ValidEpisode, checked_fps, validate
 from epistore.core.errors import EpisodeError, StoreError, UsageError, counted
-from epistore.core.fields import Field, notes_on_names
+from epistore.core.fields import Field
 from epistore.core.progress import log_note
 from epistore.format.record import PartEntry, to_fields
 from epistore.format.widening import check_joinable, joined, labels_beyond, with_blanks
@@ -284,9 +284,7 @@ class Writer:
                 check_joinable(fields, self._pipeline.fields)
             except EpisodeError as error:
                 raise self._about_the_next_episode(error) from error
-            for line in notes_on_names(fields, self._pipeline.fields):
-                self._note(line)
-            self._pipeline.fields = self._pipeline.fields or fields
+            self._pipeline.take_names(fields)
             self._pipeline.widen(fields)
             self._commit(with_blanks([part], labels_beyond(self._pipeline.fields, fields)))
 

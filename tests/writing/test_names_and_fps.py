@@ -65,14 +65,52 @@ def test_another_order_is_refused_by_ingest_append_and_merge(tmp_path, path, sma
 
 @pytest.mark.parametrize(
     ("first", "second", "note"),
-    [(None, XY, "so none does"), (XY, None, "do not name"), (XY, ("x", "b"), "other names")],
+    [(None, XY, "do not name"), (XY, None, "do not name"), (XY, ("x", "b"), "other names")],
 )
-def test_a_store_keeps_the_names_of_its_first_episode(path, caplog, first, second, note):
+def test_a_store_keeps_the_first_names_that_it_is_given(path, caplog, first, second, note):
     caplog.set_level("INFO", "epistore")
     epistore.ingest([named(first)], path)
     store = epistore.ingest([named(second)], path, append=True)
-    assert (len(store), store.fields["actions"].names) == (2, first)
+    assert (len(store), store.fields["actions"].names) == (2, XY)
     assert note in caplog.text
+
+
+def add_each(path, orders):
+    with epistore.Writer(path) as writer:
+        for names in orders:
+            writer.add(named(names))
+
+
+def ingest_all(path, orders):
+    epistore.ingest(map(named, orders), path)
+
+
+def append_each(path, orders):
+    for number, names in enumerate(orders):
+        epistore.ingest([named(names)], path, append=number > 0)
+
+
+def record_each(path, orders):
+    for number, names in enumerate(orders):
+        options = {"append": number > 0, "names": names and {"actions": names}}
+        with epistore.Writer(path, **options) as writer, writer.episode() as episode:
+            episode.add({"actions": np.zeros(2)})
+
+
+def merge_all(path, orders):
+    stores = [
+        epistore.ingest([named(names)], path.with_name(f"part{number}")).path
+        for number, names in enumerate(orders)
+    ]
+    epistore.merge(stores, path)
+
+
+@pytest.mark.parametrize("join", [add_each, ingest_all, append_each, record_each, merge_all])
+def test_orders_are_compared_also_after_episodes_without_names(tmp_path, join):
+    join(tmp_path / "same/store", [None, XY, XY])
+    assert epistore.open(tmp_path / "same/store").fields["actions"].names == XY
+    with pytest.raises(EpistoreError, match="'y' is number 0, not 1"):
+        join(tmp_path / "crossed/store", [None, XY, ("y", "x")])
 
 
 @pytest.mark.parametrize("names", [["x"], "xy", [1, 2], {"x", "y"}])
