@@ -23,15 +23,19 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _HEAVY = "accelerate|cpprb|gym_pusht|jax|lightning|minari|mkdocs|tensorflow_datasets|torchrl"
-# `--quick` leaves out these files, which start servers, trainers or many processes, or run long
-# searches. Of every other test it runs the first few cases.
+# `--quick` leaves out these files, which start servers, trainers, TensorFlow or many processes, or
+# run long searches. Of every other test it runs the first few cases.
 _SLOW = (
     "cli/test_commands.py",
+    "format/test_video.py",
+    "inspection/test_findings.py",
     "on_ray",
     "reading/test_by_url.py",
+    "reading/test_checking.py",
     "reading/test_cluster.py",
     "reading/test_damage.py",
     "sources/test_remote*.py",
+    "sources/test_rlds*.py",
     "sources/test_rllib.py",
     "sources/test_samples.py",
     "test_docstrings.py",
@@ -45,6 +49,7 @@ _SLOW = (
     "training/test_decoders.py",
     "training/test_other_frameworks.py",
     "training/test_pusht_policy.py",
+    "training/test_sequences.py",
     "training/test_trainers.py",
     "viewer",
     "writing/test_faults.py",
