@@ -1,7 +1,5 @@
 """The Loader: batches in a resumable order."""
 
-import math
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,12 +17,11 @@ from epistore.loading.lookahead import lookahead_settings
 from epistore.loading.ordering import Ordering
 from epistore.loading.pipeline import Pipeline, ReadyBatch
 from epistore.loading.ranks import Ranks
+from epistore.loading.waiting import WaitingShare
 from epistore.loading.workers import Parallelism
 from epistore.sampling.weights import Weights
 
 BatchTransform = Callable[[dict[str, Any], int], Any]
-
-_WAITING_MEMORY_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -32,26 +29,6 @@ class _Loop:
     """One `for` or `forever()`. Only the latest moves the position that is saved."""
 
     is_endless: bool
-
-
-class _WaitingShare:
-    """The share of time spent waiting for batches, as a moving average over the time in loops."""
-
-    def __init__(self) -> None:
-        self._waited = self._passed = self._since = 0.0
-
-    @property
-    def value(self) -> float:
-        return self._waited / self._passed if self._passed else 0.0
-
-    def start_loop(self) -> None:
-        self._since = time.perf_counter()
-
-    def add_time_since_last_call(self, was_waiting: bool) -> None:
-        before, self._since = self._since, time.perf_counter()
-        kept = math.exp((before - self._since) / _WAITING_MEMORY_SECONDS)
-        self._waited = self._waited * kept + (1 - kept) * was_waiting
-        self._passed = self._passed * kept + (1 - kept)
 
 
 class Loader:
@@ -149,7 +126,7 @@ class Loader:
         self._dataset, self._transform = windows, transform
         self._workers, self._device, self._resident = workers, device, resident
         self._pipeline: Pipeline | None = None
-        self._waiting = _WaitingShare()
+        self._waiting = WaitingShare()
         self._loop: _Loop | None = None
         """The latest loop. A `break` leaves it here, and only the end of its epoch clears it."""
         if ordering.lane_choice is not None:
