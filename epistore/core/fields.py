@@ -189,7 +189,7 @@ def _check_same_order(name: str, found: tuple[str, ...], expected: tuple[str, ..
 
 
 def named_like(fields: Mapping[str, Field], others: Mapping[str, Field]) -> dict[str, Field]:
-    """These fields, where each that has no names of dimensions takes those in `others`.
+    """A copy of `fields` in which a field without names of dimensions gets them from `others`.
 
     A store keeps the first names that it is given, so that every later order can be checked.
     """

@@ -51,7 +51,8 @@ class EpisodePipeline:
         self.episodes += 1
 
     def take_names(self, fields: dict[str, Field]) -> None:
-        """Take in the names of dimensions that no episode has given so far, and note any others."""
+        """Keep the first episode's fields, and each field's first names of dimensions. An episode
+        with other names, or with none, gets a note."""
         for line in notes_on_names(fields, self.fields):
             self._note(line)
         self.fields = named_like(self.fields or fields, fields)
